@@ -1,0 +1,14 @@
+//! What nicless needs from the process that hosts it: its memory, descriptors that do not
+//! outlive a fork, a quiet thread and a log.
+//!
+//! This crate is internal to nicless; its interface may change in any release.
+
+pub mod address_space;
+pub mod bytes;
+pub mod fork;
+pub mod log;
+pub mod mapping;
+pub mod patience;
+pub mod random;
+pub mod reactor;
+pub mod signals;

@@ -1,0 +1,63 @@
+//! Where a message goes.
+
+use std::fmt;
+use std::net::Ipv6Addr;
+
+use crate::table::Id;
+use crate::verbs::PdId;
+
+/// A port's 128-bit address; on RoCE, its IPv6 or IPv4-mapped address.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Gid(pub [u8; 16]);
+
+impl fmt::Display for Gid {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        Ipv6Addr::from(self.0).fmt(f)
+    }
+}
+
+/// `struct ibv_global_route`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct GlobalRoute {
+    pub gid: Gid,
+    pub flow_label: u32,
+    pub source_gid_index: u8,
+    pub hop_limit: u8,
+    pub traffic_class: u8,
+}
+
+/// `struct ibv_ah_attr`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Address {
+    pub route: Option<GlobalRoute>,
+    pub lid: u16,
+    pub service_level: u8,
+    pub source_path_bits: u8,
+    pub static_rate: u8,
+    pub port: u8,
+}
+
+/// The 40 bytes that precede a datagram in its receive buffer.
+pub type Grh = [u8; 40];
+
+pub struct AddressHandle {
+    pub(crate) pd: PdId,
+    pub(crate) address: Address,
+}
+
+pub type AhId = Id<AddressHandle>;
+
+impl GlobalRoute {
+    /// The IPv6-shaped header of a packet sent along this route (`struct ibv_grh`).
+    pub fn header(&self, source: Gid, payload_length: u16, next_header: u8) -> Grh {
+        let first_word = 6 << 28 | u32::from(self.traffic_class) << 20 | self.flow_label & 0xf_ffff;
+        let mut header = [0; 40];
+        header[..4].copy_from_slice(&first_word.to_be_bytes());
+        header[4..6].copy_from_slice(&payload_length.to_be_bytes());
+        header[6] = next_header;
+        header[7] = self.hop_limit;
+        header[8..24].copy_from_slice(&source.0);
+        header[24..].copy_from_slice(&self.gid.0);
+        header
+    }
+}

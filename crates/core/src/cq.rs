@@ -1,0 +1,120 @@
+//! Completion queues.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use nicless_host::log;
+
+use crate::completion::{Completion, Status};
+use crate::events::{CompletionChannel, Delivered, EventKind, Reporter, Subject};
+use crate::qp::QpId;
+use crate::table::Id;
+use crate::verbs::ContextId;
+
+pub type CqId = Id<Cq>;
+
+#[derive(Clone, Debug, Default)]
+pub struct CqOptions {
+    pub capacity: u32,
+    pub channel: Option<Arc<CompletionChannel>>,
+    /// Comes back with each of this queue's events.
+    pub cookie: u64,
+}
+
+/// Which completion fires the next notification; each includes those before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Notify {
+    /// A solicited receive, or an error.
+    Solicited,
+    Any,
+}
+
+/// The queue slots that polling a completion frees. As on a card, nothing else frees them.
+#[derive(Clone, Copy)]
+pub(crate) enum Frees {
+    /// This many of the send queue's: the request's own, and the unsignalled ones' before it.
+    Sends(u32),
+    Receive,
+}
+
+pub(crate) struct Entry {
+    pub(crate) completion: Completion,
+    pub(crate) qp: QpId,
+    pub(crate) frees: Frees,
+}
+
+pub struct Cq {
+    pub(crate) context: ContextId,
+    pub(crate) entries: VecDeque<Entry>,
+    pub(crate) capacity: u32,
+    /// Send and receive queues that complete here.
+    pub(crate) users: u32,
+    pub(crate) overrun: bool,
+    armed: Option<Notify>,
+    channel: Option<Arc<CompletionChannel>>,
+    notifications: u32,
+    reporter: Reporter,
+}
+
+impl Cq {
+    pub(crate) fn new(context: ContextId, options: CqOptions, reporter: Reporter) -> Self {
+        Self {
+            context,
+            entries: VecDeque::with_capacity(options.capacity as usize),
+            capacity: options.capacity,
+            users: 0,
+            overrun: false,
+            armed: None,
+            channel: options.channel,
+            notifications: 0,
+            reporter,
+        }
+    }
+
+    pub(crate) fn arm(&mut self, notify: Notify) {
+        self.armed = self.armed.max(Some(notify));
+    }
+
+    /// Adds an entry, or returns false: once it has overflowed, the queue takes no more.
+    #[inline]
+    pub(crate) fn push(&mut self, id: CqId, entry: Entry, solicited: bool) -> bool {
+        if self.overrun || self.entries.len() >= self.capacity as usize {
+            self.overflow(id);
+            return false;
+        }
+        let urgent = solicited || entry.completion.status != Status::Success;
+        self.entries.push_back(entry);
+        if self.armed.take_if(|armed| urgent || *armed == Notify::Any).is_some() {
+            self.notify(id);
+        }
+        true
+    }
+
+    #[inline(never)]
+    fn notify(&mut self, id: CqId) {
+        if let Some(channel) = &self.channel {
+            self.notifications = self.notifications.wrapping_add(1);
+            channel.push((id, self.reporter.cookie));
+        }
+    }
+
+    #[cold]
+    fn overflow(&mut self, id: CqId) {
+        if !std::mem::replace(&mut self.overrun, true) {
+            log!(
+                Error,
+                "a completion queue of {} entries overflowed; poll it sooner, or make it as large as its work queues together",
+                self.capacity
+            );
+            self.reporter.raise(EventKind::CqError, Subject::Cq(id));
+        }
+    }
+
+    pub(crate) fn close(self, id: CqId) -> Delivered {
+        let waiting = self.channel.map_or(0, |channel| channel.withdraw(|event| event.0 == id));
+        Delivered {
+            completion_events: self.notifications.wrapping_sub(waiting),
+            ..self.reporter.close(Subject::Cq(id))
+        }
+    }
+}

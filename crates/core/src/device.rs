@@ -1,0 +1,59 @@
+//! What a device says about itself.
+
+use crate::address::Gid;
+use crate::numbers::Mtu;
+
+bitflags::bitflags! {
+    /// What differs between transports. Code above a transport tests these, never its name.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct Capabilities: u32 {
+        const UNRELIABLE_CONNECTED = 1;
+        const DATAGRAMS = 1 << 1;
+        const ATOMICS = 1 << 2;
+        const IMMEDIATE_DATA = 1 << 3;
+        /// A SEND that finds no receive is retried, and not fatal.
+        const RNR_RETRY = 1 << 4;
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Protocol {
+    InfiniBand,
+    Iwarp,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LinkLayer {
+    InfiniBand,
+    Ethernet,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum GidKind {
+    InfiniBand,
+    RoceV2,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct GidEntry {
+    pub gid: Gid,
+    pub kind: GidKind,
+    /// The index of the network interface that has this address, or 0.
+    pub interface_index: u32,
+}
+
+/// A device and its one port. The limits that all devices share are in [`crate::limits`].
+#[derive(Clone, Debug)]
+pub struct DeviceInfo {
+    pub name: &'static str,
+    pub guid: u64,
+    pub protocol: Protocol,
+    pub link_layer: LinkLayer,
+    pub capabilities: Capabilities,
+    /// 0 where the link layer has none.
+    pub lid: u16,
+    pub gids: Vec<GidEntry>,
+    pub active_mtu: Mtu,
+    pub port_active: bool,
+    pub max_qp: usize,
+}

@@ -1,0 +1,116 @@
+//! Why a work request failed. The completion status and the event are derived from this.
+
+use crate::completion::Status;
+use crate::memory::Access;
+use crate::numbers::Mtu;
+
+/// Why a key does not open a range of memory.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum KeyFault {
+    #[error("key {key:#x} names no region or bound window; it may have been deregistered or invalidated")]
+    Unknown { key: u32 },
+    #[error("key {key:#x} belongs to another protection domain")]
+    OtherDomain { key: u32 },
+    #[error("key {key:#x} names a window that was bound through another queue pair")]
+    OtherQueuePair { key: u32 },
+    #[error("key {key:#x} lacks {missing}")]
+    MissingRight { key: u32, missing: Access },
+    #[error(
+        "the {length} bytes at {address:#x} are not within the {size} bytes at {start:#x} that key {key:#x} covers"
+    )]
+    OutOfRange { key: u32, address: u64, length: u64, start: u64, size: u64 },
+    #[error("key {key:#x} is not a type 2 window's, and only those can be invalidated")]
+    NotInvalidatable { key: u32 },
+}
+
+/// The three ways in which a responder turns a request down for good.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rejection {
+    InvalidRequest,
+    Access,
+    Operational,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Fault {
+    #[error("a local buffer is unusable: {0}")]
+    LocalKey(KeyFault),
+    #[error("the message has {length} bytes, but this queue pair sends at most {limit}")]
+    MessageTooLong { length: u64, limit: u32 },
+    #[error("an atomic needs a local buffer of 8 bytes, not {length}")]
+    AtomicLength { length: u64 },
+    #[error("max_rd_atomic is 0, so no READ or atomic can be sent; raise it on the way to RTS")]
+    NoRequesterDepth,
+    #[error("the window cannot be bound: {0}")]
+    Bind(String),
+    #[error("nothing was invalidated: {0}")]
+    Invalidate(KeyFault),
+
+    #[error("a message of at least {length} bytes met a receive buffer of {capacity}")]
+    ReceiveTooSmall { length: u64, capacity: u64 },
+    #[error("remote access was denied: {0}")]
+    RemoteKey(KeyFault),
+    #[error("the responder's qp_access_flags lack {missing}")]
+    NotPermitted { missing: Access },
+    #[error("the responder's max_dest_rd_atomic is 0, so it serves no READ or atomic; raise it on the way to RTR")]
+    NoResponderDepth,
+    #[error("an atomic's address must be a multiple of 8, and {address:#x} is not")]
+    Misaligned { address: u64 },
+    #[error("the requester's path MTU is {requester} and the responder's is {responder}; they must be equal")]
+    MtuMismatch { requester: Mtu, responder: Mtu },
+    #[error("the request is malformed: {0}")]
+    InvalidRequest(String),
+
+    #[error("the peer rejected the request: {reason}")]
+    Rejected { rejection: Rejection, reason: String },
+    #[error("the request was never acknowledged: {0}")]
+    RetriesExceeded(String),
+    #[error(
+        "the peer had no receive posted, and rnr_retry ({retries}) is used up; post receives first, or set rnr_retry to 7"
+    )]
+    RnrRetriesExceeded { retries: u8 },
+    #[error("the response does not fit the request: {0}")]
+    BadResponse(String),
+    #[error("one of its completion queues overflowed")]
+    CqOverrun,
+}
+
+impl Fault {
+    /// The status of the work request that met this fault.
+    pub fn status(&self) -> Status {
+        match self {
+            Self::LocalKey(_) => Status::LocalProtection,
+            Self::MessageTooLong { .. } | Self::AtomicLength { .. } | Self::ReceiveTooSmall { .. } => {
+                Status::LocalLength
+            }
+            Self::NoRequesterDepth | Self::CqOverrun => Status::LocalQpOperation,
+            Self::Bind(_) | Self::Invalidate(_) => Status::WindowBind,
+            Self::RemoteKey(_) => Status::LocalAccess,
+            Self::NotPermitted { .. }
+            | Self::NoResponderDepth
+            | Self::Misaligned { .. }
+            | Self::MtuMismatch { .. }
+            | Self::InvalidRequest(_)
+            | Self::Rejected { rejection: Rejection::InvalidRequest, .. } => Status::RemoteInvalidRequest,
+            Self::Rejected { rejection: Rejection::Access, .. } => Status::RemoteAccess,
+            Self::Rejected { rejection: Rejection::Operational, .. } => Status::RemoteOperation,
+            Self::RetriesExceeded(_) => Status::RetryExceeded,
+            Self::RnrRetriesExceeded { .. } => Status::RnrRetryExceeded,
+            Self::BadResponse(_) => Status::BadResponse,
+        }
+    }
+
+    /// What a responder that met this fault tells the requester.
+    pub fn rejection(&self) -> Rejection {
+        match self {
+            Self::RemoteKey(_) => Rejection::Access,
+            Self::LocalKey(_) | Self::CqOverrun => Rejection::Operational,
+            _ => Rejection::InvalidRequest,
+        }
+    }
+
+    /// Whether the posted receive is to blame, and so reports the fault in its completion.
+    pub(crate) fn lies_with_receive(&self) -> bool {
+        matches!(self, Self::LocalKey(_) | Self::ReceiveTooSmall { .. })
+    }
+}

@@ -1,0 +1,48 @@
+//! What the verbs mean: domains, keys, queues, states, completions and events.
+//!
+//! A [`Nic`] is one device. Programs drive it through its methods, which mirror the verbs and name
+//! objects by id. It moves data through a [`Transport`], which in turn calls the requester and
+//! responder rules on [`Verbs`]. Nothing here knows a transport by name, takes a lock or starts a
+//! thread: whoever holds the `&mut Nic` is the adapter for that moment.
+//!
+//! This crate is internal to nicless; its interface may change in any release.
+
+mod address;
+mod completion;
+mod cq;
+mod device;
+mod events;
+mod fault;
+pub mod limits;
+mod memory;
+mod nic;
+mod numbers;
+mod qp;
+mod receive_queue;
+mod refusal;
+mod requester;
+mod responder;
+mod send_queue;
+mod table;
+mod transport;
+mod verbs;
+mod work;
+
+pub use address::{Address, AhId, Gid, GlobalRoute, Grh};
+pub use completion::{Completion, Opcode, Origin, Status};
+pub use cq::{CqId, CqOptions, Notify};
+pub use device::{Capabilities, DeviceInfo, GidEntry, GidKind, LinkLayer, Protocol};
+pub use events::{AsyncEvent, CompletionChannel, Delivered, EventKind, EventQueue, Subject};
+pub use fault::{Fault, KeyFault, Rejection};
+pub use memory::{Access, Allocation, Binding, MrId, MwId, Piece, Registration, WindowKind};
+pub use nic::{Nic, SendBatch};
+pub use numbers::{Mtu, Psn, Qpn, ack_timeout, rnr_delay};
+pub use qp::{Qp, QpAttributes, QpCapacity, QpId, QpMask, QpOptions, QpState, Service};
+pub use receive_queue::{SrqAttributes, SrqId};
+pub use refusal::{Refusal, RefusalKind};
+pub use responder::Arrival;
+pub use send_queue::{Datagram, SendQueue, Wqe};
+pub use table::{Id, SideTable, Table};
+pub use transport::{Caller, Notice, Transport};
+pub use verbs::{ContextId, PdId, Verbs};
+pub use work::{Atomic, Destination, Operation, Payload, Remote, SendFlags, SendRequest, Sge, Tag};

@@ -1,0 +1,152 @@
+//! Memory windows: a second, revocable key to part of a region.
+
+use super::{Access, Extent, Holder, Memory, MrId, Piece};
+use crate::fault::{Fault, KeyFault};
+use crate::limits;
+use crate::qp::QpId;
+use crate::refusal::{Refusal, existing, room_for};
+use crate::table::Id;
+use crate::verbs::PdId;
+use crate::work::Remote;
+
+pub type MwId = Id<Window>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WindowKind {
+    /// Serves every queue pair of its domain. Rebinding replaces it; an empty bind revokes it.
+    Type1,
+    /// Serves the queue pair that bound it, until it is invalidated.
+    Type2,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Binding {
+    pub window: MwId,
+    /// Becomes the low byte of the window's key.
+    pub key_tag: u8,
+    /// May be absent if `length` is 0.
+    pub region: Option<MrId>,
+    pub address: u64,
+    pub length: u64,
+    pub access: Access,
+}
+
+struct Bound {
+    extent: Extent,
+    region: MrId,
+    offset_in_region: u64,
+    only_for: Option<QpId>,
+}
+
+pub struct Window {
+    pub(crate) pd: PdId,
+    pub(crate) key: u32,
+    kind: WindowKind,
+    bound: Option<Bound>,
+}
+
+impl Memory {
+    pub(crate) fn allocate_window(&mut self, pd: PdId, kind: WindowKind) -> Result<MwId, Refusal> {
+        room_for("memory windows", self.windows.len(), limits::MAX_MW)?;
+        let id = self.windows.insert(Window { pd, key: 0, kind, bound: None });
+        self.windows[id].key = self.keys.issue(Holder::Window(id));
+        Ok(id)
+    }
+
+    pub(crate) fn free_window(&mut self, id: MwId) -> Result<Window, Refusal> {
+        self.keys.retire(existing("memory window", self.windows.get(id))?.key);
+        self.unbind(id);
+        existing("memory window", self.windows.remove(id))
+    }
+
+    fn unbind(&mut self, id: MwId) {
+        if let Some(bound) = self.windows[id].bound.take() {
+            self.regions[bound.region].bound_windows -= 1;
+        }
+    }
+
+    /// Binds a window through `qp`, and returns the key that it had before.
+    pub(crate) fn bind(&mut self, pd: PdId, qp: QpId, binding: &Binding) -> Result<u32, Fault> {
+        let bound = self.check_binding(pd, qp, binding).map_err(Fault::Bind)?;
+        self.unbind(binding.window);
+        if let Some(bound) = &bound {
+            self.regions[bound.region].bound_windows += 1;
+        }
+        let window = &mut self.windows[binding.window];
+        window.bound = bound;
+        let key = retagged(window.key, binding.key_tag);
+        Ok(std::mem::replace(&mut window.key, key))
+    }
+
+    fn check_binding(&self, pd: PdId, qp: QpId, binding: &Binding) -> Result<Option<Bound>, String> {
+        let Binding { address, length, access, .. } = *binding;
+        let window = self.windows.get(binding.window).ok_or("it has been deallocated")?;
+        let zero_based = access.contains(Access::ZERO_BASED);
+        match window.kind {
+            _ if window.pd != pd => return Err("it belongs to another protection domain than the queue pair".into()),
+            WindowKind::Type1 if zero_based => return Err("only a type 2 window can be zero-based".into()),
+            WindowKind::Type1 if length == 0 => return Ok(None),
+            WindowKind::Type2 if length == 0 => {
+                return Err("a type 2 window cannot be empty; invalidate it instead".into());
+            }
+            WindowKind::Type2 if window.bound.is_some() => {
+                return Err("it is bound already; invalidate it first".into());
+            }
+            _ => {}
+        }
+        let region =
+            binding.region.filter(|&region| self.regions.get(region).is_some()).ok_or("its region is missing")?;
+        let mut needed = Access::MW_BIND;
+        needed.set(Access::LOCAL_WRITE, access.intersects(Access::REMOTE_CHANGE));
+        let offset_in_region =
+            self.regions[region].extent.admit(pd, address, length, needed).map_err(|fault| fault.to_string())?;
+        let (key, start) = (retagged(window.key, binding.key_tag), if zero_based { 0 } else { address });
+        let extent = Extent { key, pd, start, size: length, access };
+        Ok(Some(Bound { extent, region, offset_in_region, only_for: (window.kind == WindowKind::Type2).then_some(qp) }))
+    }
+
+    /// Invalidates a type 2 window. A peer, named by `remotely_on`, may do so only through the
+    /// queue pair that bound it.
+    pub(crate) fn invalidate(&mut self, pd: PdId, key: u32, remotely_on: Option<QpId>) -> Result<(), KeyFault> {
+        let id = match self.keys.holder(key) {
+            Some(Holder::Window(id)) if self.windows[id].key == key => id,
+            _ if self.region_with(key).is_some() => return Err(KeyFault::NotInvalidatable { key }),
+            _ => return Err(KeyFault::Unknown { key }),
+        };
+        let window = &self.windows[id];
+        if window.kind != WindowKind::Type2 {
+            return Err(KeyFault::NotInvalidatable { key });
+        }
+        if window.pd != pd {
+            return Err(KeyFault::OtherDomain { key });
+        }
+        if remotely_on.is_some() && window.bound.as_ref().is_some_and(|bound| bound.only_for != remotely_on) {
+            return Err(KeyFault::OtherQueuePair { key });
+        }
+        self.unbind(id);
+        Ok(())
+    }
+
+    pub(super) fn through_window(
+        &self,
+        id: MwId,
+        pd: PdId,
+        qp: QpId,
+        at: Remote,
+        length: u32,
+        needed: Access,
+    ) -> Result<Piece<'_>, KeyFault> {
+        let key = at.key;
+        let bound =
+            self.windows[id].bound.as_ref().filter(|bound| bound.extent.key == key).ok_or(KeyFault::Unknown { key })?;
+        if bound.only_for.is_some_and(|owner| owner != qp) {
+            return Err(KeyFault::OtherQueuePair { key });
+        }
+        let offset = bound.extent.admit(pd, at.address, length.into(), needed)?;
+        Ok(self.regions[bound.region].piece(key, bound.offset_in_region + offset, length))
+    }
+}
+
+fn retagged(key: u32, tag: u8) -> u32 {
+    key & !0xff | u32::from(tag)
+}

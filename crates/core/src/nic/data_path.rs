@@ -1,0 +1,168 @@
+//! Posting and polling. Nothing here allocates, unless it refuses.
+
+use super::Nic;
+use crate::completion::Completion;
+use crate::cq::{CqId, Frees, Notify};
+use crate::device::Capabilities;
+use crate::memory::Access;
+use crate::qp::{Qp, QpId, QpState, Service};
+use crate::receive_queue::SrqId;
+use crate::refusal::{Refusal, existing};
+use crate::refuse;
+use crate::send_queue::Datagram;
+use crate::transport::Notice;
+use crate::verbs::Verbs;
+use crate::work::{Operation, SendFlags, SendRequest, Sge, Tag};
+
+/// Send requests that reach the transport together, when this is dropped.
+pub struct SendBatch<'a> {
+    nic: &'a mut Nic,
+    qp: QpId,
+    first: u64,
+}
+
+impl SendBatch<'_> {
+    /// Adds a request. A refusal leaves the earlier ones in the batch.
+    #[inline]
+    pub fn push(&mut self, request: &SendRequest<'_>) -> Result<(), Refusal> {
+        let verbs = &mut self.nic.verbs;
+        let qp = &verbs.qps[self.qp];
+        check_operation(qp.service(), verbs.device.capabilities, &request.operation)?;
+        let datagram = if qp.service() == Service::Ud { Some(datagram(verbs, qp, request)?) } else { None };
+        let flags = if qp.options.signal_all { request.flags | SendFlags::SIGNALED } else { request.flags };
+        verbs.qps[self.qp].sends.post(request, flags, datagram)
+    }
+
+    /// Takes back every request of the batch.
+    pub fn discard(self) {
+        self.nic.verbs.qps[self.qp].sends.unpost_from(self.first);
+    }
+}
+
+impl Drop for SendBatch<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.nic.ring_doorbell(self.qp);
+    }
+}
+
+#[inline]
+fn check_operation(service: Service, capabilities: Capabilities, operation: &Operation) -> Result<(), Refusal> {
+    let (in_service, needed) = match operation {
+        Operation::Send { tag: Tag::None } => return Ok(()),
+        Operation::Send { tag: Tag::Immediate(_) } => (true, Capabilities::IMMEDIATE_DATA),
+        Operation::Write { immediate: Some(_), .. } => (service != Service::Ud, Capabilities::IMMEDIATE_DATA),
+        Operation::Write { .. } | Operation::Bind(_) | Operation::Invalidate { .. } => {
+            (service != Service::Ud, Capabilities::empty())
+        }
+        Operation::Send { tag: Tag::Invalidate(_) } => (service != Service::Ud, Capabilities::empty()),
+        Operation::Read { .. } => (service == Service::Rc, Capabilities::empty()),
+        Operation::Atomic { .. } => (service == Service::Rc, Capabilities::ATOMICS),
+    };
+    if !in_service {
+        refuse!(
+            Invalid,
+            "a {service} queue pair cannot carry this {:?}; see the table in ibv_post_send(3)",
+            operation.opcode()
+        );
+    }
+    if !capabilities.contains(needed) {
+        refuse!(Unsupported, "the device lacks {needed:?}");
+    }
+    Ok(())
+}
+
+fn datagram(verbs: &Verbs, qp: &Qp, request: &SendRequest<'_>) -> Result<Datagram, Refusal> {
+    let Some(destination) = request.destination else {
+        refuse!(Invalid, "a request on a UD queue pair needs an address handle");
+    };
+    let handle = existing("address handle", verbs.ahs.get(destination.ah))?;
+    if handle.pd != qp.pd {
+        refuse!(Invalid, "the address handle belongs to another protection domain than the queue pair");
+    }
+    // A Q_Key with its top bit set stands for the queue pair's own.
+    let qkey = if destination.qkey >> 31 == 1 { qp.attributes.qkey } else { destination.qkey };
+    Ok(Datagram { address: handle.address, qp: destination.qp, qkey })
+}
+
+impl Nic {
+    /// Begins to post. In SQE and ERR requests are taken, and flushed at once.
+    #[inline]
+    pub fn send_batch(&mut self, id: QpId) -> Result<SendBatch<'_>, Refusal> {
+        let qp = self.query_qp(id)?;
+        if matches!(qp.state(), QpState::Reset | QpState::Init | QpState::Rtr) {
+            refuse!(Invalid, "queue pair {} is in {}; move it to RTS before sending", qp.number, qp.state());
+        }
+        Ok(SendBatch { first: qp.sends.tail(), qp: id, nic: self })
+    }
+
+    #[inline]
+    pub(super) fn ring_doorbell(&mut self, id: QpId) {
+        match self.verbs.qps[id].state() {
+            QpState::Rts => self.transport.transmit(&mut self.verbs, id),
+            QpState::Sqe | QpState::Error => self.verbs.flush_sends(id),
+            _ => {}
+        }
+        self.settle();
+    }
+
+    #[inline]
+    pub fn post_receive(&mut self, id: QpId, wr_id: u64, list: &[Sge]) -> Result<(), Refusal> {
+        let qp = existing("queue pair", self.verbs.qps.get_mut(id))?;
+        if qp.options.srq.is_some() {
+            refuse!(Invalid, "queue pair {} takes its receives from a shared queue; post them there", qp.number);
+        }
+        if qp.state() == QpState::Reset {
+            refuse!(Invalid, "queue pair {} is in RESET; move it to INIT before posting receives", qp.number);
+        }
+        qp.receives.post(wr_id, list)?;
+        if qp.state() == QpState::Error {
+            self.verbs.flush_receives(id);
+            self.settle();
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub fn post_shared_receive(&mut self, id: SrqId, wr_id: u64, list: &[Sge]) -> Result<(), Refusal> {
+        existing("shared receive queue", self.verbs.srqs.get_mut(id))?.queue.post(wr_id, list)
+    }
+
+    #[inline]
+    pub fn has_completions(&self, id: CqId) -> Result<bool, Refusal> {
+        Ok(!existing("completion queue", self.verbs.cqs.get(id))?.entries.is_empty())
+    }
+
+    /// Hands over up to `most` completions that are already there, and returns how many.
+    #[inline]
+    pub fn take_completions(&mut self, id: CqId, most: usize, mut take: impl FnMut(Completion)) -> usize {
+        let mut last_sender = None;
+        let mut taken = 0;
+        while taken < most
+            && let Some(entry) = self.verbs.cqs.get_mut(id).and_then(|cq| cq.entries.pop_front())
+        {
+            self.verbs.free_slots(entry.qp, entry.frees);
+            last_sender = matches!(entry.frees, Frees::Sends(_)).then_some(entry.qp);
+            take(entry.completion);
+            taken += 1;
+        }
+        if last_sender.is_some_and(|qp| awaits_only_one_sided(&self.verbs.qps[qp])) {
+            self.transport.notice(&mut self.verbs, Notice::PollerMayLeave);
+        }
+        taken
+    }
+
+    /// Asks for one event on the queue's channel, at the next such completion.
+    pub fn arm_cq(&mut self, id: CqId, notify: Notify) -> Result<(), Refusal> {
+        existing("completion queue", self.verbs.cqs.get_mut(id))?.arm(notify);
+        Ok(())
+    }
+}
+
+#[inline]
+fn awaits_only_one_sided(qp: &Qp) -> bool {
+    qp.attributes.access.intersects(Access::REMOTE)
+        && qp.sends.head() == qp.sends.tail()
+        && qp.receives.posted() == 0
+        && qp.options.srq.is_none()
+}

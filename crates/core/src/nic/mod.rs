@@ -1,0 +1,109 @@
+//! The verbs as a program calls them. This file has the device itself; its neighbours have the
+//! objects, the queue pairs and the data path.
+
+mod data_path;
+mod objects;
+mod queue_pairs;
+
+use std::sync::Arc;
+
+pub use data_path::SendBatch;
+
+use crate::device::DeviceInfo;
+use crate::events::{AsyncEvent, EventQueue};
+use crate::fault::Fault;
+use crate::refusal::{Refusal, existing};
+use crate::transport::{Caller, Transport};
+use crate::verbs::{Context, ContextId, PdId, Verbs};
+
+/// One device: its objects and its transport.
+pub struct Nic {
+    verbs: Verbs,
+    transport: Box<dyn Transport>,
+}
+
+impl Nic {
+    pub fn new(device: DeviceInfo, transport: Box<dyn Transport>) -> Self {
+        Self { verbs: Verbs::new(device), transport }
+    }
+
+    /// For looking: the device, its counters and its queue pairs.
+    #[inline]
+    pub fn verbs(&self) -> &Verbs {
+        &self.verbs
+    }
+
+    /// Opens a context, whose objects report to `events`.
+    pub fn open_context(&mut self, events: Arc<EventQueue<AsyncEvent>>) -> ContextId {
+        self.verbs.contexts.insert(Context { events })
+    }
+
+    /// Closes a context, and destroys whatever it still owns.
+    pub fn close_context(&mut self, context: ContextId) -> Result<(), Refusal> {
+        let verbs = &self.verbs;
+        let owned = |pd: PdId| verbs.pds[pd].context == context;
+        let qps = verbs.qps.ids_where(|qp| owned(qp.pd));
+        let windows = verbs.memory.windows.ids_where(|window| owned(window.pd));
+        let regions = verbs.memory.regions.ids_where(|region| owned(region.pd()));
+        let ahs = verbs.ahs.ids_where(|ah| owned(ah.pd));
+        let srqs = verbs.srqs.ids_where(|srq| owned(srq.pd));
+        let cqs = verbs.cqs.ids_where(|cq| cq.context == context);
+        let pds = verbs.pds.ids_where(|pd| pd.context == context);
+        qps.into_iter().try_for_each(|qp| self.destroy_qp(qp).map(drop))?;
+        windows.into_iter().try_for_each(|window| self.free_window(window))?;
+        regions.into_iter().try_for_each(|region| self.deregister(region))?;
+        ahs.into_iter().try_for_each(|ah| self.destroy_ah(ah))?;
+        srqs.into_iter().try_for_each(|srq| self.destroy_srq(srq).map(drop))?;
+        cqs.into_iter().try_for_each(|cq| self.destroy_cq(cq).map(drop))?;
+        pds.into_iter().try_for_each(|pd| self.free_pd(pd))?;
+        existing("context", self.verbs.contexts.remove(context)).map(drop)
+    }
+
+    /// See [`Transport::progress`].
+    #[inline]
+    pub fn progress(&mut self, caller: Caller) -> bool {
+        let worked = self.transport.progress(&mut self.verbs, caller);
+        self.settle();
+        worked
+    }
+
+    /// See [`Transport::descriptor_ready`].
+    pub fn descriptor_ready(&mut self, token: u64) {
+        self.transport.descriptor_ready(&mut self.verbs, token);
+        self.settle();
+    }
+
+    /// See [`Transport::watch`].
+    pub fn watch(&mut self, on: bool) {
+        self.transport.watch(on);
+    }
+
+    /// How many completions the device has made so far.
+    pub fn completions(&self) -> u64 {
+        self.verbs.completions
+    }
+
+    /// Follows up on what a call has set off. Every call that can change a state or revoke a key
+    /// ends here, so the transport knows before the program does.
+    #[inline]
+    fn settle(&mut self) {
+        if !(self.verbs.notices.is_empty() && self.verbs.overrun.is_empty()) {
+            self.deliver_notices();
+        }
+    }
+
+    #[inline(never)]
+    fn deliver_notices(&mut self) {
+        let mut delivered = 0;
+        loop {
+            if let Some(&notice) = self.verbs.notices.get(delivered) {
+                delivered += 1;
+                self.transport.notice(&mut self.verbs, notice);
+            } else if let Some(qp) = self.verbs.overrun.pop() {
+                self.verbs.fail_qp(qp, Fault::CqOverrun);
+            } else {
+                return self.verbs.notices.clear();
+            }
+        }
+    }
+}

@@ -1,0 +1,177 @@
+//! Creating and destroying domains, regions, windows, address handles, CQs and SRQs.
+
+use super::Nic;
+use crate::address::{Address, AddressHandle, AhId};
+use crate::cq::{Cq, CqId, CqOptions};
+use crate::events::{Delivered, Reporter, Subject};
+use crate::memory::{MrId, MwId, Registration, WindowKind};
+use crate::receive_queue::{ReceiveQueue, Srq, SrqAttributes, SrqId};
+use crate::refusal::{Refusal, at_most, existing, room_for};
+use crate::transport::Notice;
+use crate::verbs::{ContextId, Pd, PdId};
+use crate::{limits, refuse};
+
+impl Nic {
+    pub fn allocate_pd(&mut self, context: ContextId) -> Result<PdId, Refusal> {
+        existing("context", self.verbs.contexts.get(context))?;
+        room_for("protection domains", self.verbs.pds.len(), limits::MAX_PD)?;
+        Ok(self.verbs.pds.insert(Pd { context, users: 0 }))
+    }
+
+    pub fn free_pd(&mut self, pd: PdId) -> Result<(), Refusal> {
+        let users = existing("protection domain", self.verbs.pds.get(pd))?.users;
+        if users > 0 {
+            refuse!(Busy, "{users} objects still belong to the protection domain");
+        }
+        self.verbs.pds.remove(pd);
+        Ok(())
+    }
+
+    pub(super) fn context_of(&self, pd: PdId) -> Result<ContextId, Refusal> {
+        Ok(existing("protection domain", self.verbs.pds.get(pd))?.context)
+    }
+
+    pub(super) fn reporter(&self, context: ContextId, cookie: u64) -> Result<Reporter, Refusal> {
+        Ok(Reporter::new(&existing("context", self.verbs.contexts.get(context))?.events, cookie))
+    }
+
+    /// Returns the region and its key, which serves as both lkey and rkey.
+    pub fn register(&mut self, pd: PdId, registration: Registration) -> Result<(MrId, u32), Refusal> {
+        self.context_of(pd)?;
+        let id = self.verbs.memory.register(pd, registration)?;
+        self.verbs.pds[pd].users += 1;
+        Ok((id, self.verbs.memory.regions[id].key()))
+    }
+
+    /// Once this returns, nothing writes the memory, and nothing read from it later is accepted.
+    pub fn deregister(&mut self, id: MrId) -> Result<(), Refusal> {
+        let region = self.verbs.memory.deregister(id)?;
+        self.verbs.pds[region.pd()].users -= 1;
+        self.verbs.notices.push(Notice::Revoked { key: region.key() });
+        self.verbs.notices.extend(region.allocation_id().map(|allocation| Notice::Released { allocation }));
+        self.settle();
+        Ok(())
+    }
+
+    /// Returns the window and its first key.
+    pub fn allocate_window(&mut self, pd: PdId, kind: WindowKind) -> Result<(MwId, u32), Refusal> {
+        self.context_of(pd)?;
+        let id = self.verbs.memory.allocate_window(pd, kind)?;
+        self.verbs.pds[pd].users += 1;
+        Ok((id, self.verbs.memory.windows[id].key))
+    }
+
+    pub fn free_window(&mut self, id: MwId) -> Result<(), Refusal> {
+        let window = self.verbs.memory.free_window(id)?;
+        self.verbs.pds[window.pd].users -= 1;
+        self.verbs.notices.push(Notice::Revoked { key: window.key });
+        self.settle();
+        Ok(())
+    }
+
+    pub(super) fn check_address(&self, address: &Address) -> Result<(), Refusal> {
+        if address.port != limits::PORT {
+            refuse!(
+                Invalid,
+                "the address has port_num {}, but the device's only port is {}",
+                address.port,
+                limits::PORT
+            );
+        }
+        let gids = self.verbs.device.gids.len();
+        if let Some(route) = address.route.filter(|route| usize::from(route.source_gid_index) >= gids) {
+            refuse!(Invalid, "sgid_index is {}, but the port has {gids} GIDs, numbered from 0", route.source_gid_index);
+        }
+        self.transport.check_address(&self.verbs, address)
+    }
+
+    pub fn create_ah(&mut self, pd: PdId, address: Address) -> Result<AhId, Refusal> {
+        self.context_of(pd)?;
+        self.check_address(&address)?;
+        room_for("address handles", self.verbs.ahs.len(), limits::MAX_AH)?;
+        self.verbs.pds[pd].users += 1;
+        Ok(self.verbs.ahs.insert(AddressHandle { pd, address }))
+    }
+
+    pub fn destroy_ah(&mut self, id: AhId) -> Result<(), Refusal> {
+        let handle = existing("address handle", self.verbs.ahs.remove(id))?;
+        self.verbs.pds[handle.pd].users -= 1;
+        Ok(())
+    }
+
+    /// The queue holds exactly `options.capacity` completions.
+    pub fn create_cq(&mut self, context: ContextId, options: CqOptions) -> Result<CqId, Refusal> {
+        let reporter = self.reporter(context, options.cookie)?;
+        check_depth("cqe", options.capacity, limits::MAX_CQE)?;
+        room_for("completion queues", self.verbs.cqs.len(), limits::MAX_CQ)?;
+        Ok(self.verbs.cqs.insert(Cq::new(context, options, reporter)))
+    }
+
+    pub fn resize_cq(&mut self, id: CqId, capacity: u32) -> Result<(), Refusal> {
+        let cq = existing("completion queue", self.verbs.cqs.get_mut(id))?;
+        check_depth("cqe", capacity, limits::MAX_CQE)?;
+        let Some(spare) = (capacity as usize).checked_sub(cq.entries.len()) else {
+            refuse!(Invalid, "the queue holds {} completions, which do not fit in {capacity}", cq.entries.len());
+        };
+        cq.entries.reserve_exact(spare);
+        cq.capacity = capacity;
+        Ok(())
+    }
+
+    pub fn destroy_cq(&mut self, id: CqId) -> Result<Delivered, Refusal> {
+        let users = existing("completion queue", self.verbs.cqs.get(id))?.users;
+        if users > 0 {
+            refuse!(Busy, "{users} work queues still use the completion queue; destroy their queue pairs first");
+        }
+        Ok(existing("completion queue", self.verbs.cqs.remove(id))?.close(id))
+    }
+
+    /// The limit starts at 0, whatever `attributes` says (see ibv_create_srq(3)).
+    pub fn create_srq(&mut self, pd: PdId, attributes: SrqAttributes, cookie: u64) -> Result<SrqId, Refusal> {
+        let reporter = self.reporter(self.context_of(pd)?, cookie)?;
+        check_depth("max_wr", attributes.max_wr, limits::MAX_WR)?;
+        at_most("max_sge", attributes.max_sge, limits::MAX_SGE)?;
+        room_for("shared receive queues", self.verbs.srqs.len(), limits::MAX_SRQ)?;
+        self.verbs.pds[pd].users += 1;
+        let queue = ReceiveQueue::new(attributes.max_wr, attributes.max_sge.max(1));
+        Ok(self.verbs.srqs.insert(Srq { pd, queue, limit: 0, users: 0, reporter }))
+    }
+
+    /// Resizes the queue, arms its limit, or both. A refusal changes nothing.
+    pub fn modify_srq(&mut self, id: SrqId, max_wr: Option<u32>, limit: Option<u32>) -> Result<(), Refusal> {
+        let srq = existing("shared receive queue", self.verbs.srqs.get_mut(id))?;
+        let (max_wr, limit) = (max_wr.unwrap_or(srq.queue.max_wr), limit.unwrap_or(srq.limit));
+        check_depth("max_wr", max_wr, limits::MAX_WR)?;
+        if max_wr < srq.queue.occupied() {
+            refuse!(Invalid, "the queue holds {} receives, which do not fit in {max_wr}", srq.queue.occupied());
+        }
+        if limit > max_wr {
+            refuse!(Invalid, "srq_limit is {limit}, which is more than max_wr ({max_wr})");
+        }
+        srq.queue.resize(max_wr);
+        srq.limit = limit;
+        Ok(())
+    }
+
+    pub fn query_srq(&self, id: SrqId) -> Result<SrqAttributes, Refusal> {
+        let srq = existing("shared receive queue", self.verbs.srqs.get(id))?;
+        Ok(SrqAttributes { max_wr: srq.queue.max_wr, max_sge: srq.queue.max_sge, limit: srq.limit })
+    }
+
+    pub fn destroy_srq(&mut self, id: SrqId) -> Result<Delivered, Refusal> {
+        let users = existing("shared receive queue", self.verbs.srqs.get(id))?.users;
+        if users > 0 {
+            refuse!(Busy, "{users} queue pairs still use the shared receive queue");
+        }
+        let srq = existing("shared receive queue", self.verbs.srqs.remove(id))?;
+        self.verbs.pds[srq.pd].users -= 1;
+        Ok(srq.reporter.close(Subject::Srq(id)))
+    }
+}
+
+fn check_depth(name: &str, depth: u32, limit: u32) -> Result<(), Refusal> {
+    if depth == 0 {
+        refuse!(Invalid, "{name} must be at least 1");
+    }
+    at_most(name, depth, limit)
+}

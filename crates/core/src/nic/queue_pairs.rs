@@ -1,0 +1,135 @@
+//! Creating, moving and destroying queue pairs.
+
+use super::Nic;
+use crate::device::Capabilities;
+use crate::events::{Delivered, Subject};
+use crate::numbers::Qpn;
+use crate::qp::{Qp, QpAttributes, QpCapacity, QpId, QpMask, QpOptions, QpState, Service, check_transition};
+use crate::receive_queue::ReceiveQueue;
+use crate::refusal::{Refusal, at_most, existing, room_for};
+use crate::send_queue::SendQueue;
+use crate::transport::Notice;
+use crate::verbs::PdId;
+use crate::{limits, refuse};
+
+impl Nic {
+    /// [`Self::query_qp`] gives the number, and the capacity that was granted.
+    pub fn create_qp(&mut self, pd: PdId, mut options: QpOptions) -> Result<QpId, Refusal> {
+        self.check_qp_options(pd, &options)?;
+        options.capacity = granted(options.capacity, options.srq.is_some())?;
+        room_for("queue pairs", self.verbs.qps.len(), self.verbs.device.max_qp)?;
+        let srq = options.srq.map(|srq| &self.verbs.srqs[srq]);
+        let receive_sges = srq.map_or(options.capacity.max_recv_sge, |srq| srq.queue.max_sge);
+        let qp = Qp {
+            number: Qpn::default(),
+            pd,
+            options,
+            attributes: QpAttributes::default(),
+            sends: SendQueue::new(&options.capacity, options.service == Service::Ud),
+            receives: ReceiveQueue::new(options.capacity.max_recv_wr, options.capacity.max_recv_sge),
+            receiving: None,
+            receive_list: Vec::with_capacity(receive_sges as usize),
+            receive_pd: srq.map_or(pd, |srq| srq.pd),
+            established: false,
+            cause: None,
+            reporter: self.reporter(self.context_of(pd)?, options.cookie)?,
+        };
+        let id = self.verbs.qps.insert(qp);
+        let number = self.transport.add_qp(&self.verbs, id).inspect_err(|_| _ = self.verbs.qps.remove(id))?;
+        self.verbs.qps[id].number = number;
+        self.count_as_user(pd, &options, 1);
+        Ok(id)
+    }
+
+    fn check_qp_options(&self, pd: PdId, options: &QpOptions) -> Result<(), Refusal> {
+        let needed = match options.service {
+            Service::Rc => Capabilities::empty(),
+            Service::Uc => Capabilities::UNRELIABLE_CONNECTED,
+            Service::Ud => Capabilities::DATAGRAMS,
+        };
+        if !self.verbs.device.capabilities.contains(needed) {
+            refuse!(Unsupported, "{} has no {} queue pairs", self.verbs.device.name, options.service);
+        }
+        let context = self.context_of(pd)?;
+        for cq in [options.send_cq, options.receive_cq] {
+            if existing("completion queue", self.verbs.cqs.get(cq))?.context != context {
+                refuse!(Invalid, "the completion queue belongs to another context than the protection domain");
+            }
+        }
+        if let Some(srq) = options.srq {
+            if self.context_of(existing("shared receive queue", self.verbs.srqs.get(srq))?.pd)? != context {
+                refuse!(Invalid, "the shared receive queue belongs to another context than the protection domain");
+            }
+            if options.service == Service::Uc {
+                refuse!(Invalid, "only RC and UD queue pairs can use a shared receive queue");
+            }
+        }
+        Ok(())
+    }
+
+    fn count_as_user(&mut self, pd: PdId, options: &QpOptions, change: i32) {
+        let count = |users: &mut u32| *users = users.wrapping_add_signed(change);
+        count(&mut self.verbs.pds[pd].users);
+        count(&mut self.verbs.cqs[options.send_cq].users);
+        count(&mut self.verbs.cqs[options.receive_cq].users);
+        if let Some(srq) = options.srq {
+            count(&mut self.verbs.srqs[srq].users);
+        }
+    }
+
+    #[inline]
+    pub fn query_qp(&self, id: QpId) -> Result<&Qp, Refusal> {
+        existing("queue pair", self.verbs.qps.get(id))
+    }
+
+    /// Sets the attributes that `mask` selects. A refusal changes nothing.
+    pub fn modify_qp(&mut self, id: QpId, new: &QpAttributes, mask: QpMask) -> Result<(), Refusal> {
+        let qp = self.query_qp(id)?;
+        let from = qp.state();
+        let to = if mask.contains(QpMask::STATE) { new.state } else { from };
+        if mask.contains(QpMask::CUR_STATE) && new.assumed_state != from {
+            refuse!(Invalid, "cur_qp_state is {}, but queue pair {} is in {from}", new.assumed_state, qp.number);
+        }
+        check_transition(qp.service(), from, to, mask)?;
+        if to == QpState::Sqd && qp.is_draining() {
+            refuse!(Invalid, "queue pair {} is still draining; wait for IBV_EVENT_SQ_DRAINED", qp.number);
+        }
+        new.check(mask, &self.verbs.device)?;
+        if mask.contains(QpMask::AV) {
+            self.check_address(&new.address)?;
+        }
+        self.verbs.qps[id].attributes.update(new, mask);
+        self.verbs.move_to(id, to);
+        self.settle();
+        if from == QpState::Sqd {
+            self.ring_doorbell(id);
+        }
+        Ok(())
+    }
+
+    pub fn destroy_qp(&mut self, id: QpId) -> Result<Delivered, Refusal> {
+        self.query_qp(id)?;
+        self.verbs.move_to(id, QpState::Reset);
+        self.settle();
+        let qp = existing("queue pair", self.verbs.qps.remove(id))?;
+        self.count_as_user(qp.pd, &qp.options, -1);
+        self.verbs.notices.push(Notice::Destroyed { qp: id, number: qp.number });
+        self.settle();
+        Ok(qp.reporter.close(Subject::Qp(id)))
+    }
+}
+
+/// Depths are granted exactly, so that a program that overruns them finds out here.
+fn granted(mut wanted: QpCapacity, shares_receives: bool) -> Result<QpCapacity, Refusal> {
+    wanted.max_send_sge = wanted.max_send_sge.max(1);
+    wanted.max_recv_sge = wanted.max_recv_sge.max(1);
+    if shares_receives {
+        (wanted.max_recv_wr, wanted.max_recv_sge) = (0, 0);
+    }
+    at_most("max_send_wr", wanted.max_send_wr, limits::MAX_WR)?;
+    at_most("max_recv_wr", wanted.max_recv_wr, limits::MAX_WR)?;
+    at_most("max_send_sge", wanted.max_send_sge, limits::MAX_SGE)?;
+    at_most("max_recv_sge", wanted.max_recv_sge, limits::MAX_SGE)?;
+    at_most("max_inline_data", wanted.max_inline_data, limits::MAX_INLINE)?;
+    Ok(wanted)
+}

@@ -1,0 +1,160 @@
+//! Queue pairs.
+
+mod attributes;
+mod transitions;
+
+use std::fmt;
+
+pub use attributes::{QpAttributes, QpMask};
+pub(crate) use transitions::check_transition;
+
+use crate::cq::CqId;
+use crate::events::Reporter;
+use crate::fault::Fault;
+use crate::numbers::Qpn;
+use crate::receive_queue::{ReceiveQueue, SrqId};
+use crate::send_queue::SendQueue;
+use crate::table::Id;
+use crate::verbs::PdId;
+use crate::work::Sge;
+
+pub type QpId = Id<Qp>;
+
+/// The values are those of `enum ibv_qp_type`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Service {
+    Rc = 2,
+    Uc = 3,
+    Ud = 4,
+}
+
+impl fmt::Display for Service {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(["RC", "UC", "UD"][*self as usize - Self::Rc as usize])
+    }
+}
+
+/// The values are those of `enum ibv_qp_state`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum QpState {
+    #[default]
+    Reset,
+    Init,
+    Rtr,
+    Rts,
+    /// Send queue drained: started requests finish, later ones wait.
+    Sqd,
+    /// Send queue error: a UC or UD queue pair that still receives.
+    Sqe,
+    Error,
+}
+
+impl QpState {
+    pub const ALL: [Self; 7] = [Self::Reset, Self::Init, Self::Rtr, Self::Rts, Self::Sqd, Self::Sqe, Self::Error];
+
+    pub fn from_code(code: u32) -> Option<Self> {
+        Self::ALL.get(code as usize).copied()
+    }
+
+    /// Whether arriving requests are served.
+    #[inline]
+    pub fn receives(self) -> bool {
+        matches!(self, Self::Rtr | Self::Rts | Self::Sqd | Self::Sqe)
+    }
+
+    /// Whether started requests go on.
+    #[inline]
+    pub fn sends(self) -> bool {
+        matches!(self, Self::Rts | Self::Sqd)
+    }
+}
+
+impl fmt::Display for QpState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(["RESET", "INIT", "RTR", "RTS", "SQD", "SQE", "ERR"][*self as usize])
+    }
+}
+
+/// `struct ibv_qp_cap`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct QpCapacity {
+    pub max_send_wr: u32,
+    pub max_recv_wr: u32,
+    pub max_send_sge: u32,
+    pub max_recv_sge: u32,
+    pub max_inline_data: u32,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct QpOptions {
+    pub service: Service,
+    pub send_cq: CqId,
+    pub receive_cq: CqId,
+    pub srq: Option<SrqId>,
+    pub capacity: QpCapacity,
+    pub signal_all: bool,
+    /// Comes back with each of this queue pair's events.
+    pub cookie: u64,
+}
+
+pub struct Qp {
+    pub(crate) number: Qpn,
+    pub(crate) pd: PdId,
+    /// With the capacity that was granted.
+    pub(crate) options: QpOptions,
+    pub(crate) attributes: QpAttributes,
+    pub(crate) sends: SendQueue,
+    /// Empty for ever if there is a shared receive queue.
+    pub(crate) receives: ReceiveQueue,
+    /// The id of the receive that the arriving message fills, whose buffers are `receive_list`.
+    pub(crate) receiving: Option<u64>,
+    pub(crate) receive_list: Vec<Sge>,
+    /// The domain whose keys receives use: the shared queue's, if there is one.
+    pub(crate) receive_pd: PdId,
+    /// A request has arrived since the last reset.
+    pub(crate) established: bool,
+    pub(crate) cause: Option<Box<Fault>>,
+    pub(crate) reporter: Reporter,
+}
+
+impl Qp {
+    #[inline]
+    pub fn number(&self) -> Qpn {
+        self.number
+    }
+
+    #[inline]
+    pub fn service(&self) -> Service {
+        self.options.service
+    }
+
+    #[inline]
+    pub fn state(&self) -> QpState {
+        self.attributes.state
+    }
+
+    pub fn options(&self) -> &QpOptions {
+        &self.options
+    }
+
+    /// As they were last set: the PSNs are the first ones, not the current.
+    #[inline]
+    pub fn attributes(&self) -> &QpAttributes {
+        &self.attributes
+    }
+
+    #[inline]
+    pub fn sends(&self) -> &SendQueue {
+        &self.sends
+    }
+
+    /// In SQD, whether started requests have yet to finish.
+    pub fn is_draining(&self) -> bool {
+        self.state() == QpState::Sqd && self.sends.head() < self.sends.started()
+    }
+
+    /// What put it in the error state, unless the program did.
+    pub fn cause(&self) -> Option<&Fault> {
+        self.cause.as_deref()
+    }
+}

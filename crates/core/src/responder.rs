@@ -1,0 +1,206 @@
+//! The responder's rules: matching receives, checking remote access, and failing.
+
+use std::sync::atomic::Ordering;
+
+use nicless_host::bytes::{Sink, Source};
+use nicless_host::log;
+
+use crate::address::Grh;
+use crate::completion::{Opcode, Origin};
+use crate::events::{EventKind, Subject};
+use crate::fault::{Fault, Rejection};
+use crate::memory::{Access, Piece};
+use crate::qp::{QpId, QpState, Service};
+use crate::transport::Notice;
+use crate::verbs::Verbs;
+use crate::work::{Atomic, Remote, Tag, total_length};
+
+/// A message whose last byte has been placed.
+#[derive(Clone, Copy, Debug)]
+pub struct Arrival {
+    /// A WRITE with immediate data, and not a SEND.
+    pub written: bool,
+    pub length: u32,
+    pub tag: Tag,
+    pub solicited: bool,
+    pub origin: Origin,
+}
+
+impl Verbs {
+    /// A connected queue pair has accepted a request from its peer.
+    #[inline]
+    pub fn note_request(&mut self, id: QpId) {
+        let qp = &mut self.qps[id];
+        if !std::mem::replace(&mut qp.established, true) && qp.state() == QpState::Rtr {
+            self.raise(id, EventKind::CommunicationEstablished);
+        }
+    }
+
+    /// Claims a receive for the arriving message, or returns false if none is posted.
+    /// A receive that was claimed for a message that never ended is used again.
+    #[inline]
+    pub fn claim_receive(&mut self, id: QpId) -> bool {
+        let qp = &mut self.qps[id];
+        if qp.receiving.is_some() {
+            return true;
+        }
+        qp.receiving = match qp.options.srq {
+            None => qp.receives.take(&mut qp.receive_list),
+            Some(srq_id) => {
+                let srq = &mut self.srqs[srq_id];
+                let taken = srq.queue.take(&mut qp.receive_list);
+                if taken.is_some() && srq.queue.posted() < srq.limit {
+                    srq.limit = 0;
+                    srq.reporter.raise(EventKind::SrqLimitReached, Subject::Srq(srq_id));
+                }
+                taken
+            }
+        };
+        qp.receiving.is_some()
+    }
+
+    /// Whether completions wait in the receive CQ, whose buffers the program may soon post again.
+    pub fn has_unpolled_receives(&self, id: QpId) -> bool {
+        let qp = &self.qps[id];
+        qp.options.srq.map_or(&qp.receives, |srq| &self.srqs[srq].queue).occupied() > 0
+    }
+
+    /// Visits, in order, where `offset..offset + length` of a SEND belongs in the claimed receive.
+    #[inline]
+    pub fn scatter_receive<'a>(
+        &'a self,
+        id: QpId,
+        offset: u32,
+        length: u32,
+        mut visit: impl FnMut(Sink<'a>),
+    ) -> Result<(), Fault> {
+        let qp = &self.qps[id];
+        if qp.receiving.is_none() {
+            return Err(Fault::InvalidRequest("a SEND goes on that never began".into()));
+        }
+        let (end, capacity) = (u64::from(offset) + u64::from(length), total_length(&qp.receive_list));
+        if end > capacity {
+            return Err(Fault::ReceiveTooSmall { length: end, capacity });
+        }
+        self.memory
+            .visit(qp.receive_pd, &qp.receive_list, (offset, length), Access::LOCAL_WRITE, |piece| visit(piece.sink()))
+            .map_err(Fault::LocalKey)
+    }
+
+    /// Copies `data` to `offset` in the claimed receive.
+    #[inline]
+    pub fn place_receive(&self, id: QpId, offset: u32, mut data: Source<'_>) -> Result<(), Fault> {
+        self.scatter_receive(id, offset, data.len() as u32, |sink| {
+            sink.copy_from(data);
+            data = data.split_at(sink.len()).1;
+        })
+    }
+
+    /// Completes the claimed receive, after invalidating the key that the message names.
+    #[inline]
+    pub fn finish_receive(&mut self, id: QpId, arrival: Arrival) -> Result<(), Fault> {
+        if let Tag::Invalidate(key) = arrival.tag {
+            self.memory.invalidate(self.qps[id].pd, key, Some(id)).map_err(Fault::RemoteKey)?;
+            self.notices.push(Notice::Revoked { key });
+        }
+        self.complete_current_receive(id, arrival.solicited, |completion| {
+            completion.opcode = if arrival.written { Opcode::ReceiveWrite } else { Opcode::Receive };
+            (completion.length, completion.tag, completion.origin) = (arrival.length, arrival.tag, arrival.origin);
+        });
+        Ok(())
+    }
+
+    /// Whether a UD queue pair takes a datagram with this Q_Key; if not, that is a counted drop.
+    #[inline]
+    pub fn admits_qkey(&mut self, id: QpId, qkey: u32) -> bool {
+        let qp = &self.qps[id];
+        let admitted = qkey == qp.attributes.qkey;
+        if !admitted {
+            log!(
+                Warn,
+                "UD queue pair {} dropped a datagram with Q_Key {qkey:#x}; its own is {:#x}",
+                qp.number,
+                qp.attributes.qkey
+            );
+            self.count("dropped_wrong_qkey");
+        }
+        admitted
+    }
+
+    /// Delivers a whole datagram into the claimed receive, behind the 40 bytes kept for `grh`.
+    pub fn receive_datagram(&mut self, id: QpId, grh: Option<&Grh>, data: Source<'_>, mut arrival: Arrival) {
+        const GRH: u32 = size_of::<Grh>() as u32;
+        (arrival.length, arrival.origin.has_grh) = (GRH + data.len() as u32, grh.is_some());
+        let delivered = self
+            .place_receive(id, GRH, data)
+            .and_then(|()| grh.map_or(Ok(()), |grh| self.place_receive(id, 0, grh[..].into())))
+            .and_then(|()| self.finish_receive(id, arrival));
+        if let Err(fault) = delivered {
+            self.fail_request(id, fault);
+        }
+    }
+
+    /// Checks all `length` bytes of a one-sided request. An empty one needs no key.
+    #[inline]
+    fn open(&self, id: QpId, at: Remote, length: u32, needed: Access) -> Result<Option<Piece<'_>>, Fault> {
+        let qp = &self.qps[id];
+        if !qp.attributes.access.contains(needed) {
+            return Err(Fault::NotPermitted { missing: needed });
+        }
+        if needed != Access::REMOTE_WRITE && qp.attributes.responder_depth == 0 {
+            return Err(Fault::NoResponderDepth);
+        }
+        if length == 0 {
+            return Ok(None);
+        }
+        self.memory.remote(qp.pd, id, at, length, needed).map(Some).map_err(Fault::RemoteKey)
+    }
+
+    /// All of a WRITE's target. Ask again for each part that arrives: keys can be revoked.
+    #[inline]
+    pub fn write_target(&self, id: QpId, to: Remote, length: u32) -> Result<Sink<'_>, Fault> {
+        Ok(self.open(id, to, length, Access::REMOTE_WRITE)?.map_or((&mut [][..]).into(), |piece| piece.sink()))
+    }
+
+    /// All of a READ's source, unless it is empty.
+    #[inline]
+    pub fn read_source(&self, id: QpId, from: Remote, length: u32) -> Result<Option<Piece<'_>>, Fault> {
+        self.open(id, from, length, Access::REMOTE_READ)
+    }
+
+    /// Performs an atomic, and returns the value that it found.
+    pub fn perform_atomic(&self, id: QpId, at: Remote, atomic: Atomic) -> Result<u64, Fault> {
+        let misaligned = Fault::Misaligned { address: at.address };
+        if !at.address.is_multiple_of(8) {
+            return Err(misaligned);
+        }
+        let piece = self.open(id, at, 8, Access::REMOTE_ATOMIC)?;
+        let word = piece.and_then(|piece| piece.sink().atomic_u64(0)).ok_or(misaligned)?;
+        Ok(match atomic {
+            Atomic::FetchAdd { add } => word.fetch_add(add, Ordering::SeqCst),
+            Atomic::CompareSwap { compare, swap } => {
+                word.compare_exchange(compare, swap, Ordering::SeqCst, Ordering::SeqCst).unwrap_or_else(|found| found)
+            }
+        })
+    }
+
+    /// An arriving request met `fault`; an RC transport sends back [`Fault::rejection`].
+    ///
+    /// A fault of the posted receive is reported in its completion, and fails the queue pair.
+    /// Any other fails an RC queue pair with an event, and is only a drop on the other services.
+    #[cold]
+    pub fn fail_request(&mut self, id: QpId, fault: Fault) {
+        let qp = &self.qps[id];
+        if fault.lies_with_receive() {
+            self.complete_current_receive(id, false, |completion| completion.status = fault.status());
+        } else if qp.service() == Service::Rc {
+            let denied = fault.rejection() == Rejection::Access;
+            self.raise(id, if denied { EventKind::QpAccessError } else { EventKind::QpRequestError });
+        } else {
+            log!(Warn, "{} queue pair {} dropped a message: {fault}", qp.service(), qp.number);
+            return self.count("dropped_invalid_request");
+        }
+        self.blame(id, fault);
+        self.move_to(id, QpState::Error);
+    }
+}

@@ -1,0 +1,235 @@
+//! Posted send requests, kept until they complete so that a transport can replay them.
+
+use nicless_host::bytes::{Sink, Source};
+
+use crate::address::Address;
+use crate::numbers::Qpn;
+use crate::qp::QpCapacity;
+use crate::refusal::Refusal;
+use crate::refuse;
+use crate::work::{Operation, Payload, SendFlags, SendRequest, Sge, total_length};
+
+/// A posted request.
+#[derive(Clone, Copy, Debug)]
+pub struct Wqe {
+    pub wr_id: u64,
+    pub operation: Operation,
+    pub flags: SendFlags,
+    /// Of the whole message. No request longer than the largest message is ever started.
+    pub length: u32,
+    sge_count: u8,
+    inline: bool,
+    /// Done, but waiting for earlier requests: completions keep the order of posting.
+    pub(crate) finished: bool,
+}
+
+/// Where a posted datagram goes. It is a copy, so the address handle may be destroyed.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Datagram {
+    pub address: Address,
+    pub qp: Qpn,
+    pub qkey: u32,
+}
+
+pub(crate) enum Stored<'a> {
+    Registered(&'a [Sge]),
+    Inline(&'a [u8]),
+}
+
+/// Requests are numbered from 0 in posting order, and no number is used twice, even after a
+/// reset. At all times `head <= started <= tail`.
+pub struct SendQueue {
+    head: u64,
+    started: u64,
+    tail: u64,
+    /// Slots in use: posted, or completed and not yet known to the program.
+    occupied: u32,
+    /// Unsignalled requests completed since the last completion entry.
+    pub(crate) unreported: u32,
+    /// READs and atomics started and not completed.
+    pub(crate) fetching: u8,
+    max_wr: u32,
+    max_sge: usize,
+    max_inline: usize,
+    slot_mask: u64,
+    // These grow into their reserved capacity during the first lap, so unused slots cost nothing.
+    wqes: Vec<Wqe>,
+    sges: Vec<Sge>,
+    inline: Vec<u8>,
+    datagrams: Vec<Datagram>,
+}
+
+/// The part of `storage` that belongs to `slot`.
+#[inline]
+fn cell<T: Copy>(storage: &mut Vec<T>, slot: usize, stride: usize, filler: T) -> &mut [T] {
+    let end = (slot + 1) * stride;
+    if storage.len() < end {
+        storage.resize(end, filler);
+    }
+    &mut storage[slot * stride..end]
+}
+
+impl SendQueue {
+    pub(crate) fn new(capacity: &QpCapacity, datagrams: bool) -> Self {
+        let slots = capacity.max_send_wr.next_power_of_two() as usize;
+        let (max_sge, max_inline) = (capacity.max_send_sge as usize, capacity.max_inline_data as usize);
+        Self {
+            head: 0,
+            started: 0,
+            tail: 0,
+            occupied: 0,
+            unreported: 0,
+            fetching: 0,
+            max_wr: capacity.max_send_wr,
+            max_sge,
+            max_inline,
+            slot_mask: slots as u64 - 1,
+            wqes: Vec::with_capacity(slots),
+            sges: Vec::with_capacity(slots * max_sge),
+            inline: Vec::with_capacity(slots * max_inline),
+            datagrams: Vec::with_capacity(if datagrams { slots } else { 0 }),
+        }
+    }
+
+    /// The oldest request that has not completed.
+    #[inline]
+    pub fn head(&self) -> u64 {
+        self.head
+    }
+
+    /// The oldest request that has not been started.
+    #[inline]
+    pub fn started(&self) -> u64 {
+        self.started
+    }
+
+    /// The number that the next request will get.
+    #[inline]
+    pub fn tail(&self) -> u64 {
+        self.tail
+    }
+
+    #[inline]
+    fn slot(&self, number: u64) -> usize {
+        (number & self.slot_mask) as usize
+    }
+
+    /// Request `number`, which must lie in `head..tail`.
+    #[inline]
+    pub fn wqe(&self, number: u64) -> &Wqe {
+        debug_assert!((self.head..self.tail).contains(&number));
+        &self.wqes[self.slot(number)]
+    }
+
+    /// Where request `number` of a UD queue pair goes.
+    #[inline]
+    pub fn datagram(&self, number: u64) -> &Datagram {
+        &self.datagrams[self.slot(number)]
+    }
+
+    #[inline]
+    pub(crate) fn payload(&self, number: u64) -> Stored<'_> {
+        let (slot, wqe) = (self.slot(number), self.wqe(number));
+        if wqe.inline {
+            Stored::Inline(&self.inline[slot * self.max_inline..][..wqe.length as usize])
+        } else {
+            Stored::Registered(&self.sges[slot * self.max_sge..][..wqe.sge_count.into()])
+        }
+    }
+
+    #[inline]
+    pub(crate) fn post(
+        &mut self,
+        request: &SendRequest<'_>,
+        flags: SendFlags,
+        datagram: Option<Datagram>,
+    ) -> Result<(), Refusal> {
+        if self.occupied >= self.max_wr {
+            refuse!(
+                QueueFull,
+                "all {} send slots are in use; only polling a signalled request's completion frees slots",
+                self.max_wr
+            );
+        }
+        let slot = self.slot(self.tail);
+        let (wr_id, operation) = (request.wr_id, request.operation);
+        let mut wqe = Wqe { wr_id, operation, flags, length: 0, sge_count: 0, inline: false, finished: false };
+        match request.payload {
+            _ if operation.is_local() => _ = self.store_list(slot, &[])?,
+            Payload::Registered(list) => (wqe.length, wqe.sge_count) = (self.store_list(slot, list)?, list.len() as u8),
+            Payload::Inline(_) if operation.fetches() => {
+                refuse!(Invalid, "only a SEND or a WRITE can carry inline data")
+            }
+            Payload::Inline(parts) => (wqe.length, wqe.inline) = (self.store_inline(slot, parts)?, true),
+        }
+        if let Some(datagram) = datagram {
+            cell(&mut self.datagrams, slot, 1, datagram)[0] = datagram;
+        }
+        cell(&mut self.wqes, slot, 1, wqe)[0] = wqe;
+        self.occupied += 1;
+        self.tail += 1;
+        Ok(())
+    }
+
+    #[inline]
+    fn store_list(&mut self, slot: usize, list: &[Sge]) -> Result<u32, Refusal> {
+        if list.len() > self.max_sge {
+            refuse!(Invalid, "the request has {} SGEs, but max_send_sge is {}", list.len(), self.max_sge);
+        }
+        match (cell(&mut self.sges, slot, self.max_sge, Sge::default()), list) {
+            ([first, ..], [only]) => *first = *only,
+            (stored, _) => stored[..list.len()].copy_from_slice(list),
+        }
+        Ok(u32::try_from(total_length(list)).unwrap_or(u32::MAX))
+    }
+
+    fn store_inline(&mut self, slot: usize, parts: &[Source<'_>]) -> Result<u32, Refusal> {
+        let length = parts.iter().fold(0usize, |sum, part| sum.saturating_add(part.len()));
+        if length > self.max_inline {
+            refuse!(Invalid, "the request has {length} inline bytes, but max_inline_data is {}", self.max_inline);
+        }
+        let room = Sink::from(cell(&mut self.inline, slot, self.max_inline, 0));
+        parts.iter().fold(room, |room, &part| room.copy_from(part));
+        Ok(length as u32)
+    }
+
+    /// Takes back the requests from `number` on, none of which has been started.
+    pub(crate) fn unpost_from(&mut self, number: u64) {
+        self.occupied -= (self.tail - number) as u32;
+        self.tail = number;
+    }
+
+    #[inline]
+    pub(crate) fn mark_started(&mut self) {
+        self.fetching += u8::from(self.wqe(self.started).operation.fetches());
+        self.started += 1;
+    }
+
+    #[inline]
+    pub(crate) fn mark_finished(&mut self, number: u64) {
+        let slot = self.slot(number);
+        self.wqes[slot].finished = true;
+    }
+
+    /// Removes the oldest request, whether it was started or not.
+    #[inline]
+    pub(crate) fn pop(&mut self) -> &Wqe {
+        if self.head == self.started {
+            self.mark_started();
+        }
+        let wqe = &self.wqes[self.slot(self.head)];
+        self.fetching -= u8::from(wqe.operation.fetches());
+        self.head += 1;
+        wqe
+    }
+
+    #[inline]
+    pub(crate) fn free_slots(&mut self, count: u32) {
+        self.occupied -= count;
+    }
+
+    pub(crate) fn clear(&mut self) {
+        (self.head, self.started) = (self.tail, self.tail);
+        (self.occupied, self.unreported, self.fetching) = (0, 0, 0);
+    }
+}

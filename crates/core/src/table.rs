@@ -1,0 +1,183 @@
+//! Objects by id, where the id of a destroyed object never names its successor.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::num::NonZeroU32;
+use std::ops::{Index, IndexMut};
+
+/// Names a `T` in a [`Table`].
+pub struct Id<T> {
+    index: u32,
+    generation: NonZeroU32,
+    names: PhantomData<fn() -> T>,
+}
+
+impl<T> Id<T> {
+    /// A small number that no other live object of this kind has.
+    #[inline]
+    pub fn index(self) -> u32 {
+        self.index
+    }
+}
+
+impl<T> Clone for Id<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for Id<T> {}
+
+impl<T> PartialEq for Id<T> {
+    fn eq(&self, other: &Self) -> bool {
+        self.index == other.index && self.generation == other.generation
+    }
+}
+
+impl<T> Eq for Id<T> {}
+
+impl<T> fmt::Debug for Id<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "#{}.{}", self.index, self.generation)
+    }
+}
+
+/// Owns objects and hands out their ids. Indexing with a stale id panics; `get` does not.
+pub struct Table<T> {
+    slots: Vec<(NonZeroU32, Option<T>)>,
+    free: Vec<u32>,
+}
+
+impl<T> Default for Table<T> {
+    fn default() -> Self {
+        Self { slots: Vec::new(), free: Vec::new() }
+    }
+}
+
+impl<T> Table<T> {
+    pub fn len(&self) -> usize {
+        self.slots.len() - self.free.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    pub fn insert(&mut self, value: T) -> Id<T> {
+        let index = self.free.pop().unwrap_or_else(|| {
+            self.slots.push((NonZeroU32::MIN, None));
+            self.slots.len() as u32 - 1
+        });
+        let slot = &mut self.slots[index as usize];
+        slot.1 = Some(value);
+        Id { index, generation: slot.0, names: PhantomData }
+    }
+
+    pub fn remove(&mut self, id: Id<T>) -> Option<T> {
+        self.get(id)?;
+        let slot = &mut self.slots[id.index as usize];
+        slot.0 = slot.0.checked_add(1).unwrap_or(NonZeroU32::MIN);
+        self.free.push(id.index);
+        slot.1.take()
+    }
+
+    #[inline]
+    pub fn get(&self, id: Id<T>) -> Option<&T> {
+        self.slots.get(id.index as usize).filter(|slot| slot.0 == id.generation)?.1.as_ref()
+    }
+
+    #[inline]
+    pub fn get_mut(&mut self, id: Id<T>) -> Option<&mut T> {
+        self.slots.get_mut(id.index as usize).filter(|slot| slot.0 == id.generation)?.1.as_mut()
+    }
+
+    /// Every [`Id::index`] in use is below this.
+    #[inline]
+    pub fn index_bound(&self) -> u32 {
+        self.slots.len() as u32
+    }
+
+    /// The id of whatever now has this index.
+    #[inline]
+    pub fn id_at(&self, index: u32) -> Option<Id<T>> {
+        let (generation, value) = self.slots.get(index as usize)?;
+        value.as_ref().map(|_| Id { index, generation: *generation, names: PhantomData })
+    }
+
+    #[inline]
+    pub fn values_mut(&mut self) -> impl Iterator<Item = &mut T> {
+        self.slots.iter_mut().filter_map(|slot| slot.1.as_mut())
+    }
+
+    pub fn ids_where(&self, wanted: impl Fn(&T) -> bool) -> Vec<Id<T>> {
+        (0..self.index_bound()).filter_map(|index| self.id_at(index)).filter(|&id| wanted(&self[id])).collect()
+    }
+}
+
+impl<T> Index<Id<T>> for Table<T> {
+    type Output = T;
+
+    #[inline]
+    fn index(&self, id: Id<T>) -> &T {
+        self.get(id).expect("the object outlives its id")
+    }
+}
+
+impl<T> IndexMut<Id<T>> for Table<T> {
+    #[inline]
+    fn index_mut(&mut self, id: Id<T>) -> &mut T {
+        self.get_mut(id).expect("the object outlives its id")
+    }
+}
+
+/// A `V` for some of the objects in a [`Table`] that someone else owns.
+pub struct SideTable<T, V> {
+    slots: Vec<Option<(Id<T>, V)>>,
+}
+
+impl<T, V> Default for SideTable<T, V> {
+    fn default() -> Self {
+        Self { slots: Vec::new() }
+    }
+}
+
+impl<T, V> SideTable<T, V> {
+    pub fn insert(&mut self, id: Id<T>, value: V) {
+        let index = id.index as usize;
+        if index >= self.slots.len() {
+            self.slots.resize_with(index + 1, || None);
+        }
+        self.slots[index] = Some((id, value));
+    }
+
+    pub fn remove(&mut self, id: Id<T>) -> Option<V> {
+        self.slots.get_mut(id.index as usize)?.take_if(|slot| slot.0 == id).map(|slot| slot.1)
+    }
+
+    #[inline]
+    pub fn get(&self, id: Id<T>) -> Option<&V> {
+        self.slots.get(id.index as usize)?.as_ref().filter(|slot| slot.0 == id).map(|slot| &slot.1)
+    }
+
+    #[inline]
+    pub fn get_mut(&mut self, id: Id<T>) -> Option<&mut V> {
+        self.slots.get_mut(id.index as usize)?.as_mut().filter(|slot| slot.0 == id).map(|slot| &mut slot.1)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stale_id_does_not_name_the_successor() {
+        let (mut table, mut side) = (Table::default(), SideTable::default());
+        let old = table.insert("old");
+        table.remove(old);
+        let new = table.insert("new");
+        side.insert(new, 1);
+        assert_eq!(old.index(), new.index());
+        assert_eq!((table.get(old), table.get(new)), (None, Some(&"new")));
+        assert_eq!((side.remove(old), side.get(new)), (None, Some(&1)));
+    }
+}

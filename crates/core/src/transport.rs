@@ -1,0 +1,70 @@
+//! The seam between the verbs and whatever carries their data.
+
+use crate::address::Address;
+use crate::numbers::Qpn;
+use crate::qp::{QpId, QpState};
+use crate::refusal::Refusal;
+use crate::verbs::Verbs;
+
+/// Who is lending the transport its time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Caller {
+    /// A program that found its completion queue empty, and wants the first result soon.
+    Poller,
+    /// The progress thread, standing in for a program that is busy or asleep.
+    Thread,
+}
+
+/// A change that a transport hears of before the program can act on it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Notice {
+    /// The program or a fault changed a queue pair's state or attributes.
+    Moved {
+        qp: QpId,
+        from: QpState,
+        to: QpState,
+    },
+    Destroyed {
+        qp: QpId,
+        number: Qpn,
+    },
+    /// A key no longer opens what it did.
+    Revoked {
+        key: u32,
+    },
+    /// A region of this [`crate::Allocation::id`] is gone.
+    Released {
+        allocation: u64,
+    },
+    /// A poll returned a send completion on a queue pair that peers may access and that has no
+    /// receive posted. Such programs often go on to spin on memory, without any further call.
+    PollerMayLeave,
+}
+
+/// Moves messages between queue pairs. All calls come under the device's lock and must not block.
+///
+/// A transport takes requests through [`Verbs::start_send`] and serves its peers through the
+/// responder methods of [`Verbs`], so that each rule of the verbs stands only there.
+pub trait Transport: Send {
+    /// Gives a new queue pair its number. Whatever reaches other processes opens here, not before.
+    fn add_qp(&mut self, verbs: &Verbs, qp: QpId) -> Result<Qpn, Refusal>;
+
+    /// Refuses an address that could never be sent to. Port and GID index are checked already.
+    fn check_address(&self, verbs: &Verbs, address: &Address) -> Result<(), Refusal>;
+
+    fn notice(&mut self, verbs: &mut Verbs, notice: Notice);
+
+    /// The doorbell: the send queue of `qp` has new requests.
+    fn transmit(&mut self, verbs: &mut Verbs, qp: QpId);
+
+    /// Does a bounded amount of whatever is due, and says whether there was any.
+    /// For [`Caller::Thread`] it also sets the reactor's alarm for its next timer.
+    fn progress(&mut self, verbs: &mut Verbs, caller: Caller) -> bool;
+
+    /// A descriptor that the transport gave its reactor under `token` is ready.
+    fn descriptor_ready(&mut self, verbs: &mut Verbs, token: u64);
+
+    /// Whether arriving traffic should wake the progress thread. Nothing is missed if the caller
+    /// calls [`Self::progress`] after turning this on, until that finds nothing to do.
+    fn watch(&mut self, on: bool);
+}

@@ -1,0 +1,236 @@
+//! All the objects of one device, and how a queue pair's requests complete or are flushed.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use nicless_host::log;
+
+use crate::address::AddressHandle;
+use crate::completion::{Completion, Opcode, Origin, Status};
+use crate::cq::{Cq, CqId, Entry, Frees};
+use crate::device::DeviceInfo;
+use crate::events::{AsyncEvent, EventKind, EventQueue, Subject};
+use crate::fault::Fault;
+use crate::memory::Memory;
+use crate::qp::{Qp, QpAttributes, QpId, QpState};
+use crate::receive_queue::Srq;
+use crate::table::{Id, Table};
+use crate::transport::Notice;
+use crate::work::{SendFlags, Tag};
+
+/// One opening of the device: it owns objects, and receives their events.
+pub struct Context {
+    pub(crate) events: Arc<EventQueue<AsyncEvent>>,
+}
+
+pub type ContextId = Id<Context>;
+
+pub struct Pd {
+    pub(crate) context: ContextId,
+    /// Objects that belong to it.
+    pub(crate) users: u32,
+}
+
+pub type PdId = Id<Pd>;
+
+/// The state of a device, as its transport sees it.
+pub struct Verbs {
+    pub(crate) device: DeviceInfo,
+    pub(crate) contexts: Table<Context>,
+    pub(crate) pds: Table<Pd>,
+    pub(crate) memory: Memory,
+    pub(crate) ahs: Table<AddressHandle>,
+    pub(crate) cqs: Table<Cq>,
+    pub(crate) srqs: Table<Srq>,
+    pub(crate) qps: Table<Qp>,
+    /// For the transport, once it has returned.
+    pub(crate) notices: Vec<Notice>,
+    /// Queue pairs that lost a completion and have yet to fail for it.
+    pub(crate) overrun: Vec<QpId>,
+    pub(crate) completions: u64,
+    counters: BTreeMap<&'static str, u64>,
+}
+
+impl Verbs {
+    pub(crate) fn new(device: DeviceInfo) -> Self {
+        Self {
+            device,
+            contexts: Table::default(),
+            pds: Table::default(),
+            memory: Memory::default(),
+            ahs: Table::default(),
+            cqs: Table::default(),
+            srqs: Table::default(),
+            qps: Table::default(),
+            notices: Vec::with_capacity(8),
+            overrun: Vec::new(),
+            completions: 0,
+            counters: BTreeMap::new(),
+        }
+    }
+
+    #[inline]
+    pub fn device(&self) -> &DeviceInfo {
+        &self.device
+    }
+
+    /// A queue pair that the caller knows to exist.
+    #[inline]
+    pub fn qp(&self, id: QpId) -> &Qp {
+        &self.qps[id]
+    }
+
+    #[inline]
+    pub fn find_qp(&self, id: QpId) -> Option<&Qp> {
+        self.qps.get(id)
+    }
+
+    /// Counts a rare event, such as a retransmission or a drop with its reason.
+    #[inline(never)]
+    pub fn count(&mut self, counter: &'static str) {
+        *self.counters.entry(counter).or_default() += 1;
+    }
+
+    pub fn counters(&self) -> &BTreeMap<&'static str, u64> {
+        &self.counters
+    }
+
+    #[inline]
+    fn push_completion(&mut self, cq: CqId, entry: Entry, solicited: bool) {
+        let (qp, frees) = (entry.qp, entry.frees);
+        self.completions += 1;
+        if !self.cqs[cq].push(cq, entry, solicited) {
+            self.free_slots(qp, frees);
+            self.overrun.push(qp);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn free_slots(&mut self, id: QpId, frees: Frees) {
+        let qp = &mut self.qps[id];
+        match (frees, qp.options.srq) {
+            (Frees::Sends(count), _) => qp.sends.free_slots(count),
+            (Frees::Receive, None) => qp.receives.free_slot(),
+            (Frees::Receive, Some(srq)) => self.srqs[srq].queue.free_slot(),
+        }
+    }
+
+    /// Completes the oldest send request. An error is reported even if it is unsignalled.
+    #[inline]
+    pub(crate) fn complete_oldest_send(&mut self, id: QpId, status: Status) {
+        let qp = &mut self.qps[id];
+        qp.sends.unreported += 1;
+        let wqe = qp.sends.pop();
+        if status == Status::Success && !wqe.flags.contains(SendFlags::SIGNALED) {
+            return;
+        }
+        let (wr_id, opcode, length) = (wqe.wr_id, wqe.operation.opcode(), wqe.length);
+        let completion =
+            Completion { wr_id, status, opcode, length, tag: Tag::None, qp: qp.number, origin: Origin::default() };
+        let (cq, frees) = (qp.options.send_cq, Frees::Sends(std::mem::take(&mut qp.sends.unreported)));
+        self.push_completion(cq, Entry { completion, qp: id, frees }, false);
+    }
+
+    /// Completes the receive that is being filled, if there is one, as `describe` says.
+    #[inline]
+    pub(crate) fn complete_current_receive(
+        &mut self,
+        id: QpId,
+        solicited: bool,
+        describe: impl FnOnce(&mut Completion),
+    ) {
+        let qp = &mut self.qps[id];
+        let Some(wr_id) = qp.receiving.take() else { return };
+        let (status, opcode, origin) = (Status::Success, Opcode::Receive, Origin::default());
+        let mut completion = Completion { wr_id, status, opcode, length: 0, tag: Tag::None, qp: qp.number, origin };
+        describe(&mut completion);
+        let cq = qp.options.receive_cq;
+        self.push_completion(cq, Entry { completion, qp: id, frees: Frees::Receive }, solicited);
+    }
+
+    pub(crate) fn flush_sends(&mut self, id: QpId) {
+        while self.qps[id].sends.head() < self.qps[id].sends.tail() {
+            self.complete_oldest_send(id, Status::Flushed);
+        }
+    }
+
+    /// A shared queue's receives stay for its other queue pairs.
+    pub(crate) fn flush_receives(&mut self, id: QpId) {
+        loop {
+            self.complete_current_receive(id, false, |completion| completion.status = Status::Flushed);
+            let qp = &mut self.qps[id];
+            qp.receiving = qp.receives.take(&mut qp.receive_list);
+            if qp.receiving.is_none() {
+                return;
+            }
+        }
+    }
+
+    pub(crate) fn raise(&mut self, id: QpId, kind: EventKind) {
+        self.qps[id].reporter.raise(kind, Subject::Qp(id));
+    }
+
+    /// Records and explains why a queue pair is about to fail.
+    pub(crate) fn blame(&mut self, id: QpId, fault: Fault) {
+        let qp = &mut self.qps[id];
+        log!(Error, "{} queue pair {} failed: {fault}", qp.service(), qp.number);
+        qp.cause.get_or_insert_with(|| Box::new(fault));
+    }
+
+    /// Enters a state, and does to the queues what entering it means.
+    pub(crate) fn move_to(&mut self, id: QpId, to: QpState) {
+        let qp = &mut self.qps[id];
+        let from = std::mem::replace(&mut qp.attributes.state, to);
+        self.notices.push(Notice::Moved { qp: id, from, to });
+        match to {
+            QpState::Reset => self.reset(id),
+            QpState::Rts => qp.cause = None,
+            QpState::Sqd => self.report_if_drained(id),
+            QpState::Sqe => self.flush_sends(id),
+            QpState::Error if from != QpState::Error => {
+                self.flush_sends(id);
+                self.flush_receives(id);
+                if self.qps[id].options.srq.is_some() {
+                    self.raise(id, EventKind::LastWqeReached);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    #[inline]
+    pub(crate) fn report_if_drained(&mut self, id: QpId) {
+        let qp = &mut self.qps[id];
+        if qp.state() == QpState::Sqd && !qp.is_draining() && std::mem::take(&mut qp.attributes.notify_when_drained) {
+            self.raise(id, EventKind::SendQueueDrained);
+        }
+    }
+
+    /// Forgets every request, and as a card's driver does, every completion not yet polled.
+    fn reset(&mut self, id: QpId) {
+        let qp = &mut self.qps[id];
+        let mut receives = u32::from(qp.receiving.take().is_some());
+        for cq in [qp.options.send_cq, qp.options.receive_cq] {
+            self.cqs[cq].entries.retain(|entry| {
+                receives += u32::from(entry.qp == id && matches!(entry.frees, Frees::Receive));
+                entry.qp != id
+            });
+        }
+        if let Some(srq) = qp.options.srq {
+            (0..receives).for_each(|_| self.srqs[srq].queue.free_slot());
+        }
+        qp.sends.clear();
+        qp.receives.clear();
+        (qp.attributes, qp.established, qp.cause) = (QpAttributes::default(), false, None);
+    }
+
+    /// Fails a queue pair for a fault that belongs to no request.
+    #[cold]
+    pub fn fail_qp(&mut self, id: QpId, fault: Fault) {
+        if self.qps.get(id).is_some_and(|qp| !matches!(qp.state(), QpState::Reset | QpState::Error)) {
+            self.blame(id, fault);
+            self.raise(id, EventKind::QpFatal);
+            self.move_to(id, QpState::Error);
+        }
+    }
+}

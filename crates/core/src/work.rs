@@ -1,0 +1,118 @@
+//! What a program asks a send queue to do.
+
+use nicless_host::bytes::Source;
+
+use crate::address::AhId;
+use crate::completion::Opcode;
+use crate::memory::Binding;
+use crate::numbers::Qpn;
+
+/// A piece of registered memory, laid out as `struct ibv_sge`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Sge {
+    pub address: u64,
+    pub length: u32,
+    pub key: u32,
+}
+
+#[inline]
+pub(crate) fn total_length(list: &[Sge]) -> u64 {
+    list.iter().map(|sge| u64::from(sge.length)).sum()
+}
+
+/// A place in the peer's memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Remote {
+    pub address: u64,
+    pub key: u32,
+}
+
+/// The word that travels with a message and appears in the receiver's completion.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Tag {
+    #[default]
+    None,
+    /// In host byte order; `imm_data` is this number in big-endian.
+    Immediate(u32),
+    /// A key that the receiver invalidates.
+    Invalidate(u32),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Atomic {
+    FetchAdd { add: u64 },
+    CompareSwap { compare: u64, swap: u64 },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Operation {
+    Send { tag: Tag },
+    Write { to: Remote, immediate: Option<u32> },
+    Read { from: Remote },
+    Atomic { at: Remote, atomic: Atomic },
+    Bind(Binding),
+    Invalidate { key: u32 },
+}
+
+impl Operation {
+    #[inline]
+    pub fn opcode(&self) -> Opcode {
+        match self {
+            Self::Send { .. } => Opcode::Send,
+            Self::Write { .. } => Opcode::Write,
+            Self::Read { .. } => Opcode::Read,
+            Self::Atomic { atomic: Atomic::FetchAdd { .. }, .. } => Opcode::FetchAdd,
+            Self::Atomic { atomic: Atomic::CompareSwap { .. }, .. } => Opcode::CompareSwap,
+            Self::Bind(_) => Opcode::Bind,
+            Self::Invalidate { .. } => Opcode::Invalidate,
+        }
+    }
+
+    /// Whether data comes back: a READ or an atomic.
+    #[inline]
+    pub fn fetches(&self) -> bool {
+        matches!(self, Self::Read { .. } | Self::Atomic { .. })
+    }
+
+    /// Whether it is done without the peer.
+    #[inline]
+    pub fn is_local(&self) -> bool {
+        matches!(self, Self::Bind(_) | Self::Invalidate { .. })
+    }
+}
+
+bitflags::bitflags! {
+    /// The bits are those of `enum ibv_send_flags`.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct SendFlags: u8 {
+        const FENCE = 1;
+        const SIGNALED = 1 << 1;
+        const SOLICITED = 1 << 2;
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Payload<'a> {
+    Registered(&'a [Sge]),
+    /// Copied while posting, so it needs no key. For SEND and WRITE only.
+    Inline(&'a [Source<'a>]),
+}
+
+/// Where a datagram goes.
+#[derive(Clone, Copy, Debug)]
+pub struct Destination {
+    pub ah: AhId,
+    pub qp: Qpn,
+    pub qkey: u32,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct SendRequest<'a> {
+    pub wr_id: u64,
+    pub operation: Operation,
+    pub flags: SendFlags,
+    pub payload: Payload<'a>,
+    /// Required on a UD queue pair, and ignored on others.
+    pub destination: Option<Destination>,
+}

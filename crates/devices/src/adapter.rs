@@ -1,0 +1,196 @@
+//! An open device: its lock, and the calls that concern the progress thread.
+
+use std::ops::{Deref, DerefMut};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, TryLockError, Weak};
+use std::thread::JoinHandle;
+use std::time::Instant;
+
+use nicless_core::{Caller, Completion, CqId, DeviceInfo, Nic, Notify, PdId, QpId, QpOptions, Refusal, refuse};
+use nicless_host::fork::{self, Process};
+use nicless_host::reactor::Reactor;
+use nicless_host::{log, signals};
+
+use crate::attendance::Attendance;
+use crate::settings::Settings;
+use crate::{progress, transports};
+
+/// After this many polls in vain (some 150 us) the peer is probably waiting for a processor.
+const POLLS_BEFORE_YIELDING: u32 = 4096;
+const POLLS_BETWEEN_YIELDS: u32 = 64;
+
+pub(crate) struct State {
+    pub(crate) nic: Nic,
+    pub(crate) closing: bool,
+    polls_in_vain: u32,
+}
+
+/// What the program's threads share with the progress thread.
+pub(crate) struct Shared {
+    state: Mutex<State>,
+    /// Threads that want the lock. A poller would otherwise take it again before they wake.
+    waiting: AtomicU32,
+    pub(crate) reactor: Arc<Reactor>,
+    pub(crate) attendance: Attendance,
+}
+
+impl Shared {
+    /// `None` if a thread has panicked with the lock held.
+    #[inline]
+    pub(crate) fn lock(&self) -> Option<MutexGuard<'_, State>> {
+        match self.state.try_lock() {
+            Ok(state) => Some(state),
+            Err(TryLockError::WouldBlock) => self.queue_for_lock(),
+            Err(TryLockError::Poisoned(_)) => None,
+        }
+    }
+
+    #[cold]
+    fn queue_for_lock(&self) -> Option<MutexGuard<'_, State>> {
+        self.waiting.fetch_add(1, Ordering::Relaxed);
+        let state = self.state.lock().ok();
+        self.waiting.fetch_sub(1, Ordering::Relaxed);
+        state
+    }
+
+    #[inline]
+    pub(crate) fn is_wanted(&self) -> bool {
+        self.waiting.load(Ordering::Relaxed) > 0
+    }
+}
+
+/// One device in this process. All its contexts share it; it closes when the last is dropped.
+pub struct Adapter {
+    shared: Arc<Shared>,
+    device: DeviceInfo,
+    owner: Process,
+    thread: OnceLock<JoinHandle<()>>,
+}
+
+impl Adapter {
+    /// The adapter for `settings`, which is opened unless this process has it open already.
+    pub fn open(settings: &Settings) -> Result<Arc<Self>, Refusal> {
+        static OPEN: Mutex<Vec<(Settings, Process, Weak<Adapter>)>> = Mutex::new(Vec::new());
+        log::set_level(settings.log);
+        let device = transports::describe(settings)?;
+        let reactor = Arc::new(Reactor::new().map_err(|error| Refusal::system("open the device", error))?);
+        let nic = Nic::new(device.clone(), transports::open(settings, Arc::clone(&reactor)));
+        let state = Mutex::new(State { nic, closing: false, polls_in_vain: 0 });
+        let shared = Arc::new(Shared { state, waiting: AtomicU32::new(0), reactor, attendance: Attendance::default() });
+        let new = Arc::new(Self { shared, device, owner: Process::current(), thread: OnceLock::new() });
+        Ok(fork::without_fork(|| {
+            let mut open = OPEN.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
+            open.retain(|(_, owner, adapter)| owner.is_current() && adapter.strong_count() > 0);
+            open.iter().filter(|entry| entry.0 == *settings).find_map(|entry| entry.2.upgrade()).unwrap_or_else(|| {
+                open.push((settings.clone(), new.owner, Arc::downgrade(&new)));
+                Arc::clone(&new)
+            })
+        }))
+    }
+
+    pub fn device(&self) -> &DeviceInfo {
+        &self.device
+    }
+
+    /// Whether it was opened by the parent of this forked process. Every call then fails.
+    #[inline]
+    pub fn is_inherited(&self) -> bool {
+        !self.owner.is_current()
+    }
+
+    /// Locks the device for one or more verbs. Use the adapter's own methods where it has them.
+    #[inline]
+    pub fn lock(&self) -> Result<Guard<'_>, Refusal> {
+        if self.is_inherited() {
+            refuse!(
+                Inherited,
+                "this object was inherited through fork and still belongs to the parent; create a new one in the child"
+            );
+        }
+        match self.shared.lock() {
+            Some(state) => Ok(Guard(state)),
+            None => Err(Refusal::system("use the device", std::io::Error::other("an internal error has stopped it"))),
+        }
+    }
+
+    /// [`Nic::create_qp`]. The first queue pair starts the progress thread.
+    pub fn create_qp(&self, pd: PdId, options: QpOptions) -> Result<QpId, Refusal> {
+        let mut nic = self.lock()?;
+        if self.thread.get().is_none() {
+            let shared = Arc::clone(&self.shared);
+            let thread = signals::spawn_deaf("nicless", move || progress::run(&shared));
+            let _ = self.thread.set(thread.map_err(|error| Refusal::system("start the progress thread", error))?);
+        }
+        nic.create_qp(pd, options)
+    }
+
+    /// Hands over up to `most` completions, and returns how many. If the queue is empty, the
+    /// caller does the transport's work first. `take` runs under the device's lock.
+    #[inline]
+    pub fn poll(&self, cq: CqId, most: usize, take: impl FnMut(Completion)) -> Result<usize, Refusal> {
+        let Guard(mut state) = self.lock()?;
+        let mut worked = false;
+        if !state.nic.has_completions(cq)? {
+            worked = state.nic.progress(Caller::Poller);
+            self.shared.attendance.polled(worked);
+        }
+        let taken = state.nic.take_completions(cq, most, take);
+        let in_vain = if taken > 0 || worked { 0 } else { state.polls_in_vain.wrapping_add(1) };
+        state.polls_in_vain = in_vain;
+        drop(state);
+        let long_wait = in_vain >= POLLS_BEFORE_YIELDING && in_vain.is_multiple_of(POLLS_BETWEEN_YIELDS);
+        if taken == 0 && (long_wait || self.shared.is_wanted()) {
+            rustix::thread::sched_yield();
+        }
+        Ok(taken)
+    }
+
+    /// [`Nic::arm_cq`]. The program may now sleep, so traffic wakes the progress thread again.
+    pub fn arm_cq(&self, cq: CqId, notify: Notify) -> Result<(), Refusal> {
+        let mut nic = self.lock()?;
+        nic.arm_cq(cq, notify)?;
+        self.shared.attendance.may_sleep();
+        nic.watch(true);
+        if nic.progress(Caller::Thread) {
+            self.shared.reactor.wake_by(Instant::now());
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Adapter {
+    fn drop(&mut self) {
+        let thread = self.thread.take();
+        if self.is_inherited() {
+            // The thread is the parent's, and the state may be half changed.
+            std::mem::forget((thread, Arc::clone(&self.shared)));
+        } else if let Some(thread) = thread {
+            let state = self.shared.lock().map(|mut state| {
+                state.closing = true;
+                state
+            });
+            self.shared.reactor.wake_by(Instant::now());
+            drop(state);
+            let _ = thread.join();
+        }
+    }
+}
+
+/// The locked device.
+pub struct Guard<'a>(MutexGuard<'a, State>);
+
+impl Deref for Guard<'_> {
+    type Target = Nic;
+
+    #[inline]
+    fn deref(&self) -> &Nic {
+        &self.0.nic
+    }
+}
+
+impl DerefMut for Guard<'_> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut Nic {
+        &mut self.0.nic
+    }
+}

@@ -1,0 +1,13 @@
+//! The devices that nicless offers: their settings, and an open adapter with its progress thread.
+//!
+//! This crate is internal to nicless; its interface may change in any release.
+
+mod adapter;
+mod attendance;
+mod progress;
+mod settings;
+mod transports;
+
+pub use adapter::{Adapter, Guard};
+pub use settings::{BadSetting, OPTIONS, OptionSpec, Settings};
+pub use transports::{TransportKind, describe};

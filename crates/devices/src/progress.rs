@@ -1,0 +1,132 @@
+//! The progress thread: it stands in for the program whenever the program is not polling.
+
+use std::sync::MutexGuard;
+use std::time::{Duration, Instant};
+
+use nicless_core::Caller;
+use nicless_host::log;
+use nicless_host::patience::Patience;
+use nicless_host::reactor::Reactor;
+
+use crate::adapter::{Shared, State};
+
+/// How often the thread checks that a polling program has not stopped.
+const TICK: Duration = Duration::from_millis(1);
+/// How long it may look for more work before it sleeps: a few times the cost of being woken.
+const LINGER: Duration = Duration::from_micros(50);
+/// How long it waits for the program's threads to take the lock that they asked for.
+const GIVE_WAY: Duration = Duration::from_micros(200);
+
+type Locked<'a> = MutexGuard<'a, State>;
+
+struct Thread<'a> {
+    shared: &'a Shared,
+    last_score: u32,
+    patience: Patience,
+}
+
+pub(crate) fn run(shared: &Shared) {
+    Thread { shared, last_score: 0, patience: Patience::default() }.run();
+}
+
+impl<'a> Thread<'a> {
+    /// Ends when the adapter closes or its lock is poisoned.
+    fn run(&mut self) -> Option<()> {
+        let mut ready = Vec::with_capacity(32);
+        let mut ticking = true;
+        loop {
+            if let Err(error) = self.shared.reactor.wait(ticking.then_some(TICK), &mut ready) {
+                log!(
+                    Error,
+                    "the progress thread stops: {error}; did the program close descriptors that it does not own?"
+                );
+                return None;
+            }
+            let attended = self.attended();
+            if attended && ticking && ready.is_empty() {
+                continue;
+            }
+            let mut state = self.lock()?;
+            for &token in &ready {
+                match token {
+                    Reactor::ALARM => self.shared.reactor.silence_alarm(),
+                    token => state.nic.descriptor_ready(token),
+                }
+            }
+            ticking = if attended && !self.shared.attendance.is_leaving() {
+                state.nic.watch(false);
+                state.nic.progress(Caller::Thread);
+                true
+            } else {
+                self.stand_in(state)?
+            };
+        }
+    }
+
+    fn attended(&mut self) -> bool {
+        self.shared.attendance.look(&mut self.last_score)
+    }
+
+    fn lock(&self) -> Option<Locked<'a>> {
+        self.shared.lock().filter(|state| !state.closing)
+    }
+
+    /// Works until nothing is left, and returns false; or until the program is back.
+    fn stand_in(&mut self, mut state: Locked<'a>) -> Option<bool> {
+        let completions = state.nic.completions();
+        let mut last_look = Instant::now();
+        let mut worked = false;
+        let mut lingering_since = None;
+        loop {
+            if state.nic.progress(Caller::Thread) {
+                state.nic.watch(false);
+                worked = true;
+                if lingering_since.take().is_some() {
+                    self.patience.rewarded();
+                }
+                if last_look.elapsed() > TICK {
+                    last_look = Instant::now();
+                    if self.attended() {
+                        return Some(true);
+                    }
+                    state = self.serve_descriptors(state)?;
+                }
+            } else if lingering_since.is_some_and(|since: Instant| since.elapsed() < LINGER) {
+                std::hint::spin_loop();
+            // A completion means that the program has work, and needs the processor more.
+            } else if std::mem::take(&mut worked) && state.nic.completions() == completions && self.patience.willing() {
+                lingering_since = Some(Instant::now());
+            } else {
+                if lingering_since.take().is_some() {
+                    self.patience.disappointed();
+                }
+                state.nic.watch(true);
+                if !state.nic.progress(Caller::Thread) {
+                    return Some(false);
+                }
+                worked = true;
+            }
+            state = self.give_way(state)?;
+        }
+    }
+
+    /// New peers and dead ones must be noticed during a long stream too.
+    fn serve_descriptors(&self, mut state: Locked<'a>) -> Option<Locked<'a>> {
+        let mut ready = Vec::new();
+        self.shared.reactor.wait(Some(Duration::ZERO), &mut ready).ok()?;
+        ready.into_iter().filter(|&token| token != Reactor::ALARM).for_each(|token| state.nic.descriptor_ready(token));
+        Some(state)
+    }
+
+    fn give_way(&self, state: Locked<'a>) -> Option<Locked<'a>> {
+        if !self.shared.is_wanted() {
+            return Some(state);
+        }
+        drop(state);
+        let since = Instant::now();
+        while self.shared.is_wanted() && since.elapsed() < GIVE_WAY {
+            rustix::thread::sched_yield();
+        }
+        self.lock()
+    }
+}

@@ -1,0 +1,123 @@
+//! The options that choose a device. Each is a flag and a variable, and this table is both.
+
+use std::fmt::Display;
+use std::str::FromStr;
+
+use nicless_host::log::{Level, printable};
+use nicless_shm::{CopyMode, Fabric};
+
+use crate::transports::TransportKind;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Settings {
+    pub transport: TransportKind,
+    pub fabric: Fabric,
+    pub shm_copy: CopyMode,
+    pub log: Level,
+}
+
+pub struct OptionSpec {
+    /// Without the leading dashes.
+    pub flag: &'static str,
+    pub variable: &'static str,
+    pub value_name: &'static str,
+    pub help: &'static str,
+    /// Sets the option, or says what a valid value looks like.
+    set: fn(&mut Settings, &str) -> Result<(), String>,
+}
+
+pub const OPTIONS: &[OptionSpec] = &[
+    OptionSpec {
+        flag: "transport",
+        variable: "NICLESS_TRANSPORT",
+        value_name: "NAME",
+        help: "What carries the data: shm (default)",
+        set: |settings, value| parse(&mut settings.transport, value),
+    },
+    OptionSpec {
+        flag: "fabric",
+        variable: "NICLESS_FABRIC",
+        value_name: "NAME",
+        help: "On shm, only processes with the same fabric name reach each other",
+        set: |settings, value| parse(&mut settings.fabric, value),
+    },
+    OptionSpec {
+        flag: "shm-copy",
+        variable: "NICLESS_SHM_COPY",
+        value_name: "MODE",
+        help: "How large payloads cross on shm: auto (default), or ring, which never calls process_vm_readv",
+        set: |settings, value| parse(&mut settings.shm_copy, value),
+    },
+    OptionSpec {
+        flag: "log",
+        variable: "NICLESS_LOG",
+        value_name: "LEVEL",
+        help: "What to explain on standard error: off, error, warn (default), info, debug or trace",
+        set: |settings, value| parse(&mut settings.log, value),
+    },
+];
+
+fn parse<T: FromStr<Err: Display>>(setting: &mut T, value: &str) -> Result<(), String> {
+    *setting = value.parse().map_err(|expected: T::Err| expected.to_string())?;
+    Ok(())
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("\"{value}\" is not valid for --{flag} ({variable}); expected {expected}")]
+pub struct BadSetting {
+    flag: &'static str,
+    variable: &'static str,
+    value: String,
+    expected: String,
+}
+
+impl Settings {
+    /// Reads each option from `lookup`, which is given its variable's name.
+    /// An empty value counts as unset.
+    pub fn from_lookup(lookup: impl Fn(&str) -> Option<String>) -> Result<Self, BadSetting> {
+        let mut settings = Self::default();
+        for &OptionSpec { flag, variable, set, .. } in OPTIONS {
+            if let Some(value) = lookup(variable).filter(|value| !value.trim().is_empty()) {
+                set(&mut settings, value.trim()).map_err(|expected| BadSetting {
+                    flag,
+                    variable,
+                    value: printable(value.as_bytes()),
+                    expected,
+                })?;
+            }
+        }
+        Ok(settings)
+    }
+
+    /// The value of a variable in this process's environment.
+    pub fn variable(name: &str) -> Option<String> {
+        std::env::var_os(name).map(|value| value.to_string_lossy().into_owned())
+    }
+
+    pub fn from_environment() -> Result<Self, BadSetting> {
+        Self::from_lookup(Self::variable)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn with(name: &str, value: &str) -> Result<Settings, BadSetting> {
+        Settings::from_lookup(|variable| (variable == name).then(|| value.to_owned()))
+    }
+
+    #[test]
+    fn a_bad_value_names_the_option_and_the_valid_forms() {
+        assert_eq!(
+            with("NICLESS_SHM_COPY", "fast\x1b").unwrap_err().to_string(),
+            "\"fast?\" is not valid for --shm-copy (NICLESS_SHM_COPY); expected auto or ring"
+        );
+    }
+
+    #[test]
+    fn an_empty_value_is_the_default_and_spaces_are_ignored() {
+        assert_eq!(with("NICLESS_TRANSPORT", ""), Ok(Settings::default()));
+        assert_eq!(with("NICLESS_LOG", " Debug\r").unwrap().log, Level::Debug);
+    }
+}

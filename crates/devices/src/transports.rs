@@ -1,0 +1,54 @@
+//! The list of transports: the only place that names them.
+
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use nicless_core::{DeviceInfo, Refusal, Transport};
+use nicless_host::reactor::Reactor;
+
+use crate::settings::Settings;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum TransportKind {
+    #[default]
+    Shm,
+}
+
+impl TransportKind {
+    pub const ALL: &[Self] = &[Self::Shm];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Shm => "shm",
+        }
+    }
+}
+
+impl fmt::Display for TransportKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+impl FromStr for TransportKind {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        let names = || Self::ALL.iter().map(|kind| kind.name()).collect::<Vec<_>>().join(" or ");
+        Self::ALL.iter().copied().find(|kind| kind.name() == name).ok_or_else(names)
+    }
+}
+
+/// What the device that `settings` select looks like. Nothing stays open.
+pub fn describe(settings: &Settings) -> Result<DeviceInfo, Refusal> {
+    match settings.transport {
+        TransportKind::Shm => Ok(nicless_shm::describe()),
+    }
+}
+
+pub(crate) fn open(settings: &Settings, reactor: Arc<Reactor>) -> Box<dyn Transport> {
+    match settings.transport {
+        TransportKind::Shm => Box::new(nicless_shm::Shm::new(settings.fabric.clone(), settings.shm_copy, reactor)),
+    }
+}

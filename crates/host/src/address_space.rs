@@ -1,0 +1,177 @@
+//! Asking the kernel whether a range of our memory is usable, without touching its pages.
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+
+use rustix::fs::{Mode, OFlags};
+use rustix::io::Errno;
+use rustix::mm::{self, Advice, MsyncFlags};
+
+/// The first address at which a range cannot be used.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Unusable {
+    #[error("the memory at {0:#x} is not mapped")]
+    Unmapped(usize),
+    #[error("the memory at {0:#x} is not readable")]
+    Unreadable(usize),
+    #[error("the memory at {0:#x} is read-only")]
+    ReadOnly(usize),
+    #[error("the memory at {0:#x} maps a file beyond its end")]
+    PastEndOfFile(usize),
+}
+
+/// One line of `/proc/self/maps`.
+struct Area {
+    range: Range<usize>,
+    readable: bool,
+    writable: bool,
+    of_file: bool,
+}
+
+/// Checks that all of `range` can be read, and written if `write` is set.
+pub fn check(range: Range<usize>, write: bool) -> Result<(), Unusable> {
+    if range.is_empty() {
+        return Ok(());
+    }
+    let Ok(maps) = rustix::fs::open("/proc/self/maps", OFlags::CLOEXEC, Mode::empty()) else {
+        return check_without_procfs(range, write);
+    };
+    match query(&maps, range.start) {
+        Ok(mut first) => walk(range, write, |at| first.take().or_else(|| query(&maps, at).ok()?)),
+        Err(_) => {
+            let listing = read_all(&maps);
+            let mut areas = listing.lines().filter_map(parse_area);
+            walk(range, write, |at| areas.find(|area| area.range.end > at))
+        }
+    }
+}
+
+fn walk(range: Range<usize>, write: bool, mut area_at: impl FnMut(usize) -> Option<Area>) -> Result<(), Unusable> {
+    let mut at = range.start;
+    while at < range.end {
+        let area = area_at(at).filter(|area| area.range.contains(&at)).ok_or(Unusable::Unmapped(at))?;
+        if !area.readable && !area.writable {
+            return Err(Unusable::Unreadable(at));
+        }
+        if write && !area.writable {
+            return Err(Unusable::ReadOnly(at));
+        }
+        at = area.range.end.min(range.end);
+        if area.of_file && populate(at - 1, Advice::LinuxPopulateRead) == Err(Errno::FAULT) {
+            return Err(Unusable::PastEndOfFile(at - 1));
+        }
+    }
+    Ok(())
+}
+
+/// The argument of `PROCMAP_QUERY` (Linux 6.11), which finds one area without listing all.
+#[derive(Default)]
+#[repr(C)]
+struct Query {
+    size: u64,
+    flags: u64,
+    address: u64,
+    start: u64,
+    end: u64,
+    area_flags: u64,
+    page_size: u64,
+    offset: u64,
+    inode: u64,
+    unused: [u64; 4],
+}
+
+fn query(maps: &OwnedFd, address: usize) -> Result<Option<Area>, Errno> {
+    const PROCMAP_QUERY: libc::c_ulong = 0xc068_6611;
+    let mut query = Query { size: size_of::<Query>() as u64, address: address as u64, ..Query::default() };
+    // SAFETY: the kernel writes only into `query`, whose name and build-id buffers are null.
+    if unsafe { libc::ioctl(maps.as_fd().as_raw_fd(), PROCMAP_QUERY as _, &raw mut query) } != 0 {
+        return match Errno::from_io_error(&std::io::Error::last_os_error()) {
+            Some(Errno::NOENT) => Ok(None),
+            other => Err(other.unwrap_or(Errno::NOTTY)),
+        };
+    }
+    Ok(Some(Area {
+        range: query.start as usize..query.end as usize,
+        readable: query.area_flags & 1 != 0,
+        writable: query.area_flags & 2 != 0,
+        of_file: query.inode != 0,
+    }))
+}
+
+fn read_all(file: &OwnedFd) -> String {
+    let (mut text, mut chunk) = (Vec::new(), [0; 4096]);
+    while let Ok(len @ 1..) = rustix::io::retry_on_intr(|| rustix::io::read(file, &mut chunk)) {
+        text.extend_from_slice(&chunk[..len]);
+    }
+    String::from_utf8_lossy(&text).into_owned()
+}
+
+fn parse_area(line: &str) -> Option<Area> {
+    let mut fields = line.split(' ');
+    let (start, end) = fields.next()?.split_once('-')?;
+    let rights = fields.next()?;
+    Some(Area {
+        range: usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?,
+        readable: rights.contains('r'),
+        writable: rights.contains('w'),
+        of_file: fields.nth(2)? != "0",
+    })
+}
+
+fn page_of(address: usize) -> usize {
+    address & !(rustix::param::page_size() - 1)
+}
+
+fn populate(address: usize, advice: Advice) -> Result<(), Errno> {
+    // SAFETY: populating a page changes no byte, and the kernel checks the address.
+    unsafe { mm::madvise(page_of(address) as *mut _, 1, advice) }
+}
+
+/// Finds every hole, but tries the rights of the first and last page only.
+fn check_without_procfs(range: Range<usize>, write: bool) -> Result<(), Unusable> {
+    let first = page_of(range.start);
+    // SAFETY: an asynchronous msync only looks the range up.
+    if unsafe { mm::msync(first as *mut _, range.end - first, MsyncFlags::ASYNC) } == Err(Errno::NOMEM) {
+        return Err(Unusable::Unmapped(range.start));
+    }
+    // Before Linux 5.14 even this stack page cannot be populated, and no right can be tried.
+    if populate((&raw const first).addr(), Advice::LinuxPopulateWrite).is_err() {
+        return Ok(());
+    }
+    for at in [range.start, range.end - 1] {
+        populate(at, Advice::LinuxPopulateRead).map_err(|_| Unusable::Unreadable(at))?;
+        if write {
+            populate(at, Advice::LinuxPopulateWrite).map_err(|_| Unusable::ReadOnly(at))?;
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    static CONSTANT: [u8; 4] = *b"text";
+
+    fn range_of(bytes: &[u8]) -> Range<usize> {
+        bytes.as_ptr().addr()..bytes.as_ptr().addr() + bytes.len()
+    }
+
+    #[test]
+    fn every_method_tells_writable_read_only_and_unmapped_apart() {
+        let by_listing = |range, write| {
+            let listing = std::fs::read_to_string("/proc/self/maps").unwrap();
+            let mut areas = listing.lines().filter_map(parse_area);
+            walk(range, write, |at| areas.find(|area| area.range.end > at))
+        };
+        let heap = vec![0u8; 100_000];
+        let constant = range_of(&CONSTANT);
+        for method in [check, check_without_procfs, by_listing] {
+            assert_eq!(method(range_of(&heap), true), Ok(()));
+            assert_eq!(method(constant.clone(), false), Ok(()));
+            assert_eq!(method(constant.clone(), true), Err(Unusable::ReadOnly(constant.start)));
+            assert_eq!(method(16..32, false), Err(Unusable::Unmapped(16)));
+        }
+    }
+}

@@ -1,0 +1,168 @@
+//! Memory that we map ourselves: private, or shared with a peer through a sealed memfd.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::ptr;
+
+use rustix::fs::{self, MemfdFlags, SealFlags};
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+
+use crate::bytes::{Sink, Source};
+use crate::fork::{PrivateFd, Process};
+
+const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+
+/// Page-aligned memory that is unmapped on drop.
+#[derive(Debug)]
+struct Pages {
+    start: *mut u8,
+    len: usize,
+    /// Set if a forked child does not get these pages.
+    only_in: Option<Process>,
+}
+
+// SAFETY: the pages belong to no thread, and are only reached through racy views.
+unsafe impl Send for Pages {}
+// SAFETY: as above.
+unsafe impl Sync for Pages {}
+
+impl Pages {
+    fn of_file(file: BorrowedFd<'_>, len: usize, protection: ProtFlags) -> io::Result<Self> {
+        // SAFETY: the kernel picks the address, so nothing is replaced.
+        let start = unsafe { mm::mmap(ptr::null_mut(), len, protection, MapFlags::SHARED, file, 0) }?;
+        Ok(Self { start: start.cast(), len, only_in: None })
+    }
+
+    /// Maps a peer's memfd. A file that could shrink would let the peer fault us.
+    fn of_peer(file: BorrowedFd<'_>, protection: ProtFlags) -> io::Result<Self> {
+        if !fs::fcntl_get_seals(file)?.contains(SealFlags::SHRINK) {
+            return Err(io::Error::other("the shared memory is not sealed against shrinking"));
+        }
+        let len = usize::try_from(fs::fstat(file)?.st_size).map_err(io::Error::other)?;
+        Ok(Self::of_file(file, len, protection)?.hidden_from_children())
+    }
+
+    fn hidden_from_children(mut self) -> Self {
+        let process = Process::current();
+        // SAFETY: the range is ours, and `source` refuses a child that lacks it.
+        if unsafe { mm::madvise(self.start.cast(), self.len, Advice::LinuxDontFork) }.is_ok() {
+            self.only_in = Some(process);
+        }
+        self
+    }
+
+    #[inline]
+    fn mapped(&self) -> bool {
+        self.only_in.is_none_or(Process::is_current)
+    }
+
+    #[inline]
+    fn source(&self) -> Source<'_> {
+        // SAFETY: the pages are readable until `self` drops; where they are absent the view is empty.
+        unsafe { Source::from_raw(self.start, if self.mapped() { self.len } else { 0 }) }
+    }
+}
+
+impl Drop for Pages {
+    fn drop(&mut self) {
+        if self.mapped() {
+            // SAFETY: we mapped the range, and every view of it borrowed `self`.
+            let _ = unsafe { mm::munmap(self.start.cast(), self.len) };
+        }
+    }
+}
+
+/// Zeroed, page-aligned, writable memory.
+#[derive(Debug)]
+pub struct Mapping(Pages);
+
+impl Mapping {
+    /// Memory that no other process sees.
+    pub fn private(len: usize) -> io::Result<Self> {
+        // SAFETY: the kernel picks the address, so nothing is replaced.
+        let start = unsafe { mm::mmap_anonymous(ptr::null_mut(), len, READ_WRITE, MapFlags::PRIVATE) }?;
+        Ok(Self(Pages { start: start.cast(), len, only_in: None }))
+    }
+
+    /// Memory that whoever gets the descriptor can read and write, but not resize.
+    pub fn shared(name: &str, len: usize) -> io::Result<(Self, PrivateFd)> {
+        let (pages, file) = Self::sealed(name, len, SealFlags::empty())?;
+        Ok((Self(pages.hidden_from_children()), file))
+    }
+
+    /// Memory that whoever gets the descriptor can only read.
+    pub fn published(name: &str, len: usize) -> io::Result<(Self, PrivateFd)> {
+        let (pages, file) = Self::sealed(name, len, SealFlags::FUTURE_WRITE)?;
+        Ok((Self(pages), file))
+    }
+
+    fn sealed(name: &str, len: usize, seals: SealFlags) -> io::Result<(Pages, PrivateFd)> {
+        // Past this limit `ftruncate` would raise SIGXFSZ in our host.
+        let limit = rustix::process::getrlimit(rustix::process::Resource::Fsize).current;
+        if limit.is_some_and(|limit| len as u64 > limit) {
+            return Err(io::Error::other(format!("{len} bytes exceed the file size limit; raise `ulimit -f`")));
+        }
+        let file = PrivateFd::open(|| fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING))?;
+        fs::ftruncate(&file, len as u64)?;
+        let pages = Pages::of_file(file.as_fd(), len, READ_WRITE)?;
+        fs::fcntl_add_seals(&file, seals | SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        Ok((pages, file))
+    }
+
+    /// Maps the whole of a peer's [`Mapping::shared`].
+    pub fn of_peer(file: BorrowedFd<'_>) -> io::Result<Self> {
+        Pages::of_peer(file, READ_WRITE).map(Self)
+    }
+
+    #[inline]
+    pub fn bytes(&self) -> Sink<'_> {
+        let all = self.0.source();
+        // SAFETY: the pages are writable too, and we hand out no reference to them.
+        unsafe { Sink::from_raw(all.as_ptr().cast_mut(), all.len()) }
+    }
+
+    /// Takes the page faults of the first `len` bytes now, where the kernel can.
+    pub fn prefault(&self, len: usize) {
+        let (part, _) = self.bytes().split_at(len);
+        // SAFETY: the range is ours, and populating it changes no byte.
+        let _ = unsafe { mm::madvise(part.as_ptr().cast(), part.len(), Advice::LinuxPopulateWrite) };
+    }
+}
+
+/// A peer's [`Mapping::published`].
+#[derive(Debug)]
+pub struct ReadOnlyMapping(Pages);
+
+impl ReadOnlyMapping {
+    pub fn of_peer(file: BorrowedFd<'_>) -> io::Result<Self> {
+        Pages::of_peer(file, ProtFlags::READ).map(Self)
+    }
+
+    #[inline]
+    pub fn bytes(&self) -> Source<'_> {
+        self.0.source()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn published_memory_is_readable_but_not_writable_by_a_peer() {
+        let (mine, file) = Mapping::published("test", 8192).unwrap();
+        let theirs = ReadOnlyMapping::of_peer(file.as_fd()).unwrap();
+        mine.bytes().copy_from(b"hello"[..].into());
+        assert_eq!(theirs.bytes().get(0, 5).unwrap().to_vec(), b"hello");
+        assert!(Mapping::of_peer(file.as_fd()).is_err());
+        assert!(fs::ftruncate(&file, 0).is_err());
+    }
+
+    #[test]
+    fn memory_that_could_shrink_is_refused() {
+        let file = fs::memfd_create("test", MemfdFlags::ALLOW_SEALING).unwrap();
+        fs::ftruncate(&file, 4096).unwrap();
+        assert!(Mapping::of_peer(file.as_fd()).is_err());
+    }
+}

@@ -1,0 +1,91 @@
+//! What the progress thread sleeps on: a set of descriptors and one alarm.
+
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::AsFd;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
+
+use crate::fork::PrivateFd;
+
+/// What a descriptor is watched for.
+pub type Interest = EventFlags;
+
+/// Shared by a transport, which says what to wait for, and the thread that waits.
+#[derive(Debug)]
+pub struct Reactor {
+    epoll: PrivateFd,
+    timer: PrivateFd,
+    origin: Instant,
+    /// Nanoseconds from `origin` to the alarm. The adapter's lock orders all changes.
+    alarm: AtomicU64,
+}
+
+impl Reactor {
+    /// The token that [`Self::wait`] reports for the alarm.
+    pub const ALARM: u64 = u64::MAX;
+    const UNSET: u64 = u64::MAX;
+
+    pub fn new() -> io::Result<Self> {
+        let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
+        let reactor = Self {
+            epoll: PrivateFd::open(|| epoll::create(CreateFlags::CLOEXEC))?,
+            timer: PrivateFd::open(|| time::timerfd_create(TimerfdClockId::Monotonic, flags))?,
+            origin: Instant::now(),
+            alarm: AtomicU64::new(Self::UNSET),
+        };
+        reactor.add(&reactor.timer, Self::ALARM, Interest::IN)?;
+        Ok(reactor)
+    }
+
+    pub fn add(&self, fd: impl AsFd, token: u64, interest: Interest) -> io::Result<()> {
+        Ok(epoll::add(&self.epoll, fd, EventData::new_u64(token), interest)?)
+    }
+
+    pub fn modify(&self, fd: impl AsFd, token: u64, interest: Interest) -> io::Result<()> {
+        Ok(epoll::modify(&self.epoll, fd, EventData::new_u64(token), interest)?)
+    }
+
+    /// Closing is not enough while a child between `vfork` and `exec` holds the descriptor too.
+    pub fn remove(&self, fd: impl AsFd) {
+        let _ = epoll::delete(&self.epoll, fd);
+    }
+
+    /// Wakes the thread at `deadline` or before. Free unless it moves the alarm forward.
+    /// An alarm that has rung is forgotten, so ask again for what is still to come.
+    pub fn wake_by(&self, deadline: Instant) {
+        let due = u64::try_from(deadline.saturating_duration_since(self.origin).as_nanos()).unwrap_or(Self::UNSET);
+        if due < self.alarm.load(Ordering::Relaxed) {
+            self.alarm.store(due, Ordering::Relaxed);
+            // Zero would disarm the timer.
+            let delay = deadline.saturating_duration_since(Instant::now()).max(Duration::from_nanos(1));
+            let once = Itimerspec { it_interval: timespec(Duration::ZERO), it_value: timespec(delay) };
+            let _ = time::timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &once);
+        }
+    }
+
+    /// Forgets an alarm that [`Self::wait`] has reported.
+    pub fn silence_alarm(&self) {
+        let _ = rustix::io::read(&self.timer, &mut [0; 8]);
+        self.alarm.store(Self::UNSET, Ordering::Relaxed);
+    }
+
+    /// Sleeps until something is ready or `timeout` has passed, and lists the ready tokens.
+    pub fn wait(&self, timeout: Option<Duration>, ready: &mut Vec<u64>) -> io::Result<()> {
+        let mut events = [MaybeUninit::uninit(); 32];
+        ready.clear();
+        match epoll::wait(&self.epoll, &mut events, timeout.map(timespec).as_ref()) {
+            Ok((events, _)) => ready.extend(events.iter().map(|event| event.data.u64())),
+            Err(rustix::io::Errno::INTR) => {}
+            Err(error) => return Err(error.into()),
+        }
+        Ok(())
+    }
+}
+
+fn timespec(span: Duration) -> Timespec {
+    Timespec { tv_sec: span.as_secs().cast_signed(), tv_nsec: span.subsec_nanos().into() }
+}
