@@ -1,0 +1,186 @@
+/* One side of a test: its device, what it owns, its events, and its socket to the other side. */
+#define FIXTURE
+#include "suite.h"
+
+#include <sys/socket.h>
+
+struct owned {
+    enum kind kind;
+    void *object;
+    struct owned *next;
+};
+
+static struct ibv_context *open_device(void)
+{
+    struct ibv_device **list = ibv_get_device_list(NULL), **device = list;
+    while (device && *device && settings.device && strcmp(ibv_get_device_name(*device), settings.device))
+        device++;
+    if (!device || !*device)
+        fail("found no RDMA device%s%s", settings.device ? " named " : "", settings.device ? settings.device : "");
+    struct ibv_context *context = ibv_open_device(*device);
+    REQUIRE(context);
+    ibv_free_device_list(list);
+    return context;
+}
+
+static void skip_unless_capable(const struct side *side, unsigned needs)
+{
+    unsigned flags = side->device.device_cap_flags;
+    bool infiniband = side->context->device->transport_type == IBV_TRANSPORT_IB;
+    const struct {
+        bool needed, present;
+        const char *name;
+    } features[] = {
+        {side->type != IBV_QPT_RC, infiniband, "unreliable QPs"},
+        {needs & ATOMICS, side->device.atomic_cap != IBV_ATOMIC_NONE, "atomics"},
+        {needs & WINDOWS, side->device.max_mw > 0, "memory windows"},
+        {needs & (SRQ | SRQ_RESIZE), side->device.max_srq > 0, "shared receive queues"},
+        {needs & SRQ_RESIZE, flags & IBV_DEVICE_SRQ_RESIZE, "SRQ resizing"},
+        {needs & IMMEDIATE, infiniband, "immediate data"},
+        {needs & RNR, flags & IBV_DEVICE_RC_RNR_NAK_GEN, "RNR NAKs"},
+        {needs & MANUAL_STATES, infiniband, "manual QP state changes"},
+        {needs & NAKS, infiniband, "negative acknowledgements"},
+    };
+    for (size_t i = 0; i < COUNT(features); i++)
+        if (features[i].needed && !features[i].present)
+            skip("the device has no %s", features[i].name);
+}
+
+void open_side(struct side *side, unsigned needs)
+{
+    side->context = open_device();
+    REQUIRE_EQ(ibv_query_device(side->context, &side->device), 0);
+    REQUIRE_EQ(ibv_query_port(side->context, settings.port, &side->port), 0);
+    REQUIRE_EQ(ibv_query_gid(side->context, settings.port, settings.gid_index, &side->gid), 0);
+    skip_unless_capable(side, needs | (strstr(side->case_name, "_imm") ? IMMEDIATE : 0) |
+                                  (strstr(side->case_name, "atomic") ? ATOMICS : 0));
+    side->pd = new_pd(side);
+    side->options = (struct options){
+        .cap = {.max_send_wr = 64, .max_recv_wr = 64, .max_send_sge = 4, .max_recv_sge = 4, .max_inline_data = 64},
+        .pd = side->pd,
+        .qp_access = REMOTE_ACCESS,
+        .mr_access = FULL_ACCESS,
+        .buffer_size = 32 * KIB,
+        .mtu = side->port.active_mtu,
+        /* Different on each side, and close enough to 2^24 that most tests cross the wrap. */
+        .psn = side->requester ? PSN_MASK - 2 : PSN_MASK - 5,
+        .timeout = 17, /* 0.5 s: a busy machine is not a lost peer */
+        .retry_count = 7,
+        .rnr_retry = RETRY_FOREVER,
+        .rnr_timer = 12, /* 0.64 ms */
+        .reads_out = 4,
+        .reads_in = 4,
+    };
+}
+
+void *own(struct side *side, enum kind kind, void *object)
+{
+    if (!object)
+        fail("creation failed: %s", strerror(errno));
+    struct owned *entry = malloc(sizeof *entry);
+    REQUIRE(entry);
+    *entry = (struct owned){kind, object, side->owned};
+    side->owned = entry;
+    return object;
+}
+
+static int destroy_object(enum kind kind, void *object)
+{
+    switch (kind) {
+    case KIND_MW: return ibv_dealloc_mw(object);
+    case KIND_QP: return ibv_destroy_qp(object);
+    case KIND_AH: return ibv_destroy_ah(object);
+    case KIND_SRQ: return ibv_destroy_srq(object);
+    case KIND_CQ: return ibv_destroy_cq(object);
+    case KIND_CHANNEL: return ibv_destroy_comp_channel(object);
+    case KIND_MR: return ibv_dereg_mr(object);
+    case KIND_PD: return ibv_dealloc_pd(object);
+    case KIND_BUFFER: free_buffer(object); return 0;
+    default: free(object); return 0;
+    }
+}
+
+int destroy(struct side *side, void *object)
+{
+    struct owned **slot = &side->owned;
+    while (*slot && (*slot)->object != object)
+        slot = &(*slot)->next;
+    struct owned *entry = *slot;
+    REQUIRE(entry);
+    int result = destroy_object(entry->kind, object);
+    if (result == 0) {
+        *slot = entry->next;
+        free(entry);
+    }
+    return result;
+}
+
+void close_side(struct side *side)
+{
+    set_place("teardown", 0);
+    if (side->socket >= 0 && !side->peer_killed)
+        meet(side);
+    for (enum kind kind = 0; kind < KINDS; kind++) {
+        note("objects of kind %d", kind);
+        for (struct owned *entry = side->owned, *next; entry; entry = next) {
+            next = entry->next;
+            if (entry->kind == kind)
+                REQUIRE_EQ(destroy(side, entry->object), 0);
+        }
+    }
+    REQUIRE_EQ(ibv_close_device(side->context), 0);
+}
+
+bool is_case(const struct side *side, const char *name) { return strncmp(side->case_name, name, strlen(name)) == 0; }
+
+void exchange(struct side *side, const void *mine, void *theirs, size_t size)
+{
+    if (send(side->socket, mine, size, MSG_NOSIGNAL) != (ssize_t)size ||
+        recv(side->socket, theirs, size, MSG_WAITALL) != (ssize_t)size)
+        fail("the other side has gone");
+}
+
+void meet(struct side *side)
+{
+    char token = 0;
+    exchange(side, &token, &token, 1);
+}
+
+struct ibv_pd *new_pd(struct side *side) { return own(side, KIND_PD, ibv_alloc_pd(side->context)); }
+
+struct ibv_cq *new_cq(struct side *side, int entries, struct ibv_comp_channel *channel)
+{
+    return own(side, KIND_CQ, ibv_create_cq(side->context, entries, side, channel, 0));
+}
+
+struct ibv_srq *new_srq(struct side *side, uint32_t entries)
+{
+    struct ibv_srq_init_attr init = {.srq_context = side, .attr = {.max_wr = entries, .max_sge = 2}};
+    return own(side, KIND_SRQ, ibv_create_srq(side->pd, &init));
+}
+
+void await_event(struct side *side, enum ibv_event_type type, const void *object, struct ibv_async_event *unacked)
+{
+    if (!readable(side->context->async_fd, settings.event_patience))
+        fail("no event \"%s\"", ibv_event_type_str(type));
+    REQUIRE_EQ(ibv_get_async_event(side->context, unacked), 0);
+    if (unacked->event_type != type)
+        fail("event \"%s\", not \"%s\"", ibv_event_type_str(unacked->event_type), ibv_event_type_str(type));
+    /* The QP, CQ and SRQ pointers share a union. */
+    REQUIRE((const void *)unacked->element.qp == object);
+}
+
+void expect_event(struct side *side, enum ibv_event_type type, const void *object)
+{
+    struct ibv_async_event event;
+    await_event(side, type, object, &event);
+    ibv_ack_async_event(&event);
+}
+
+void expect_no_event(struct side *side)
+{
+    struct ibv_async_event event;
+    settle();
+    if (readable(side->context->async_fd, 0) && ibv_get_async_event(side->context, &event) == 0)
+        fail("unexpected event \"%s\"", ibv_event_type_str(event.event_type));
+}
