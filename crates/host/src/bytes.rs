@@ -6,7 +6,7 @@
 
 use std::marker::PhantomData;
 use std::ptr;
-use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering, compiler_fence};
 
 /// Bytes to copy from.
 #[derive(Clone, Copy, Debug)]
@@ -71,7 +71,20 @@ impl<'a> Source<'a> {
         let rest = self.get(to.len(), self.len.wrapping_sub(to.len()))?;
         let prefix = Self { len: to.len(), ..self };
         Sink::from(to).copy_from(prefix);
+        // Or the compiler could drop the copy, and read the original again after it was checked.
+        compiler_fence(Ordering::SeqCst);
         Some(rest)
+    }
+
+    /// Asks for all the view's cache lines at once, so that their misses overlap.
+    #[inline]
+    pub fn prefetch(self) {
+        #[cfg(target_arch = "x86_64")]
+        for offset in (0..self.len).step_by(64) {
+            use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+            // SAFETY: a prefetch is a hint that cannot fault, and every x86-64 has it.
+            unsafe { _mm_prefetch::<_MM_HINT_T0>(self.start.wrapping_add(offset).cast()) };
+        }
     }
 
     pub fn to_vec(self) -> Vec<u8> {

@@ -1,0 +1,101 @@
+//! The `shm` transport: queue pairs of one user's processes, joined by shared memory.
+//!
+//! A process that sends to another opens a *link* to it: a Unix socket, and a memfd with one
+//! block queue for requests and one for responses. All its queue pairs share that link. The
+//! responder counts the requests that it has handled, and that count acknowledges every request
+//! to which it sent no other answer. Large payloads are *lent* and pulled, not copied in.
+//!
+//! This crate is internal to nicless; its interface may change in any release.
+
+mod control;
+mod fabric;
+mod link;
+mod loans;
+mod pull;
+mod records;
+mod rendezvous;
+mod requester;
+mod responder;
+
+use std::sync::Arc;
+
+pub use fabric::{Fabric, describe};
+pub use loans::CopyMode;
+use nicless_core::{Address, Caller, Notice, QpId, Qpn, Refusal, Transport, Verbs};
+use nicless_host::reactor::Reactor;
+
+use crate::fabric::Slot;
+use crate::link::Token;
+use crate::requester::Requester;
+use crate::responder::Responder;
+
+/// What both halves of the transport know.
+struct Site {
+    fabric: Fabric,
+    copy: CopyMode,
+    reactor: Arc<Reactor>,
+    /// Ours in the fabric, from the first queue pair on.
+    slot: Slot,
+    /// Whether peers should wake the progress thread.
+    watching: bool,
+}
+
+pub struct Shm {
+    site: Site,
+    requester: Requester,
+    responder: Responder,
+}
+
+impl Shm {
+    pub fn new(fabric: Fabric, copy: CopyMode, reactor: Arc<Reactor>) -> Self {
+        let site = Site { fabric, copy, reactor, slot: Slot::default(), watching: false };
+        Self { site, requester: Requester::default(), responder: Responder::default() }
+    }
+}
+
+impl Transport for Shm {
+    fn add_qp(&mut self, _: &Verbs, qp: QpId) -> Result<Qpn, Refusal> {
+        let number = self.responder.add_qp(&mut self.site, qp)?;
+        self.requester.add_qp(qp);
+        Ok(number)
+    }
+
+    /// As on InfiniBand, an address that leads nowhere shows only when nothing comes back.
+    fn check_address(&self, _: &Verbs, _: &Address) -> Result<(), Refusal> {
+        Ok(())
+    }
+
+    #[inline]
+    fn notice(&mut self, verbs: &mut Verbs, notice: Notice) {
+        if notice != Notice::PollerMayLeave {
+            self.requester.notice(verbs, notice);
+            self.responder.notice(verbs, notice);
+        }
+    }
+
+    fn transmit(&mut self, verbs: &mut Verbs, qp: QpId) {
+        self.requester.transmit(&self.site, verbs, qp);
+    }
+
+    fn progress(&mut self, verbs: &mut Verbs, caller: Caller) -> bool {
+        let served = self.responder.progress(&self.site, verbs, &mut self.requester, caller);
+        self.requester.progress(&self.site, verbs, caller) | served
+    }
+
+    fn descriptor_ready(&mut self, verbs: &mut Verbs, token: u64) {
+        match Token::from(token) {
+            Token::Listener => self.responder.accept(&self.site),
+            Token::Stranger(index) => self.responder.greet(&self.site, index),
+            Token::Inbound(index) => self.responder.hear(&self.site, verbs, index),
+            Token::Outbound(index) => self.requester.hear(&self.site, verbs, index),
+        }
+    }
+
+    fn watch(&mut self, on: bool) {
+        // A peer clears our flag when it rings, so turning it on is never redundant.
+        if std::mem::replace(&mut self.site.watching, on) || on {
+            self.requester.links().chain(self.responder.links()).for_each(|link| link.set_asleep(on));
+            std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! The messages on a link's socket. Each is one packet whose first byte says its kind.
+//!
+//! `Hello` and `Goodbye` keep their form in every version, so any two can tell each other apart.
+
+use std::io::{IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::BorrowedFd;
+
+use nicless_host::fork::PrivateFd;
+use nicless_host::log::printable;
+use rustix::io::Errno;
+use rustix::net::{
+    self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
+};
+
+use crate::fabric::Slot;
+
+/// Rises with every change to these messages, the link's memory or its records.
+pub(crate) const PROTOCOL: u16 = 1;
+pub(crate) const RELEASE: &str = env!("CARGO_PKG_VERSION");
+const LONGEST: usize = 512;
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Message {
+    /// Opens a link, and carries its memory.
+    Hello {
+        protocol: u16,
+        slot: Slot,
+        release: String,
+    },
+    /// Closes it, and says why.
+    Goodbye(String),
+    /// Wakes the progress thread.
+    Bell,
+    /// Carries the file of an allocation that loans will name.
+    Share(u64),
+    Forget(u64),
+}
+
+impl Message {
+    /// Never waits: a stopped peer's socket may be full.
+    pub(crate) fn send(&self, socket: &PrivateFd, file: Option<BorrowedFd<'_>>) -> Result<(), Errno> {
+        let (kind, number, text) = match self {
+            Self::Hello { protocol, slot, release } => {
+                (b'H', u64::from(slot.0) << 16 | u64::from(*protocol), release.as_str())
+            }
+            Self::Goodbye(reason) => (b'G', 0, reason.as_str()),
+            Self::Bell => (b'B', 0, ""),
+            Self::Share(allocation) => (b'S', *allocation, ""),
+            Self::Forget(allocation) => (b'F', *allocation, ""),
+        };
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut ancillary = SendAncillaryBuffer::new(&mut space);
+        if file.is_some() {
+            ancillary.push(SendAncillaryMessage::ScmRights(file.as_slice()));
+        }
+        let (kind, number) = ([kind], number.to_le_bytes());
+        let parts = [IoSlice::new(&kind), IoSlice::new(&number), IoSlice::new(text.as_bytes())];
+        net::sendmsg(socket, &parts, &mut ancillary, SendFlags::DONTWAIT | SendFlags::NOSIGNAL).map(drop)
+    }
+
+    /// The next message, with the file that it carried. A closed socket reads as `Goodbye`.
+    pub(crate) fn receive(socket: &PrivateFd) -> Option<(Self, Option<PrivateFd>)> {
+        let mut bytes = [0; LONGEST];
+        let mut outcome = Err(Errno::AGAIN);
+        let file = PrivateFd::open(|| {
+            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+            let mut ancillary = RecvAncillaryBuffer::new(&mut space);
+            let flags = RecvFlags::DONTWAIT | RecvFlags::CMSG_CLOEXEC;
+            let mut receive =
+                || net::recvmsg(socket, &mut [IoSliceMut::new(&mut bytes)], &mut ancillary, flags).map(|got| got.bytes);
+            // A peer that closed with messages unread reports a reset once, ahead of its last words.
+            outcome = receive().or_else(|error| if error == Errno::CONNRESET { receive() } else { Err(error) });
+            match ancillary.drain().next() {
+                Some(RecvAncillaryMessage::ScmRights(mut files)) => files.next().ok_or(()),
+                _ => Err(()),
+            }
+        });
+        let message = match outcome {
+            Err(Errno::AGAIN | Errno::INTR) => return None,
+            Ok(0) | Err(_) => Self::Goodbye("its process has ended, or has closed the device".into()),
+            Ok(length) => {
+                Self::parse(&bytes[..length]).unwrap_or_else(|| Self::Goodbye("it does not speak nicless".into()))
+            }
+        };
+        Some((message, file.ok()))
+    }
+
+    fn parse(bytes: &[u8]) -> Option<Self> {
+        let (kind, rest) = bytes.split_first()?;
+        let (number, text) = rest.split_first_chunk()?;
+        let number = u64::from_le_bytes(*number);
+        Some(match kind {
+            b'H' => {
+                Self::Hello { protocol: number as u16, slot: Slot((number >> 16) as u16), release: printable(text) }
+            }
+            b'G' => Self::Goodbye(printable(text)),
+            b'B' => Self::Bell,
+            b'S' => Self::Share(number),
+            b'F' => Self::Forget(number),
+            _ => return None,
+        })
+    }
+}

@@ -1,0 +1,93 @@
+//! Names and addresses. The fabric looks like one InfiniBand port that all its processes share,
+//! so they have one LID and GID, and the top of a QP number says which process owns it.
+
+use std::fmt;
+use std::str::FromStr;
+
+use nicless_core::{Address, Capabilities, DeviceInfo, Gid, GidEntry, GidKind, LinkLayer, Mtu, Protocol, Qpn};
+
+pub(crate) const LID: u16 = 1;
+/// A locally administered EUI-64.
+const GUID: u64 = 0x026e_6cff_fe73_686d;
+pub(crate) const GID: Gid = Gid((0xfe80 << 112 | GUID as u128).to_be_bytes());
+
+const INDEX_BITS: u32 = 14;
+pub(crate) const QPS_PER_PROCESS: usize = 1 << INDEX_BITS;
+
+pub fn describe() -> DeviceInfo {
+    DeviceInfo {
+        name: "nicless_shm",
+        guid: GUID,
+        protocol: Protocol::InfiniBand,
+        link_layer: LinkLayer::InfiniBand,
+        capabilities: Capabilities::all(),
+        lid: LID,
+        gids: vec![GidEntry { gid: GID, kind: GidKind::InfiniBand, interface_index: 0 }],
+        active_mtu: Mtu::B4096,
+        port_active: true,
+        max_qp: QPS_PER_PROCESS,
+    }
+}
+
+/// Whether an address leads to the fabric. Programs written for RoCE give a GID and no LID.
+#[inline]
+pub(crate) fn leads_here(address: &Address) -> bool {
+    match address.route {
+        None => address.lid == LID,
+        Some(route) => route.gid == GID && (address.lid == LID || address.lid == 0),
+    }
+}
+
+/// A process's place in the fabric.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Slot(pub(crate) u16);
+
+impl Slot {
+    /// Slots run from 1 to this: 0 would hold QP 0 and 1, and the next the multicast QP number.
+    pub(crate) const LAST: u16 = 1022;
+
+    #[inline]
+    pub(crate) fn of(qp: Qpn) -> Self {
+        Self((qp.get() >> INDEX_BITS) as u16)
+    }
+
+    #[inline]
+    pub(crate) fn qp(self, index: u16) -> Qpn {
+        Qpn::new(u32::from(self.0) << INDEX_BITS | u32::from(index) & (QPS_PER_PROCESS as u32 - 1))
+    }
+}
+
+/// A queue pair's place in its process.
+#[inline]
+pub(crate) fn index_of(qp: Qpn) -> u16 {
+    (qp.get() as usize % QPS_PER_PROCESS) as u16
+}
+
+/// The name of a set of processes that reach each other.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Fabric(String);
+
+impl Default for Fabric {
+    fn default() -> Self {
+        Self("default".into())
+    }
+}
+
+impl FromStr for Fabric {
+    type Err = &'static str;
+
+    fn from_str(name: &str) -> Result<Self, Self::Err> {
+        // It has to fit in a socket's address.
+        if (1..=64).contains(&name.len()) && !name.chars().any(char::is_control) {
+            Ok(Self(name.into()))
+        } else {
+            Err("a name of 1 to 64 bytes without control characters")
+        }
+    }
+}
+
+impl fmt::Display for Fabric {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}

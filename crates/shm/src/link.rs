@@ -1,0 +1,291 @@
+//! One end of a link: the shared memory, its layout, and the socket beside it.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering, fence};
+use std::time::Instant;
+
+use nicless_blockq::Ring;
+use nicless_host::bytes::Sink;
+use nicless_host::fork::PrivateFd;
+use nicless_host::mapping::Mapping;
+use nicless_host::random;
+use nicless_host::reactor::Reactor;
+
+use crate::Site;
+use crate::control::{Message, PROTOCOL, RELEASE};
+use crate::fabric::Slot;
+use crate::loans::{LOAN_SLOTS, Loans};
+use crate::pull::Credentials;
+use crate::rendezvous;
+
+const RING: usize = Ring::footprint(256 << 10);
+/// Words that different ends write lie this far apart, as processors fetch lines in pairs.
+const APART: usize = 128;
+const STAMPS: usize = 8 * APART;
+const REQUESTS: usize = STAMPS + 2 * LOAN_SLOTS * 8;
+const RESPONSES: usize = REQUESTS + RING;
+const SIZE: usize = RESPONSES + RING;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum End {
+    Requester,
+    Responder,
+}
+
+impl End {
+    pub(crate) fn other(self) -> Self {
+        if self == Self::Requester { Self::Responder } else { Self::Requester }
+    }
+}
+
+/// What a descriptor in the reactor is; the numbers are indices into tables.
+#[derive(Clone, Copy)]
+pub(crate) enum Token {
+    Listener,
+    Stranger(u32),
+    Inbound(u32),
+    Outbound(u32),
+}
+
+impl From<Token> for u64 {
+    fn from(token: Token) -> u64 {
+        let (kind, index) = match token {
+            Token::Listener => (0, 0),
+            Token::Stranger(index) => (1, index),
+            Token::Inbound(index) => (2, index),
+            Token::Outbound(index) => (3, index),
+        };
+        kind << 32 | u64::from(index)
+    }
+}
+
+impl From<u64> for Token {
+    fn from(token: u64) -> Self {
+        match token >> 32 {
+            0 => Self::Listener,
+            1 => Self::Stranger(token as u32),
+            2 => Self::Inbound(token as u32),
+            _ => Self::Outbound(token as u32),
+        }
+    }
+}
+
+/// A link's memory. The peer can write all of it, so nothing read here is trusted.
+pub(crate) struct Memory(Mapping);
+
+#[derive(Clone, Copy)]
+pub(crate) struct Layout<'a>(Sink<'a>);
+
+impl Memory {
+    #[inline]
+    pub(crate) fn layout(&self) -> Layout<'_> {
+        // Checked once here, so that the compiler can drop the checks in the accessors.
+        Layout(self.0.bytes().get(0, SIZE).filter(|all| all.atomic_u64(0).is_some()).expect("the size was checked"))
+    }
+}
+
+impl<'a> Layout<'a> {
+    #[inline]
+    fn word(self, offset: usize) -> &'a AtomicU64 {
+        self.0.atomic_u64(offset).expect("the offset is an aligned constant")
+    }
+
+    #[inline]
+    fn ring(self, offset: usize) -> Ring<'a> {
+        self.0.get(offset, RING).and_then(Ring::new).expect("the rings are part of the layout")
+    }
+
+    /// A random number that names this link.
+    pub(crate) fn identity(self) -> &'a AtomicU64 {
+        self.word(0)
+    }
+
+    /// The identity of the opposite link, whose count of handled requests rides in the notes of
+    /// this link's request blocks. Written once.
+    pub(crate) fn reports_on(self) -> &'a AtomicU64 {
+        self.word(8)
+    }
+
+    /// How many requests the responder has handled. Their responses are published first.
+    #[inline]
+    pub(crate) fn handled(self) -> &'a AtomicU64 {
+        self.word(APART)
+    }
+
+    /// Set while the responder waits for room among the responses.
+    #[inline]
+    pub(crate) fn starved(self) -> &'a AtomicU64 {
+        self.word(2 * APART)
+    }
+
+    /// Set while that end wants the bell rung for news.
+    #[inline]
+    fn asleep(self, end: End) -> &'a AtomicU64 {
+        self.word((3 + end as usize) * APART)
+    }
+
+    /// Holds a loan's stamp for as long as its lender stands by it.
+    pub(crate) fn stamp(self, lender: End, slot: u8) -> &'a AtomicU64 {
+        self.word(STAMPS + (lender as usize * LOAN_SLOTS + usize::from(slot) % LOAN_SLOTS) * 8)
+    }
+
+    #[inline]
+    pub(crate) fn requests(self) -> Ring<'a> {
+        self.ring(REQUESTS)
+    }
+
+    #[inline]
+    pub(crate) fn responses(self) -> Ring<'a> {
+        self.ring(RESPONSES)
+    }
+}
+
+/// The slow half of a link: its socket, and what is agreed over it.
+pub(crate) struct Line {
+    pub(crate) socket: PrivateFd,
+    pub(crate) end: End,
+    pub(crate) loans: Loans,
+    /// Why the link is over, once it is.
+    pub(crate) closed: Option<String>,
+    reactor: Arc<Reactor>,
+}
+
+impl Line {
+    /// Takes in the messages that wait on the socket; a flood is left for the next call.
+    pub(crate) fn hear(&mut self) {
+        for _ in 0..512 {
+            match Message::receive(&self.socket) {
+                None => return,
+                Some((Message::Goodbye(reason), _)) => {
+                    self.closed.get_or_insert(reason);
+                    return;
+                }
+                Some((Message::Share(allocation), file)) => self.loans.map(allocation, file),
+                Some((Message::Forget(allocation), _)) => self.loans.unmap(allocation),
+                Some((Message::Bell | Message::Hello { .. }, _)) => {}
+            }
+        }
+    }
+
+    /// As [`Self::hear`], ahead of the progress thread. A bell may be among the messages, so the
+    /// thread is woken in its place.
+    pub(crate) fn hear_early(&mut self) {
+        self.hear();
+        self.reactor.wake_by(Instant::now());
+    }
+
+    /// Ends a link whose memory holds nonsense.
+    #[cold]
+    pub(crate) fn condemn(&mut self, fault: impl std::fmt::Display) {
+        let reason = format!("the memory shared with it is corrupt: {fault}");
+        nicless_host::log!(Error, "closing the link to a peer, because {reason}");
+        let _ = Message::Goodbye(reason.clone()).send(&self.socket, None);
+        self.closed = Some(reason);
+    }
+
+    /// A full socket has rung already.
+    #[inline(never)]
+    pub(crate) fn ring(&self) {
+        let _ = Message::Bell.send(&self.socket, None);
+    }
+
+    /// After publishing something: rings if the peer asked for that, and returns whether it did.
+    #[inline]
+    pub(crate) fn wake_peer(&self, layout: Layout<'_>) -> bool {
+        // Pairs with the fence after `set_asleep`: we see the flag, or the peer sees the news.
+        fence(Ordering::SeqCst);
+        let asleep = layout.asleep(self.end.other());
+        let wanted = asleep.load(Ordering::Relaxed) != 0 && asleep.swap(0, Ordering::Relaxed) != 0;
+        if wanted {
+            self.ring();
+        }
+        wanted
+    }
+}
+
+pub(crate) struct Link {
+    pub(crate) memory: Memory,
+    pub(crate) line: Line,
+    pub(crate) peer: Slot,
+    pub(crate) identity: u64,
+}
+
+impl Link {
+    /// Opens a link to `peer`. It can be written at once, before the peer has looked at it.
+    pub(crate) fn connect(site: &Site, peer: Slot) -> io::Result<Self> {
+        let (socket, credentials) = rendezvous::connect(&site.fabric, peer)?;
+        let (mapping, file) = Mapping::shared("nicless-link", SIZE)?;
+        let memory = Memory(mapping);
+        memory.layout().identity().store(random::u64() | 1, Ordering::Relaxed);
+        Message::Hello { protocol: PROTOCOL, slot: site.slot, release: RELEASE.into() }
+            .send(&socket, Some(file.as_fd()))?;
+        Ok(Self::new(site, End::Requester, socket, memory, peer, credentials))
+    }
+
+    /// Answers the first message on an accepted socket, or tells the stranger why not.
+    pub(crate) fn accept(
+        site: &Site,
+        socket: PrivateFd,
+        first: Message,
+        file: Option<PrivateFd>,
+    ) -> Result<Self, String> {
+        let admitted = || -> io::Result<_> {
+            let credentials = rendezvous::same_user(&socket)?;
+            let Message::Hello { protocol, slot, release } = first else {
+                return Err(io::Error::other("it did not introduce itself"));
+            };
+            if protocol != PROTOCOL {
+                return Err(io::Error::other(format!(
+                    "the requester runs nicless {release} (shm protocol {protocol}) and the responder nicless {RELEASE} \
+                     (shm protocol {PROTOCOL}); run both with one version"
+                )));
+            }
+            let file =
+                file.ok_or_else(|| io::Error::other("the responder is out of descriptors; raise its `ulimit -n`"))?;
+            let mapping = Mapping::of_peer(file.as_fd())?;
+            if mapping.bytes().len() != SIZE {
+                return Err(io::Error::other("the shared memory has the wrong size"));
+            }
+            Ok((Memory(mapping), slot, credentials))
+        };
+        match admitted() {
+            Ok((memory, peer, credentials)) => Ok(Self::new(site, End::Responder, socket, memory, peer, credentials)),
+            Err(error) => {
+                let _ = Message::Goodbye(error.to_string()).send(&socket, None);
+                Err(error.to_string())
+            }
+        }
+    }
+
+    fn new(site: &Site, end: End, socket: PrivateFd, memory: Memory, peer: Slot, credentials: Credentials) -> Self {
+        let identity = memory.layout().identity().load(Ordering::Relaxed);
+        let line = Line {
+            socket,
+            end,
+            loans: Loans::new(site.copy, credentials.process, identity),
+            closed: None,
+            reactor: Arc::clone(&site.reactor),
+        };
+        let link = Self { memory, line, peer, identity };
+        link.set_asleep(site.watching);
+        link
+    }
+
+    /// Takes the request ring's page faults now and not between messages, for a process's first
+    /// few links. With many peers, the memory matters more.
+    pub(crate) fn warm_up(&self, other_links: usize) {
+        if other_links < 4 {
+            self.memory.0.prefault(RESPONSES + 4096);
+        }
+    }
+
+    pub(crate) fn set_asleep(&self, asleep: bool) {
+        let flag = self.memory.layout().asleep(self.line.end);
+        // Storing the same value would still take the line from the peer's cache.
+        if flag.load(Ordering::Relaxed) != u64::from(asleep) {
+            flag.store(asleep.into(), Ordering::Relaxed);
+        }
+    }
+}

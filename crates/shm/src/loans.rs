@@ -1,0 +1,239 @@
+//! Lending large payloads, so that they are copied once, by the process that owns the target.
+//!
+//! A lender cannot wait for a borrower, which may be stopped. It revokes a loan by clearing the
+//! loan's stamp; the borrower looks at the stamp before and after it copies.
+
+use std::collections::{HashMap, HashSet};
+use std::os::fd::AsFd;
+use std::str::FromStr;
+use std::sync::atomic::{Ordering, fence};
+
+use nicless_core::{Notice, Piece, QpId, Verbs};
+use nicless_host::bytes::Sink;
+use nicless_host::fork::PrivateFd;
+use nicless_host::log;
+use nicless_host::mapping::ReadOnlyMapping;
+
+use crate::control::Message;
+use crate::link::{End, Layout, Line, Link};
+use crate::pull;
+use crate::records::{BORROWS_MAPPED, BORROWS_PULLED, Loan};
+
+/// Loans that each end of a link can have out at once.
+pub(crate) const LOAN_SLOTS: usize = 64;
+/// Below this, two overlapping copies through the ring beat one by system call.
+pub(crate) const SMALLEST_LOAN: u32 = 16 << 10;
+/// Allocations of one peer that we keep mapped.
+const MOST_MAPPED: usize = 1024;
+
+/// How large payloads cross between processes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum CopyMode {
+    /// With `process_vm_readv` where the kernel allows it.
+    #[default]
+    Auto,
+    /// Never with that call: for sandboxes that kill a process for trying.
+    Ring,
+}
+
+impl FromStr for CopyMode {
+    type Err = &'static str;
+
+    fn from_str(name: &str) -> Result<Self, Self::Err> {
+        match name {
+            "auto" => Ok(Self::Auto),
+            "ring" => Ok(Self::Ring),
+            _ => Err("auto or ring"),
+        }
+    }
+}
+
+/// The loan was revoked, or its memory is out of reach. The payload must come through the ring.
+struct FellThrough;
+
+/// Copies a loan into one sink after another.
+pub(crate) struct Borrower<'a> {
+    line: &'a mut Line,
+    layout: Layout<'a>,
+    loan: &'a Loan,
+    /// How much has been copied, or `None` once the loan has fallen through.
+    copied: Option<usize>,
+}
+
+impl Borrower<'_> {
+    pub(crate) fn fill(&mut self, sink: Sink<'_>) {
+        let fill = |offset| self.line.borrow(self.layout, self.loan, offset, sink).ok().map(|()| offset + sink.len());
+        self.copied = self.copied.and_then(fill);
+    }
+
+    pub(crate) fn fell_through(&self) -> bool {
+        self.copied.is_none()
+    }
+}
+
+pub(crate) struct Loans {
+    /// The key and the queue pair that each slot's latest loan depends on.
+    lent: Vec<Option<(u32, QpId)>>,
+    last_stamp: u64,
+    /// Our allocations that the peer has been sent.
+    shared: HashSet<u64>,
+    /// Those that it has yet to be told to forget, because its socket was full.
+    released: Vec<u64>,
+    mapped: HashMap<u64, ReadOnlyMapping>,
+    mapping_works: bool,
+    /// The peer, for as long as we may read its memory.
+    process: Option<i32>,
+    link_identity: u64,
+}
+
+impl Loans {
+    pub(crate) fn new(mode: CopyMode, process: Option<i32>, link_identity: u64) -> Self {
+        Self {
+            lent: Vec::new(),
+            last_stamp: 0,
+            shared: HashSet::new(),
+            released: Vec::new(),
+            mapped: HashMap::new(),
+            mapping_works: true,
+            process: process.filter(|_| mode == CopyMode::Auto),
+            link_identity,
+        }
+    }
+
+    /// The kinds of loan that this end can use.
+    pub(crate) fn borrows(&self) -> u8 {
+        (u8::from(self.mapping_works) * BORROWS_MAPPED) | (u8::from(self.process.is_some()) * BORROWS_PULLED)
+    }
+
+    pub(crate) fn map(&mut self, allocation: u64, file: Option<PrivateFd>) {
+        match file.filter(|_| self.mapped.len() < MOST_MAPPED).map(|file| ReadOnlyMapping::of_peer(file.as_fd())) {
+            Some(Ok(mapping)) => _ = self.mapped.insert(allocation, mapping),
+            _ => self.mapping_works = false,
+        }
+    }
+
+    pub(crate) fn unmap(&mut self, allocation: u64) {
+        self.mapped.remove(&allocation);
+    }
+}
+
+impl Line {
+    /// Lends `piece` to a peer that `borrows` such loans, if it can use this one.
+    pub(crate) fn lend(
+        &mut self,
+        layout: Layout<'_>,
+        slot: u8,
+        qp: QpId,
+        piece: Piece<'_>,
+        borrows: u8,
+    ) -> Option<Loan> {
+        let address = piece.source().as_ptr().addr();
+        let (allocation, at) = match piece.allocation().filter(|_| borrows & BORROWS_MAPPED != 0) {
+            Some(allocation) if self.share(allocation) => {
+                (allocation.id(), address - allocation.bytes().as_ptr().addr())
+            }
+            _ if borrows & BORROWS_PULLED != 0 => (0, address),
+            _ => return None,
+        };
+        let loans = &mut self.loans;
+        loans.lent.resize(LOAN_SLOTS, None);
+        loans.lent[usize::from(slot) % LOAN_SLOTS] = Some((piece.key(), qp));
+        loans.last_stamp += 1;
+        layout.stamp(self.end, slot).store(loans.last_stamp, Ordering::Relaxed);
+        let (proof, length) = (layout.identity().as_ptr().addr() as u64, piece.source().len() as u32);
+        Some(Loan { allocation, at: at as u64, proof, stamp: loans.last_stamp, length, slot: slot.into() })
+    }
+
+    /// Sends the peer an allocation's file unless it has it, and returns whether it now does.
+    fn share(&mut self, allocation: &nicless_core::Allocation) -> bool {
+        let id = allocation.id();
+        if !self.loans.shared.contains(&id) {
+            let Some(file) = allocation.file() else { return false };
+            if !self.send_releases() || Message::Share(id).send(&self.socket, Some(file)).is_err() {
+                return false;
+            }
+            self.loans.shared.insert(id);
+        }
+        true
+    }
+
+    /// Returns whether none is left.
+    fn send_releases(&mut self) -> bool {
+        self.loans.released.retain(|&allocation| Message::Forget(allocation).send(&self.socket, None).is_err());
+        self.loans.released.is_empty()
+    }
+
+    pub(crate) fn borrower<'a>(&'a mut self, layout: Layout<'a>, loan: &'a Loan) -> Borrower<'a> {
+        Borrower { line: self, layout, loan, copied: Some(0) }
+    }
+
+    /// Fills `sink` from `offset` in the loan. The last bytes land last, and only if the loan
+    /// still stood when all had been read.
+    fn borrow(&mut self, layout: Layout<'_>, loan: &Loan, offset: usize, sink: Sink<'_>) -> Result<(), FellThrough> {
+        let stamp = layout.stamp(self.end.other(), loan.slot as u8);
+        let standing = || if stamp.load(Ordering::Acquire) == loan.stamp { Ok(()) } else { Err(FellThrough) };
+        let (body, end) = sink.split_at(sink.len().saturating_sub(8));
+        let mut last_bytes = [0; 8];
+        let held = Sink::from(&mut last_bytes[..end.len()]);
+        let at = loan.at.wrapping_add(offset as u64);
+        standing()?;
+        if loan.allocation == 0 {
+            self.loans.pull(loan.proof, at, body, held)?;
+        } else {
+            if !self.loans.mapped.contains_key(&loan.allocation) {
+                self.hear_early();
+            }
+            let mapping = self.loans.mapped.get(&loan.allocation).ok_or(FellThrough)?;
+            let (front, back) = mapping.bytes().get(at as usize, sink.len()).ok_or(FellThrough)?.split_at(body.len());
+            body.copy_from(front);
+            held.copy_from(back);
+        }
+        fence(Ordering::SeqCst);
+        standing()?;
+        end.copy_in_order_from(held.as_source());
+        Ok(())
+    }
+}
+
+impl Loans {
+    fn pull(&mut self, proof: u64, at: u64, body: Sink<'_>, end: Sink<'_>) -> Result<(), FellThrough> {
+        let mut identity = [0; 8];
+        let parts = [(Sink::from(&mut identity[..]), proof), (body, at), (end, at.wrapping_add(body.len() as u64))];
+        match pull::read(self.process.ok_or(FellThrough)?, parts) {
+            Ok(()) if u64::from_ne_bytes(identity) == self.link_identity => return Ok(()),
+            // The kernel cannot pin this memory, but may well pin the next.
+            Err(error) if error.raw_os_error() == Some(libc::EFAULT) => return Err(FellThrough),
+            Err(error) => log!(Info, "process_vm_readv failed ({error}), so large payloads go through the ring"),
+            Ok(()) => {}
+        }
+        self.process = None;
+        Err(FellThrough)
+    }
+}
+
+impl Link {
+    /// Takes back the loans that `notice` ends.
+    pub(crate) fn revoke_loans(&mut self, verbs: &Verbs, notice: Notice) {
+        let line = &mut self.line;
+        if let Notice::Released { allocation } = notice
+            && line.loans.shared.remove(&allocation)
+        {
+            line.loans.released.push(allocation);
+            line.send_releases();
+        }
+        let ended = |&mut (lent_key, lent_qp): &mut (u32, QpId)| match notice {
+            Notice::Revoked { key } => key == lent_key,
+            // A READ that was served stays served when a later request fails the queue pair.
+            Notice::Moved { qp, .. } if line.end == End::Responder && verbs.qp(qp).cause().is_some() => false,
+            Notice::Moved { qp, to, .. } => qp == lent_qp && !to.sends(),
+            _ => false,
+        };
+        for (slot, loan) in line.loans.lent.iter_mut().enumerate() {
+            if loan.take_if(ended).is_some() {
+                self.memory.layout().stamp(line.end, slot as u8).store(0, Ordering::Relaxed);
+                // The program may reuse the memory next, and the borrower must see this first.
+                fence(Ordering::SeqCst);
+            }
+        }
+    }
+}

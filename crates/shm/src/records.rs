@@ -1,0 +1,198 @@
+//! The records in a link's rings. Both ends are on one machine, so numbers are in its byte order.
+
+use nicless_core::{Rejection, Tag};
+use nicless_host::bytes::{Sink, Source};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+/// The most payload in one record. Small enough that writer and reader overlap their copies.
+pub(crate) const COPIED_FRAGMENT: u32 = 16 << 10;
+/// The most that one request lends or asks for, which bounds how long it holds up others.
+pub(crate) const LARGEST_FRAGMENT: u32 = 1 << 20;
+/// The longest explanation in a response.
+pub(crate) const LONGEST_REASON: usize = 256;
+
+/// Copies a `T` out of the front of `record`, and leaves the rest there.
+#[inline]
+pub(crate) fn take<T: FromBytes + IntoBytes>(record: &mut Source<'_>) -> Result<T, Malformed> {
+    let mut value = T::new_zeroed();
+    *record = record.read_prefix(value.as_mut_bytes()).ok_or(Malformed("a record is too short"))?;
+    Ok(value)
+}
+
+/// Copies `value` to the front of `room`, and leaves the rest there.
+#[inline]
+pub(crate) fn put<T: IntoBytes + Immutable>(room: &mut Sink<'_>, value: &T) {
+    // With the length known to fit, the copy has a constant size and needs no call.
+    let front = room.get(0, size_of::<T>()).expect("the room was reserved for it");
+    front.copy_from(value.as_bytes().into());
+    *room = room.split_at(size_of::<T>()).1;
+}
+
+/// Something in the shared memory that no correct peer writes.
+#[derive(Clone, Copy, Debug, thiserror::Error)]
+#[error("{0}")]
+pub(crate) struct Malformed(pub(crate) &'static str);
+
+impl From<nicless_blockq::Corrupt> for Malformed {
+    fn from(_: nicless_blockq::Corrupt) -> Self {
+        Self("a length does not fit the ring")
+    }
+}
+
+/// Starts every request. What follows depends on the kind.
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(crate) struct Request {
+    pub(crate) kind: u8,
+    pub(crate) flags: u8,
+    /// The service in the high half, and the path MTU's code in the low.
+    pub(crate) path: u8,
+    pub(crate) service_level: u8,
+    /// The queue pairs' indices in their processes.
+    pub(crate) to: u16,
+    pub(crate) from: u16,
+    /// Of the message's first packet, had it gone over a wire.
+    pub(crate) psn: u32,
+    /// Of the whole message.
+    pub(crate) length: u32,
+    /// Of this fragment in the message.
+    pub(crate) offset: u32,
+    pub(crate) tag: u32,
+}
+
+impl Request {
+    /// Then the payload, or its [`Loan`].
+    pub(crate) const SEND: u8 = 1;
+    /// Then a [`Target`], then as for a SEND.
+    pub(crate) const WRITE: u8 = 2;
+    /// Then a [`Target`] and a [`Fetch`].
+    pub(crate) const READ: u8 = 3;
+    /// Then a [`Target`] and two 64-bit operands.
+    pub(crate) const FETCH_ADD: u8 = 4;
+    pub(crate) const COMPARE_SWAP: u8 = 5;
+    /// Then the 32-bit Q_Key, the GRH if it is flagged, and the payload.
+    pub(crate) const DATAGRAM: u8 = 6;
+
+    pub(crate) const SOLICITED: u8 = 1;
+    const IMMEDIATE: u8 = 1 << 1;
+    const INVALIDATE: u8 = 1 << 2;
+    pub(crate) const LENT: u8 = 1 << 3;
+    pub(crate) const HAS_GRH: u8 = 1 << 4;
+    /// A READ that was answered before with a loan that fell through.
+    pub(crate) const REPEATED: u8 = 1 << 5;
+    /// Nothing of its queue pair that still counts is in flight before it.
+    pub(crate) const FRESH_START: u8 = 1 << 6;
+
+    #[inline]
+    pub(crate) fn has(&self, flag: u8) -> bool {
+        self.flags & flag != 0
+    }
+
+    #[inline]
+    pub(crate) fn set_tag(&mut self, tag: Tag) {
+        let (flag, word) = match tag {
+            Tag::None => (0, 0),
+            Tag::Immediate(word) => (Self::IMMEDIATE, word),
+            Tag::Invalidate(key) => (Self::INVALIDATE, key),
+        };
+        (self.flags, self.tag) = (self.flags | flag, word);
+    }
+
+    #[inline]
+    pub(crate) fn tag(&self) -> Tag {
+        if self.has(Self::IMMEDIATE) {
+            Tag::Immediate(self.tag)
+        } else if self.has(Self::INVALIDATE) && self.kind == Self::SEND {
+            Tag::Invalidate(self.tag)
+        } else {
+            Tag::None
+        }
+    }
+}
+
+/// Where the whole message lies in the responder's memory.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
+#[repr(C, packed(4))]
+pub(crate) struct Target {
+    pub(crate) address: u64,
+    pub(crate) key: u32,
+}
+
+/// Which loans a borrower can use, as bits.
+pub(crate) const BORROWS_MAPPED: u8 = 1;
+pub(crate) const BORROWS_PULLED: u8 = 2;
+
+/// The part of a READ that one request asks for.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(crate) struct Fetch {
+    pub(crate) length: u32,
+    pub(crate) borrows: u8,
+    /// The stamp that a loan should use.
+    pub(crate) slot: u8,
+    pub(crate) unused: u16,
+}
+
+/// Payload that the reader fetches from the lender's memory.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(crate) struct Loan {
+    /// A shared allocation, or 0 for the lender's address space.
+    pub(crate) allocation: u64,
+    /// The offset in the one, or the address in the other.
+    pub(crate) at: u64,
+    /// Where the lender has the link's identity. Finding it there proves that the PID is still its.
+    pub(crate) proof: u64,
+    pub(crate) stamp: u64,
+    pub(crate) length: u32,
+    pub(crate) slot: u32,
+}
+
+/// Starts every response. A request that succeeds and fetches nothing gets none.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(crate) struct Response {
+    pub(crate) kind: u16,
+    pub(crate) code: u16,
+    /// Which request it answers, counting from 0 on this link.
+    pub(crate) request: u32,
+    pub(crate) detail: u32,
+}
+
+impl Response {
+    /// Then the next bytes of the result.
+    pub(crate) const DATA: u16 = 1;
+    /// Then a [`Loan`] of the whole result.
+    pub(crate) const LOAN: u16 = 2;
+    /// No receive is posted; the code is the RNR timer.
+    pub(crate) const NOT_READY: u16 = 3;
+    /// A wire would have stayed silent; the code is a [`Silence`].
+    pub(crate) const IGNORED: u16 = 4;
+    /// The loan fell through; the code says which ones the responder can still use.
+    pub(crate) const COPY_IT: u16 = 5;
+    /// The code is an index into [`REJECTIONS`]. Then the reason, as text.
+    pub(crate) const REJECTED: u16 = 6;
+    /// A READ's response would be cut at the MTU whose code this has, and not at the requester's.
+    pub(crate) const OTHER_MTU: u16 = 7;
+}
+
+pub(crate) const REJECTIONS: [Rejection; 3] = [Rejection::InvalidRequest, Rejection::Access, Rejection::Operational];
+
+/// Why a request found no taker. The response's detail is the number in brackets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Silence {
+    NoSuchQp,
+    OtherService,
+    /// (its state)
+    NotReceiving,
+    /// (the QP number that it is connected to)
+    OtherPeer,
+    NoWayBack,
+    /// (the PSN that it expects)
+    OutOfSequence,
+}
+
+impl Silence {
+    pub(crate) const ALL: [Self; 6] =
+        [Self::NoSuchQp, Self::OtherService, Self::NotReceiving, Self::OtherPeer, Self::NoWayBack, Self::OutOfSequence];
+}

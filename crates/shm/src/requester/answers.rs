@@ -1,0 +1,316 @@
+//! The requester's end of a link: taking in responses and the responder's count.
+
+use std::sync::atomic::{Ordering, fence};
+use std::time::Instant;
+
+use nicless_core::{Caller, Fault, Mtu, Psn, Qp, QpState, Qpn, Verbs};
+use nicless_host::bytes::Source;
+use nicless_host::log::printable;
+
+use super::flow::Flows;
+use super::outbound::{DATAGRAM_PATIENCE, Outbound, Sent};
+use super::pace::{NUDGE_LATE, NUDGE_SOON, Step};
+use crate::Site;
+use crate::link::{Layout, Line};
+use crate::records::{LARGEST_FRAGMENT, LONGEST_REASON, Loan, Malformed, REJECTIONS, Request, Response, Silence, take};
+
+/// What became of the oldest request in flight.
+enum Outcome {
+    /// More of its result is to come.
+    Pending,
+    Succeeded,
+    Failed(Fault),
+    NoReceive {
+        timer: u8,
+    },
+    Ignored(String),
+    /// A loan fell through.
+    MustCopy,
+}
+
+impl Outbound {
+    /// Takes in what has come back, and returns whether anything has.
+    #[inline]
+    pub(super) fn collect(&mut self, site: &Site, verbs: &mut Verbs, flows: &mut Flows, caller: Caller) -> bool {
+        let step = match (self.noted, caller) {
+            (Some(_), _) => Step::Wait,
+            (None, Caller::Thread) => Step::Look,
+            (None, Caller::Poller) => self.pace.idle(|| match self.in_flight.front() {
+                Some(sent)
+                    if sent.last && sent.length <= 4096 && !matches!(sent.kind, Request::SEND | Request::DATAGRAM) =>
+                {
+                    NUDGE_SOON
+                }
+                _ => NUDGE_LATE,
+            }),
+        };
+        // The count is read first: whatever was answered before it is then in the ring.
+        let handled = match step {
+            Step::Wait => self.noted.take(),
+            Step::Look | Step::LookAndNudge => Some(self.link.memory.layout().handled().load(Ordering::Acquire) as u32),
+        };
+        let worked = self.take_answers(site, verbs, flows, handled).unwrap_or_else(|malformed| {
+            self.link.line.condemn(malformed);
+            true
+        });
+        if worked {
+            self.pace.answered();
+            self.stalled = false;
+        } else if let Step::LookAndNudge = step {
+            self.pace.nudged();
+            self.link.line.ring();
+        }
+        worked || caller == Caller::Thread && self.release_datagrams_if_stalled(site, verbs)
+    }
+
+    /// The peer is gone, but what it answered before still counts.
+    pub(super) fn collect_last_answers(&mut self, site: &Site, verbs: &mut Verbs, flows: &mut Flows) {
+        self.noted = None;
+        while self.is_busy() {
+            let handled = self.link.memory.layout().handled().load(Ordering::Acquire) as u32;
+            if !self.take_answers(site, verbs, flows, Some(handled)).unwrap_or(false) {
+                return;
+            }
+        }
+    }
+
+    #[inline]
+    fn take_answers(
+        &mut self,
+        site: &Site,
+        verbs: &mut Verbs,
+        flows: &mut Flows,
+        handled: Option<u32>,
+    ) -> Result<bool, Malformed> {
+        let mut worked = false;
+        if self.responses.open(self.link.memory.layout().responses())? {
+            if !self.take_responses(site, verbs, flows)? {
+                return Ok(true);
+            }
+            worked = true;
+        }
+        // A count from before the latest responses lies behind us.
+        let newly_handled = handled.map_or(0, |handled| handled.wrapping_sub(self.answered).cast_signed());
+        if newly_handled > 0 {
+            self.acknowledge(verbs, flows, newly_handled.cast_unsigned())?;
+            worked = true;
+        }
+        Ok(worked)
+    }
+
+    /// The oldest `count` requests have succeeded without a response.
+    #[inline]
+    fn acknowledge(&mut self, verbs: &mut Verbs, flows: &mut Flows, count: u32) -> Result<(), Malformed> {
+        for _ in 0..count {
+            match self.in_flight.front().map(|sent| sent.kind) {
+                Some(Request::SEND | Request::WRITE | Request::DATAGRAM) => {}
+                _ => return Err(Malformed("an acknowledgement fits no request")),
+            }
+            if let Some(sent) = self.retire() {
+                succeed(verbs, flows, &sent);
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn retire(&mut self) -> Option<Sent> {
+        let sent = self.in_flight.pop_front()?;
+        self.answered = self.answered.wrapping_add(1);
+        if sent.on_loan {
+            self.loans_out -= 1;
+            self.bytes_on_loan -= sent.length;
+        }
+        Some(sent)
+    }
+
+    /// Takes a bounded share of the responses, and returns whether that was all of them.
+    #[inline(never)]
+    fn take_responses(&mut self, site: &Site, verbs: &mut Verbs, flows: &mut Flows) -> Result<bool, Malformed> {
+        let mut budget = i64::from(LARGEST_FRAGMENT / 4);
+        let mut more = true;
+        while more && budget > 0 {
+            let mut record = self.responses.peek(self.link.memory.layout().responses())?;
+            let response: Response = take(&mut record)?;
+            self.acknowledge(verbs, flows, response.request.wrapping_sub(self.answered))?;
+            let sent = *self.in_flight.front().ok_or(Malformed("a response fits no request"))?;
+
+            let layout = self.link.memory.layout();
+            let record = self.responses.peek(layout.responses())?;
+            let body = record.split_at(size_of::<Response>()).1;
+            let wanted = flows.awaiting(verbs, &sent).is_some();
+            let outcome = match response.kind {
+                Response::DATA => take_data(verbs, &sent, wanted, &mut self.result_bytes, body)?,
+                Response::LOAN if wanted => take_loan(verbs, &sent, &mut self.link.line, layout, body)?,
+                Response::COPY_IT => {
+                    self.peer_borrows = response.code as u8;
+                    Outcome::MustCopy
+                }
+                _ if wanted => read_refusal(verbs.qp(sent.qp), &sent, &response, body)?,
+                _ => Outcome::Succeeded,
+            };
+            budget -= if response.kind == Response::LOAN { sent.length.into() } else { 1024.max(record.len() as i64) };
+            self.responses.pop(layout.responses(), record);
+            more = self.responses.open(layout.responses())?;
+            self.conclude(site, verbs, flows, outcome);
+        }
+        let layout = self.link.memory.layout();
+        fence(Ordering::SeqCst);
+        if layout.starved().load(Ordering::Relaxed) != 0 {
+            self.link.line.wake_peer(layout);
+        }
+        Ok(!more)
+    }
+
+    fn conclude(&mut self, site: &Site, verbs: &mut Verbs, flows: &mut Flows, outcome: Outcome) {
+        if matches!(outcome, Outcome::Pending) {
+            return;
+        }
+        self.result_bytes = 0;
+        let Some(sent) = self.retire() else { return };
+        let Some(flow) = flows.awaiting(verbs, &sent) else { return };
+        match outcome {
+            Outcome::Pending | Outcome::Succeeded => succeed(verbs, flows, &sent),
+            Outcome::Failed(fault) => verbs.fail_send(sent.qp, sent.number, fault),
+            Outcome::NoReceive { timer } => flows.back_off(site, verbs, &sent, timer),
+            Outcome::Ignored(reason) => flows.time_out(site, verbs, &sent, reason),
+            Outcome::MustCopy => {
+                flow.rewind(&sent);
+                flow.copy_before = verbs.qp(sent.qp).sends().started();
+                flows.resumable.push(sent.qp);
+                verbs.count("loans_fallen_through");
+            }
+        }
+    }
+
+    /// A datagram's completion waits for the responder, which keeps a fast sender from flooding
+    /// it. But a stopped process must not hold up datagrams to the others.
+    fn release_datagrams_if_stalled(&mut self, site: &Site, verbs: &mut Verbs) -> bool {
+        let Some((due, answered_before)) = self.datagram_check else { return false };
+        let now = Instant::now();
+        if now >= due && answered_before == self.answered {
+            (self.stalled, self.datagram_check) = (true, None);
+            for sent in self.in_flight.iter().filter(|sent| sent.kind == Request::DATAGRAM) {
+                if verbs.find_qp(sent.qp).is_some() {
+                    verbs.finish_send(sent.qp, sent.number);
+                }
+            }
+            return true;
+        }
+        let check = if now >= due { (now + DATAGRAM_PATIENCE, self.answered) } else { (due, answered_before) };
+        self.datagram_check = Some(check);
+        site.reactor.wake_by(check.0);
+        false
+    }
+
+    /// Ends whatever is left on a closed link.
+    pub(super) fn give_up(self, site: &Site, verbs: &mut Verbs, flows: &mut Flows) {
+        let reason = self.link.line.closed.unwrap_or_default();
+        for sent in &self.in_flight {
+            if !sent.reliable {
+                succeed(verbs, flows, sent);
+            } else if flows.awaiting(verbs, sent).is_some() {
+                let peer = verbs.qp(sent.qp).attributes().peer_qp;
+                flows.doom(site, verbs, sent.qp, format!("the link to queue pair {peer} is closed: {reason}"));
+            }
+        }
+        for qp in self.waiting {
+            if let Some(flow) = flows.table.get_mut(qp) {
+                flow.in_line = false;
+                flows.resumable.push(qp);
+            }
+        }
+    }
+}
+
+#[inline]
+fn succeed(verbs: &mut Verbs, flows: &mut Flows, sent: &Sent) {
+    let Some(flow) = flows.awaiting(verbs, sent) else { return };
+    flow.succeeded();
+    flow.borrowing -= u32::from(sent.on_loan && sent.kind == Request::READ);
+    if sent.last {
+        verbs.finish_send(sent.qp, sent.number);
+    }
+    if flow.is_free() && flow.next < verbs.qp(sent.qp).sends().tail() && flows.resumable.last() != Some(&sent.qp) {
+        flows.resumable.push(sent.qp);
+    }
+}
+
+fn take_data(
+    verbs: &mut Verbs,
+    sent: &Sent,
+    wanted: bool,
+    arrived: &mut u32,
+    data: Source<'_>,
+) -> Result<Outcome, Malformed> {
+    let fetches = matches!(sent.kind, Request::READ | Request::FETCH_ADD | Request::COMPARE_SWAP);
+    if !fetches || data.len() > (sent.length - *arrived) as usize || data.is_empty() && sent.length > 0 {
+        return Err(Malformed("a response carries data that was not asked for"));
+    }
+    let offset = sent.offset + *arrived;
+    *arrived += data.len() as u32;
+    let placed = if wanted { verbs.place_result(sent.qp, sent.number, offset, data) } else { Ok(()) };
+    if let Err(fault) = placed {
+        // The rest of the result is still to come, and will find the request gone.
+        verbs.fail_send(sent.qp, sent.number, fault);
+    }
+    Ok(if *arrived < sent.length { Outcome::Pending } else { Outcome::Succeeded })
+}
+
+fn take_loan(
+    verbs: &Verbs,
+    sent: &Sent,
+    line: &mut Line,
+    layout: Layout<'_>,
+    mut body: Source<'_>,
+) -> Result<Outcome, Malformed> {
+    let loan: Loan = take(&mut body)?;
+    if sent.kind != Request::READ || loan.length != sent.length {
+        return Err(Malformed("a response lends what was not asked for"));
+    }
+    let mut borrower = line.borrower(layout, &loan);
+    Ok(match verbs.scatter_result(sent.qp, sent.number, sent.offset, sent.length, |sink| borrower.fill(sink)) {
+        Err(fault) => Outcome::Failed(fault),
+        Ok(()) if borrower.fell_through() => Outcome::MustCopy,
+        Ok(()) => Outcome::Succeeded,
+    })
+}
+
+fn read_refusal(qp: &Qp, sent: &Sent, response: &Response, text: Source<'_>) -> Result<Outcome, Malformed> {
+    let unknown = Malformed("a response is of no known kind");
+    let code = usize::from(response.code);
+    Ok(match response.kind {
+        _ if !sent.reliable => return Err(unknown),
+        Response::NOT_READY => Outcome::NoReceive { timer: response.code as u8 },
+        Response::IGNORED => {
+            Outcome::Ignored(explain(qp, sent, *Silence::ALL.get(code).ok_or(unknown)?, response.detail))
+        }
+        Response::REJECTED => {
+            let reason = printable(&text.split_at(LONGEST_REASON).0.to_vec());
+            Outcome::Failed(Fault::Rejected { rejection: *REJECTIONS.get(code).ok_or(unknown)?, reason })
+        }
+        Response::OTHER_MTU => {
+            let responder = Mtu::from_code(response.code.into()).ok_or(unknown)?;
+            Outcome::Failed(Fault::BadResponse(
+                Fault::MtuMismatch { requester: qp.attributes().path_mtu, responder }.to_string(),
+            ))
+        }
+        _ => return Err(unknown),
+    })
+}
+
+fn explain(qp: &Qp, sent: &Sent, silence: Silence, detail: u32) -> String {
+    let why = match silence {
+        Silence::NoSuchQp => "does not exist; it may have been destroyed, or dest_qp_num is wrong".into(),
+        Silence::OtherService => "is not an RC queue pair".into(),
+        Silence::NotReceiving => {
+            format!("is in {}, and not ready to receive", QpState::from_code(detail).unwrap_or_default())
+        }
+        Silence::OtherPeer => format!("is connected to {}, and not to {}", Qpn::new(detail), qp.number()),
+        Silence::NoWayBack => "has a wrong LID or GID in its address, so its acknowledgements go nowhere".into(),
+        Silence::OutOfSequence => {
+            format!("expects PSN {} and got {}; its rq_psn must equal our sq_psn", Psn::new(detail), sent.psn)
+        }
+    };
+    format!("queue pair {} {why}", qp.attributes().peer_qp)
+}

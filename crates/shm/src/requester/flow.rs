@@ -1,0 +1,216 @@
+//! Each queue pair's progress through its send queue, and its retries.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::time::{Duration, Instant};
+
+use nicless_core::{Caller, Fault, Psn, QpAttributes, QpId, Verbs, ack_timeout, rnr_delay};
+use nicless_host::log;
+
+use super::outbound::Sent;
+use super::{FlowTable, OutboundId};
+use crate::Site;
+
+/// The longest that a request to a dead process takes to fail, whatever the timeout.
+const LONGEST_DOOM: Duration = Duration::from_secs(2);
+
+/// Why a flow sends nothing for now.
+enum Hold {
+    Retry,
+    /// The request fails with this reason when the timer ends.
+    Doomed(String),
+}
+
+#[derive(Default)]
+pub(super) struct Flow {
+    /// The request to send next, how much of it has gone, and its PSN.
+    pub(super) next: u64,
+    pub(super) offset: u32,
+    pub(super) psn: Psn,
+    /// Rises whenever what is in flight stops counting.
+    pub(super) epoch: u32,
+    /// Something has been sent in this epoch.
+    pub(super) under_way: bool,
+    /// A connected queue pair's link.
+    pub(super) link: Option<OutboundId>,
+    /// It is in a link's line of those that wait for room.
+    pub(super) in_line: bool,
+    /// READ fragments in flight that may be answered with a loan.
+    pub(super) borrowing: u32,
+    /// Requests before this one had a loan fall through, and go through the ring.
+    pub(super) copy_before: u64,
+    hold: Option<Hold>,
+    retries: u8,
+    rnr_retries: u8,
+}
+
+impl Flow {
+    #[inline]
+    pub(super) fn is_free(&self) -> bool {
+        self.hold.is_none() && !self.in_line
+    }
+
+    /// The request to send: one to go on with or replay, or else a new one.
+    #[inline]
+    pub(super) fn current(&mut self, verbs: &mut Verbs, id: QpId) -> Option<u64> {
+        let sends = verbs.qp(id).sends();
+        if !(sends.head()..sends.started()).contains(&self.next) {
+            (self.next, self.offset) = (verbs.start_send(id)?, 0);
+        }
+        Some(self.next)
+    }
+
+    /// Completes the current unreliable request without sending the rest of it.
+    pub(super) fn skip(&mut self, verbs: &mut Verbs, id: QpId) {
+        verbs.finish_send(id, self.next);
+        (self.next, self.offset) = (self.next + 1, 0);
+    }
+
+    #[inline]
+    pub(super) fn succeeded(&mut self) {
+        (self.retries, self.rnr_retries) = (0, 0);
+    }
+
+    fn forget_flight(&mut self) {
+        self.epoch = self.epoch.wrapping_add(1);
+        (self.borrowing, self.under_way) = (0, false);
+    }
+
+    /// The send queue has been flushed or reset.
+    pub(super) fn abandon(&mut self) {
+        self.forget_flight();
+        self.succeeded();
+        (self.hold, self.in_line) = (None, false);
+    }
+
+    /// Goes back to a fragment that was not taken.
+    pub(super) fn rewind(&mut self, to: &Sent) {
+        self.forget_flight();
+        (self.next, self.offset, self.psn) = (to.number, to.offset, to.psn);
+    }
+}
+
+/// All flows, and what they wait for.
+#[derive(Default)]
+pub(super) struct Flows {
+    pub(super) table: FlowTable,
+    /// Flows that may be able to send again.
+    pub(super) resumable: Vec<QpId>,
+    timers: BinaryHeap<Reverse<Timer>>,
+}
+
+struct Timer {
+    due: Instant,
+    qp: QpId,
+    epoch: u32,
+}
+
+impl Ord for Timer {
+    fn cmp(&self, other: &Self) -> std::cmp::Ordering {
+        self.due.cmp(&other.due)
+    }
+}
+
+impl PartialOrd for Timer {
+    fn partial_cmp(&self, other: &Self) -> Option<std::cmp::Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl PartialEq for Timer {
+    fn eq(&self, other: &Self) -> bool {
+        self.due == other.due
+    }
+}
+
+impl Eq for Timer {}
+
+impl Flows {
+    /// The flow of `sent`, unless it has moved on without it.
+    #[inline]
+    pub(super) fn awaiting(&mut self, verbs: &Verbs, sent: &Sent) -> Option<&mut Flow> {
+        self.table
+            .get_mut(sent.qp)
+            .filter(|flow| flow.epoch == sent.epoch && sent.number >= verbs.qp(sent.qp).sends().head())
+    }
+
+    fn hold(&mut self, site: &Site, qp: QpId, hold: Hold, delay: Option<Duration>) {
+        let Some(flow) = self.table.get_mut(qp) else { return };
+        flow.forget_flight();
+        flow.hold = Some(hold);
+        if let Some(due) = delay.map(|delay| Instant::now() + delay) {
+            self.timers.push(Reverse(Timer { due, qp, epoch: flow.epoch }));
+            site.reactor.wake_by(due);
+        }
+    }
+
+    /// The peer can never answer. Failing at once would surprise programs whose peer merely
+    /// exits first, so this takes most of the time that a card's retries would.
+    pub(super) fn doom(&mut self, site: &Site, verbs: &Verbs, qp: QpId, reason: String) {
+        let attributes = verbs.qp(qp).attributes();
+        let retry_time =
+            ack_timeout(attributes.timeout).map(|timeout| timeout * (u32::from(attributes.retry_count) + 1));
+        let delay = retry_time.map_or(LONGEST_DOOM, |time| LONGEST_DOOM.min(time * 3 / 4));
+        self.hold(site, qp, Hold::Doomed(reason), Some(delay));
+    }
+
+    /// The responder took no notice of `sent`, so a wire's timeout runs its course.
+    pub(super) fn time_out(&mut self, site: &Site, verbs: &mut Verbs, sent: &Sent, reason: String) {
+        let Some(flow) = self.table.get_mut(sent.qp) else { return };
+        let qp = verbs.qp(sent.qp);
+        let timeout = ack_timeout(qp.attributes().timeout);
+        if timeout.is_none() {
+            log!(Warn, "RC queue pair {} will wait for ever, because its timeout is 0 and {reason}", qp.number());
+        }
+        flow.rewind(sent);
+        flow.retries += 1;
+        let hold = if flow.retries > qp.attributes().retry_count { Hold::Doomed(reason) } else { Hold::Retry };
+        self.hold(site, sent.qp, hold, timeout);
+        verbs.count("timeouts");
+    }
+
+    /// The responder had no receive for `sent`.
+    pub(super) fn back_off(&mut self, site: &Site, verbs: &mut Verbs, sent: &Sent, timer: u8) {
+        let Some(flow) = self.table.get_mut(sent.qp) else { return };
+        let retries = verbs.qp(sent.qp).attributes().rnr_retry;
+        verbs.count("rnr_stalls");
+        if retries != QpAttributes::RNR_RETRY_FOR_EVER {
+            flow.rnr_retries += 1;
+            if flow.rnr_retries > retries {
+                return verbs.fail_send(sent.qp, sent.number, Fault::RnrRetriesExceeded { retries });
+            }
+        }
+        flow.rewind(sent);
+        flow.retries = 0;
+        self.hold(site, sent.qp, Hold::Retry, Some(rnr_delay(timer)));
+    }
+
+    #[inline]
+    pub(super) fn has_timers(&self) -> bool {
+        !self.timers.is_empty()
+    }
+
+    /// Ends the holds that are due, and returns whether there were any.
+    pub(super) fn expire(&mut self, site: &Site, verbs: &mut Verbs, now: Instant, caller: Caller) -> bool {
+        let mut worked = false;
+        while let Some(&Reverse(Timer { due, qp, epoch })) = self.timers.peek() {
+            let flow = self.table.get_mut(qp).filter(|flow| flow.epoch == epoch);
+            if flow.is_some() && due > now {
+                if caller == Caller::Thread {
+                    site.reactor.wake_by(due);
+                }
+                break;
+            }
+            match flow.and_then(|flow| flow.hold.take()) {
+                Some(Hold::Retry) => self.resumable.push(qp),
+                Some(Hold::Doomed(reason)) => {
+                    verbs.fail_send(qp, verbs.qp(qp).sends().head(), Fault::RetriesExceeded(reason))
+                }
+                None => {}
+            }
+            self.timers.pop();
+            worked = true;
+        }
+        worked
+    }
+}

@@ -1,0 +1,208 @@
+//! The sending half: which link a request takes, whose turn it is, and what a broken link means.
+
+mod answers;
+mod flow;
+mod outbound;
+mod pace;
+
+use std::collections::BTreeMap;
+use std::io;
+use std::time::Instant;
+
+use nicless_core::{Caller, Id, Notice, QpId, QpState, Qpn, Service, SideTable, Table, Verbs};
+use nicless_host::log;
+use nicless_host::reactor::Interest;
+
+use self::flow::{Flow, Flows};
+pub(crate) use self::outbound::Outbound;
+use self::outbound::Stop;
+use crate::Site;
+use crate::fabric::{self, Slot};
+use crate::link::{Link, Token};
+
+pub(crate) type OutboundId = Id<Outbound>;
+
+#[derive(Default)]
+pub(crate) struct Requester {
+    flows: Flows,
+    links: Table<Outbound>,
+    by_slot: BTreeMap<Slot, OutboundId>,
+}
+
+/// Each queue pair's place in its send queue.
+type FlowTable = SideTable<nicless_core::Qp, Flow>;
+
+impl Requester {
+    pub(crate) fn add_qp(&mut self, qp: QpId) {
+        self.flows.table.insert(qp, Flow::default());
+    }
+
+    pub(crate) fn links(&mut self) -> impl Iterator<Item = &mut Link> {
+        self.links.values_mut().map(|outbound| &mut outbound.link)
+    }
+
+    /// The link to `peer`, if there is one. `known` caches the answer.
+    #[inline]
+    pub(crate) fn link_to(&mut self, peer: Slot, known: &mut Option<OutboundId>) -> Option<&mut Outbound> {
+        if known.is_none_or(|id| self.links.get(id).is_none()) {
+            *known = self.by_slot.get(&peer).copied();
+        }
+        self.links.get_mut((*known)?)
+    }
+
+    pub(crate) fn notice(&mut self, verbs: &Verbs, notice: Notice) {
+        self.links().for_each(|link| link.revoke_loans(verbs, notice));
+        match notice {
+            Notice::Moved { qp, from, to } => {
+                let Some(flow) = self.flows.table.get_mut(qp) else { return };
+                flow.link = None;
+                if !to.sends() {
+                    flow.abandon();
+                } else if from == QpState::Rtr {
+                    flow.psn = verbs.qp(qp).attributes().send_psn;
+                }
+            }
+            Notice::Destroyed { qp, .. } => _ = self.flows.table.remove(qp),
+            _ => {}
+        }
+    }
+
+    #[inline]
+    pub(crate) fn transmit(&mut self, site: &Site, verbs: &mut Verbs, qp: QpId) {
+        self.transmit_in_turn(site, verbs, qp, None);
+    }
+
+    /// Sends what `qp` has ready. On any link but `turn` it lines up behind those that wait.
+    fn transmit_in_turn(&mut self, site: &Site, verbs: &mut Verbs, qp: QpId, turn: Option<OutboundId>) {
+        while let Some(flow) = self.flows.table.get_mut(qp)
+            && flow.is_free()
+            && let Some(number) = flow.current(verbs, qp)
+        {
+            let id = match flow.link.filter(|&id| self.links.get(id).is_some()) {
+                Some(id) => id,
+                None => match self.route(site, verbs, qp, number) {
+                    Some(id) => id,
+                    None => continue,
+                },
+            };
+            let Some(flow) = self.flows.table.get_mut(qp) else { return };
+            if self.links[id].send(site, verbs, qp, flow, turn == Some(id)) != Stop::OtherLink {
+                return;
+            }
+        }
+    }
+
+    /// Finds or opens the link for a request. If there is none, the request is dealt with.
+    #[inline(never)]
+    fn route(&mut self, site: &Site, verbs: &mut Verbs, id: QpId, number: u64) -> Option<OutboundId> {
+        let qp = verbs.qp(id);
+        let (address, peer) = match qp.service() {
+            Service::Ud => (&qp.sends().datagram(number).address, qp.sends().datagram(number).qp),
+            _ => (&qp.attributes().address, qp.attributes().peer_qp),
+        };
+        let found = if fabric::leads_here(address) {
+            self.by_slot.get(&Slot::of(peer)).copied().map_or_else(|| self.connect(site, peer), Ok)
+        } else {
+            let gid = address.route.map_or(String::new(), |route| format!(" and GID {}", route.gid));
+            Err(format!(
+                "nothing has LID {}{gid}; every process on shm has LID {} and GID {}",
+                address.lid,
+                fabric::LID,
+                fabric::GID
+            ))
+        };
+        match found {
+            Ok(link) => {
+                self.flows.table.get_mut(id)?.link = (qp.service() != Service::Ud).then_some(link);
+                return Some(link);
+            }
+            Err(reason) if qp.service() == Service::Rc => self.flows.doom(site, verbs, id, reason),
+            Err(reason) => {
+                log!(Info, "{} queue pair {} sent a message into the void: {reason}", qp.service(), qp.number());
+                verbs.count("dropped_unreachable");
+                self.flows.table.get_mut(id)?.skip(verbs, id);
+            }
+        }
+        None
+    }
+
+    fn connect(&mut self, site: &Site, peer: Qpn) -> Result<OutboundId, String> {
+        let explain = |error: io::Error| match error.kind() {
+            io::ErrorKind::ConnectionRefused => format!(
+                "no process in the fabric \"{}\" has queue pair {peer}; it may have ended, or run with another --fabric, \
+                 user or network namespace",
+                site.fabric
+            ),
+            _ => format!("the process that has queue pair {peer} cannot be reached: {error}"),
+        };
+        let link = Link::connect(site, Slot::of(peer)).map_err(explain)?;
+        link.warm_up(self.links.len());
+        let id = self.links.insert(Outbound::new(link));
+        if let Err(error) =
+            site.reactor.add(&self.links[id].link.line.socket, Token::Outbound(id.index()).into(), Interest::IN)
+        {
+            self.links.remove(id);
+            return Err(explain(error));
+        }
+        self.by_slot.insert(Slot::of(peer), id);
+        Ok(id)
+    }
+
+    #[inline]
+    pub(crate) fn progress(&mut self, site: &Site, verbs: &mut Verbs, caller: Caller) -> bool {
+        let mut worked = false;
+        for index in 0..self.links.index_bound() {
+            let Some(id) = self.links.id_at(index) else { continue };
+            let outbound = &mut self.links[id];
+            if outbound.is_busy() && outbound.collect(site, verbs, &mut self.flows, caller) {
+                worked = true;
+                self.follow_up(site, verbs, id);
+            }
+        }
+        if self.flows.has_timers() {
+            worked |= self.flows.expire(site, verbs, Instant::now(), caller);
+            self.resume(site, verbs);
+        }
+        worked
+    }
+
+    /// After answers have come in: closes the link if it is over, or uses the room that they made.
+    #[inline]
+    fn follow_up(&mut self, site: &Site, verbs: &mut Verbs, id: OutboundId) {
+        if self.links[id].link.line.closed.is_some() {
+            self.close(site, verbs, id);
+        } else {
+            for _ in 0..self.links[id].waiting.len() {
+                let Some(qp) = self.links[id].next_in_line(&mut self.flows) else { break };
+                self.transmit_in_turn(site, verbs, qp, Some(id));
+            }
+        }
+        self.resume(site, verbs);
+    }
+
+    #[inline]
+    fn resume(&mut self, site: &Site, verbs: &mut Verbs) {
+        while let Some(qp) = self.flows.resumable.pop() {
+            self.transmit(site, verbs, qp);
+        }
+    }
+
+    /// Reads a link's socket.
+    pub(crate) fn hear(&mut self, site: &Site, verbs: &mut Verbs, index: u32) {
+        let Some(id) = self.links.id_at(index) else { return };
+        let outbound = &mut self.links[id];
+        outbound.link.line.hear();
+        if outbound.link.line.closed.is_some() {
+            outbound.collect_last_answers(site, verbs, &mut self.flows);
+            self.follow_up(site, verbs, id);
+        }
+    }
+
+    #[cold]
+    fn close(&mut self, site: &Site, verbs: &mut Verbs, id: OutboundId) {
+        let Some(outbound) = self.links.remove(id) else { return };
+        self.by_slot.remove(&outbound.link.peer);
+        site.reactor.remove(&outbound.link.line.socket);
+        outbound.give_up(site, verbs, &mut self.flows);
+    }
+}

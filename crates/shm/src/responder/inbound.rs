@@ -1,0 +1,123 @@
+//! The responder's end of a link: how many requests to serve at a time, and reporting them.
+
+use std::sync::atomic::{Ordering, fence};
+
+use nicless_blockq::Consumer;
+use nicless_core::{Caller, Verbs};
+
+use super::numbers::Numbers;
+use super::serve::{Served, Server, Session};
+use crate::Site;
+use crate::link::Link;
+use crate::records::Malformed;
+use crate::requester::{OutboundId, Requester};
+
+/// The most requests, and about the most bytes, served in one round. The count is reported after
+/// each round, and other links and threads get their turn.
+const ROUND_REQUESTS: u32 = 64;
+const ROUND_BYTES: u32 = 64 << 10;
+
+pub(super) struct Inbound {
+    pub(super) link: Link,
+    requests: Consumer,
+    session: Session,
+    /// The last round found work, so the next block is probably there too.
+    streaming: bool,
+    starved: bool,
+    opposite: Option<OutboundId>,
+}
+
+impl Inbound {
+    pub(super) fn new(link: Link) -> Self {
+        Self {
+            link,
+            requests: Consumer::default(),
+            session: Session::default(),
+            streaming: false,
+            starved: false,
+            opposite: None,
+        }
+    }
+
+    /// Serves a round of requests, and returns whether there was anything to do.
+    #[inline]
+    pub(super) fn serve(
+        &mut self,
+        site: &Site,
+        verbs: &mut Verbs,
+        numbers: &mut Numbers,
+        caller: Caller,
+    ) -> Result<bool, Malformed> {
+        if !self.requests.open(self.link.memory.layout().requests())? {
+            self.streaming = false;
+            return Ok(false);
+        }
+        // Looking for a second block costs a cache miss, which a lone message should not wait for.
+        let several_blocks = std::mem::replace(&mut self.streaming, true) || caller == Caller::Thread;
+        self.serve_round(site, verbs, numbers, several_blocks)
+    }
+
+    fn serve_round(
+        &mut self,
+        site: &Site,
+        verbs: &mut Verbs,
+        numbers: &mut Numbers,
+        several_blocks: bool,
+    ) -> Result<bool, Malformed> {
+        let layout = self.link.memory.layout();
+        let ring = layout.requests();
+        let first = self.session.handled;
+        let mut server = Server {
+            site,
+            layout,
+            line: &mut self.link.line,
+            peer: self.link.peer,
+            session: &mut self.session,
+            bytes: 0,
+        };
+        let served = loop {
+            let record = self.requests.peek(ring)?;
+            let served = server.serve(verbs, numbers, record)?;
+            if served != Served::Done {
+                break served;
+            }
+            self.requests.pop(ring, record);
+            server.session.handled = server.session.handled.wrapping_add(1);
+            let round_over =
+                server.session.handled.wrapping_sub(first) == ROUND_REQUESTS || server.bytes >= ROUND_BYTES;
+            if round_over || !(self.requests.is_open() || several_blocks && self.requests.open(ring)?) {
+                break served;
+            }
+        };
+        let worked = server.bytes > 0 || self.session.handled != first;
+        if worked {
+            self.session.responses.publish(layout.responses());
+            layout.handled().store(self.session.handled.into(), Ordering::Release);
+            self.link.line.wake_peer(layout);
+        }
+        let starved = served == Served::NoRoom;
+        if starved == std::mem::replace(&mut self.starved, starved) {
+            return Ok(worked);
+        }
+        // The requester may have made room just before it could see the flag, so look again.
+        layout.starved().store(starved.into(), Ordering::Relaxed);
+        fence(Ordering::SeqCst);
+        Ok(true)
+    }
+
+    /// Serves what a closed link still holds. A ring's worth is the most that it can.
+    pub(super) fn serve_the_rest(&mut self, site: &Site, verbs: &mut Verbs, numbers: &mut Numbers) {
+        for _ in 0..1024 {
+            if !self.serve(site, verbs, numbers, Caller::Thread).unwrap_or(false) {
+                return;
+            }
+        }
+    }
+
+    #[inline]
+    pub(super) fn trade_notes(&mut self, requester: &mut Requester) {
+        if let Some(outbound) = requester.link_to(self.link.peer, &mut self.opposite) {
+            outbound.trade_notes(&self.link, self.requests.note(), self.session.handled);
+        }
+    }
+}

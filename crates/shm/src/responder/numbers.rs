@@ -1,0 +1,56 @@
+//! Our queue pairs by the low bits of their numbers, and what each expects next.
+
+use nicless_core::{Notice, Psn, QpId, QpState, Verbs};
+
+use crate::fabric::{QPS_PER_PROCESS, index_of};
+
+pub(super) struct Expectation {
+    pub(super) qp: QpId,
+    /// The PSN of the next message, or of the one that has partly arrived.
+    pub(super) psn: Psn,
+    /// How much of that message has arrived.
+    pub(super) offset: u32,
+    /// A UC fragment has been asked for again, and nothing behind it may go first.
+    pub(super) awaits_copy: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Numbers {
+    by_index: Vec<Option<Expectation>>,
+    next: usize,
+}
+
+impl Numbers {
+    /// Numbers rotate, so that a late request for a destroyed queue pair finds no other.
+    /// The device's `max_qp` leaves one free.
+    pub(super) fn assign(&mut self, qp: QpId) -> u16 {
+        loop {
+            let index = self.next;
+            self.next = (index + 1) % QPS_PER_PROCESS;
+            if index == self.by_index.len() {
+                self.by_index.push(None);
+            }
+            if self.by_index[index].is_none() {
+                self.by_index[index] = Some(Expectation { qp, psn: Psn::default(), offset: 0, awaits_copy: false });
+                return index as u16;
+            }
+        }
+    }
+
+    #[inline]
+    pub(super) fn get(&mut self, index: u16) -> Option<&mut Expectation> {
+        self.by_index.get_mut(usize::from(index))?.as_mut()
+    }
+
+    pub(super) fn notice(&mut self, verbs: &Verbs, notice: Notice) {
+        match notice {
+            Notice::Moved { qp: id, to: QpState::Rtr, .. } => {
+                let qp = verbs.qp(id);
+                let fresh = Expectation { qp: id, psn: qp.attributes().receive_psn, offset: 0, awaits_copy: false };
+                self.by_index[usize::from(index_of(qp.number()))] = Some(fresh);
+            }
+            Notice::Destroyed { number, .. } => self.by_index[usize::from(index_of(number))] = None,
+            _ => {}
+        }
+    }
+}

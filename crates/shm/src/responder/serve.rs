@@ -1,0 +1,452 @@
+//! Serving one request: the checks that a wire would make, then the core's rules.
+
+use std::time::{Duration, Instant};
+
+use nicless_blockq::Producer;
+use nicless_core::{Arrival, Atomic, Fault, Grh, Mtu, Origin, Psn, Qp, QpId, Remote, Service, Tag, Verbs, limits};
+use nicless_host::bytes::Source;
+use zerocopy::IntoBytes;
+
+use super::numbers::{Expectation, Numbers};
+use crate::Site;
+use crate::fabric::{self, Slot};
+use crate::link::{Layout, Line};
+use crate::records::{
+    COPIED_FRAGMENT, Fetch, LARGEST_FRAGMENT, LONGEST_REASON, Loan, Malformed, REJECTIONS, Request, Response, Silence,
+    Target, put, take,
+};
+
+/// Room for any response but a READ's data.
+const SHORT_RESPONSE: usize = size_of::<Response>() + LONGEST_REASON;
+/// How long an unreliable message may wait for a program that is behind with its receives.
+/// A card's sender cannot outrun its receiver by a whole time slice, as ours can.
+const RECEIVE_GRACE: Duration = Duration::from_millis(50);
+const GRACE_RECHECK: Duration = Duration::from_micros(200);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Served {
+    Done,
+    /// The request stays in the ring until there is room for its response.
+    NoRoom,
+    /// The request stays in the ring for a moment.
+    Later,
+}
+
+/// Why a request was not carried out.
+enum Decline {
+    Ignored(Silence, u32),
+    NoReceive,
+    /// Its loan fell through.
+    MustCopy,
+    OtherMtu(Mtu),
+    Failed(Fault),
+    Malformed(Malformed),
+}
+
+impl From<Fault> for Decline {
+    fn from(fault: Fault) -> Self {
+        Self::Failed(fault)
+    }
+}
+
+impl From<Malformed> for Decline {
+    fn from(malformed: Malformed) -> Self {
+        Self::Malformed(malformed)
+    }
+}
+
+/// What the responder keeps for a link between requests.
+#[derive(Default)]
+pub(super) struct Session {
+    pub(super) responses: Producer,
+    /// The number of the request being served.
+    pub(super) handled: u32,
+    /// How much of that request's result has been sent.
+    result_bytes: u32,
+    /// Since when unreliable messages have found no receive.
+    short_of_receives: Option<Instant>,
+    carries_reliable: bool,
+}
+
+pub(super) struct Server<'a> {
+    pub(super) site: &'a Site,
+    pub(super) layout: Layout<'a>,
+    pub(super) line: &'a mut Line,
+    pub(super) peer: Slot,
+    pub(super) session: &'a mut Session,
+    /// Payload moved so far.
+    pub(super) bytes: u32,
+}
+
+impl Server<'_> {
+    #[inline]
+    pub(super) fn serve(
+        &mut self,
+        verbs: &mut Verbs,
+        numbers: &mut Numbers,
+        mut record: Source<'_>,
+    ) -> Result<Served, Malformed> {
+        if !self.session.responses.has_room(self.layout.responses(), SHORT_RESPONSE) {
+            return Ok(Served::NoRoom);
+        }
+        let request: Request = take(&mut record)?;
+        let Some(expected) = numbers.get(request.to) else {
+            self.ignore(verbs, &request, Silence::NoSuchQp, 0);
+            return Ok(Served::Done);
+        };
+        self.carry_out(verbs, expected, &request, record)
+            .or_else(|decline| self.decline(verbs, expected, &request, decline))
+    }
+
+    #[inline]
+    fn carry_out(
+        &mut self,
+        verbs: &mut Verbs,
+        expected: &mut Expectation,
+        request: &Request,
+        mut body: Source<'_>,
+    ) -> Result<Served, Decline> {
+        let id = expected.qp;
+        let qp = verbs.qp(id);
+        if request.path >> 4 != qp.service() as u8 {
+            return Err(Decline::Ignored(Silence::OtherService, 0));
+        }
+        if !qp.state().receives() {
+            return Err(Decline::Ignored(Silence::NotReceiving, qp.state() as u32));
+        }
+        if qp.service() == Service::Ud {
+            return self.receive_datagram(verbs, id, request, body);
+        }
+        let repeated = self.check_connection(qp, expected, request)?;
+        let (packets, reliable) = (qp.attributes().path_mtu.packets(request.length), qp.service() == Service::Rc);
+        verbs.note_request(id);
+        let length = match request.kind {
+            Request::SEND => self.receive_send(verbs, id, request, body)?,
+            Request::WRITE => self.receive_write(verbs, id, request, body)?,
+            Request::READ if reliable => {
+                let (source, fetch) = (take_remote(&mut body)?, take(&mut body)?);
+                if !self.answer_read(verbs, id, request, source, fetch)? {
+                    return Ok(Served::NoRoom);
+                }
+                fetch.length
+            }
+            Request::FETCH_ADD | Request::COMPARE_SWAP if reliable => self.answer_atomic(verbs, id, request, body)?,
+            _ => return Err(Malformed("a request is of no known kind").into()),
+        };
+        let end = request.offset + length;
+        if !repeated {
+            let psn = Psn::new(request.psn);
+            (expected.psn, expected.offset) = if end == request.length { (psn + packets, 0) } else { (psn, end) };
+            expected.awaits_copy = false;
+        }
+        Ok(Served::Done)
+    }
+
+    /// Checks who sent a request, its PSN and its MTU. Returns whether it repeats an earlier READ.
+    #[inline]
+    fn check_connection(&mut self, qp: &Qp, expected: &Expectation, request: &Request) -> Result<bool, Decline> {
+        let attributes = qp.attributes();
+        let reliable = qp.service() == Service::Rc;
+        if reliable {
+            self.session.carries_reliable = true;
+            if attributes.peer_qp != self.peer.qp(request.from) {
+                return Err(Decline::Ignored(Silence::OtherPeer, attributes.peer_qp.get()));
+            }
+            if !fabric::leads_here(&attributes.address) {
+                return Err(Decline::Ignored(Silence::NoWayBack, 0));
+            }
+        }
+        let lead = Psn::new(request.psn).ahead_of(expected.psn);
+        let in_sequence = lead == 0 && request.offset == expected.offset;
+        let repeated = !in_sequence && request.kind == Request::READ && request.has(Request::REPEATED);
+        let acceptable = match reliable {
+            _ if in_sequence => true,
+            true => repeated && (lead < 0 || lead == 0 && request.offset < expected.offset),
+            // UC takes up the PSN of any first packet, but not past one that is coming again.
+            false => request.offset == 0 && (!expected.awaits_copy || request.has(Request::FRESH_START)),
+        };
+        if !acceptable {
+            return Err(Decline::Ignored(Silence::OutOfSequence, expected.psn.get()));
+        }
+        if request.path & 15 != attributes.path_mtu as u8 {
+            check_mtus(request, attributes.path_mtu)?;
+        }
+        Ok(repeated)
+    }
+
+    /// The payload of a SEND or WRITE fragment: its length, and its loan if it is not in `body`.
+    #[inline]
+    fn payload(&mut self, request: &Request, mut body: Source<'_>) -> Result<(u32, Option<Loan>), Malformed> {
+        let loan: Option<Loan> = if request.has(Request::LENT) { Some(take(&mut body)?) } else { None };
+        let length = loan.map_or(body.len() as u32, |loan| loan.length);
+        check_fragment(request, length)?;
+        self.bytes += length;
+        Ok((length, loan))
+    }
+
+    #[inline]
+    fn claim_receive(&mut self, verbs: &mut Verbs, id: QpId) -> Result<(), Decline> {
+        if !verbs.claim_receive(id) {
+            return Err(Decline::NoReceive);
+        }
+        self.session.short_of_receives = None;
+        Ok(())
+    }
+
+    #[inline]
+    fn arrival(&self, request: &Request) -> Arrival {
+        Arrival {
+            written: request.kind == Request::WRITE,
+            length: request.length,
+            tag: request.tag(),
+            solicited: request.has(Request::SOLICITED),
+            origin: Origin {
+                qp: self.peer.qp(request.from),
+                lid: fabric::LID,
+                service_level: request.service_level,
+                has_grh: false,
+            },
+        }
+    }
+
+    #[inline]
+    fn receive_send(
+        &mut self,
+        verbs: &mut Verbs,
+        id: QpId,
+        request: &Request,
+        body: Source<'_>,
+    ) -> Result<u32, Decline> {
+        self.claim_receive(verbs, id)?;
+        let (length, loan) = self.payload(request, body)?;
+        match loan {
+            None => verbs.place_receive(id, request.offset, body)?,
+            Some(loan) => {
+                let mut borrower = self.line.borrower(self.layout, &loan);
+                verbs.scatter_receive(id, request.offset, length, |sink| borrower.fill(sink))?;
+                if borrower.fell_through() {
+                    return Err(Decline::MustCopy);
+                }
+            }
+        }
+        if request.offset + length == request.length {
+            verbs.finish_receive(id, self.arrival(request))?;
+        }
+        Ok(length)
+    }
+
+    fn receive_write(
+        &mut self,
+        verbs: &mut Verbs,
+        id: QpId,
+        request: &Request,
+        mut body: Source<'_>,
+    ) -> Result<u32, Decline> {
+        let to = take_remote(&mut body)?;
+        let (length, loan) = self.payload(request, body)?;
+        let announced = request.offset + length == request.length && request.tag() != Tag::None;
+        if announced {
+            verbs.write_target(id, to, request.length)?;
+            self.claim_receive(verbs, id).inspect_err(|_| self.bytes -= length)?;
+        }
+        let sink =
+            verbs.write_target(id, to, request.length)?.split_at(request.offset as usize).1.split_at(length as usize).0;
+        match loan {
+            None => _ = sink.copy_in_order_from(body),
+            Some(loan) => {
+                let mut borrower = self.line.borrower(self.layout, &loan);
+                borrower.fill(sink);
+                if borrower.fell_through() {
+                    return Err(Decline::MustCopy);
+                }
+            }
+        }
+        if announced {
+            verbs.finish_receive(id, self.arrival(request))?;
+        }
+        Ok(length)
+    }
+
+    fn receive_datagram(
+        &mut self,
+        verbs: &mut Verbs,
+        id: QpId,
+        request: &Request,
+        mut body: Source<'_>,
+    ) -> Result<Served, Decline> {
+        let qkey = take(&mut body)?;
+        let grh: Option<Grh> = if request.has(Request::HAS_GRH) { Some(take(&mut body)?) } else { None };
+        if request.kind != Request::DATAGRAM || body.len() > verbs.device().active_mtu.bytes() as usize {
+            return Err(Malformed("a datagram is malformed").into());
+        }
+        if verbs.admits_qkey(id, qkey) {
+            self.claim_receive(verbs, id)?;
+            self.bytes += body.len() as u32;
+            verbs.receive_datagram(id, grh.as_ref(), body, self.arrival(request));
+        }
+        Ok(Served::Done)
+    }
+
+    /// Lends the result, or copies as much as fits. Returns whether all of it has gone.
+    fn answer_read(
+        &mut self,
+        verbs: &Verbs,
+        id: QpId,
+        request: &Request,
+        source: Remote,
+        fetch: Fetch,
+    ) -> Result<bool, Decline> {
+        check_fragment(request, fetch.length)?;
+        let Some(piece) =
+            verbs.read_source(id, source, request.length)?.map(|all| all.part(request.offset, fetch.length))
+        else {
+            return Ok(self.respond(Response::DATA, 0, 0, (&[][..]).into()));
+        };
+        if self.session.result_bytes == 0
+            && let Some(loan) = self.line.lend(self.layout, fetch.slot, id, piece, fetch.borrows)
+        {
+            return Ok(self.respond(Response::LOAN, 0, 0, loan.as_bytes().into()));
+        }
+        while self.session.result_bytes < fetch.length {
+            let part = piece.part(self.session.result_bytes, COPIED_FRAGMENT).source();
+            if !self.respond(Response::DATA, 0, 0, part) {
+                return Ok(false);
+            }
+            self.session.result_bytes += part.len() as u32;
+            self.bytes += part.len() as u32;
+            if self.session.responses.unpublished() >= 4096 {
+                self.session.responses.publish(self.layout.responses());
+            }
+        }
+        self.session.result_bytes = 0;
+        Ok(true)
+    }
+
+    fn answer_atomic(
+        &mut self,
+        verbs: &Verbs,
+        id: QpId,
+        request: &Request,
+        mut body: Source<'_>,
+    ) -> Result<u32, Decline> {
+        let (at, [first, second]) = (take_remote(&mut body)?, take::<[u64; 2]>(&mut body)?);
+        check_fragment(request, 8)?;
+        let atomic = match request.kind {
+            Request::FETCH_ADD => Atomic::FetchAdd { add: first },
+            _ => Atomic::CompareSwap { compare: first, swap: second },
+        };
+        let found = verbs.perform_atomic(id, at, atomic)?;
+        self.respond(Response::DATA, 0, 0, found.as_bytes().into());
+        Ok(8)
+    }
+
+    /// Returns whether there was room, which is certain for the first short response.
+    fn respond(&mut self, kind: u16, code: u16, detail: u32, body: Source<'_>) -> bool {
+        let size = size_of::<Response>() + body.len();
+        let Some(mut room) = self.session.responses.reserve(self.layout.responses(), size) else { return false };
+        put(&mut room, &Response { kind, code, request: self.session.handled, detail });
+        room.copy_from(body);
+        self.session.responses.push(size);
+        true
+    }
+
+    fn ignore(&mut self, verbs: &mut Verbs, request: &Request, silence: Silence, detail: u32) {
+        verbs.count(if silence == Silence::OutOfSequence { "dropped_out_of_sequence" } else { "dropped_no_taker" });
+        self.session.result_bytes = 0;
+        if is_reliable(request) {
+            self.respond(Response::IGNORED, silence as u16, detail, (&[][..]).into());
+        }
+    }
+
+    #[cold]
+    fn decline(
+        &mut self,
+        verbs: &mut Verbs,
+        expected: &mut Expectation,
+        request: &Request,
+        decline: Decline,
+    ) -> Result<Served, Malformed> {
+        let nothing = Source::from(&[][..]);
+        self.session.result_bytes = 0;
+        if !is_reliable(request) && !matches!(decline, Decline::Ignored(..)) {
+            expected.awaits_copy = false;
+        }
+        match decline {
+            Decline::Malformed(malformed) => return Err(malformed),
+            Decline::Ignored(silence, detail) => self.ignore(verbs, request, silence, detail),
+            Decline::NoReceive if is_reliable(request) => {
+                self.respond(Response::NOT_READY, verbs.qp(expected.qp).attributes().min_rnr_timer.into(), 0, nothing);
+            }
+            Decline::NoReceive if self.may_await_receive(verbs, expected.qp) => return Ok(Served::Later),
+            Decline::NoReceive => verbs.count("dropped_no_receive"),
+            Decline::MustCopy => {
+                (expected.psn, expected.offset, expected.awaits_copy) = (Psn::new(request.psn), request.offset, true);
+                self.respond(Response::COPY_IT, self.line.loans.borrows().into(), 0, nothing);
+            }
+            Decline::OtherMtu(mtu) => _ = self.respond(Response::OTHER_MTU, mtu as u16, 0, nothing),
+            Decline::Failed(fault) => {
+                if is_reliable(request) {
+                    let code =
+                        REJECTIONS.iter().position(|&rejection| rejection == fault.rejection()).unwrap_or_default();
+                    let reason = fault.to_string();
+                    self.respond(
+                        Response::REJECTED,
+                        code as u16,
+                        0,
+                        Source::from(reason.as_bytes()).split_at(LONGEST_REASON).0,
+                    );
+                }
+                verbs.fail_request(expected.qp, fault);
+            }
+        }
+        Ok(Served::Done)
+    }
+
+    /// Waiting holds up the whole link, so it is never done where RC requests could be behind.
+    fn may_await_receive(&mut self, verbs: &Verbs, id: QpId) -> bool {
+        if self.session.carries_reliable || self.line.closed.is_some() || !verbs.has_unpolled_receives(id) {
+            return false;
+        }
+        let now = Instant::now();
+        let patient = now - *self.session.short_of_receives.get_or_insert(now) < RECEIVE_GRACE;
+        if patient {
+            self.site.reactor.wake_by(now + GRACE_RECHECK);
+        }
+        patient
+    }
+}
+
+fn is_reliable(request: &Request) -> bool {
+    request.path >> 4 == Service::Rc as u8
+}
+
+#[inline]
+fn take_remote(body: &mut Source<'_>) -> Result<Remote, Malformed> {
+    take(body).map(|Target { address, key }| Remote { address, key })
+}
+
+#[inline]
+fn check_fragment(request: &Request, length: u32) -> Result<(), Malformed> {
+    let within_message = request.length <= limits::MAX_MESSAGE
+        && request.offset <= request.length
+        && length <= request.length - request.offset;
+    if within_message && length <= LARGEST_FRAGMENT && (length > 0 || request.length == 0) {
+        Ok(())
+    } else {
+        Err(Malformed("a fragment lies outside its message"))
+    }
+}
+
+/// With unequal MTUs a message passes only if both would make it one packet. Otherwise the end
+/// that receives the data finds packets of the wrong size.
+#[cold]
+fn check_mtus(request: &Request, responder: Mtu) -> Result<(), Decline> {
+    let requester = Mtu::from_code((request.path & 15).into()).ok_or(Malformed("a request has no MTU"))?;
+    if request.length <= requester.min(responder).bytes() {
+        Ok(())
+    } else if request.kind == Request::READ && is_reliable(request) {
+        Err(Decline::OtherMtu(responder))
+    } else {
+        Err(Fault::MtuMismatch { requester, responder }.into())
+    }
+}
