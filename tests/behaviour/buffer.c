@@ -71,7 +71,10 @@ struct remote remote_of(const struct buffer *buffer)
     return (struct remote){(uintptr_t)buffer->data, buffer->mr->rkey};
 }
 
-struct remote at(struct remote remote, uint64_t offset) { return (struct remote){remote.address + offset, remote.rkey}; }
+struct remote at(struct remote remote, uint64_t offset)
+{
+    return (struct remote){remote.address + offset, remote.rkey};
+}
 
 struct remote swap_remote(struct side *side, struct remote mine)
 {

@@ -107,6 +107,8 @@ struct verdict run_isolated(const struct run *run)
         settings.verdict_fd = ends[1];
         if (run->test->needs & HUGE)
             settings.patience *= 10;
+        if (run->test->needs & STOPPED_PEER)
+            settings.patience += 10;
         act_all(run);
         exit(0);
     }

@@ -45,9 +45,10 @@ struct link *new_link(struct side *side)
     link->options = *options;
     link->send_cq = options->send_cq ? options->send_cq : new_cq(side, 4 * options->cap.max_send_wr, NULL);
     link->recv_cq = options->recv_cq ? options->recv_cq : new_cq(side, 4 * options->cap.max_recv_wr, NULL);
-    link->qp = own(side, KIND_QP, create_qp(link));
+    /* The region first: the kernel tears a dead process down newest first, and the QP should go first. */
     link->buffer = new_buffer(side, options->buffer_size, options->mr_access);
     link->data = link->buffer->data;
+    link->qp = own(side, KIND_QP, create_qp(link));
     link->header = side->type == IBV_QPT_UD ? GRH_SIZE : 0;
     link->self = (struct endpoint){side->gid, side->port.lid, link->qp->qp_num, options->psn, remote_of(link->buffer)};
     learn_peer(link, link->self);

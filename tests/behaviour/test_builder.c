@@ -88,7 +88,8 @@ SOLO(batch_of_one_sided_operations, .needs = ATOMICS | IMMEDIATE)
     set_data(link, 4 * KIB + 16, 8);
     CHECK_OK(ibv_wr_complete(qp));
 
-    const enum ibv_wc_opcode done[] = {IBV_WC_RDMA_WRITE, IBV_WC_RDMA_WRITE, IBV_WC_RDMA_READ, IBV_WC_FETCH_ADD, IBV_WC_COMP_SWAP};
+    const enum ibv_wc_opcode done[] = {IBV_WC_RDMA_WRITE, IBV_WC_RDMA_WRITE, IBV_WC_RDMA_READ, IBV_WC_FETCH_ADD,
+                                       IBV_WC_COMP_SWAP};
     for (size_t i = 0; i < COUNT(done); i++)
         expect_done(link, i + 1, done[i]);
     CHECK_EQ(be32toh(expect_receive(link, 9, KIB).imm_data), 77);
@@ -100,13 +101,15 @@ SOLO(batch_of_one_sided_operations, .needs = ATOMICS | IMMEDIATE)
 SOLO(bind_and_invalidate, .needs = WINDOWS)
 {
     side->options.mr_access |= IBV_ACCESS_MW_BIND;
-    struct link *link = extended_loop(side, IBV_QP_EX_WITH_BIND_MW | IBV_QP_EX_WITH_LOCAL_INV | IBV_QP_EX_WITH_SEND_WITH_INV);
+    struct link *link =
+        extended_loop(side, IBV_QP_EX_WITH_BIND_MW | IBV_QP_EX_WITH_LOCAL_INV | IBV_QP_EX_WITH_SEND_WITH_INV);
     struct ibv_mw *mw = own(side, KIND_MW, ibv_alloc_mw(side->pd, IBV_MW_TYPE_2));
     struct ibv_mw_bind_info info = {link->buffer->mr, (uintptr_t)link->data, 64, IBV_ACCESS_REMOTE_READ};
     uint32_t first = ibv_inc_rkey(mw->rkey), second = ibv_inc_rkey(first);
     RECEIVE(link, 9, part(link->buffer, KIB, 8));
     struct ibv_qp_ex *qp = start(link);
     ibv_wr_bind_mw(numbered(qp, 1), mw, first, &info);
+    mw->rkey = first;
     ibv_wr_local_inv(numbered(qp, 2), first);
     ibv_wr_bind_mw(numbered(qp, 3), mw, second, &info);
     ibv_wr_send_inv(numbered(qp, 4), second);

@@ -255,8 +255,9 @@ SOLO(resize_keeps_completions)
 
 SOLO(extended_polling, .types = RC | UD, .needs = IMMEDIATE)
 {
-    struct ibv_cq_init_attr_ex init = {
-        .cqe = 16, .wc_flags = IBV_WC_EX_WITH_BYTE_LEN | IBV_WC_EX_WITH_IMM | IBV_WC_EX_WITH_QP_NUM | IBV_WC_EX_WITH_SRC_QP};
+    struct ibv_cq_init_attr_ex init = {.cqe = 16,
+                                       .wc_flags = IBV_WC_EX_WITH_BYTE_LEN | IBV_WC_EX_WITH_IMM |
+                                                   IBV_WC_EX_WITH_QP_NUM | IBV_WC_EX_WITH_SRC_QP};
     struct ibv_cq_ex *cq = ibv_create_cq_ex(side->context, &init);
     if (!cq && errno == EOPNOTSUPP)
         skip("the device has no extended CQs");

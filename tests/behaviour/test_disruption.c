@@ -89,7 +89,11 @@ PAIR(dereg_ends_remote_access_at_once, .needs = NAKS, .cases = "write read")
     }
 }
 
-static void retry_for_a_second(struct side *side) { side->options.timeout = 15; /* 8 tries, 134 ms apart */ }
+static void retry_for_a_second(struct side *side)
+{
+    side->options.timeout = 15; /* 134 ms */
+    side->options.retry_count = 6; /* rxe takes 7 to mean for ever */
+}
 
 PAIR(destroying_the_target_qp_ends_remote_access_at_once, .needs = MANUAL_STATES, .cases = "write read")
 {
@@ -145,9 +149,11 @@ PROCESS_PAIR(killed_peer_fails_a_send, .needs = MANUAL_STATES | RNR, .cases = "f
         settle();
     }
     signal_peer(side, SIGKILL);
+    double killed = now();
     if (!is_case(side, "waiting"))
         POST(link, IBV_WR_SEND, .id = 1);
     expect_completion(link->send_cq, 1, IBV_WC_RETRY_EXC_ERR);
+    CHECK(now() - killed < 10); /* the specification allows four times the nominal second; the rest is for load */
     CHECK_EQ(state_of(link), IBV_QPS_ERR);
 }
 

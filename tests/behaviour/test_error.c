@@ -8,8 +8,8 @@ static size_t size_for(enum ibv_wr_opcode opcode) { return is_atomic(opcode) ? 8
 /* Posts `doomed` between a good request and two more. An error completes even when unsignalled. */
 static void expect_failure(struct link *link, struct request doomed, enum ibv_wc_status status)
 {
-    struct request requests[] = {REQUEST(IBV_WR_SEND, .id = 1), doomed, REQUEST(IBV_WR_SEND, .id = 3, .unsignalled = true),
-                                 REQUEST(IBV_WR_SEND, .id = 4)};
+    struct request requests[] = {REQUEST(IBV_WR_SEND, .id = 1), doomed,
+                                 REQUEST(IBV_WR_SEND, .id = 3, .unsignalled = true), REQUEST(IBV_WR_SEND, .id = 4)};
     struct ibv_send_wr chain[COUNT(requests)], *bad;
     requests[1].id = 2;
     requests[1].unsignalled = true;
@@ -190,8 +190,9 @@ PAIR(invalid_request, .needs = NAKS | MANUAL_STATES,
     if (is_case(side, "no_resources"))
         side->options.reads_in = 0;
     struct link *link = connect_link(side);
-    struct request doomed = REQUEST(opcode, .local = part(link->buffer, 0, size_for(opcode)),
-                                    .remote = at(link->remote, is_case(side, "misaligned") ? 4 : 0), .compare_or_add = 1);
+    struct request doomed =
+        REQUEST(opcode, .local = part(link->buffer, 0, size_for(opcode)),
+                .remote = at(link->remote, is_case(side, "misaligned") ? 4 : 0), .compare_or_add = 1);
     expect_refusal(link, doomed, link->buffer, IBV_WC_REM_INV_REQ_ERR, IBV_EVENT_QP_REQ_ERR);
 }
 

@@ -65,7 +65,8 @@ PAIR(offsets_past_4_gib, .needs = HUGE | NAKS)
         PERFORM(link, IBV_WR_RDMA_WRITE, .local = part(buffer, beyond, SIZE), .remote = at(remote, across));
         PERFORM(link, IBV_WR_RDMA_READ, .local = part(buffer, across, SIZE), .remote = at(remote, beyond));
         PERFORM(link, IBV_WR_SEND, .local = part(buffer, across, SIZE));
-        PERFORM_FAILS(IBV_WC_REM_ACCESS_ERR, link, IBV_WR_RDMA_READ, .local = part(link->buffer, 0, 8), .remote = at(remote, end - 7));
+        PERFORM_FAILS(IBV_WC_REM_ACCESS_ERR, link, IBV_WR_RDMA_READ, .local = part(link->buffer, 0, 8),
+                      .remote = at(remote, end - 7));
     } else {
         expect_receive(link, 1, SIZE);
         expect_pattern(buffer->data + end - SIZE, SIZE, 1);

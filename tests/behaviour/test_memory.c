@@ -79,9 +79,10 @@ PAIR(region_with_its_own_addresses, .cases = "iova iova_zero zero_based", .needs
     size_t lead = -(uintptr_t)memory->data % page; /* an iova keeps its address's offset in the page */
     uint8_t *start = memory->data + lead;
     uint64_t base = is_case(side, "iova_zero") || is_case(side, "zero_based") ? 0 : 0xabcd00000000;
-    struct ibv_mr *mr = own(side, KIND_MR,
-                            is_case(side, "iova") ? ibv_reg_mr_iova(side->pd, start, SIZE, base, FULL_ACCESS)
-                                                  : ibv_reg_mr(side->pd, start, SIZE, FULL_ACCESS | IBV_ACCESS_ZERO_BASED));
+    struct ibv_mr *mr =
+        own(side, KIND_MR,
+            is_case(side, "iova") ? ibv_reg_mr_iova(side->pd, start, SIZE, base, FULL_ACCESS)
+                                  : ibv_reg_mr(side->pd, start, SIZE, FULL_ACCESS | IBV_ACCESS_ZERO_BASED));
     struct remote remote = swap_remote(side, (struct remote){base, mr->rkey});
     struct remote by_address = swap_remote(side, (struct remote){(uintptr_t)start, mr->rkey});
     if (side->requester) {
@@ -89,7 +90,8 @@ PAIR(region_with_its_own_addresses, .cases = "iova iova_zero zero_based", .needs
         PERFORM(link, IBV_WR_RDMA_WRITE, .local = {base + 5, 9000, mr->lkey}, .remote = at(remote, SIZE - 9000));
         PERFORM(link, IBV_WR_RDMA_READ, .local = part(link->buffer, 0, 9000), .remote = at(remote, SIZE - 9000));
         expect_only(link->buffer, 0, 9000, 1);
-        PERFORM_FAILS(IBV_WC_REM_ACCESS_ERR, link, IBV_WR_RDMA_WRITE, .local = part(link->buffer, 0, 8), .remote = by_address);
+        PERFORM_FAILS(IBV_WC_REM_ACCESS_ERR, link, IBV_WR_RDMA_WRITE, .local = part(link->buffer, 0, 8),
+                      .remote = by_address);
     }
     meet(side);
     expect_only(memory, lead + (side->requester ? 5 : SIZE - 9000), 9000, 1);

@@ -60,7 +60,8 @@ SOLO(send_list_stops_at_the_bad_request)
     struct ibv_send_wr chain[3], *bad = NULL;
     fill(link->data, most, 1);
     for (int i = 0; i < 3; i++) {
-        struct request request = REQUEST(IBV_WR_SEND, .id = i, .list = single_bytes(link, 0, most + 1), .count = most + (i == 1));
+        struct request request =
+            REQUEST(IBV_WR_SEND, .id = i, .list = single_bytes(link, 0, most + 1), .count = most + (i == 1));
         chain[i] = send_wr(link, &request);
         chain[i].next = i < 2 ? &chain[i + 1] : NULL;
     }
@@ -79,7 +80,8 @@ SOLO(receive_list_stops_at_the_bad_request)
     int most = link->options.cap.max_recv_sge;
     struct ibv_recv_wr chain[3], *bad = NULL;
     for (int i = 0; i < 3; i++)
-        chain[i] = (struct ibv_recv_wr){i, i < 2 ? &chain[i + 1] : NULL, single_bytes(link, 0, most + 1), most + (i == 1)};
+        chain[i] =
+            (struct ibv_recv_wr){i, i < 2 ? &chain[i + 1] : NULL, single_bytes(link, 0, most + 1), most + (i == 1)};
     CHECK_EQ(ibv_post_recv(link->qp, chain, &bad), EINVAL);
     CHECK(bad == &chain[1]);
     set_state(link, IBV_QPS_ERR);

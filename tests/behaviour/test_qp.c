@@ -39,7 +39,8 @@ SOLO(creation_beyond_the_limits)
 {
     struct ibv_cq *cq = new_cq(side, 8, NULL);
     uint32_t deep = side->device.max_qp_wr + 1, wide = side->device.max_sge + 1;
-    const struct ibv_qp_cap caps[] = {{deep, 1, 1, 1, 0}, {1, deep, 1, 1, 0}, {1, 1, wide, 1, 0}, {1, 1, 1, wide, 0}, {1, 1, 1, 1, MIB}};
+    const struct ibv_qp_cap caps[] = {
+        {deep, 1, 1, 1, 0}, {1, deep, 1, 1, 0}, {1, 1, wide, 1, 0}, {1, 1, 1, wide, 0}, {1, 1, 1, 1, MIB}};
     for (size_t i = 0; i < COUNT(caps); i++) {
         note("capacity %zu", i);
         side->options.cap = caps[i];
@@ -70,7 +71,8 @@ SOLO(query_returns_what_was_set, ALL_TYPES)
     SAME(path_mtu), SAME(dest_qp_num), SAME(rq_psn), SAME(qp_access_flags), SAME(ah_attr.is_global);
     CHECK(set.ah_attr.is_global ? !memcmp(&got.ah_attr.grh.dgid, &side->gid, 16) : got.ah_attr.dlid == side->port.lid);
     if (side->type == IBV_QPT_RC)
-        SAME(timeout), SAME(retry_cnt), SAME(rnr_retry), SAME(min_rnr_timer), SAME(max_rd_atomic), SAME(max_dest_rd_atomic);
+        SAME(timeout), SAME(retry_cnt), SAME(rnr_retry), SAME(min_rnr_timer), SAME(max_rd_atomic),
+            SAME(max_dest_rd_atomic);
 }
 
 static void expect_transition(struct side *side, enum ibv_qp_state from, enum ibv_qp_state to, bool legal)
@@ -85,7 +87,8 @@ static void expect_transition(struct side *side, enum ibv_qp_state from, enum ib
     /* An illegal step must fail whichever attributes come with it. */
     if (!legal)
         CHECK_EQ(modify(link, to, IBV_QP_STATE), EINVAL);
-    CHECK_EQ(modify(link, to, !legal || to == from + 1 ? required_mask(side->type, to) : IBV_QP_STATE), legal ? 0 : EINVAL);
+    CHECK_EQ(modify(link, to, !legal || to == from + 1 ? required_mask(side->type, to) : IBV_QP_STATE),
+             legal ? 0 : EINVAL);
     CHECK_EQ(link->qp->state, legal ? to : from);
     CHECK_EQ(state_of(link), legal ? to : from);
 }
@@ -132,7 +135,8 @@ SOLO(each_missing_or_surplus_attribute_is_refused, ALL_TYPES)
     }
 }
 
-SOLO(bad_value_is_refused, .needs = MANUAL_STATES, .cases = "port pkey_index mtu_zero mtu_high reads_in reads_out timeout")
+SOLO(bad_value_is_refused, .needs = MANUAL_STATES,
+     .cases = "port pkey_index mtu_zero mtu_high reads_in reads_out timeout")
 {
     struct link *link = new_link(side);
     enum ibv_qp_state state = is_case(side, "p") ? IBV_QPS_INIT
@@ -253,7 +257,8 @@ SOLO(sqd_reports_when_it_has_drained, .needs = MANUAL_STATES | RNR, .cases = "id
     if (busy) {
         /* The WRITE's bytes show that the queue has started; the SEND then waits for a receive. */
         link->data[0] = 1;
-        POST(link, IBV_WR_RDMA_WRITE, .local = part(link->buffer, 0, 1), .remote = at(link->remote, 1), .unsignalled = true);
+        POST(link, IBV_WR_RDMA_WRITE, .local = part(link->buffer, 0, 1), .remote = at(link->remote, 1),
+             .unsignalled = true);
         POST(link, IBV_WR_SEND, .id = 1);
         AWAIT(__atomic_load_n(link->data + 1, __ATOMIC_ACQUIRE) == 1);
         settle();

@@ -14,7 +14,8 @@ PAIR(rnr_waits_for_a_receive, .needs = RNR, .cases = "send write_imm")
     struct link *link = connect_link(side), *other = connect_link(side);
     for (int i = 0; side->requester && i < MESSAGES; i++) {
         fill(link->data + i * SIZE, SIZE, i);
-        POST(link, case_opcode(side), .id = i, .local = part(link->buffer, i * SIZE, SIZE), .remote = at(link->remote, i * SIZE));
+        POST(link, case_opcode(side), .id = i, .local = part(link->buffer, i * SIZE, SIZE),
+             .remote = at(link->remote, i * SIZE));
     }
     for (int i = 0; i < MESSAGES; i++) {
         settle();
@@ -163,7 +164,8 @@ PAIR(psn_behind_the_responder_is_never_delivered, .needs = MANUAL_STATES)
     expect_empty(link->recv_cq);
 }
 
-PAIR(unequal_mtus_carry_only_what_fits_both, .needs = MANUAL_STATES | NAKS, .cases = "larger-write smaller-write larger-send")
+PAIR(unequal_mtus_carry_only_what_fits_both, .needs = MANUAL_STATES | NAKS,
+     .cases = "larger-write smaller-write larger-send")
 {
     side->options.mtu = side->requester == is_case(side, "larger") ? IBV_MTU_512 : IBV_MTU_256;
     struct link *link = connect_link(side);

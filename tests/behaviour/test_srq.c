@@ -34,7 +34,9 @@ SOLO(creation_and_limits, .needs = SRQ)
     CHECK_REFUSED(ibv_create_srq(side->pd, &wide), EINVAL);
     CHECK_EQ(ibv_modify_srq(srq, &(struct ibv_srq_attr){.srq_limit = granted.max_wr + 1}, IBV_SRQ_LIMIT), EINVAL);
 
-    struct ibv_recv_wr wr = {.sg_list = calloc(granted.max_sge + 1, sizeof(struct ibv_sge)), .num_sge = granted.max_sge + 1}, *bad;
+    struct ibv_recv_wr wr = {.sg_list = calloc(granted.max_sge + 1, sizeof(struct ibv_sge)),
+                             .num_sge = granted.max_sge + 1},
+                       *bad;
     own(side, KIND_HEAP, wr.sg_list);
     CHECK_EQ(ibv_post_srq_recv(srq, &wr, &bad), EINVAL);
     for (uint32_t id = 0; id < granted.max_wr; id++)
@@ -140,7 +142,8 @@ SOLO(resize_keeps_receives, .needs = SRQ_RESIZE)
     CHECK(query(srq).max_wr >= 40);
     for (int id = 4; id <= 40; id++)
         CHECK_OK(try_shared_receive(srq, id, NOTHING));
-    CHECK_EQ(ibv_modify_srq(srq, &(struct ibv_srq_attr){.max_wr = side->device.max_srq_wr + 1}, IBV_SRQ_MAX_WR), EINVAL);
+    CHECK_EQ(ibv_modify_srq(srq, &(struct ibv_srq_attr){.max_wr = side->device.max_srq_wr + 1}, IBV_SRQ_MAX_WR),
+             EINVAL);
     for (int id = 1; id <= 40; id++)
         consume(link, id);
 }

@@ -1,7 +1,15 @@
 /* Eight threads a side share one QP, CQ and SRQ, while two more create and destroy things. */
 #include "suite.h"
 
-enum { WORKERS = 8, CHURNERS = 2, EACH = 250, TOTAL = WORKERS * EACH, WINDOW = 4, SLOTS = WORKERS * WINDOW, SLOT = 20 * KIB };
+enum {
+    WORKERS = 8,
+    CHURNERS = 2,
+    EACH = 250,
+    TOTAL = WORKERS * EACH,
+    WINDOW = 4,
+    SLOTS = WORKERS * WINDOW,
+    SLOT = 20 * KIB
+};
 
 /* The link's buffer holds SLOTS send slots and then SLOTS receive slots; a slot's number is its wr_id. */
 struct crowd {

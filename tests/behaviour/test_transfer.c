@@ -240,7 +240,8 @@ PAIR(mixed_requests_complete_and_land_in_order)
         struct remote target = at(link->remote, i * SLOT);
         requests[3 * i] = REQUEST(IBV_WR_RDMA_WRITE, .local = part(link->buffer, i * SLOT, size), .remote = target);
         requests[3 * i + 1] = REQUEST(IBV_WR_SEND, .local = part(link->buffer, 0, i));
-        requests[3 * i + 2] = REQUEST(IBV_WR_RDMA_READ, .local = part(link->buffer, (ROUNDS + i) * SLOT, size), .remote = target);
+        requests[3 * i + 2] =
+            REQUEST(IBV_WR_RDMA_READ, .local = part(link->buffer, (ROUNDS + i) * SLOT, size), .remote = target);
         if (side->requester)
             fill(link->data + i * SLOT, size, i);
         else
@@ -303,7 +304,8 @@ PAIR(reads_beyond_the_limit_wait_their_turn)
         fill(link->data, READS * SIZE, 3);
     meet(side);
     for (int i = 0; side->requester && i < READS; i++)
-        POST(link, IBV_WR_RDMA_READ, .id = i, .local = part(link->buffer, i * SIZE, SIZE), .remote = at(link->remote, i * SIZE));
+        POST(link, IBV_WR_RDMA_READ, .id = i, .local = part(link->buffer, i * SIZE, SIZE),
+             .remote = at(link->remote, i * SIZE));
     for (int i = 0; side->requester && i < READS; i++)
         expect_completion(link->send_cq, i, IBV_WC_SUCCESS);
     expect_only(link->buffer, 0, READS * SIZE, 3);

@@ -47,7 +47,8 @@ PAIR(completion_names_the_sender_well_enough_to_reply, .types = UD, .cases = "pl
     if (global)
         expect_route_header(link);
     if (!side->requester) {
-        link->ah = own(side, KIND_AH, ibv_create_ah_from_wc(side->pd, &wc, (struct ibv_grh *)link->data, settings.port));
+        link->ah =
+            own(side, KIND_AH, ibv_create_ah_from_wc(side->pd, &wc, (struct ibv_grh *)link->data, settings.port));
         PERFORM(link, IBV_WR_SEND, .local = part(link->buffer, KIB, 100));
     }
 }

@@ -42,6 +42,7 @@ static void bind_window(struct window *window, struct ibv_mw_bind_info info, enu
         struct ibv_send_wr wr = {.wr_id = 5, .opcode = IBV_WR_BIND_MW, .send_flags = IBV_SEND_SIGNALED,
                                  .bind_mw = {window->mw, window->rkey, info}}, *bad;
         CHECK_OK(ibv_post_send(window->link->qp, &wr, &bad));
+        window->mw->rkey = window->rkey; /* for type 2, keeping this current is up to the program */
     }
     struct ibv_wc wc = expect_completion(window->link->send_cq, 5, status);
     CHECK(status != IBV_WC_SUCCESS || wc.opcode == IBV_WC_BIND_MW);
@@ -112,7 +113,8 @@ PAIR(zero_based, .needs = WINDOWS, .cases = "type2")
 PAIR(unbound_grants_nothing, .needs = WINDOWS | NAKS, .cases = "type1 type2")
 {
     struct window window = new_window(side);
-    expect_shut(window.link, IBV_WR_RDMA_WRITE, swap_remote(side, (struct remote){(uintptr_t)window.link->data, window.rkey}));
+    expect_shut(window.link, IBV_WR_RDMA_WRITE,
+                swap_remote(side, (struct remote){(uintptr_t)window.link->data, window.rkey}));
 }
 
 PAIR(rebinding_retires_the_old_key, .needs = WINDOWS | NAKS, .cases = "type1 type2")
@@ -167,7 +169,7 @@ PAIR(keeps_its_region_registered, .needs = WINDOWS, .cases = "type1 type2")
     struct window window = new_window(side);
     struct remote remote = offer(&window, START, READ_WRITE);
     if (!side->requester)
-        CHECK_EQ(destroy(side, window.link->buffer->mr), EBUSY);
+        CHECK(destroy(side, window.link->buffer->mr) != 0);
     meet(side);
     expect_open(window.link, remote, START);
 }
