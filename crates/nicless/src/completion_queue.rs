@@ -1,0 +1,134 @@
+//! Polling and waiting for completions.
+
+use std::fmt;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use crate::device::queue_size;
+use crate::error::fail;
+use crate::ledger::Ledger;
+use crate::provider::{Cq, Finished};
+use crate::{Completion, Device, Result};
+
+/// How many completions one call to the provider fetches.
+const POLL_BATCH: usize = 32;
+
+struct Inner {
+    cq: Box<dyn Cq>,
+    ledger: Mutex<Ledger>,
+    /// One notification may stand for many completions, so one thread at a time sleeps on it.
+    has_sleeper: Mutex<bool>,
+    sleeper_left: Condvar,
+    device: Device,
+}
+
+/// Where the requests of one or more queue pairs complete. Clones share the queue.
+///
+/// Every request that is posted completes exactly once, unless its queue pair is dropped first. The
+/// sends of one queue pair complete in order, and so do its receives. The queue cannot overflow:
+/// with as many requests outstanding as its capacity, posting is refused.
+#[derive(Clone)]
+pub struct CompletionQueue(Arc<Inner>);
+
+impl CompletionQueue {
+    pub(crate) fn new(device: &Device, capacity: usize) -> Result<Self> {
+        let cq = device.context().create_cq(queue_size("capacity", capacity, device.info().max_completions)?)?;
+        let ledger = Mutex::new(Ledger::new(device, capacity));
+        let (has_sleeper, sleeper_left) = Default::default();
+        Ok(Self(Arc::new(Inner { cq, ledger, has_sleeper, sleeper_left, device: device.clone() })))
+    }
+
+    /// The device that made it.
+    pub fn device(&self) -> &Device {
+        &self.0.device
+    }
+
+    /// Takes a completion if there is one. It does not block, and allocates only for an error.
+    #[inline]
+    pub fn poll(&self) -> Result<Option<Completion>> {
+        let mut finished = [Finished::default()];
+        while self.0.cq.poll(&mut finished)? > 0 {
+            if let Some(completion) = self.ledger().settle(&finished[0]) {
+                return Ok(Some(completion));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Appends up to `most` completions to `into`, and returns how many. This is cheaper than as
+    /// many calls of [`poll`](Self::poll). `into` grows only if it lacks the capacity.
+    pub fn poll_into(&self, into: &mut Vec<Completion>, most: usize) -> Result<usize> {
+        let before = into.len();
+        let mut finished = [Finished::default(); POLL_BATCH];
+        loop {
+            let wanted = POLL_BATCH.min(most - (into.len() - before));
+            let found = self.0.cq.poll(&mut finished[..wanted])?;
+            if found > 0 {
+                let mut ledger = self.ledger();
+                into.extend(finished[..found].iter().filter_map(|finished| ledger.settle(finished)));
+            }
+            if found < POLL_BATCH || into.len() - before == most {
+                return Ok(into.len() - before);
+            }
+        }
+    }
+
+    /// Sleeps until there is a completion, and takes it; [`Duration::MAX`] waits for ever.
+    ///
+    /// Fails with [`TimedOut`](crate::ErrorKind::TimedOut), which leaves every request posted.
+    /// Whether the request succeeded is for [`Completion::check`] to say.
+    pub fn wait(&self, timeout: Duration) -> Result<Completion> {
+        let start = Instant::now();
+        loop {
+            if let Some(completion) = self.poll()? {
+                return Ok(completion);
+            }
+            let left = timeout.saturating_sub(start.elapsed());
+            if left.is_zero() {
+                fail!(TimedOut, "no request completed within {timeout:?}");
+            }
+            if let Some(completion) = self.sleep(left)? {
+                return Ok(completion);
+            }
+        }
+    }
+
+    /// Sleeps once: on the provider, or until the thread that does so leaves.
+    fn sleep(&self, timeout: Duration) -> Result<Option<Completion>> {
+        let Inner { cq, has_sleeper, sleeper_left, .. } = &*self.0;
+        let mut taken = lock(has_sleeper);
+        if std::mem::replace(&mut *taken, true) {
+            drop(sleeper_left.wait_timeout(taken, timeout));
+            return Ok(None);
+        }
+        drop(taken);
+        // What completed before the queue was armed notifies nobody.
+        let result = cq.arm().and_then(|()| match self.poll()? {
+            None => cq.sleep(timeout).map(|()| None),
+            found => Ok(found),
+        });
+        *lock(has_sleeper) = false;
+        sleeper_left.notify_all();
+        result
+    }
+
+    pub(crate) fn provider(&self) -> &dyn Cq {
+        &*self.0.cq
+    }
+
+    #[inline]
+    pub(crate) fn ledger(&self) -> MutexGuard<'_, Ledger> {
+        lock(&self.0.ledger)
+    }
+}
+
+#[inline]
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl fmt::Debug for CompletionQueue {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CompletionQueue").field("device", self.device()).finish_non_exhaustive()
+    }
+}

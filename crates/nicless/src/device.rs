@@ -1,0 +1,196 @@
+//! Opening a device, and asking what it can do.
+
+use std::fmt;
+use std::sync::Arc;
+
+use crate::error::fail;
+use crate::provider::{self, Context};
+use crate::{Access, Buffer, CompletionQueue, Destination, Endpoint, QueuePair, Region, Result, Service};
+
+/// Something that a device may lack. SEND and receive are always there.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Capability {
+    /// [`Service::Rc`].
+    Rc,
+    /// [`Service::Uc`].
+    Uc,
+    /// [`Service::Ud`].
+    Ud,
+    /// [`Request::write`](crate::Request::write).
+    Write,
+    /// [`Request::read`](crate::Request::read).
+    Read,
+    /// [`Request::fetch_add`](crate::Request::fetch_add) and [`Request::compare_swap`](crate::Request::compare_swap).
+    Atomics,
+    /// [`Request::immediate`](crate::Request::immediate).
+    Immediate,
+    /// On RC, a message that finds no receive waits for one. Without this it fails the connection.
+    RnrRetry,
+}
+
+/// A device's name and limits.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct DeviceInfo {
+    /// As `ibv_devices` shows it, such as `nicless_shm`.
+    pub name: String,
+    /// What carries its data, such as `shm`.
+    pub transport: String,
+    /// The most bytes in one request.
+    pub max_message: usize,
+    /// The most bytes in one message on [`Service::Ud`].
+    pub max_datagram: usize,
+    /// The largest send or receive depth of a queue pair.
+    pub max_queue_depth: usize,
+    /// The largest capacity of a completion queue.
+    pub max_completions: usize,
+    /// The most queue pairs in one process.
+    pub max_queue_pairs: usize,
+    pub(crate) capabilities: Vec<Capability>,
+}
+
+/// Chooses a [`Device`]. What is not set here comes from the `NICLESS_*` variables.
+///
+/// ```
+/// let device = nicless::Device::builder().transport("shm").fabric("my-test").open()?;
+/// assert_eq!(device.info().name, "nicless_shm");
+/// # Ok::<(), nicless::Error>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct DeviceBuilder {
+    options: Vec<(String, String)>,
+}
+
+impl DeviceBuilder {
+    /// What carries the data (`NICLESS_TRANSPORT`). The default is `shm`.
+    pub fn transport(self, name: &str) -> Self {
+        self.option("transport", name)
+    }
+
+    /// On `shm`, only devices on the same fabric reach each other (`NICLESS_FABRIC`).
+    pub fn fabric(self, name: &str) -> Self {
+        self.option("fabric", name)
+    }
+
+    /// The network interface, for a transport that uses one (`NICLESS_INTERFACE`).
+    pub fn interface(self, name: &str) -> Self {
+        self.option("interface", name)
+    }
+
+    /// Any device option of `nicless run`, named without its dashes, such as `shm-copy`.
+    pub fn option(mut self, name: &str, value: impl fmt::Display) -> Self {
+        self.options.push((name.into(), value.to_string()));
+        self
+    }
+
+    /// Opens the device. An unknown option or a bad value is reported here.
+    pub fn open(&self) -> Result<Device> {
+        let (context, info) = provider::open(&self.options)?;
+        Ok(Device(Arc::new(Opened { context, info })))
+    }
+}
+
+struct Opened {
+    context: Box<dyn Context>,
+    info: DeviceInfo,
+}
+
+/// An open device, with a protection domain of its own.
+///
+/// What a device makes works with whatever else it or its clones made. A peer connected to any of
+/// its queue pairs can reach any of its regions, given the key; to keep peers apart, open a device
+/// for each. It closes when it and all that it made are dropped.
+#[derive(Clone)]
+pub struct Device(Arc<Opened>);
+
+impl Device {
+    /// Opens the device that the `NICLESS_*` variables select; with none set, shared memory.
+    pub fn open() -> Result<Self> {
+        Self::builder().open()
+    }
+
+    /// Starts to choose a device.
+    pub fn builder() -> DeviceBuilder {
+        DeviceBuilder::default()
+    }
+
+    /// Its name and limits.
+    pub fn info(&self) -> &DeviceInfo {
+        &self.0.info
+    }
+
+    /// Whether it has `capability`.
+    pub fn supports(&self, capability: Capability) -> bool {
+        self.info().capabilities.contains(&capability)
+    }
+
+    /// Allocates a buffer of `len` zeros, which starts on a page.
+    ///
+    /// This registers memory, which is slow: use a buffer again once it comes back.
+    pub fn buffer(&self, len: usize) -> Result<Buffer> {
+        Ok(self.buffers(1, len)?.remove(0))
+    }
+
+    /// Allocates a buffer that holds a copy of `bytes`.
+    pub fn buffer_from(&self, bytes: &[u8]) -> Result<Buffer> {
+        let mut buffer = self.buffer(bytes.len())?;
+        buffer.copy_from_slice(bytes);
+        Ok(buffer)
+    }
+
+    /// Allocates `count` buffers of `len` zeros in one registration, which is freed with the last
+    /// of them. Each starts on a cache line, and on a page if `len` is a multiple of the page size.
+    pub fn buffers(&self, count: usize, len: usize) -> Result<Vec<Buffer>> {
+        Buffer::allocate(self, count, len)
+    }
+
+    /// Allocates `len` zeros, and opens them to peers.
+    pub fn region(&self, len: usize, access: Access) -> Result<Region> {
+        Ok(self.buffer(len)?.expose(access)?)
+    }
+
+    /// Creates a completion queue for up to `capacity` outstanding requests.
+    pub fn completion_queue(&self, capacity: usize) -> Result<CompletionQueue> {
+        CompletionQueue::new(self, capacity)
+    }
+
+    /// Creates a queue pair whose requests complete on `cq`. [`QueuePair::builder`] has more choices.
+    pub fn queue_pair(&self, service: Service, cq: &CompletionQueue) -> Result<QueuePair> {
+        self.check_owns("completion queue", cq.device())?;
+        QueuePair::builder(service).build(cq)
+    }
+
+    /// Prepares to send datagrams to the UD queue pair at `peer`.
+    pub fn destination(&self, peer: &Endpoint) -> Result<Destination> {
+        Destination::new(self, peer)
+    }
+
+    pub(crate) fn context(&self) -> &dyn Context {
+        &*self.0.context
+    }
+
+    #[inline]
+    pub(crate) fn check_owns(&self, what: &str, owner: &Self) -> Result<()> {
+        if !Arc::ptr_eq(&self.0, &owner.0) {
+            fail!(Invalid, "the {what} was made by another Device; clone one device instead of opening it twice");
+        }
+        Ok(())
+    }
+}
+
+/// Checks the size of a queue against the device's `limit`.
+pub(crate) fn queue_size(name: &str, size: usize, limit: usize) -> Result<u32> {
+    match u32::try_from(size) {
+        Ok(0) => fail!(Invalid, "the {name} must be at least 1"),
+        Ok(checked) if size <= limit => Ok(checked),
+        _ => fail!(Limit, "the {name} is {size}, but the device allows at most {limit}"),
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Device").field(&self.info().name).finish()
+    }
+}

@@ -1,0 +1,140 @@
+//! Why a call or a request failed.
+
+use std::{fmt, io};
+
+/// The result of most calls.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What kind of failure an [`Error`] is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// An argument is wrong, or the object is in the wrong state for the call.
+    Invalid,
+    /// The device cannot do this; see [`Device::supports`](crate::Device::supports).
+    Unsupported,
+    /// More was asked for than the device has.
+    Limit,
+    /// A queue is full. Take completions, then try again.
+    QueueFull,
+    /// The object is still in use.
+    Busy,
+    /// Nothing happened in the time allowed.
+    TimedOut,
+    /// The operating system or the device failed.
+    System,
+    /// The request did not finish, because its queue pair failed or was flushed.
+    Flushed,
+    /// A message was larger than its receive.
+    TooLong,
+    /// The peer denied access to its memory: the region is revoked, or lacks that [`Access`](crate::Access).
+    RemoteAccess,
+    /// The peer turned the request down for another reason.
+    Rejected,
+    /// The peer does not answer: it is gone, or has not connected its end.
+    Unreachable,
+    /// The request failed in a way that has no kind of its own.
+    Other,
+}
+
+/// A failure. Its text names the cause and, where there is one, the cure.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Error(Box<(ErrorKind, String)>);
+
+impl Error {
+    #[cold]
+    pub(crate) fn new(kind: ErrorKind, reason: impl fmt::Display) -> Self {
+        Self(Box::new((kind, reason.to_string())))
+    }
+
+    /// The kind, for programs to act on. The text is for people, and may change.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.0
+    }
+}
+
+/// `fail!(Invalid, "format", ...)` returns early with that [`Error`].
+macro_rules! fail {
+    ($kind:ident, $($reason:tt)+) => {
+        return Err($crate::Error::new($crate::ErrorKind::$kind, format_args!($($reason)+)))
+    };
+}
+pub(crate) use fail;
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.1)
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.kind())
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        let kind = match error.kind() {
+            ErrorKind::Invalid => io::ErrorKind::InvalidInput,
+            ErrorKind::Unsupported => io::ErrorKind::Unsupported,
+            ErrorKind::QueueFull => io::ErrorKind::WouldBlock,
+            ErrorKind::Busy => io::ErrorKind::ResourceBusy,
+            ErrorKind::TimedOut => io::ErrorKind::TimedOut,
+            ErrorKind::RemoteAccess => io::ErrorKind::PermissionDenied,
+            ErrorKind::Flushed | ErrorKind::Unreachable => io::ErrorKind::ConnectionAborted,
+            _ => io::ErrorKind::Other,
+        };
+        Self::new(kind, error)
+    }
+}
+
+/// An [`Error`] from a call that took a value, with that value unchanged.
+///
+/// `?` turns it into the error, and drops the value.
+pub struct Refused<T>(Box<(Error, T)>);
+
+impl<T> Refused<T> {
+    #[cold]
+    pub(crate) fn new(error: Error, value: T) -> Self {
+        Self(Box::new((error, value)))
+    }
+
+    /// Why the call was refused.
+    pub fn error(&self) -> &Error {
+        &self.0.0
+    }
+
+    /// The value that the call was given.
+    pub fn into_inner(self) -> T {
+        self.0.1
+    }
+}
+
+impl<T> fmt::Display for Refused<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self.error(), f)
+    }
+}
+
+impl<T> fmt::Debug for Refused<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(self.error(), f)
+    }
+}
+
+impl<T> std::error::Error for Refused<T> {}
+
+impl<T> From<Refused<T>> for Error {
+    fn from(refused: Refused<T>) -> Self {
+        refused.0.0
+    }
+}
+
+impl<T> From<Refused<T>> for io::Error {
+    fn from(refused: Refused<T>) -> Self {
+        Error::from(refused).into()
+    }
+}

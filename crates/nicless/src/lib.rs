@@ -1,0 +1,74 @@
+//! RDMA in safe Rust, with no adapter, kernel module or privilege.
+//!
+//! ```
+//! use std::time::Duration;
+//! use nicless::{Device, Request, Service};
+//!
+//! let device = Device::open()?;
+//! let (sent, received) = (device.completion_queue(16)?, device.completion_queue(16)?);
+//! let sender = device.queue_pair(Service::Rc, &sent)?;
+//! let receiver = device.queue_pair(Service::Rc, &received)?;
+//! sender.connect(&receiver.endpoint())?;
+//! receiver.connect(&sender.endpoint())?;
+//!
+//! receiver.post(Request::receive(device.buffer(4096)?))?;
+//! sender.post(Request::send(device.buffer_from(b"hello")?))?;
+//!
+//! let completion = received.wait(Duration::from_secs(10))?;
+//! completion.check()?;
+//! assert_eq!(completion.bytes(), b"hello");
+//! # Ok::<(), nicless::Error>(())
+//! ```
+//!
+//! A [`Device`] makes everything else. A [`QueuePair`] takes [`Request`]s, and each of them ends as
+//! one [`Completion`] in a [`CompletionQueue`]. Between processes, send the peer an [`Endpoint`]
+//! and any [`RemoteRegion`]s by whatever means you have; both convert to bytes and to text.
+//!
+//! # Memory
+//!
+//! No slice ever covers memory that a device or a peer may write.
+//!
+//! - A [`Buffer`] is yours alone, and is a slice. It moves into a request and comes back with the
+//!   completion, or with the refusal.
+//! - A [`Region`] is open to peers, so it is only copied into and out of. It becomes a buffer again
+//!   when you revoke it.
+//!
+//! Values may be dropped in any order, and moved to or shared with any thread. Forgetting one
+//! leaks memory and does nothing worse.
+//!
+//! # Portability
+//!
+//! Devices differ: one may lack READ, or reliable connections. Ask [`Device::supports`], and never
+//! go by the name of a transport.
+#![deny(missing_docs)]
+// Where no provider is built, nothing makes or reads the values that cross to one.
+#![cfg_attr(not(target_os = "linux"), allow(dead_code))]
+
+mod completion;
+mod completion_queue;
+mod device;
+mod encoding;
+mod endpoint;
+mod error;
+mod ledger;
+mod memory;
+mod provider;
+mod queue_pair;
+mod region;
+mod remote;
+mod request;
+
+pub use completion::{Completion, Operation};
+pub use completion_queue::CompletionQueue;
+pub use device::{Capability, Device, DeviceBuilder, DeviceInfo};
+pub use endpoint::{Destination, Endpoint};
+pub use error::{Error, ErrorKind, Refused, Result};
+pub use memory::Buffer;
+pub use queue_pair::{QueuePair, QueuePairBuilder, Service};
+pub use region::{Access, Region, Span};
+pub use remote::RemoteRegion;
+pub use request::{Local, Request};
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/rust-api.md")]
+struct Guide;

@@ -1,0 +1,260 @@
+//! Registered memory: the one place where a pointer becomes a reference.
+#![allow(unsafe_code)]
+
+use std::ops::{Deref, DerefMut, Range};
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::{fmt, mem, slice};
+
+use crate::error::fail;
+use crate::provider::{Pages, Registration, Segment};
+use crate::{Access, Device, Refused, Region, RemoteRegion, Result};
+
+const CACHE_LINE: usize = 64;
+
+/// A registration, with the pages that must outlive it.
+struct Registered {
+    registration: Option<Box<dyn Registration>>,
+    pages: Arc<dyn Pages>,
+}
+
+impl Registered {
+    fn deregister(&mut self) -> Result<()> {
+        self.registration.as_ref().map_or(Ok(()), |registration| registration.deregister())?;
+        self.registration = None;
+        Ok(())
+    }
+}
+
+impl Drop for Registered {
+    fn drop(&mut self) {
+        if self.deregister().is_err() {
+            mem::forget(Arc::clone(&self.pages));
+        }
+    }
+}
+
+/// The memory that some buffers share out. Peers have no access through its registration.
+struct Block {
+    registered: Registered,
+    key: u32,
+    device: Device,
+}
+
+/// Registered memory that only you can reach, used as a slice of [`len`](slice::len) bytes.
+///
+/// Posting a request takes the buffer, so it cannot be touched while the device has it:
+///
+/// ```compile_fail,E0382
+/// # fn misuse(qp: &nicless::QueuePair, mut buffer: nicless::Buffer) {
+/// qp.post(nicless::Request::receive(buffer));
+/// buffer[0] = 1;
+/// # }
+/// ```
+///
+/// Nor can a slice of it be kept meanwhile:
+///
+/// ```compile_fail,E0505
+/// # fn misuse(qp: &nicless::QueuePair, buffer: nicless::Buffer) {
+/// let early = &buffer[..];
+/// qp.post(nicless::Request::receive(buffer));
+/// println!("{early:?}");
+/// # }
+/// ```
+pub struct Buffer {
+    block: Arc<Block>,
+    /// On a cache line. `capacity` bytes, rounded up to whole lines, belong to this buffer alone.
+    start: NonNull<u8>,
+    len: usize,
+    capacity: usize,
+}
+
+// SAFETY: a buffer owns its bytes as a `Box<[u8]>` does.
+unsafe impl Send for Buffer {}
+// SAFETY: as above.
+unsafe impl Sync for Buffer {}
+
+impl Buffer {
+    pub(crate) fn allocate(device: &Device, count: usize, len: usize) -> Result<Vec<Self>> {
+        let Some(others) = count.checked_sub(1) else { return Ok(Vec::new()) };
+        let layout = len.max(1).checked_next_multiple_of(CACHE_LINE).and_then(|stride| {
+            let total = stride.checked_mul(others)?.checked_add(len.max(1))?;
+            isize::try_from(total).is_ok().then_some((stride, total))
+        });
+        let Some((stride, total)) = layout else {
+            fail!(Limit, "{count} buffers of {len} bytes do not fit in the address space");
+        };
+        let pages: Arc<dyn Pages> = device.context().allocate(total)?.into();
+        // SAFETY: `Registered` keeps the pages. Peers have no access, and a request gets only a
+        // buffer that it owns, or the memory of an `Exposed`; neither is reachable as a slice.
+        let registration = unsafe { device.context().register(&*pages, 0..total, Access::empty()) }?;
+        let (first, key) = (pages.start(), registration.local_key());
+        let registered = Registered { registration: Some(registration), pages };
+        let block = Arc::new(Block { registered, key, device: device.clone() });
+        let buffer = |index: usize| {
+            // SAFETY: the offset is below `total`.
+            let start = unsafe { first.add(index * stride) };
+            Self { block: Arc::clone(&block), start, len, capacity: len }
+        };
+        Ok((0..count).map(buffer).collect())
+    }
+
+    /// The length that it was allocated with. A receive may fill all of that.
+    pub fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    /// Sets how many bytes the slice has, and so how many a SEND, WRITE or READ moves.
+    /// No byte changes. Fails if `len` exceeds the capacity.
+    #[inline]
+    pub fn set_len(&mut self, len: usize) -> Result<()> {
+        if len > self.capacity {
+            fail!(Invalid, "{len} bytes do not fit in a buffer of {}", self.capacity);
+        }
+        self.len = len;
+        Ok(())
+    }
+
+    /// Makes the buffer hold exactly `bytes`. Fails if they exceed the capacity.
+    #[inline]
+    pub fn assign(&mut self, bytes: &[u8]) -> Result<()> {
+        self.set_len(bytes.len())?;
+        self.copy_from_slice(bytes);
+        Ok(())
+    }
+
+    /// Opens the slice to peers, without copying it. [`Region::revoke`] is the way back.
+    pub fn expose(self, access: Access) -> Result<Region, Refused<Self>> {
+        match self.register_again(access) {
+            Ok((registered, remote)) => Ok(Region::new(Exposed { registered, buffer: Shared(Arc::new(self)) }, remote)),
+            Err(error) => Err(Refused::new(error, self)),
+        }
+    }
+
+    /// The caller puts both the result and `self` in an [`Exposed`].
+    fn register_again(&self, access: Access) -> Result<(Registered, RemoteRegion)> {
+        if self.is_empty() {
+            fail!(Invalid, "a region cannot be empty");
+        }
+        let pages = Arc::clone(&self.block.registered.pages);
+        let offset = self.start.addr().get() - pages.start().addr().get();
+        // SAFETY: the part is this buffer's, `Registered` keeps the pages, and `Exposed` gives out
+        // nothing but atomics until it has deregistered.
+        let registration = unsafe { self.device().context().register(&*pages, offset..offset + self.len, access) }?;
+        let remote = RemoteRegion::new(self.segment(0..0).address, registration.remote_key(), self.len as u64);
+        Ok((Registered { registration: Some(registration), pages }, remote))
+    }
+
+    #[inline]
+    pub(crate) fn device(&self) -> &Device {
+        &self.block.device
+    }
+
+    /// `part` lies within the capacity, and is no longer than the largest message.
+    #[inline]
+    pub(crate) fn segment(&self, part: Range<usize>) -> Segment {
+        let address = (self.start.as_ptr().expose_provenance() + part.start) as u64;
+        Segment { address, length: part.len() as u32, key: self.block.key }
+    }
+
+    /// The length, without making a slice of bytes that the device may be writing.
+    #[inline]
+    pub(crate) fn length(&self) -> usize {
+        self.len
+    }
+}
+
+impl Deref for Buffer {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        // SAFETY: `block` keeps the bytes mapped, and they began as zeros. A buffer that the device
+        // or a peer may touch is held by the ledger or by `Shared`, and neither dereferences it.
+        unsafe { slice::from_raw_parts(self.start.as_ptr(), self.len) }
+    }
+}
+
+impl DerefMut for Buffer {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as in `deref`, and no other buffer has these bytes.
+        unsafe { slice::from_raw_parts_mut(self.start.as_ptr(), self.len) }
+    }
+}
+
+impl AsRef<[u8]> for Buffer {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+impl AsMut<[u8]> for Buffer {
+    fn as_mut(&mut self) -> &mut [u8] {
+        self
+    }
+}
+
+impl fmt::Debug for Buffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Buffer").field("len", &self.len).field("capacity", &self.capacity).finish()
+    }
+}
+
+/// A buffer that others may write at any moment.
+#[derive(Clone, Debug)]
+pub(crate) struct Shared(Arc<Buffer>);
+
+impl Shared {
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.0.len
+    }
+
+    #[inline]
+    pub fn device(&self) -> &Device {
+        self.0.device()
+    }
+
+    #[inline]
+    pub fn segment(&self, part: Range<usize>) -> Segment {
+        self.0.segment(part)
+    }
+
+    /// Every byte; the last word may be partly padding.
+    #[inline]
+    pub fn words(&self) -> &[AtomicU64] {
+        // SAFETY: the buffer is aligned and owns whole cache lines, any bits are a valid word, and
+        // no slice of it exists while it is shared.
+        unsafe { slice::from_raw_parts(self.0.start.as_ptr().cast(), self.len().div_ceil(8)) }
+    }
+}
+
+/// A shared buffer, and the registration through which peers reach it.
+pub(crate) struct Exposed {
+    registered: Registered,
+    buffer: Shared,
+}
+
+impl Exposed {
+    #[inline]
+    pub fn buffer(&self) -> &Shared {
+        &self.buffer
+    }
+
+    /// Ends all access but ours, or changes nothing.
+    fn withdraw(&mut self) -> Result<()> {
+        if Arc::get_mut(&mut self.buffer.0).is_none() {
+            fail!(Busy, "spans of the region still exist; take the completions of their requests, and drop them");
+        }
+        self.registered.deregister()
+    }
+
+    pub fn into_buffer(mut self) -> Result<Buffer, (crate::Error, Self)> {
+        match self.withdraw() {
+            Ok(()) => Ok(Arc::into_inner(self.buffer.0).expect("it was found to be the only one")),
+            Err(error) => Err((error, self)),
+        }
+    }
+}

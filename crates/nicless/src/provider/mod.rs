@@ -1,0 +1,163 @@
+//! The seam between the safe types and whatever implements the verbs.
+//!
+//! It speaks of addresses, keys and work request ids, as an adapter does. Which memory belongs to
+//! whom is settled above it, once for every provider. Each object keeps alive what it needs of its
+//! context, and a call is only ever given objects of its own context.
+#![allow(unsafe_code)]
+
+#[cfg(target_os = "linux")]
+mod software;
+
+use std::any::Any;
+use std::ops::Range;
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::{Access, DeviceInfo, Endpoint, ErrorKind, RemoteRegion, Result, Service};
+
+/// Opens the device that `options` (flag names and values) and then the environment select.
+#[cfg(target_os = "linux")]
+pub(crate) fn open(options: &[(String, String)]) -> Result<(Box<dyn Context>, DeviceInfo)> {
+    software::open(options)
+}
+
+#[cfg(not(target_os = "linux"))]
+pub(crate) fn open(_: &[(String, String)]) -> Result<(Box<dyn Context>, DeviceInfo)> {
+    crate::error::fail!(Unsupported, "nicless has no device for this operating system; its own need Linux")
+}
+
+/// An open device with one protection domain.
+pub(crate) trait Context: Send + Sync {
+    fn allocate(&self, length: usize) -> Result<Box<dyn Pages>>;
+
+    /// Registers a part of `pages` for local writes, and for `access` by peers.
+    ///
+    /// # Safety
+    /// `part` lies within `pages`, which live until [`Registration::deregister`] has succeeded.
+    /// No reference covers a byte while a request or a peer may write it.
+    unsafe fn register(&self, pages: &dyn Pages, part: Range<usize>, access: Access) -> Result<Box<dyn Registration>>;
+
+    fn create_cq(&self, capacity: u32) -> Result<Box<dyn Cq>>;
+
+    /// The queue pair takes receives at once; a UD one takes sends too.
+    fn create_qp(&self, options: &QpOptions<'_>) -> Result<(Arc<dyn Qp>, Endpoint)>;
+
+    fn create_ah(&self, peer: &Endpoint) -> Result<Box<dyn Ah>>;
+}
+
+/// Zeroed memory in whole pages, which is freed on drop.
+///
+/// # Safety
+/// [`Self::start`] is page-aligned and never changes. The length asked for, rounded up to a page,
+/// can be read and written there, and nothing touches it but through a registration.
+pub(crate) unsafe trait Pages: Any + Send + Sync {
+    fn start(&self) -> NonNull<u8>;
+}
+
+pub(crate) trait Registration: Send + Sync {
+    fn local_key(&self) -> u32;
+
+    fn remote_key(&self) -> u32;
+
+    /// After success, nothing reaches the memory through these keys.
+    fn deregister(&self) -> Result<()>;
+}
+
+pub(crate) trait Ah: Any + Send + Sync {}
+
+pub(crate) trait Cq: Any + Send + Sync {
+    /// Fills the start of `finished`, and returns how much of it.
+    fn poll(&self, finished: &mut [Finished]) -> Result<usize>;
+
+    /// Forgets earlier notifications, and asks for one at the next completion.
+    fn arm(&self) -> Result<()>;
+
+    /// Returns at a notification, at the timeout, or sooner.
+    fn sleep(&self, timeout: Duration) -> Result<()>;
+}
+
+/// How many requests of a list were taken, and why the next was not.
+pub(crate) type Posted = (usize, Result<()>);
+
+pub(crate) trait Qp: Send + Sync {
+    fn connect(&self, own: &Endpoint, peer: &Endpoint, ack_timeout_code: u8) -> Result<()>;
+
+    /// Posts requests, all signalled and all of which [`Action::is_receive`] as `receives` says.
+    ///
+    /// # Safety
+    /// No reference conflicts with what a request does to its memory, until its completion has
+    /// been polled or [`Self::destroy`] has succeeded.
+    unsafe fn post(&self, receives: bool, list: &mut dyn Iterator<Item = Work<'_>>) -> Posted;
+
+    /// Moves to the error state.
+    fn flush(&self) -> Result<()>;
+
+    fn has_failed(&self) -> Result<bool>;
+
+    /// Why it failed, if the provider knows.
+    fn cause(&self) -> Option<String>;
+
+    /// After success, none of its requests touches memory.
+    fn destroy(&self) -> Result<()>;
+}
+
+pub(crate) struct QpOptions<'a> {
+    pub service: Service,
+    pub send_cq: &'a dyn Cq,
+    pub receive_cq: &'a dyn Cq,
+    pub send_depth: u32,
+    pub receive_depth: u32,
+    pub qkey: u32,
+}
+
+/// A piece of registered memory.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Segment {
+    pub address: u64,
+    pub length: u32,
+    pub key: u32,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Action {
+    Receive,
+    Send,
+    Write(RemoteRegion),
+    Read(RemoteRegion),
+    FetchAdd { at: RemoteRegion, add: u64 },
+    CompareSwap { at: RemoteRegion, compare: u64, swap: u64 },
+}
+
+impl Action {
+    pub fn is_receive(&self) -> bool {
+        matches!(self, Self::Receive)
+    }
+}
+
+pub(crate) struct Work<'a> {
+    pub id: u64,
+    pub action: &'a Action,
+    /// Left out if it is empty.
+    pub data: Segment,
+    /// Where the routing header of a received datagram goes.
+    pub header: Option<Segment>,
+    pub immediate: Option<u32>,
+    pub fence: bool,
+    pub destination: Option<(&'a dyn Ah, &'a Endpoint)>,
+}
+
+/// A work completion. After a failure only `id` means anything else.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Finished {
+    pub id: u64,
+    pub failure: Option<ErrorKind>,
+    /// The rest concerns receives.
+    pub length: u32,
+    pub immediate: Option<u32>,
+    /// By a WRITE with immediate data.
+    pub written: bool,
+    pub has_header: bool,
+    pub source_lid: u16,
+    pub source_qp: u32,
+}

@@ -1,0 +1,193 @@
+//! The provider for nicless's own devices: opening one, its memory and its address handles.
+
+mod queues;
+
+use std::any::Any;
+use std::ops::Range;
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use nicless_core::{self as core, Allocation, Capabilities, LinkLayer, Nic, Refusal, RefusalKind, limits};
+use nicless_devices::{Adapter, OPTIONS, Settings};
+
+use super::{Ah, Context, Cq, Pages, Qp, QpOptions, Registration};
+use crate::error::fail;
+use crate::{Access, Capability, DeviceInfo, Endpoint, Error, ErrorKind, Result};
+
+/// Keeps core's types out of the public interface, where a `From` would put them.
+trait OrError<T> {
+    fn or_error(self) -> Result<T>;
+}
+
+impl<T> OrError<T> for Result<T, Refusal> {
+    #[inline]
+    fn or_error(self) -> Result<T> {
+        self.map_err(|refusal| {
+            let kind = match refusal.kind() {
+                RefusalKind::BeyondLimit | RefusalKind::Exhausted => ErrorKind::Limit,
+                RefusalKind::QueueFull => ErrorKind::QueueFull,
+                RefusalKind::Busy => ErrorKind::Busy,
+                RefusalKind::Unsupported => ErrorKind::Unsupported,
+                RefusalKind::System(_) => ErrorKind::System,
+                _ => ErrorKind::Invalid,
+            };
+            Error::new(kind, refusal)
+        })
+    }
+}
+
+fn ours<T: Any>(object: &dyn Any) -> &T {
+    object.downcast_ref().expect("a call is only given objects of its own context")
+}
+
+fn settings(options: &[(String, String)]) -> Result<Settings> {
+    if let Some((unknown, _)) = options.iter().find(|(flag, _)| OPTIONS.iter().all(|option| option.flag != flag)) {
+        let known: Vec<_> = OPTIONS.iter().map(|option| option.flag).collect();
+        fail!(Invalid, "there is no device option {unknown:?}; there are {}", known.join(", "));
+    }
+    Settings::from_lookup(|variable| {
+        let flag = OPTIONS.iter().find(|option| option.variable == variable)?.flag;
+        let given = options.iter().rfind(|option| option.0 == flag);
+        given.map(|option| option.1.clone()).or_else(|| Settings::variable(variable))
+    })
+    .map_err(|bad| Error::new(ErrorKind::Invalid, bad))
+}
+
+pub(super) fn open(options: &[(String, String)]) -> Result<(Box<dyn Context>, DeviceInfo)> {
+    let settings = settings(options)?;
+    let adapter = Adapter::open(&settings).or_error()?;
+    let events = core::EventQueue::new().or_error()?;
+    let (context, pd) = {
+        let mut nic = adapter.lock().or_error()?;
+        let context = nic.open_context(events);
+        (context, nic.allocate_pd(context).inspect_err(|_| _ = nic.close_context(context)).or_error()?)
+    };
+    let info = describe(adapter.device(), settings.transport.name());
+    Ok((Box::new(Arc::new(Domain { adapter, context, pd })), info))
+}
+
+fn describe(device: &core::DeviceInfo, transport: &str) -> DeviceInfo {
+    let needs = [
+        (Capability::Rc, Capabilities::empty()),
+        (Capability::Uc, Capabilities::UNRELIABLE_CONNECTED),
+        (Capability::Ud, Capabilities::DATAGRAMS),
+        (Capability::Write, Capabilities::empty()),
+        (Capability::Read, Capabilities::empty()),
+        (Capability::Atomics, Capabilities::ATOMICS),
+        (Capability::Immediate, Capabilities::IMMEDIATE_DATA),
+        (Capability::RnrRetry, Capabilities::RNR_RETRY),
+    ];
+    DeviceInfo {
+        name: device.name.into(),
+        transport: transport.into(),
+        max_message: limits::MAX_MESSAGE as usize,
+        max_datagram: device.active_mtu.bytes() as usize,
+        max_queue_depth: limits::MAX_WR as usize,
+        max_completions: limits::MAX_CQE as usize,
+        max_queue_pairs: device.max_qp,
+        capabilities: needs.iter().filter(|need| device.capabilities.contains(need.1)).map(|need| need.0).collect(),
+    }
+}
+
+struct Domain {
+    adapter: Arc<Adapter>,
+    context: core::ContextId,
+    pd: core::PdId,
+}
+
+impl Domain {
+    #[inline]
+    fn with<T>(&self, call: impl FnOnce(&mut Nic) -> Result<T, Refusal>) -> Result<T> {
+        self.adapter.lock().and_then(|mut nic| call(&mut nic)).or_error()
+    }
+
+    fn address_of(&self, peer: &Endpoint) -> core::Address {
+        let routed = self.adapter.device().link_layer == LinkLayer::Ethernet;
+        let route = routed.then(|| core::GlobalRoute { gid: core::Gid(peer.gid), hop_limit: 64, ..Default::default() });
+        core::Address { route, lid: peer.lid, port: limits::PORT, ..Default::default() }
+    }
+}
+
+impl Drop for Domain {
+    fn drop(&mut self) {
+        let _ = self.with(|nic| nic.close_context(self.context));
+    }
+}
+
+impl Context for Arc<Domain> {
+    fn allocate(&self, length: usize) -> Result<Box<dyn Pages>> {
+        Ok(Box::new(Allocation::new(length).or_error()?))
+    }
+
+    unsafe fn register(&self, pages: &dyn Pages, part: Range<usize>, access: Access) -> Result<Box<dyn Registration>> {
+        let mut rights = core::Access::LOCAL_WRITE;
+        rights.set(core::Access::REMOTE_READ, access.contains(Access::READ));
+        rights.set(core::Access::REMOTE_WRITE, access.contains(Access::WRITE));
+        rights.set(core::Access::REMOTE_ATOMIC, access.contains(Access::ATOMIC));
+        let allocation: &Arc<Allocation> = ours(pages);
+        let start = pages.start().as_ptr().wrapping_add(part.start);
+        // SAFETY: our caller promises what both of these ask for.
+        let registration = unsafe {
+            if part == (0..allocation.bytes().len()) {
+                core::Registration::of_allocation(Arc::clone(allocation), rights)
+            } else {
+                core::Registration::new(start, part.len(), start.addr() as u64, rights)
+            }
+        };
+        let (id, key) = self.with(|nic| nic.register(self.pd, registration?))?;
+        Ok(Box::new(Mr { domain: Arc::clone(self), id, key }))
+    }
+
+    fn create_cq(&self, capacity: u32) -> Result<Box<dyn Cq>> {
+        queues::create_cq(self, capacity)
+    }
+
+    fn create_qp(&self, options: &QpOptions<'_>) -> Result<(Arc<dyn Qp>, Endpoint)> {
+        queues::create_qp(self, options)
+    }
+
+    fn create_ah(&self, peer: &Endpoint) -> Result<Box<dyn Ah>> {
+        let id = self.with(|nic| nic.create_ah(self.pd, self.address_of(peer)))?;
+        Ok(Box::new(AddressHandle { domain: Arc::clone(self), id }))
+    }
+}
+
+// SAFETY: an allocation is a mapping of its own, which peers can at most read.
+unsafe impl Pages for Arc<Allocation> {
+    fn start(&self) -> NonNull<u8> {
+        NonNull::new(self.bytes().as_ptr()).expect("nothing is mapped at address 0")
+    }
+}
+
+struct Mr {
+    domain: Arc<Domain>,
+    id: core::MrId,
+    key: u32,
+}
+
+impl Registration for Mr {
+    fn local_key(&self) -> u32 {
+        self.key
+    }
+
+    fn remote_key(&self) -> u32 {
+        self.key
+    }
+
+    fn deregister(&self) -> Result<()> {
+        self.domain.with(|nic| nic.deregister(self.id))
+    }
+}
+
+struct AddressHandle {
+    domain: Arc<Domain>,
+    id: core::AhId,
+}
+
+impl Ah for AddressHandle {}
+
+impl Drop for AddressHandle {
+    fn drop(&mut self) {
+        let _ = self.domain.with(|nic| nic.destroy_ah(self.id));
+    }
+}
