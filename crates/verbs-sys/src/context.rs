@@ -85,7 +85,7 @@ c_types! {
         query_rt_values: Opaque,
         create_cq_ex: c_fn!((*mut ibv_context, *mut ibv_cq_init_attr_ex) -> *mut ibv_cq_ex),
         private as "priv": Opaque,
-        query_device_ex: c_fn!((*mut ibv_context, *const ibv_query_device_ex_input, *mut ibv_device_attr_ex, usize) -> i32),
+        query_device_ex: c_fn!((*mut ibv_context, *mut ibv_query_device_ex_input, *mut ibv_device_attr_ex, usize) -> i32),
         ibv_destroy_flow: Opaque,
         placeholder2 as "ABI_placeholder2": Opaque,
         ibv_create_flow: Opaque,

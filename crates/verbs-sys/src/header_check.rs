@@ -33,7 +33,10 @@ fn every_size_offset_and_constant_matches_the_headers() {
     let header = match compile(&["-E", "-dD"], INCLUDE) {
         Ok(header) => header,
         Err(why) if std::env::var_os("CI").is_some_and(|ci| ci == "true") => panic!("{why}"),
-        Err(why) => return writeln!(std::io::stderr(), "skipped: install gcc and libibverbs-dev ({why})").unwrap(),
+        Err(why) => {
+            let _ = writeln!(std::io::stderr(), "skipped: install gcc and libibverbs-dev ({why})");
+            return;
+        }
     };
     let words: HashSet<_> = header.split(|c: char| !c.is_alphanumeric() && c != '_').collect();
     let too_recent = |name: &str| !words.contains(name) && RECENT.split(' ').any(|recent| name.contains(recent));

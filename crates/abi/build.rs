@@ -1,0 +1,87 @@
+//! Turns `symbols.txt` into exports with symbol versions.
+//!
+//! rustc's own version script leaves every `#[no_mangle]` function unversioned, and `dlvsym` finds
+//! no such symbol. So each name is an assembly label that jumps to a Rust function, and is listed
+//! in a script of ours.
+
+use std::fmt::Write;
+use std::ops::RangeInclusive;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+/// The `IBVERBS_PRIVATE_` numbers of past releases, and of many to come.
+const PRIVATE_RELEASES: RangeInclusive<u32> = 17..=99;
+
+#[derive(Default)]
+struct Generated {
+    rust: String,
+    versioned: String,
+    unversioned: String,
+}
+
+fn generate(table: &str) -> Result<Generated, std::fmt::Error> {
+    let mut out = Generated::default();
+    let lines: Vec<_> = table.lines().filter(|line| !line.is_empty() && !line.starts_with('#')).collect();
+    for section in lines.chunk_by(|_, next| !next.starts_with('[')) {
+        let mut names = String::new();
+        for line in &section[1..] {
+            let (target, exported) =
+                line.split_once(": ").unwrap_or_else(|| panic!("symbols.txt: no `: ` in `{line}`"));
+            for name in exported.split(' ') {
+                match target.strip_prefix('!') {
+                    Some(convention) => writeln!(out.rust, "export_unsupported!({name}, {convention});")?,
+                    None => writeln!(out.rust, "export!({name}, crate::{target});")?,
+                }
+                write!(names, "{name}; ")?;
+            }
+        }
+        match section[0].trim_matches(['[', ']']) {
+            "unversioned" => out.unversioned += &names,
+            version => writeln!(out.versioned, "{version} {{ global: {names}}};")?,
+        }
+    }
+    for release in PRIVATE_RELEASES {
+        writeln!(out.rust, "export!(verbs_register_driver_{release}, register_driver);")?;
+        write!(out.unversioned, "verbs_register_driver_{release}; ")?;
+        writeln!(out.versioned, "IBVERBS_PRIVATE_{release} {{}};")?;
+    }
+    out.unversioned = format!("{{ global: {}verbs_allow_disassociate_destroy; }};\n", out.unversioned);
+    Ok(out)
+}
+
+fn link_with(argument: &str) {
+    println!("cargo::rustc-cdylib-link-arg={argument}");
+}
+
+/// GNU ld refuses our script beside rustc's. LLD takes both, and comes with the toolchain.
+fn choose_lld() {
+    let variable = |name| env::var(name).expect("cargo sets this");
+    let sysroot = Command::new(variable("RUSTC")).args(["--print", "sysroot"]).output().expect("rustc runs").stdout;
+    let bundled = Path::new(String::from_utf8_lossy(&sysroot).trim())
+        .join(format!("lib/rustlib/{}/bin/gcc-ld", variable("HOST")));
+    if bundled.join("ld.lld").exists() {
+        link_with(&format!("-B{}", bundled.display()));
+    } else {
+        println!("cargo::warning=this Rust toolchain has no linker of its own; if linking fails, install lld");
+    }
+    link_with("-fuse-ld=lld");
+}
+
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    println!("cargo::rerun-if-changed=symbols.txt");
+    let generated = generate(&fs::read_to_string("symbols.txt")?)?;
+    let out = PathBuf::from(env::var("OUT_DIR")?);
+    fs::write(out.join("exports.rs"), generated.rust)?;
+    for (name, script) in [("unversioned.map", generated.unversioned), ("versioned.map", generated.versioned)] {
+        fs::write(out.join(name), script)?;
+        // Not `-Wl,`, which would split a path at its commas.
+        link_with("-Xlinker");
+        link_with(&format!("--version-script={}", out.join(name).display()));
+    }
+    link_with("-Wl,-soname,libibverbs.so.1");
+    // A `dlclose` must not unmap the code of the progress thread.
+    link_with("-Wl,-z,nodelete");
+    choose_lld();
+    Ok(())
+}

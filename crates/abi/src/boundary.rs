@@ -1,0 +1,66 @@
+//! Where a result becomes one of C's error conventions, and where panics and cancellation stop.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::ptr;
+
+use nicless_core::Refusal;
+
+pub type Result<T> = std::result::Result<T, Refusal>;
+
+pub fn set_errno(errno: i32) {
+    // SAFETY: libc returns this thread's own variable.
+    unsafe { *libc::__errno_location() = errno };
+}
+
+#[cold]
+#[inline(never)]
+fn report(call: &str, refusal: Option<Refusal>) -> i32 {
+    let errno = refusal.map_or(libc::EIO, |refusal| {
+        refusal.explain(call);
+        refusal.errno()
+    });
+    set_errno(errno);
+    errno
+}
+
+/// Runs a verb of the data path, which reaches no cancellation point of libc's.
+/// A failure is explained, stored in `errno` and returned.
+#[inline(always)]
+pub fn fast<T>(call: &str, verb: impl FnOnce() -> Result<T>) -> std::result::Result<T, i32> {
+    match catch_unwind(AssertUnwindSafe(verb)) {
+        Ok(Ok(value)) => Ok(value),
+        Ok(Err(refusal)) => Err(report(call, Some(refusal))),
+        Err(_) => Err(report(call, None)),
+    }
+}
+
+/// As [`fast`], for a verb that may close a file or join a thread. Acting on a `pthread_cancel`
+/// there would unwind through Rust frames, which ends the process.
+pub fn control<T>(call: &str, verb: impl FnOnce() -> Result<T>) -> std::result::Result<T, i32> {
+    const PTHREAD_CANCEL_DISABLE: i32 = 1;
+    unsafe extern "C" {
+        safe fn pthread_setcancelstate(state: i32, before: &mut i32) -> i32;
+    }
+    let mut before = 0;
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut before);
+    let result = fast(call, verb);
+    pthread_setcancelstate(before, &mut 0);
+    result
+}
+
+pub fn or_null<T>(call: &str, verb: impl FnOnce() -> Result<*mut T>) -> *mut T {
+    control(call, verb).unwrap_or(ptr::null_mut())
+}
+
+pub fn or_errno(call: &str, verb: impl FnOnce() -> Result<()>) -> i32 {
+    control(call, verb).err().unwrap_or(0)
+}
+
+pub fn or_minus_one(call: &str, verb: impl FnOnce() -> Result<()>) -> i32 {
+    control(call, verb).map_or(-1, |()| 0)
+}
+
+#[inline(always)]
+pub fn fast_or_errno(call: &str, verb: impl FnOnce() -> Result<()>) -> i32 {
+    fast(call, verb).err().unwrap_or(0)
+}

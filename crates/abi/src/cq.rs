@@ -1,0 +1,139 @@
+//! Completion queues.
+
+use std::ffi::c_void;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use nicless_core::{Completion, CqId, CqOptions, Notify, Tag, refuse};
+use nicless_verbs_sys::*;
+
+use crate::argument::{Ptr, count};
+use crate::boundary::{Result, fast, fast_or_errno, or_errno, or_null};
+use crate::channel::Channel;
+use crate::context::{ContextHandle, completion_vectors};
+use crate::events::Acknowledged;
+use crate::object::{Handle, Kind, Section};
+
+pub struct Cq {
+    pub id: CqId,
+    /// The completion that an extended poll stands on.
+    pub current: Section<ibv_wc>,
+    channel: Handle<Channel>,
+    acknowledged: Acknowledged,
+}
+
+impl Kind for Cq {
+    type Base = ibv_cq;
+    type Public = ibv_cq_ex;
+    const NAME: &str = "the completion queue";
+}
+
+impl AsRef<Acknowledged> for Cq {
+    fn as_ref(&self) -> &Acknowledged {
+        &self.acknowledged
+    }
+}
+
+pub fn create_queue(
+    context: ContextHandle,
+    capacity: u32,
+    cq_context: *mut c_void,
+    channel: Handle<Channel>,
+    vector: u32,
+) -> Result<*mut ibv_cq> {
+    let (session, vectors) = (context.session()?, completion_vectors());
+    if vector >= vectors.cast_unsigned() {
+        refuse!(Invalid, "comp_vector is {}, but the context has {vectors}, numbered from 0", vector.cast_signed());
+    }
+    session.create(|cookie| {
+        let target = channel.optional().map(|_| channel.of(session)).transpose()?;
+        let options = CqOptions { capacity, channel: target.map(|channel| Arc::clone(&channel.queue)), cookie };
+        let id = session.adapter.lock()?.create_cq(session.id, options)?;
+        if let Some(channel) = target {
+            channel.users().fetch_add(1, Ordering::Relaxed);
+        }
+        let (context, handle, cqe) = (context.raw(), id.index(), capacity.cast_signed());
+        let cq = ibv_cq { context, channel: channel.raw(), cq_context, handle, cqe, ..Default::default() };
+        let private =
+            Cq { id, current: Section::new(ibv_wc::default()), channel, acknowledged: Acknowledged::default() };
+        Ok((ibv_cq_ex { cq, ..crate::cq_ex::table() }, private))
+    })
+}
+
+pub extern "C" fn create(
+    context: ContextHandle,
+    cqe: i32,
+    cq_context: *mut c_void,
+    channel: Handle<Channel>,
+    vector: u32,
+) -> *mut ibv_cq {
+    or_null("ibv_create_cq", || create_queue(context, count("cqe", cqe)?, cq_context, channel, vector))
+}
+
+pub extern "C" fn resize(cq: Handle<Cq>, cqe: i32) -> i32 {
+    or_errno("ibv_resize_cq", || {
+        let cq = cq.get()?;
+        let mut nic = cq.adapter.lock()?;
+        nic.resize_cq(cq.id, count("cqe", cqe)?)?;
+        // SAFETY: the structure is alive, and the adapter's lock keeps our other writers out.
+        unsafe { (*cq.public()).cq.cqe = cqe };
+        Ok(())
+    })
+}
+
+pub extern "C" fn destroy(cq: Handle<Cq>) -> i32 {
+    or_errno("ibv_destroy_cq", || {
+        cq.destroy(|cq| {
+            let delivered = cq.adapter.lock()?.destroy_cq(cq.id)?;
+            cq.acknowledged.wait_for("ibv_destroy_cq", delivered);
+            if let Some(channel) = cq.channel.optional() {
+                channel.users().fetch_sub(1, Ordering::Release);
+            }
+            Ok(())
+        })
+    })
+}
+
+#[inline]
+pub fn completion_to_c(completion: Completion) -> ibv_wc {
+    let (imm_data, tag_flag) = match completion.tag {
+        Tag::None => (0, 0),
+        Tag::Immediate(value) => (value.to_be(), IBV_WC_WITH_IMM),
+        Tag::Invalidate(key) => (key, IBV_WC_WITH_INV),
+    };
+    ibv_wc {
+        wr_id: completion.wr_id,
+        status: completion.status as u32,
+        opcode: completion.opcode as u32,
+        vendor_err: 0,
+        byte_len: completion.length,
+        imm_data,
+        qp_num: completion.qp.get(),
+        src_qp: completion.origin.qp.get(),
+        wc_flags: tag_flag | if completion.origin.has_grh { IBV_WC_GRH } else { 0 },
+        pkey_index: 0,
+        slid: completion.origin.lid,
+        sl: completion.origin.service_level,
+        dlid_path_bits: 0,
+    }
+}
+
+pub extern "C" fn poll(cq: Handle<Cq>, most: i32, out: Ptr<ibv_wc>) -> i32 {
+    let taken = fast("ibv_poll_cq", || {
+        let (cq, most) = (cq.get()?, count("num_entries", most)?);
+        let mut next = if most == 0 { out } else { out.required("wc")? }.raw();
+        // SAFETY: the caller's array has room for `most` entries, and no more are handed over.
+        cq.adapter.poll(cq.id, most as usize, |completion| unsafe {
+            next.write(completion_to_c(completion));
+            next = next.add(1);
+        })
+    });
+    taken.map_or_else(|errno| -errno, |taken| taken as i32)
+}
+
+pub extern "C" fn request_notification(cq: Handle<Cq>, solicited_only: i32) -> i32 {
+    fast_or_errno("ibv_req_notify_cq", || {
+        let cq = cq.get()?;
+        cq.adapter.arm_cq(cq.id, if solicited_only == 0 { Notify::Any } else { Notify::Solicited })
+    })
+}

@@ -1,0 +1,92 @@
+//! The list of devices.
+
+use std::ffi::c_char;
+use std::ptr;
+use std::sync::{Mutex, PoisonError};
+
+use nicless_core::{DeviceInfo, Protocol, Refusal, RefusalKind};
+use nicless_devices::Settings;
+use nicless_host::{fork, log};
+use nicless_verbs_sys::*;
+
+use crate::argument::Ptr;
+use crate::boundary::or_null;
+
+/// Never freed: programs compare devices by address, and use them after freeing the list.
+#[repr(C)]
+pub struct Device {
+    pub public: ibv_device,
+    /// Vendor libraries look here to tell whether a device is theirs.
+    driver: [usize; 16],
+    guid: u64,
+    pub settings: Settings,
+}
+
+// SAFETY: nothing changes a device once it is made, and its pointers are NULL.
+unsafe impl Sync for Device {}
+
+/// `text` as a C string in an array, cut short if need be.
+pub fn c_array<const N: usize>(text: &str) -> [c_char; N] {
+    std::array::from_fn(|index| text.as_bytes().get(index).filter(|_| index < N - 1).map_or(0, |&byte| byte as c_char))
+}
+
+impl Device {
+    fn new(settings: Settings, info: &DeviceInfo) -> Self {
+        let (node_type, transport_type) = match info.protocol {
+            Protocol::InfiniBand => (IBV_NODE_CA, IBV_TRANSPORT_IB),
+            Protocol::Iwarp => (IBV_NODE_RNIC, IBV_TRANSPORT_IWARP),
+        };
+        let name = info.name;
+        let public = ibv_device {
+            node_type,
+            transport_type,
+            name: c_array(name),
+            dev_name: c_array(&format!("uverbs_{name}")),
+            dev_path: c_array(&format!("/sys/class/infiniband_verbs/uverbs_{name}")),
+            ibdev_path: c_array(&format!("/sys/class/infiniband/{name}")),
+            ..Default::default()
+        };
+        Self { public, driver: [0; 16], guid: info.guid, settings }
+    }
+
+    fn find_or_add(settings: Settings, info: &DeviceInfo) -> &'static Self {
+        static KNOWN: Mutex<Vec<&Device>> = Mutex::new(Vec::new());
+        fork::without_fork(|| {
+            let mut known = KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
+            known.iter().copied().find(|device| device.settings == settings).unwrap_or_else(|| {
+                let device = &*Box::leak(Box::new(Self::new(settings, info)));
+                known.push(device);
+                device
+            })
+        })
+    }
+}
+
+/// The device that the settings select, and the closing NULL.
+type List = [Option<&'static Device>; 2];
+
+pub extern "C" fn list(length: Ptr<i32>) -> *mut List {
+    length.store(0);
+    or_null("ibv_get_device_list", || {
+        let settings = Settings::from_environment().map_err(|bad| Refusal::new(RefusalKind::Invalid, bad))?;
+        log::set_level(settings.log);
+        let info = nicless_devices::describe(&settings)?;
+        length.store(1);
+        Ok(Box::into_raw(Box::new([Some(Device::find_or_add(settings, &info)), None])))
+    })
+}
+
+pub extern "C" fn free_list(_list: Option<Box<List>>) {}
+
+pub extern "C" fn name(device: Option<&Device>) -> *const c_char {
+    device.map_or(ptr::null(), |device| device.public.name.as_ptr())
+}
+
+pub extern "C" fn guid(device: Option<&Device>) -> u64 {
+    device.map_or(0, |device| device.guid.to_be())
+}
+
+/// -1 is the documented answer for a device to which the kernel has given no index.
+pub extern "C" fn kernel_index() -> i32 {
+    -1
+}

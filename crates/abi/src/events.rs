@@ -1,0 +1,113 @@
+//! Waiting for events and acknowledging them, and the asynchronous events themselves.
+
+use std::ffi::c_void;
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::{Condvar, Mutex, PoisonError};
+use std::time::Duration;
+
+use nicless_core::{Delivered, EventQueue};
+use nicless_host::log;
+use nicless_verbs_sys::*;
+
+use crate::argument::Ptr;
+use crate::boundary::control;
+use crate::context::ContextHandle;
+use crate::cq::Cq;
+use crate::object::{Handle, Kind, Object, from_cookie};
+use crate::qp::Qp;
+use crate::srq::Srq;
+
+unsafe extern "C-unwind" {
+    /// Declared here because `pthread_cancel` unwinds out of it.
+    fn read(fd: i32, buffer: *mut c_void, length: usize) -> isize;
+}
+
+/// Takes the next event, or leaves the `errno` of a real `read`: EINTR, or EAGAIN.
+///
+/// A thread may be cancelled here. So neither this frame nor its caller's may own anything to
+/// drop, or stand within `catch_unwind`.
+pub fn wait<T: Copy>(queue: &EventQueue<T>) -> Option<T> {
+    loop {
+        let mut token = 0u64;
+        // SAFETY: the buffer has the length given.
+        if unsafe { read(queue.as_fd().as_raw_fd(), (&raw mut token).cast(), size_of_val(&token)) } <= 0 {
+            return None;
+        }
+        if let Some(event) = queue.redeem_token() {
+            return Some(event);
+        }
+    }
+}
+
+/// The events of one object that the program has acknowledged.
+#[derive(Default)]
+pub struct Acknowledged {
+    counts: Mutex<Delivered>,
+    changed: Condvar,
+}
+
+impl Acknowledged {
+    pub fn add(&self, more: Delivered) {
+        let mut counts = self.counts.lock().unwrap_or_else(PoisonError::into_inner);
+        counts.completion_events = counts.completion_events.wrapping_add(more.completion_events);
+        counts.async_events = counts.async_events.wrapping_add(more.async_events);
+        self.changed.notify_all();
+    }
+
+    /// Holds back the destruction of an object while another thread may still handle its event.
+    pub fn wait_for(&self, call: &str, delivered: Delivered) {
+        let owed = |counts: &Delivered| {
+            let completions = delivered.completion_events.wrapping_sub(counts.completion_events).cast_signed();
+            (completions, delivered.async_events.wrapping_sub(counts.async_events).cast_signed())
+        };
+        let is_owed = |counts: &mut Delivered| owed(counts).0 > 0 || owed(counts).1 > 0;
+        let counts = self.counts.lock().unwrap_or_else(PoisonError::into_inner);
+        let waited = self.changed.wait_timeout_while(counts, Duration::from_secs(2), is_owed);
+        let (mut counts, _) = waited.unwrap_or_else(PoisonError::into_inner);
+        let (completions, others) = owed(&counts);
+        if is_owed(&mut counts) {
+            log!(
+                Warn,
+                "{call} is waiting for ibv_ack_cq_events on {completions} events and ibv_ack_async_event on {others}"
+            );
+            drop(self.changed.wait_while(counts, is_owed));
+        } else if (completions, others) != (0, 0) {
+            log!(
+                Warn,
+                "{call}: more events were acknowledged than taken; on a real device this call would never return"
+            );
+        }
+    }
+}
+
+/// Counts `more` as acknowledged, unless the object is NULL or a parent's.
+pub fn acknowledge_on<K: Kind + AsRef<Acknowledged>>(object: Option<&Object<K>>, more: Delivered) {
+    if let Some(object) = object.filter(|object| !object.adapter.is_inherited()) {
+        object.as_ref().add(more);
+    }
+}
+
+pub extern "C-unwind" fn get(context: ContextHandle, out: Ptr<ibv_async_event>) -> i32 {
+    let session = control("ibv_get_async_event", || out.required("event").and_then(|_| context.session()));
+    let Some(event) = session.ok().and_then(|session| wait(&session.events)) else { return -1 };
+    out.store(ibv_async_event { element: from_cookie(event.cookie), event_type: event.kind as u32 });
+    0
+}
+
+pub extern "C" fn acknowledge(event: Option<&ibv_async_event>) {
+    const ONE: Delivered = Delivered { completion_events: 0, async_events: 1 };
+    let Some(&ibv_async_event { element, event_type }) = event else { return };
+    // SAFETY: the event's type says what its element is, which lives until this acknowledgement.
+    unsafe {
+        match event_type {
+            IBV_EVENT_CQ_ERR => acknowledge_on(Handle::<Cq>::from_member(element.cast()).optional(), ONE),
+            IBV_EVENT_QP_FATAL..=IBV_EVENT_PATH_MIG_ERR | IBV_EVENT_QP_LAST_WQE_REACHED => {
+                acknowledge_on(Handle::<Qp>::from_member(element.cast()).optional(), ONE);
+            }
+            IBV_EVENT_SRQ_ERR | IBV_EVENT_SRQ_LIMIT_REACHED => {
+                acknowledge_on(Handle::<Srq>::from_member(element.cast()).optional(), ONE);
+            }
+            _ => {}
+        }
+    }
+}

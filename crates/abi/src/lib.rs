@@ -1,0 +1,30 @@
+//! The drop-in `libibverbs.so.1`: C structures and error conventions in, calls on an adapter out.
+//!
+//! `symbols.txt` says which function here each exported name leads to. They trust their C caller
+//! as far as the manual pages bind it: a pointer is NULL, which is refused, or points to what the
+//! page says, and an object is not used once it is destroyed. [`argument`] and [`object`] turn
+//! that promise into types.
+#![allow(unsafe_code)]
+
+mod address;
+mod argument;
+mod boundary;
+mod channel;
+mod context;
+mod cq;
+mod cq_ex;
+mod device;
+mod events;
+mod exports;
+mod memory;
+mod names;
+mod object;
+mod post;
+mod qp;
+mod qp_attributes;
+mod qp_ex;
+mod query;
+mod rates;
+mod srq;
+mod sysfs;
+mod unsupported;

@@ -1,0 +1,225 @@
+//! Posting lists of work requests. Nothing here allocates, unless it refuses.
+
+use std::mem::offset_of;
+use std::ptr;
+
+use nicless_core::{
+    Atomic, Binding, Destination, Operation, Payload, Qpn, Remote, SendBatch, SendFlags, SendRequest, Service, Sge,
+    Tag, WindowKind, limits, refuse,
+};
+use nicless_host::bytes::Source;
+use nicless_verbs_sys::*;
+
+use crate::address::Ah;
+use crate::argument::{Ptr, count};
+use crate::boundary::{Result, fast_or_errno};
+use crate::memory::{self, Mr, Mw};
+use crate::object::{Handle, Object};
+use crate::qp::Qp;
+use crate::srq::Srq;
+
+const _: () = assert!(
+    size_of::<Sge>() == size_of::<ibv_sge>()
+        && offset_of!(Sge, length) == offset_of!(ibv_sge, length)
+        && offset_of!(Sge, key) == offset_of!(ibv_sge, lkey)
+);
+
+#[inline]
+pub fn as_sges(list: Ptr<ibv_sge>) -> Ptr<Sge> {
+    // SAFETY: it is the same pointer, to a structure of the same layout.
+    unsafe { Ptr::from_member(list.raw().cast()) }
+}
+
+#[inline]
+pub fn flags(send_flags: u32) -> SendFlags {
+    SendFlags::from_bits_truncate(send_flags as u8)
+}
+
+#[inline]
+pub fn destination(qp: &Object<Qp>, ah: &Handle<Ah>, number: u32, qkey: u32) -> Result<Destination> {
+    Ok(Destination { ah: qp.sibling(ah)?.id, qp: Qpn::new(number), qkey })
+}
+
+/// Each type of window has its own way of being bound; `kind` is the one that the caller's serves.
+#[cold]
+pub fn bind(
+    qp: &Object<Qp>,
+    mw: &Handle<Mw>,
+    kind: WindowKind,
+    rkey: u32,
+    info: &ibv_mw_bind_info,
+) -> Result<Operation> {
+    let window = qp.sibling(mw)?;
+    if window.kind != kind {
+        refuse!(Invalid, "a type 1 window is bound with ibv_bind_mw, and a type 2 window with a work request");
+    }
+    // SAFETY: the member is in use, or NULL in an empty bind.
+    let mr = unsafe { Handle::<Mr>::from_member(info.mr) };
+    Ok(Operation::Bind(Binding {
+        window: window.id,
+        key_tag: rkey as u8,
+        region: if info.length == 0 { None } else { Some(qp.sibling(&mr)?.id) },
+        address: info.addr,
+        length: info.length,
+        access: memory::access(info.mw_access_flags)?,
+    }))
+}
+
+#[inline(always)]
+fn operation(qp: &Object<Qp>, wr: &ibv_send_wr) -> Result<Operation> {
+    // SAFETY: each is called only for an opcode that puts its member of the union in use.
+    let (remote, atomic) =
+        unsafe { (|| Remote { address: wr.wr.rdma.remote_addr, key: wr.wr.rdma.rkey }, || &wr.wr.atomic) };
+    let at = || Remote { address: atomic().remote_addr, key: atomic().rkey };
+    Ok(match wr.opcode {
+        IBV_WR_SEND => Operation::Send { tag: Tag::None },
+        IBV_WR_SEND_WITH_IMM => Operation::Send { tag: Tag::Immediate(u32::from_be(wr.imm_data)) },
+        IBV_WR_SEND_WITH_INV => Operation::Send { tag: Tag::Invalidate(wr.imm_data) },
+        IBV_WR_RDMA_WRITE => Operation::Write { to: remote(), immediate: None },
+        IBV_WR_RDMA_WRITE_WITH_IMM => Operation::Write { to: remote(), immediate: Some(u32::from_be(wr.imm_data)) },
+        IBV_WR_RDMA_READ => Operation::Read { from: remote() },
+        IBV_WR_ATOMIC_FETCH_AND_ADD => {
+            Operation::Atomic { at: at(), atomic: Atomic::FetchAdd { add: atomic().compare_add } }
+        }
+        IBV_WR_ATOMIC_CMP_AND_SWP => Operation::Atomic {
+            at: at(),
+            atomic: Atomic::CompareSwap { compare: atomic().compare_add, swap: atomic().swap },
+        },
+        IBV_WR_LOCAL_INV => Operation::Invalidate { key: wr.imm_data },
+        IBV_WR_BIND_MW => {
+            // SAFETY: the opcode puts the member in use.
+            let mw = unsafe { Handle::from_member(wr.bind_mw.mw) };
+            bind(qp, &mw, WindowKind::Type2, wr.bind_mw.rkey, &wr.bind_mw.bind_info)?
+        }
+        IBV_WR_TSO | IBV_WR_FLUSH | IBV_WR_ATOMIC_WRITE => {
+            refuse!(Unsupported, "the device lacks opcode {}", wr.opcode)
+        }
+        other => refuse!(Invalid, "the opcode is {other}, which is not in enum ibv_wr_opcode"),
+    })
+}
+
+#[inline]
+fn inline_bytes(sge: &Sge) -> Result<Source<'_>> {
+    if sge.length == 0 {
+        return Ok(Source::from(&[][..]));
+    }
+    if sge.address == 0 {
+        refuse!(Invalid, "an inline SGE has {} bytes at address 0", sge.length);
+    }
+    // SAFETY: the caller of an inline request vouches for its bytes until the call returns.
+    Ok(unsafe { Source::from_raw(ptr::with_exposed_provenance(sge.address as usize), sge.length as usize) })
+}
+
+#[inline(never)]
+fn push_inline_list(batch: &mut SendBatch<'_>, request: &SendRequest<'_>, list: &[Sge]) -> Result<()> {
+    let mut parts = [Source::from(&[][..]); limits::MAX_SGE as usize];
+    let Some(parts) = parts.get_mut(..list.len()) else {
+        refuse!(Invalid, "the request has {} SGEs, but the device allows at most {}", list.len(), limits::MAX_SGE);
+    };
+    for (part, sge) in parts.iter_mut().zip(list) {
+        *part = inline_bytes(sge)?;
+    }
+    batch.push(&SendRequest { payload: Payload::Inline(parts), ..*request })
+}
+
+#[inline(always)]
+fn push(batch: &mut SendBatch<'_>, qp: &Object<Qp>, wr: &ibv_send_wr) -> Result<()> {
+    let operation = operation(qp, wr)?;
+    // SAFETY: the list is always in use, and so is the address on a UD queue pair.
+    let (list, destination) = unsafe {
+        let to = || destination(qp, &Handle::from_member(wr.wr.ud.ah), wr.wr.ud.remote_qpn, wr.wr.ud.remote_qkey);
+        (as_sges(Ptr::from_member(wr.sg_list)), if qp.service == Service::Ud { Some(to()?) } else { None })
+    };
+    let list = list.list("sg_list", count("num_sge", wr.num_sge)? as usize)?;
+    let mut request = SendRequest {
+        wr_id: wr.wr_id,
+        operation,
+        flags: flags(wr.send_flags),
+        payload: Payload::Registered(list),
+        destination,
+    };
+    let only_part;
+    if wr.send_flags & IBV_SEND_INLINE != 0 {
+        let [sge] = list else { return push_inline_list(batch, &request, list) };
+        only_part = [inline_bytes(sge)?];
+        request.payload = Payload::Inline(&only_part);
+    }
+    batch.push(&request)
+}
+
+/// Runs `post`, which moves its cursor along the list; where it fails, that is the bad request.
+#[inline(always)]
+fn post_list<W: Copy>(
+    call: &str,
+    first: Ptr<W>,
+    bad: Ptr<*mut W>,
+    post: impl FnOnce(&mut *mut W) -> Result<()>,
+) -> i32 {
+    let mut cursor = first.raw();
+    let errno = fast_or_errno(call, || post(&mut cursor));
+    if errno != 0 {
+        bad.store(cursor);
+    }
+    errno
+}
+
+pub extern "C" fn send(qp: Handle<Qp>, first: Ptr<ibv_send_wr>, bad: Ptr<*mut ibv_send_wr>) -> i32 {
+    post_list("ibv_post_send", first, bad, |cursor| {
+        let qp = qp.get()?;
+        let mut nic = qp.adapter.lock()?;
+        let mut batch = nic.send_batch(qp.id)?;
+        // SAFETY: each link of the caller's list is NULL or a request.
+        while let Some(wr) = unsafe { cursor.as_ref() } {
+            push(&mut batch, qp, wr)?;
+            *cursor = wr.next;
+        }
+        Ok(())
+    })
+}
+
+#[inline(always)]
+fn each_receive(cursor: &mut *mut ibv_recv_wr, mut post: impl FnMut(u64, &[Sge]) -> Result<()>) -> Result<()> {
+    // SAFETY: each link of the caller's list is NULL or a request, whose own list is always in use.
+    while let Some((wr, list)) = unsafe { cursor.as_ref().map(|wr| (wr, as_sges(Ptr::from_member(wr.sg_list)))) } {
+        post(wr.wr_id, list.list("sg_list", count("num_sge", wr.num_sge)? as usize)?)?;
+        *cursor = wr.next;
+    }
+    Ok(())
+}
+
+pub extern "C" fn receive(qp: Handle<Qp>, first: Ptr<ibv_recv_wr>, bad: Ptr<*mut ibv_recv_wr>) -> i32 {
+    post_list("ibv_post_recv", first, bad, |cursor| {
+        let qp = qp.get()?;
+        let mut nic = qp.adapter.lock()?;
+        each_receive(cursor, |wr_id, list| nic.post_receive(qp.id, wr_id, list))
+    })
+}
+
+pub extern "C" fn shared_receive(srq: Handle<Srq>, first: Ptr<ibv_recv_wr>, bad: Ptr<*mut ibv_recv_wr>) -> i32 {
+    post_list("ibv_post_srq_recv", first, bad, |cursor| {
+        let srq = srq.get()?;
+        let mut nic = srq.adapter.lock()?;
+        each_receive(cursor, |wr_id, list| nic.post_shared_receive(srq.id, wr_id, list))
+    })
+}
+
+/// Binds a type 1 window, whose new key the program then finds in its structure.
+pub extern "C" fn bind_window(qp: Handle<Qp>, mw: Handle<Mw>, request: Ptr<ibv_mw_bind>) -> i32 {
+    fast_or_errno("ibv_bind_mw", || {
+        let (qp, public, request) = (qp.get()?, mw.get()?.public(), request.get("mw_bind")?);
+        let mut nic = qp.adapter.lock()?;
+        // SAFETY: the structure is alive, and the adapter's lock keeps our other writers out.
+        let old = unsafe { (*public).rkey };
+        let rkey = old & !0xff | old.wrapping_add(1) & 0xff;
+        nic.send_batch(qp.id)?.push(&SendRequest {
+            wr_id: request.wr_id,
+            operation: bind(qp, &mw, WindowKind::Type1, rkey, &request.bind_info)?,
+            flags: flags(request.send_flags),
+            payload: Payload::Registered(&[]),
+            destination: None,
+        })?;
+        // SAFETY: as above.
+        unsafe { (*public).rkey = rkey };
+        Ok(())
+    })
+}

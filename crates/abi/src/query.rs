@@ -1,0 +1,229 @@
+//! What a device and its port say about themselves.
+
+use std::mem::offset_of;
+
+use nicless_core::{Capabilities, DeviceInfo, GidEntry, GidKind, LinkLayer, Mtu, Protocol, limits, refuse};
+use nicless_verbs_sys::*;
+
+use crate::argument::{Ptr, only_supported};
+use crate::boundary::{Result, control, or_errno, or_minus_one};
+use crate::context::ContextHandle;
+use crate::device::c_array;
+
+// There is no cable, but programs reckon with these: four lanes of 25 Gb/s.
+const WIDTH_4X: u8 = 2;
+const SPEED_EDR: u8 = 32;
+const SPEED_IN_100_MBPS: u64 = 1000;
+
+const PHYSICALLY_DISABLED: u8 = 3;
+const PHYSICALLY_UP: u8 = 5;
+
+fn device_attributes(info: &DeviceInfo) -> ibv_device_attr {
+    let with = |capability, value| if info.capabilities.contains(capability) { value } else { 0 };
+    let depth = i32::from(limits::MAX_READ_DEPTH);
+    ibv_device_attr {
+        fw_ver: c_array(env!("CARGO_PKG_VERSION")),
+        node_guid: info.guid.to_be(),
+        sys_image_guid: info.guid.to_be(),
+        max_mr_size: u64::MAX,
+        page_size_cap: !(rustix::param::page_size() as u64 - 1),
+        // A GUID begins with its vendor's number.
+        vendor_id: (info.guid >> 40) as u32,
+        device_cap_flags: IBV_DEVICE_CURR_QP_STATE_MOD
+            | IBV_DEVICE_SYS_IMAGE_GUID
+            | IBV_DEVICE_SRQ_RESIZE
+            | IBV_DEVICE_MEM_WINDOW
+            | IBV_DEVICE_MEM_WINDOW_TYPE_2B
+            | IBV_DEVICE_MEM_MGT_EXTENSIONS
+            | with(Capabilities::RNR_RETRY, IBV_DEVICE_RC_RNR_NAK_GEN),
+        atomic_cap: with(Capabilities::ATOMICS, IBV_ATOMIC_HCA),
+        max_qp: info.max_qp as i32,
+        max_qp_wr: limits::MAX_WR as i32,
+        max_sge: limits::MAX_SGE as i32,
+        max_sge_rd: limits::MAX_SGE as i32,
+        max_cq: limits::MAX_CQ as i32,
+        max_cqe: limits::MAX_CQE as i32,
+        max_mr: limits::MAX_MR as i32,
+        max_pd: limits::MAX_PD as i32,
+        max_qp_rd_atom: depth,
+        max_qp_init_rd_atom: depth,
+        max_res_rd_atom: depth.saturating_mul(info.max_qp as i32),
+        max_mw: limits::MAX_MW as i32,
+        max_ah: limits::MAX_AH as i32,
+        max_srq: limits::MAX_SRQ as i32,
+        max_srq_wr: limits::MAX_WR as i32,
+        max_srq_sge: limits::MAX_SGE as i32,
+        max_pkeys: 1,
+        phys_port_cnt: 1,
+        ..Default::default()
+    }
+}
+
+pub extern "C" fn device(context: ContextHandle, out: Ptr<ibv_device_attr>) -> i32 {
+    or_errno("ibv_query_device", || {
+        out.required("device_attr")?.store(device_attributes(context.session()?.adapter.device()));
+        Ok(())
+    })
+}
+
+pub extern "C" fn device_extended(
+    context: ContextHandle,
+    input: Ptr<ibv_query_device_ex_input>,
+    out: Ptr<ibv_device_attr_ex>,
+    size: usize,
+) -> i32 {
+    or_errno("ibv_query_device_ex", || {
+        if !input.raw().is_null() && input.get("input")?.comp_mask != 0 {
+            refuse!(Invalid, "input->comp_mask must be 0");
+        }
+        let orig_attr = device_attributes(context.session()?.adapter.device());
+        let device_cap_flags_ex = orig_attr.device_cap_flags.into();
+        let attributes =
+            ibv_device_attr_ex { orig_attr, device_cap_flags_ex, phys_port_cnt_ex: 1, ..Default::default() };
+        out.store_sized("attr", 0, size, &attributes)
+    })
+}
+
+pub fn port_of(context: &ContextHandle, port: impl Into<u32>) -> Result<&DeviceInfo> {
+    let port = port.into();
+    if port != limits::PORT.into() {
+        refuse!(BeyondLimit, "port_num is {port}, but the device's only port is {}", limits::PORT);
+    }
+    Ok(context.session()?.adapter.device())
+}
+
+fn port_attributes(info: &DeviceInfo) -> ibv_port_attr {
+    let is_roce = (info.link_layer, info.protocol) == (LinkLayer::Ethernet, Protocol::InfiniBand);
+    ibv_port_attr {
+        state: if info.port_active { IBV_PORT_ACTIVE } else { IBV_PORT_DOWN },
+        phys_state: if info.port_active { PHYSICALLY_UP } else { PHYSICALLY_DISABLED },
+        max_mtu: Mtu::B4096 as u32,
+        active_mtu: info.active_mtu as u32,
+        gid_tbl_len: info.gids.len() as i32,
+        port_cap_flags: if is_roce { IBV_PORT_IP_BASED_GIDS } else { 0 },
+        max_msg_sz: limits::MAX_MESSAGE,
+        pkey_tbl_len: 1,
+        lid: info.lid,
+        sm_lid: info.lid,
+        max_vl_num: 1,
+        active_width: WIDTH_4X,
+        active_speed: SPEED_EDR,
+        active_speed_ex: SPEED_EDR.into(),
+        link_layer: match info.link_layer {
+            LinkLayer::InfiniBand => IBV_LINK_LAYER_INFINIBAND,
+            LinkLayer::Ethernet => IBV_LINK_LAYER_ETHERNET,
+        },
+        flags: if is_roce { IBV_QPF_GRH_REQUIRED } else { 0 },
+        ..Default::default()
+    }
+}
+
+pub extern "C" fn port(context: ContextHandle, port: u8, out: Ptr<ibv_port_attr>, size: usize) -> i32 {
+    or_errno("ibv_query_port", || out.store_sized("port_attr", 0, size, &port_attributes(port_of(&context, port)?)))
+}
+
+/// The exported function, whose callers may have been built before the structure grew.
+pub extern "C" fn port_compatible(context: ContextHandle, number: u8, out: Ptr<ibv_port_attr>) -> i32 {
+    port(context, number, out, offset_of!(ibv_port_attr, port_cap_flags2))
+}
+
+pub extern "C" fn port_speed(context: ContextHandle, port: u32, out: Ptr<u64>) -> i32 {
+    or_errno("ibv_query_port_speed", || {
+        out.required("port_speed")?.store(port_of(&context, port).map(|_| SPEED_IN_100_MBPS)?);
+        Ok(())
+    })
+}
+
+fn gid_at(context: ContextHandle, port: u32, index: u32) -> Result<GidEntry> {
+    let gids = &port_of(&context, port)?.gids;
+    match gids.get(index as usize) {
+        Some(&entry) => Ok(entry),
+        None => refuse!(
+            BeyondLimit,
+            "the GID index is {}, but the port has {} GIDs, numbered from 0",
+            index.cast_signed(),
+            gids.len()
+        ),
+    }
+}
+
+fn public_entry(entry: GidEntry, gid_index: u32) -> ibv_gid_entry {
+    let gid_type = match entry.kind {
+        GidKind::InfiniBand => IBV_GID_TYPE_IB,
+        GidKind::RoceV2 => IBV_GID_TYPE_ROCE_V2,
+    };
+    let gid = ibv_gid { raw: entry.gid.0 };
+    ibv_gid_entry { gid, gid_index, port_num: limits::PORT.into(), gid_type, ndev_ifindex: entry.interface_index }
+}
+
+pub extern "C" fn gid(context: ContextHandle, port: u8, index: u32, out: Ptr<[u8; 16]>) -> i32 {
+    or_minus_one("ibv_query_gid", || {
+        out.required("gid")?.store(gid_at(context, port.into(), index)?.gid.0);
+        Ok(())
+    })
+}
+
+/// This private function has an enumeration of its own: 1 for RoCEv2, and 0 for all else.
+pub extern "C" fn gid_type(context: ContextHandle, port: u8, index: u32, out: Ptr<u32>) -> i32 {
+    or_minus_one("ibv_query_gid_type", || {
+        out.required("type")?.store((gid_at(context, port.into(), index)?.kind == GidKind::RoceV2).into());
+        Ok(())
+    })
+}
+
+pub extern "C" fn gid_entry(
+    context: ContextHandle,
+    port: u32,
+    index: u32,
+    out: Ptr<ibv_gid_entry>,
+    flags: u32,
+    size: usize,
+) -> i32 {
+    or_errno("ibv_query_gid_ex", || {
+        only_supported("flags", flags, 0)?;
+        out.store_sized("entry", 0, size, &public_entry(gid_at(context, port, index)?, index))
+    })
+}
+
+pub extern "C" fn gid_table(
+    context: ContextHandle,
+    out: Ptr<ibv_gid_entry>,
+    room: usize,
+    flags: u32,
+    size: usize,
+) -> isize {
+    let stored = control("ibv_query_gid_table", || {
+        only_supported("flags", flags, 0)?;
+        let gids = &context.session()?.adapter.device().gids;
+        if room < gids.len() {
+            refuse!(BeyondLimit, "max_entries is {room}, but the device has {} GIDs", gids.len());
+        }
+        for (index, &entry) in gids.iter().enumerate() {
+            out.store_sized("entries", index, size, &public_entry(entry, index as u32))?;
+        }
+        Ok(gids.len().cast_signed())
+    });
+    stored.unwrap_or_else(|errno| -errno as isize)
+}
+
+pub extern "C" fn pkey(context: ContextHandle, port: u8, index: i32, out: Ptr<u16>) -> i32 {
+    or_minus_one("ibv_query_pkey", || {
+        port_of(&context, port)?;
+        if index != 0 {
+            refuse!(BeyondLimit, "the index is {index}, but the port's only P_Key is at 0");
+        }
+        out.required("pkey")?.store(limits::PKEY.to_be());
+        Ok(())
+    })
+}
+
+/// Success is 0, which is also the index.
+pub extern "C" fn pkey_index(context: ContextHandle, port: u8, pkey: u16) -> i32 {
+    or_minus_one("ibv_get_pkey_index", || {
+        port_of(&context, port)?;
+        if u16::from_be(pkey) != limits::PKEY {
+            refuse!(BeyondLimit, "the port's only P_Key is {:#x}", limits::PKEY);
+        }
+        Ok(())
+    })
+}
