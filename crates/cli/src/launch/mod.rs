@@ -1,0 +1,103 @@
+//! `nicless run` and `nicless env`: putting our libraries under another program.
+
+mod environment;
+mod inheritance;
+mod libraries;
+mod privilege;
+
+use std::ffi::OsString;
+use std::fmt::Display;
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
+use std::process::{Command, ExitCode};
+
+use anyhow::Context;
+
+use crate::device_options::DeviceOptions;
+use environment::Variables;
+
+// The exit statuses of env(1).
+pub const OWN_FAILURE: u8 = 125;
+const CANNOT_RUN: u8 = 126;
+const NOT_FOUND: u8 = 127;
+
+/// Unlike `eprintln!`, survives a standard error that nobody reads.
+fn say(message: impl Display) {
+    let _ = writeln!(io::stderr(), "nicless: {message:#}");
+}
+
+fn fail(status: u8, message: impl Display) -> ExitCode {
+    say(message);
+    ExitCode::from(status)
+}
+
+#[derive(clap::Args)]
+struct Setup {
+    #[command(flatten)]
+    devices: DeviceOptions,
+
+    /// Unpack the libraries under this directory [env: NICLESS_LIB_DIR]
+    #[arg(long, value_name = "DIR")]
+    lib_dir: Option<PathBuf>,
+}
+
+impl Setup {
+    /// Unpacks the libraries, and returns the variables that lead a program to them.
+    fn prepare(&self) -> anyhow::Result<Variables> {
+        const LIB_DIR: &str = "NICLESS_LIB_DIR";
+        self.devices.settings()?;
+        let chosen =
+            self.lib_dir.clone().or_else(|| std::env::var_os(LIB_DIR).filter(|dir| !dir.is_empty()).map(PathBuf::from));
+        let chosen = chosen.map(std::path::absolute).transpose().context("cannot resolve --lib-dir")?;
+        let mut variables = environment::for_libraries(&libraries::unpack(chosen.as_deref())?);
+        variables.extend(self.devices.variables().map(|(name, value)| (name, value.into())));
+        variables.extend(chosen.map(|dir| (LIB_DIR, dir.into())));
+        Ok(variables)
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Run {
+    #[command(flatten)]
+    setup: Setup,
+
+    /// The program and its arguments
+    #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
+    command: Vec<OsString>,
+}
+
+impl Run {
+    /// Becomes the program, and so returns only on failure.
+    pub fn execute(self) -> ExitCode {
+        let variables = match self.setup.prepare() {
+            Ok(variables) => variables,
+            Err(error) => return fail(OWN_FAILURE, error),
+        };
+        let (program, arguments) = self.command.split_first().expect("clap requires a program");
+        if let Some(warning) = privilege::warning(program) {
+            say(warning);
+        }
+        let mut command = Command::new(program);
+        inheritance::restore_before_exec(command.args(arguments).envs(variables));
+        let error = command.exec();
+        inheritance::ignore_broken_pipes();
+        let status = if error.kind() == ErrorKind::NotFound { NOT_FOUND } else { CANNOT_RUN };
+        fail(status, format_args!("cannot run '{}': {error}", program.display()))
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Env {
+    #[command(flatten)]
+    setup: Setup,
+}
+
+impl Env {
+    pub fn execute(self) -> ExitCode {
+        let print = |variables| {
+            io::stdout().write_all(&environment::as_shell_exports(&variables)).context("cannot print the settings")
+        };
+        self.setup.prepare().and_then(print).map_or_else(|error| fail(OWN_FAILURE, error), |()| ExitCode::SUCCESS)
+    }
+}

@@ -1,0 +1,43 @@
+//! The `nicless` command.
+
+mod bench;
+mod device_options;
+mod launch;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// An RDMA adapter in a library: RDMA programs without RDMA hardware, kernel support or root.
+#[derive(Parser)]
+#[command(name = "nicless", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run an unmodified RDMA program, and its children, on nicless devices
+    Run(launch::Run),
+    /// Print the settings of `run` as shell exports
+    Env(launch::Env),
+    /// Measure latency, message rate and bandwidth against a peer process
+    Bench(bench::Bench),
+}
+
+fn main() -> ExitCode {
+    match Cli::try_parse().map(|cli| cli.command) {
+        Ok(Command::Run(run)) => run.execute(),
+        Ok(Command::Env(env)) => env.execute(),
+        Ok(Command::Bench(bench)) => bench.execute(),
+        // The usual status 2 could be taken for the program's own.
+        Err(misuse)
+            if misuse.use_stderr() && std::env::args_os().nth(1).is_some_and(|word| word == "run" || word == "env") =>
+        {
+            let _ = misuse.print();
+            ExitCode::from(launch::OWN_FAILURE)
+        }
+        Err(other) => other.exit(),
+    }
+}
