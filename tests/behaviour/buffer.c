@@ -41,6 +41,7 @@ struct buffer *new_buffer(struct side *side, size_t size, int access)
 struct buffer *new_huge_buffer(struct side *side, size_t size)
 {
     struct buffer *buffer = map_buffer(side, sysconf(_SC_PAGESIZE), size);
+    madvise(buffer->mapping, buffer->mapping_size, MADV_HUGEPAGE); /* only for speed */
     if (settings.small_memory) {
         int block = memfd_create("huge", 0);
         REQUIRE(block >= 0 && ftruncate(block, HUGE_BLOCK) == 0);
