@@ -7,8 +7,15 @@ use crate::table::Id;
 use crate::verbs::PdId;
 
 /// A port's 128-bit address; on RoCE, its IPv6 or IPv4-mapped address.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Gid(pub [u8; 16]);
+
+impl Gid {
+    /// Whether it names a group: an IPv6 multicast address, or on RoCE a mapped IPv4 one.
+    pub fn is_multicast(self) -> bool {
+        Ipv6Addr::from(self.0).to_canonical().is_multicast()
+    }
+}
 
 impl fmt::Display for Gid {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -13,6 +13,7 @@ bitflags::bitflags! {
         const IMMEDIATE_DATA = 1 << 3;
         /// A SEND that finds no receive is retried, and not fatal.
         const RNR_RETRY = 1 << 4;
+        const MULTICAST = 1 << 5;
     }
 }
 

@@ -95,11 +95,15 @@ impl<T> EventQueue<T> {
 
     /// Removes the waiting events of a destroyed object, and returns how many there were.
     pub fn withdraw(&self, unwanted: impl Fn(&T) -> bool) -> u32 {
+        self.extract(unwanted).len() as u32
+    }
+
+    /// Removes and returns the waiting events that `wanted` picks. It sees them oldest first.
+    pub fn extract(&self, wanted: impl FnMut(&T) -> bool) -> Vec<T> {
         let mut events = self.events();
-        let before = events.len();
-        events.retain(|event| !unwanted(event));
-        let withdrawn = before - events.len();
-        for _ in 0..withdrawn {
+        let extracted: VecDeque<T>;
+        (extracted, *events) = events.drain(..).partition(wanted);
+        for _ in &extracted {
             // A token that a reader got first, or that an old kernel leaves, redeems nothing.
             let mut token = [0; 8];
             let at_file_position = u64::MAX;
@@ -110,7 +114,7 @@ impl<T> EventQueue<T> {
                 ReadWriteFlags::NOWAIT,
             );
         }
-        withdrawn as u32
+        extracted.into()
     }
 }
 

@@ -8,6 +8,7 @@
 //! This crate is internal to nicless; its interface may change in any release.
 
 mod address;
+mod cm;
 mod completion;
 mod cq;
 mod device;
@@ -15,6 +16,7 @@ mod events;
 mod fault;
 pub mod limits;
 mod memory;
+mod multicast;
 mod nic;
 mod numbers;
 mod qp;
@@ -29,6 +31,10 @@ mod verbs;
 mod work;
 
 pub use address::{Address, AhId, Gid, GlobalRoute, Grh};
+pub use cm::{
+    CM_QKEY, CmChannel, CmEvent, CmEventKind, CmId, CmOptions, CmState, ConnectOptions, Connector, Endpoint, Heard,
+    Offer, PortSpace, PrivateDataRoom, Route, Say,
+};
 pub use completion::{Completion, Opcode, Origin, Status};
 pub use cq::{CqId, CqOptions, Notify};
 pub use device::{Capabilities, DeviceInfo, GidEntry, GidKind, LinkLayer, Protocol};

@@ -14,6 +14,12 @@ pub const MAX_INLINE: u32 = 1024;
 /// READs and atomics in flight on one queue pair, in each direction.
 pub const MAX_READ_DEPTH: u8 = 128;
 pub const MAX_MESSAGE: u32 = 1 << 31;
+pub const MAX_ENDPOINTS: usize = 1 << 20;
+/// Connection requests that a listener's program has neither accepted nor rejected.
+pub const MAX_UNDECIDED_REQUESTS: usize = 4096;
+pub const MAX_GROUPS: usize = 64;
+/// Queue pairs of one process in one multicast group.
+pub const MAX_GROUP_MEMBERS: usize = 64;
 /// The number of a device's only port.
 pub const PORT: u8 = 1;
 /// The only partition key, at index 0: full membership of the default partition.

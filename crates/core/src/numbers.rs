@@ -49,6 +49,9 @@ impl fmt::Display for Psn {
 pub struct Qpn(u32);
 
 impl Qpn {
+    /// Stands for every queue pair in a multicast group.
+    pub const MULTICAST: Self = Self(MASK_24);
+
     /// Keeps the low 24 bits.
     #[inline]
     pub const fn new(value: u32) -> Self {

@@ -1,6 +1,7 @@
 //! The seam between the verbs and whatever carries their data.
 
-use crate::address::Address;
+use crate::address::{Address, Gid};
+use crate::cm::Connector;
 use crate::numbers::Qpn;
 use crate::qp::{QpId, QpState};
 use crate::refusal::Refusal;
@@ -67,4 +68,18 @@ pub trait Transport: Send {
     /// Whether arriving traffic should wake the progress thread. Nothing is missed if the caller
     /// calls [`Self::progress`] after turning this on, until that finds nothing to do.
     fn watch(&mut self, on: bool);
+
+    /// Its part in connecting by IP address.
+    fn connector(&mut self) -> Option<&mut dyn Connector> {
+        None
+    }
+
+    /// Our first queue pair is attached to a group: from now on its datagrams go to
+    /// [`Verbs::receive_multicast`].
+    fn join_group(&mut self, verbs: &Verbs, _group: Gid) -> Result<(), Refusal> {
+        crate::refuse!(Unsupported, "{} has no multicast", verbs.device().name)
+    }
+
+    /// Our last queue pair has left it.
+    fn leave_group(&mut self, _verbs: &mut Verbs, _group: Gid) {}
 }

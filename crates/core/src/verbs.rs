@@ -1,11 +1,12 @@
 //! All the objects of one device, and how a queue pair's requests complete or are flushed.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use nicless_host::log;
 
-use crate::address::AddressHandle;
+use crate::address::{AddressHandle, Gid};
+use crate::cm::{CmId, Endpoint, Heard};
 use crate::completion::{Completion, Opcode, Origin, Status};
 use crate::cq::{Cq, CqId, Entry, Frees};
 use crate::device::DeviceInfo;
@@ -43,6 +44,10 @@ pub struct Verbs {
     pub(crate) cqs: Table<Cq>,
     pub(crate) srqs: Table<Srq>,
     pub(crate) qps: Table<Qp>,
+    pub(crate) groups: BTreeMap<Gid, Vec<QpId>>,
+    pub(crate) endpoints: Table<Endpoint>,
+    /// For the connection manager, once the transport has returned.
+    pub(crate) news: VecDeque<(CmId, Heard)>,
     /// For the transport, once it has returned.
     pub(crate) notices: Vec<Notice>,
     /// Queue pairs that lost a completion and have yet to fail for it.
@@ -62,6 +67,9 @@ impl Verbs {
             cqs: Table::default(),
             srqs: Table::default(),
             qps: Table::default(),
+            groups: BTreeMap::new(),
+            endpoints: Table::default(),
+            news: VecDeque::new(),
             notices: Vec::with_capacity(8),
             overrun: Vec::new(),
             completions: 0,

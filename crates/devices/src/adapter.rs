@@ -6,7 +6,10 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, TryLockError, Weak};
 use std::thread::JoinHandle;
 use std::time::Instant;
 
-use nicless_core::{Caller, Completion, CqId, DeviceInfo, Nic, Notify, PdId, QpId, QpOptions, Refusal, refuse};
+use nicless_core::{
+    Caller, CmChannel, CmId, Completion, CqId, DeviceInfo, Nic, Notify, PdId, PortSpace, QpId, QpOptions, Refusal,
+    refuse,
+};
 use nicless_host::fork::{self, Process};
 use nicless_host::reactor::Reactor;
 use nicless_host::{log, signals};
@@ -115,13 +118,22 @@ impl Adapter {
 
     /// [`Nic::create_qp`]. The first queue pair starts the progress thread.
     pub fn create_qp(&self, pd: PdId, options: QpOptions) -> Result<QpId, Refusal> {
-        let mut nic = self.lock()?;
+        self.lock_with_thread()?.create_qp(pd, options)
+    }
+
+    /// [`Nic::create_endpoint`], which starts the progress thread too.
+    pub fn create_endpoint(&self, space: PortSpace, channel: Arc<CmChannel>) -> Result<CmId, Refusal> {
+        self.lock_with_thread()?.create_endpoint(space, channel)
+    }
+
+    fn lock_with_thread(&self) -> Result<Guard<'_>, Refusal> {
+        let nic = self.lock()?;
         if self.thread.get().is_none() {
             let shared = Arc::clone(&self.shared);
             let thread = signals::spawn_deaf("nicless", move || progress::run(&shared));
             let _ = self.thread.set(thread.map_err(|error| Refusal::system("start the progress thread", error))?);
         }
-        nic.create_qp(pd, options)
+        Ok(nic)
     }
 
     /// Hands over up to `most` completions, and returns how many. If the queue is empty, the

@@ -18,13 +18,15 @@ use crate::verbs::{Context, ContextId, PdId, Verbs};
 
 /// One device: its objects and its transport.
 pub struct Nic {
-    verbs: Verbs,
-    transport: Box<dyn Transport>,
+    pub(crate) verbs: Verbs,
+    pub(crate) transport: Box<dyn Transport>,
+    /// News is taken one at a time, though acting on it settles again.
+    taking_news: bool,
 }
 
 impl Nic {
     pub fn new(device: DeviceInfo, transport: Box<dyn Transport>) -> Self {
-        Self { verbs: Verbs::new(device), transport }
+        Self { verbs: Verbs::new(device), transport, taking_news: false }
     }
 
     /// For looking: the device, its counters and its queue pairs.
@@ -49,7 +51,10 @@ impl Nic {
         let srqs = verbs.srqs.ids_where(|srq| owned(srq.pd));
         let cqs = verbs.cqs.ids_where(|cq| cq.context == context);
         let pds = verbs.pds.ids_where(|pd| pd.context == context);
-        qps.into_iter().try_for_each(|qp| self.destroy_qp(qp).map(drop))?;
+        for qp in qps {
+            self.verbs.groups_of(qp).into_iter().try_for_each(|group| self.detach_multicast(qp, group))?;
+            self.destroy_qp(qp)?;
+        }
         windows.into_iter().try_for_each(|window| self.free_window(window))?;
         regions.into_iter().try_for_each(|region| self.deregister(region))?;
         ahs.into_iter().try_for_each(|ah| self.destroy_ah(ah))?;
@@ -86,9 +91,20 @@ impl Nic {
     /// Follows up on what a call has set off. Every call that can change a state or revoke a key
     /// ends here, so the transport knows before the program does.
     #[inline]
-    fn settle(&mut self) {
-        if !(self.verbs.notices.is_empty() && self.verbs.overrun.is_empty()) {
+    pub(crate) fn settle(&mut self) {
+        if !(self.verbs.notices.is_empty() && self.verbs.overrun.is_empty() && self.verbs.news.is_empty()) {
             self.deliver_notices();
+            self.deliver_news();
+        }
+    }
+
+    #[inline(never)]
+    fn deliver_news(&mut self) {
+        if !std::mem::replace(&mut self.taking_news, true) {
+            while let Some((id, news)) = self.verbs.news.pop_front() {
+                self.take_news(id, news);
+            }
+            self.taking_news = false;
         }
     }
 

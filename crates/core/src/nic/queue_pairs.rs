@@ -109,6 +109,9 @@ impl Nic {
 
     pub fn destroy_qp(&mut self, id: QpId) -> Result<Delivered, Refusal> {
         self.query_qp(id)?;
+        if let Some(group) = self.verbs.groups_of(id).first() {
+            refuse!(Busy, "the queue pair is still attached to the multicast group {group}");
+        }
         self.verbs.move_to(id, QpState::Reset);
         self.settle();
         let qp = existing("queue pair", self.verbs.qps.remove(id))?;

@@ -1,0 +1,212 @@
+//! An endpoint's life outside the handshake: addresses, listening, groups, and its end.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::Arc;
+
+use super::{CM_QKEY, CmChannel, CmEvent, CmEventKind, CmId, CmOptions, CmState, Connector, Endpoint, PortSpace, Say};
+use crate::nic::Nic;
+use crate::numbers::Qpn;
+use crate::refusal::{Refusal, RefusalKind, existing, room_for};
+use crate::verbs::Verbs;
+use crate::{limits, refuse};
+
+impl Nic {
+    pub(super) fn connector(&mut self) -> Result<(&mut dyn Connector, &mut Verbs), Refusal> {
+        match self.transport.connector() {
+            Some(connector) => Ok((connector, &mut self.verbs)),
+            None => refuse!(Unsupported, "{} has no connection manager", self.verbs.device.name),
+        }
+    }
+
+    pub fn query_endpoint(&self, id: CmId) -> Result<&Endpoint, Refusal> {
+        existing("connection id", self.verbs.endpoints.get(id))
+    }
+
+    /// The endpoint, if it is in one of the states from which it can `act`.
+    pub(super) fn endpoint_in(&mut self, id: CmId, states: &[CmState], act: &str) -> Result<&mut Endpoint, Refusal> {
+        let endpoint = existing("connection id", self.verbs.endpoints.get_mut(id))?;
+        if !states.contains(&endpoint.state) {
+            refuse!(Invalid, "an id in the state {:?} cannot {act}; that needs one of {states:?}", endpoint.state);
+        }
+        Ok(endpoint)
+    }
+
+    pub fn create_endpoint(&mut self, space: PortSpace, channel: Arc<CmChannel>) -> Result<CmId, Refusal> {
+        self.connector()?.0.private_data_room(space)?;
+        room_for("connection ids", self.verbs.endpoints.len(), limits::MAX_ENDPOINTS)?;
+        Ok(self.verbs.endpoints.insert(Endpoint::new(space, channel)))
+    }
+
+    pub fn set_endpoint_options(&mut self, id: CmId, options: CmOptions) -> Result<(), Refusal> {
+        if let Some(timeout @ 32..) = options.ack_timeout {
+            refuse!(Invalid, "the acknowledgement timeout is {timeout}, but can be at most 31");
+        }
+        existing("connection id", self.verbs.endpoints.get_mut(id))?.options = options;
+        Ok(())
+    }
+
+    /// Port 0 takes any free one; [`Endpoint::local`] says which.
+    pub fn bind(&mut self, id: CmId, address: SocketAddr) -> Result<(), Refusal> {
+        self.bind_as(id, address, false)
+    }
+
+    fn bind_as(&mut self, id: CmId, mut address: SocketAddr, implicit: bool) -> Result<(), Refusal> {
+        self.endpoint_in(id, &[CmState::Idle], "be bound")?;
+        let (connector, verbs) = self.connector()?;
+        address.set_port(connector.bind(verbs, id, address, implicit)?);
+        let endpoint = &mut verbs.endpoints[id];
+        (endpoint.local, endpoint.state) = (Some(address), CmState::Bound);
+        Ok(())
+    }
+
+    pub fn listen(&mut self, id: CmId) -> Result<(), Refusal> {
+        if self.query_endpoint(id)?.state == CmState::Idle {
+            self.bind(id, (Ipv4Addr::UNSPECIFIED, 0).into())?;
+        }
+        self.endpoint_in(id, &[CmState::Bound], "listen")?;
+        let (connector, verbs) = self.connector()?;
+        connector.listen(verbs, id)?;
+        verbs.endpoints[id].state = CmState::Listening;
+        Ok(())
+    }
+
+    /// Reports `AddressResolved` or `AddressError`. `source` counts only if the id is unbound.
+    pub fn resolve_address(
+        &mut self,
+        id: CmId,
+        source: Option<SocketAddr>,
+        mut peer: SocketAddr,
+    ) -> Result<(), Refusal> {
+        let state = self.endpoint_in(id, &[CmState::Idle, CmState::Bound], "resolve an address")?.state;
+        if let Some(source) =
+            source.filter(|source| state == CmState::Idle && (source.port() != 0 || !source.ip().is_unspecified()))
+        {
+            self.bind_as(id, source, source.port() == 0)?;
+        }
+        let bound = self.verbs.endpoints[id].local;
+        let local = bound.map(|local| local.ip()).filter(|local| !local.is_unspecified());
+        if peer.ip().is_unspecified() {
+            peer.set_ip(local.unwrap_or(if peer.is_ipv4() {
+                Ipv4Addr::LOCALHOST.into()
+            } else {
+                Ipv6Addr::LOCALHOST.into()
+            }));
+        }
+        if bound.is_some_and(|local| local.is_ipv4() != peer.is_ipv4()) {
+            refuse!(Invalid, "the id is bound to an address of another family than {peer}");
+        }
+        let (connector, verbs) = self.connector()?;
+        verbs.endpoints[id].peer = Some(peer);
+        let mut route = match connector.route(verbs, local, peer.ip()) {
+            Ok(route) => route,
+            Err(refusal) => {
+                let explain =
+                    |event: &mut CmEvent| (event.status, event.reason) = (-refusal.errno(), Some(refusal.to_string()));
+                verbs.report(id, CmEventKind::AddressError, explain);
+                return Ok(());
+            }
+        };
+        if bound.is_none() {
+            self.bind_as(id, (route.local, 0).into(), true)?;
+        }
+        let endpoint = &mut self.verbs.endpoints[id];
+        route.address.route.iter_mut().for_each(|global| global.traffic_class = endpoint.options.type_of_service);
+        endpoint.local.iter_mut().for_each(|local| local.set_ip(route.local));
+        (endpoint.route, endpoint.state) = (Some(route), CmState::AddressResolved);
+        self.verbs.report(id, CmEventKind::AddressResolved, |_| ());
+        Ok(())
+    }
+
+    /// The route was found with the address, so this only reports `RouteResolved`.
+    pub fn resolve_route(&mut self, id: CmId) -> Result<(), Refusal> {
+        let endpoint = self.endpoint_in(id, &[CmState::AddressResolved], "resolve a route")?;
+        endpoint.state = CmState::RouteResolved;
+        if let Some(global) = endpoint.route.as_mut().and_then(|route| route.address.route.as_mut()) {
+            global.traffic_class = endpoint.options.type_of_service;
+        }
+        self.verbs.report(id, CmEventKind::RouteResolved, |_| ());
+        Ok(())
+    }
+
+    /// Reports `MulticastJoin` with `cookie`, and unless `send_only`, attaches the id's queue pair.
+    pub fn join_multicast(&mut self, id: CmId, group: IpAddr, send_only: bool, cookie: u64) -> Result<(), Refusal> {
+        let endpoint = self.endpoint_in(id, &[CmState::Bound, CmState::AddressResolved], "join a group")?;
+        let (PortSpace::Udp, Some(local)) =
+            (endpoint.space, endpoint.local.filter(|local| !local.ip().is_unspecified()))
+        else {
+            refuse!(Invalid, "only an RDMA_PS_UDP id that is bound to one address can join a group");
+        };
+        if endpoint.groups.iter().any(|joined| joined.0 == group) {
+            return Err(Refusal::system(format_args!("join {group} twice"), rustix::io::Errno::ADDRINUSE));
+        }
+        let qp = endpoint.qp.filter(|_| !send_only);
+        let (connector, verbs) = self.connector()?;
+        let address = connector.group_address(verbs, local.ip(), group)?;
+        let gid = address.route.unwrap_or_default().gid;
+        qp.map_or(Ok(()), |qp| self.attach_multicast(qp, gid))?;
+        self.verbs.endpoints[id].groups.push((group, gid, qp.is_some()));
+        self.verbs.report(id, CmEventKind::MulticastJoin, |event| {
+            (event.address, event.cookie, event.offer.qp, event.offer.qkey) =
+                (Some(address), cookie, Qpn::MULTICAST, CM_QKEY);
+        });
+        Ok(())
+    }
+
+    pub fn leave_multicast(&mut self, id: CmId, group: IpAddr) -> Result<(), Refusal> {
+        let endpoint = existing("connection id", self.verbs.endpoints.get_mut(id))?;
+        let Some(index) = endpoint.groups.iter().position(|joined| joined.0 == group) else {
+            let never_joined = RefusalKind::System(rustix::io::Errno::ADDRNOTAVAIL.raw_os_error());
+            return Err(Refusal::new(never_joined, format_args!("the id has not joined {group}")));
+        };
+        let (_, gid, attached) = endpoint.groups.swap_remove(index);
+        if let Some(qp) = endpoint.qp.filter(|_| attached) {
+            // The program may have detached or destroyed it already.
+            let _ = self.detach_multicast(qp, gid);
+        }
+        Ok(())
+    }
+
+    /// Takes the id's waiting events out of its channel, with those of the requests that it has
+    /// not yet shown to the program.
+    fn extract_events(&self, id: CmId) -> Result<Vec<CmEvent>, Refusal> {
+        let mut ids = vec![id];
+        Ok(self.query_endpoint(id)?.channel.extract(|event| {
+            ids.extend(event.listener.filter(|&listener| listener == id).map(|_| event.id));
+            ids.contains(&event.id)
+        }))
+    }
+
+    /// Moves the id and its waiting events to another channel.
+    pub fn migrate_endpoint(&mut self, id: CmId, channel: &Arc<CmChannel>) -> Result<(), Refusal> {
+        let events = self.extract_events(id)?;
+        for moved in events.iter().map(|event| event.id).chain([id]) {
+            self.verbs.endpoints[moved].channel = Arc::clone(channel);
+        }
+        events.into_iter().for_each(|event| channel.push(event));
+        Ok(())
+    }
+
+    /// Ends whatever the id is part of, and withdraws its waiting events. Its queue pair stays.
+    pub fn destroy_endpoint(&mut self, id: CmId) -> Result<(), Refusal> {
+        let unseen = self.extract_events(id)?.into_iter().filter(|event| event.listener == Some(id));
+        for id in unseen.map(|event| event.id).chain([id]) {
+            while let Some(&(group, ..)) = self.verbs.endpoints[id].groups.last() {
+                self.leave_multicast(id, group)?;
+            }
+            let last_words = match self.verbs.endpoints[id].state {
+                CmState::Requested | CmState::Connecting | CmState::Responded | CmState::Accepted => {
+                    Some(Say::Reject(Vec::new()))
+                }
+                CmState::Established => Some(Say::Disconnect),
+                _ => None,
+            };
+            self.enter(id, CmState::Closed);
+            let (connector, verbs) = self.connector()?;
+            last_words.into_iter().for_each(|words| connector.say(verbs, id, words));
+            connector.release(verbs, id);
+            verbs.endpoints.remove(id);
+        }
+        self.settle();
+        Ok(())
+    }
+}

@@ -1,0 +1,141 @@
+//! What the connection manager asks of a transport, and what a transport tells it.
+
+use std::net::{IpAddr, SocketAddr};
+
+use super::{CmId, CmState, Endpoint, Offer, PortSpace, Route};
+use crate::address::Address;
+use crate::refusal::Refusal;
+use crate::verbs::Verbs;
+use crate::{limits, refuse};
+
+/// The most private data in each message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PrivateDataRoom {
+    pub request: usize,
+    pub reply: usize,
+    pub reject: usize,
+}
+
+impl PrivateDataRoom {
+    /// What InfiniBand's management datagrams leave. They carry no length, so all of it arrives.
+    pub const fn of_infiniband(space: PortSpace) -> Self {
+        match space {
+            PortSpace::Tcp => Self { request: 56, reply: 196, reject: 148 },
+            PortSpace::Udp => Self { request: 180, reply: 136, reject: 136 },
+        }
+    }
+}
+
+/// A message for the peer. Retrying it is the transport's business.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Say {
+    /// The transport later reports `Reply`, `Rejected` or `Unreachable`.
+    Request(Offer),
+    /// Our queue pair is ready. For a connection, `Ready`, `Rejected` or `Unreachable` follows.
+    Reply(Offer),
+    /// The reply is accepted, and our queue pair is ready.
+    Ready,
+    /// Ends a handshake at any step. Carries private data.
+    Reject(Vec<u8>),
+    /// The transport reports `Disconnected` in bounded time, whatever the peer does.
+    Disconnect,
+}
+
+/// News of a connection. What does not fit the endpoint's state is ignored, repeats included.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Heard {
+    Reply(Offer),
+    Ready,
+    /// `status` is the event's: a reason code on InfiniBand, a negated errno on iWARP.
+    /// `reason` explains a refusal that was not the peer program's own.
+    Rejected {
+        status: i32,
+        private_data: Vec<u8>,
+        reason: Option<String>,
+    },
+    /// `status` is a negated errno, or on InfiniBand a look-up's status.
+    Unreachable {
+        status: i32,
+        reason: String,
+    },
+    /// The transport has answered the peer already.
+    Disconnected,
+}
+
+impl Heard {
+    /// InfiniBand's reason codes for the two usual rejections.
+    pub const NO_LISTENER: i32 = 8;
+    pub const BY_PROGRAM: i32 = 28;
+}
+
+/// A transport's part in connecting. [`Verbs::endpoint`] has each id's addresses and options.
+pub trait Connector {
+    /// Refuses a port space that the transport lacks.
+    fn private_data_room(&self, space: PortSpace) -> Result<PrivateDataRoom, Refusal>;
+
+    /// Finds the way to `peer`, from `local` if that is given.
+    fn route(&mut self, verbs: &Verbs, local: Option<IpAddr>, peer: IpAddr) -> Result<Route, Refusal>;
+
+    /// Reserves a port at `address`, any free one if that says 0, and returns it. With `implicit`
+    /// the program did not ask: the port will only be a connection's source.
+    fn bind(&mut self, verbs: &Verbs, id: CmId, address: SocketAddr, implicit: bool) -> Result<u16, Refusal>;
+
+    /// From now on requests to the port go to [`Verbs::connection_requested`].
+    fn listen(&mut self, verbs: &Verbs, id: CmId) -> Result<(), Refusal>;
+
+    /// A failure is reported through [`Verbs::heard`], like any other news.
+    fn say(&mut self, verbs: &mut Verbs, id: CmId, message: Say);
+
+    /// The id is about to go. Whatever was said last must still reach the peer.
+    fn release(&mut self, verbs: &mut Verbs, id: CmId);
+
+    /// The address at which datagrams from `local` reach a multicast group.
+    fn group_address(&mut self, verbs: &Verbs, _local: IpAddr, _group: IpAddr) -> Result<Address, Refusal> {
+        refuse!(Unsupported, "{} has no multicast", verbs.device().name)
+    }
+}
+
+impl Verbs {
+    /// An endpoint that the caller knows to exist: it has not been released.
+    pub fn endpoint(&self, id: CmId) -> &Endpoint {
+        &self.endpoints[id]
+    }
+
+    /// A peer asks `listener` for a connection to `local`. Returns the new endpoint; or `None`, for
+    /// the transport to reject, if the listener is not for that address or has too many waiting.
+    pub fn connection_requested(
+        &mut self,
+        listener: CmId,
+        local: SocketAddr,
+        peer: SocketAddr,
+        route: Route,
+        offer: Offer,
+    ) -> Option<CmId> {
+        let parent = self.endpoints.get_mut(listener).filter(|parent| parent.listens_at(local.ip()))?;
+        if parent.undecided >= limits::MAX_UNDECIDED_REQUESTS {
+            self.count("dropped_backlog_full");
+            return None;
+        }
+        parent.undecided += 1;
+        let child = Endpoint {
+            state: CmState::Requested,
+            options: parent.options,
+            local: Some(local),
+            peer: Some(peer),
+            route: Some(Route { mtu: route.mtu.min(offer.mtu), ..route }),
+            theirs: Some(offer.without_private_data()),
+            listener: Some(listener),
+            ..Endpoint::new(parent.space, parent.channel.clone())
+        };
+        let id = self.endpoints.insert(child);
+        self.report(id, super::CmEventKind::ConnectRequest, |event| {
+            (event.listener, event.offer) = (Some(listener), offer)
+        });
+        Some(id)
+    }
+
+    /// Takes news of a connection. It is acted on once the transport has returned.
+    pub fn heard(&mut self, id: CmId, news: Heard) {
+        self.news.push_back((id, news));
+    }
+}

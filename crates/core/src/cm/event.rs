@@ -1,0 +1,55 @@
+//! The connection manager's events.
+
+use super::{CmId, Offer};
+use crate::address::Address;
+use crate::events::EventQueue;
+use crate::verbs::Verbs;
+
+pub type CmChannel = EventQueue<CmEvent>;
+
+/// The values are those of `enum rdma_cm_event_type`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CmEventKind {
+    AddressResolved = 0,
+    AddressError = 1,
+    RouteResolved = 2,
+    ConnectRequest = 4,
+    ConnectResponse = 5,
+    ConnectError = 6,
+    Unreachable = 7,
+    Rejected = 8,
+    Established = 9,
+    Disconnected = 10,
+    MulticastJoin = 12,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct CmEvent {
+    pub kind: CmEventKind,
+    /// For a connect request, an endpoint that the program has not seen before.
+    pub id: CmId,
+    /// Set for a connect request.
+    pub listener: Option<CmId>,
+    pub status: i32,
+    /// As the peer made it: `struct rdma_conn_param` reports its two depths the other way round.
+    pub offer: Offer,
+    /// Where to send datagrams, after a look-up or a join; `offer` has the QP number and Q_Key.
+    pub address: Option<Address>,
+    /// The number that a group was joined with.
+    pub cookie: u64,
+    /// What went wrong, and the cure.
+    pub reason: Option<String>,
+}
+
+impl Verbs {
+    pub(super) fn report(&self, id: CmId, kind: CmEventKind, describe: impl FnOnce(&mut CmEvent)) {
+        let offer = Offer::default();
+        let mut event = CmEvent { kind, id, listener: None, status: 0, offer, address: None, cookie: 0, reason: None };
+        describe(&mut event);
+        if let Some(reason) = &event.reason {
+            let peer = self.endpoints[id].peer.map_or("the peer".into(), |peer| peer.to_string());
+            nicless_host::log!(Warn, "no connection with {peer}: {reason}");
+        }
+        self.endpoints[id].channel.push(event);
+    }
+}

@@ -1,0 +1,226 @@
+//! Connecting, accepting and disconnecting, and the queue pair's part in them.
+
+use super::terms::check_private_data;
+use super::{CmEventKind, CmId, CmState, ConnectOptions, Heard, Offer, PortSpace, PrivateDataRoom, Say};
+use crate::device::Protocol;
+use crate::nic::Nic;
+use crate::qp::{QpAttributes, QpId, QpMask, QpState, Service};
+use crate::refusal::Refusal;
+use crate::refuse;
+
+impl Nic {
+    /// Hands a new queue pair to the connection manager: it goes to INIT, or if it is UD, to RTS.
+    /// Destroying the queue pair takes it back.
+    pub fn adopt_qp(&mut self, id: CmId, qp: QpId) -> Result<(), Refusal> {
+        let space = self.query_endpoint(id)?.space;
+        let states: &[_] = match (space, self.query_qp(qp)?.service()) {
+            (PortSpace::Tcp, Service::Rc) => &[QpState::Init],
+            (PortSpace::Udp, Service::Ud) => &[QpState::Init, QpState::Rtr, QpState::Rts],
+            (_, service) => refuse!(Invalid, "a {service} queue pair does not fit the id's port space"),
+        };
+        if self.driven_qp(id).is_some() {
+            refuse!(Invalid, "the id has a queue pair already");
+        }
+        self.walk_qp(id, qp, states)?;
+        let endpoint = &mut self.verbs.endpoints[id];
+        endpoint.qp = Some(qp);
+        endpoint.groups.iter_mut().for_each(|group| group.2 = false);
+        Ok(())
+    }
+
+    fn driven_qp(&self, id: CmId) -> Option<QpId> {
+        self.verbs.endpoints[id].qp.filter(|&qp| self.verbs.qps.get(qp).is_some())
+    }
+
+    fn walk_qp(&mut self, id: CmId, qp: QpId, states: &[QpState]) -> Result<(), Refusal> {
+        states.iter().try_for_each(|&state| {
+            let (attributes, mask) = self.verbs.endpoints[id].qp_attributes(state)?;
+            self.modify_qp(qp, &attributes, mask)
+        })
+    }
+
+    /// Takes a connection's queue pair to RTS, and returns false if the program must do that.
+    fn ready_qp(&mut self, id: CmId) -> Result<bool, Refusal> {
+        let Some(qp) = self.driven_qp(id) else { return Ok(false) };
+        if self.verbs.device.protocol == Protocol::Iwarp
+            && matches!(self.verbs.qps[qp].state(), QpState::Rtr | QpState::Rts)
+        {
+            // The program went ahead, but on iWARP only the handshake's terms count.
+            self.verbs.qps[qp].attributes.state = QpState::Init;
+        }
+        self.walk_qp(id, qp, &[QpState::Init, QpState::Rtr, QpState::Rts]).map(|()| true)
+    }
+
+    fn stop_qp(&mut self, id: CmId) {
+        if let Some(qp) = self.driven_qp(id).filter(|_| self.verbs.endpoints[id].space == PortSpace::Tcp) {
+            // One that the program has reset cannot go there, and has nothing to flush.
+            let _ =
+                self.modify_qp(qp, &QpAttributes { state: QpState::Error, ..QpAttributes::default() }, QpMask::STATE);
+        }
+    }
+
+    pub(super) fn enter(&mut self, id: CmId, state: CmState) {
+        let endpoint = &mut self.verbs.endpoints[id];
+        let was_undecided = std::mem::replace(&mut endpoint.state, state) == CmState::Requested;
+        if let Some(listener) =
+            endpoint.listener.filter(|_| was_undecided).and_then(|id| self.verbs.endpoints.get_mut(id))
+        {
+            listener.undecided -= 1;
+        }
+    }
+
+    /// Enters a state, and tells the peer.
+    fn announce(&mut self, id: CmId, state: CmState, message: Say) -> Result<(), Refusal> {
+        self.enter(id, state);
+        let (connector, verbs) = self.connector()?;
+        connector.say(verbs, id, message);
+        self.settle();
+        Ok(())
+    }
+
+    fn room(&mut self, id: CmId) -> Result<PrivateDataRoom, Refusal> {
+        let (connector, verbs) = self.connector()?;
+        connector.private_data_room(verbs.endpoints[id].space)
+    }
+
+    fn make_offer(&mut self, id: CmId, mut options: ConnectOptions, room: usize) -> Result<Offer, Refusal> {
+        // An iWARP stream belongs to its queue pair from the first byte, whoever created that.
+        if self.verbs.device.protocol == Protocol::Iwarp && self.driven_qp(id).is_none() {
+            let Some(&qp) = self.verbs.qps.ids_where(|qp| qp.number == options.qp).first() else {
+                refuse!(
+                    Invalid,
+                    "on iWARP a connection needs its queue pair, and there is none numbered {}",
+                    options.qp
+                );
+            };
+            self.verbs.endpoints[id].qp = Some(qp);
+        }
+        if let Some(qp) = self.driven_qp(id).map(|qp| &self.verbs.qps[qp]) {
+            (options.qp, options.has_srq) = (qp.number, qp.options.srq.is_some());
+        }
+        let endpoint = &mut self.verbs.endpoints[id];
+        let offer = endpoint.offer(options, room)?;
+        endpoint.ours = Some(offer.without_private_data());
+        Ok(offer)
+    }
+
+    /// Reports `Established`, `Rejected`, `Unreachable` or `ConnectError`; or `ConnectResponse`
+    /// if the program drives the queue pair, and is to call [`Self::establish`].
+    pub fn connect(&mut self, id: CmId, options: ConnectOptions) -> Result<(), Refusal> {
+        self.endpoint_in(id, &[CmState::RouteResolved], "connect")?;
+        let room = self.room(id)?.request;
+        let offer = self.make_offer(id, options, room)?;
+        self.announce(id, CmState::Connecting, Say::Request(offer))
+    }
+
+    pub fn establish(&mut self, id: CmId) -> Result<(), Refusal> {
+        self.endpoint_in(id, &[CmState::Responded], "be established")?;
+        self.announce(id, CmState::Established, Say::Ready)
+    }
+
+    /// A connection later reports `Established`, or how it failed. A look-up is over with this.
+    pub fn accept(&mut self, id: CmId, options: ConnectOptions) -> Result<(), Refusal> {
+        let space = self.endpoint_in(id, &[CmState::Requested], "accept")?.space;
+        let room = self.room(id)?.reply;
+        let offer = self.make_offer(id, options, room)?;
+        if space == PortSpace::Udp {
+            return self.announce(id, CmState::Closed, Say::Reply(offer));
+        }
+        self.ready_qp(id)?;
+        self.announce(id, CmState::Accepted, Say::Reply(offer))
+    }
+
+    pub fn reject(&mut self, id: CmId, private_data: Vec<u8>) -> Result<(), Refusal> {
+        self.endpoint_in(id, &[CmState::Requested, CmState::Responded], "reject")?;
+        check_private_data(&private_data, self.room(id)?.reject)?;
+        self.announce(id, CmState::Closed, Say::Reject(private_data))
+    }
+
+    /// `rdma_notify`: data has overtaken the handshake's last message.
+    pub fn assume_established(&mut self, id: CmId) -> Result<(), Refusal> {
+        if self.query_endpoint(id)?.state == CmState::Established {
+            return Err(Refusal::system("establish the connection again", rustix::io::Errno::ISCONN));
+        }
+        self.endpoint_in(id, &[CmState::Accepted], "be notified")?;
+        self.verbs.heard(id, Heard::Ready);
+        self.settle();
+        Ok(())
+    }
+
+    /// Flushes the queue pair. Both ends get one `Disconnected`, and both should call this.
+    pub fn disconnect(&mut self, id: CmId) -> Result<(), Refusal> {
+        use CmState::{Accepted, Closed, Disconnecting, Established};
+        let state = self.endpoint_in(id, &[Accepted, Established, Disconnecting, Closed], "disconnect")?.state;
+        // The transport hears first, so that it can tell an orderly end from a failure.
+        if matches!(state, Accepted | Established) {
+            self.announce(id, Disconnecting, Say::Disconnect)?;
+        }
+        self.stop_qp(id);
+        Ok(())
+    }
+
+    /// Acts on what a transport has heard.
+    pub(crate) fn take_news(&mut self, id: CmId, news: Heard) {
+        use CmState::{Accepted, Connecting, Disconnecting, Established, Requested, Responded};
+        let Some(endpoint) = self.verbs.endpoints.get(id) else { return };
+        let shaking_hands = matches!(endpoint.state, Connecting | Responded | Requested | Accepted);
+        match (news, endpoint.state) {
+            (Heard::Reply(offer), Connecting) => self.take_reply(id, offer),
+            (Heard::Ready, Accepted) => {
+                self.enter(id, Established);
+                self.verbs.report(id, CmEventKind::Established, |_| ());
+            }
+            (Heard::Rejected { status, private_data, reason }, _) if shaking_hands => {
+                let kind =
+                    if endpoint.space == PortSpace::Udp { CmEventKind::Unreachable } else { CmEventKind::Rejected };
+                self.fail(id, kind, status, private_data, reason);
+            }
+            (Heard::Unreachable { status, reason }, _) if shaking_hands => {
+                self.fail(id, CmEventKind::Unreachable, status, Vec::new(), Some(reason));
+            }
+            // A peer that gave up on the handshake just as we finished it has left all the same.
+            (
+                Heard::Disconnected | Heard::Rejected { .. } | Heard::Unreachable { .. },
+                Responded | Accepted | Established | Disconnecting,
+            ) => {
+                self.enter(id, CmState::Closed);
+                self.verbs.report(id, CmEventKind::Disconnected, |_| ());
+            }
+            _ => {}
+        }
+    }
+
+    fn fail(&mut self, id: CmId, kind: CmEventKind, status: i32, private_data: Vec<u8>, reason: Option<String>) {
+        self.enter(id, CmState::Closed);
+        self.stop_qp(id);
+        self.verbs.report(id, kind, |event| {
+            (event.status, event.offer.private_data, event.reason) = (status, private_data, reason)
+        });
+    }
+
+    fn take_reply(&mut self, id: CmId, offer: Offer) {
+        let endpoint = &mut self.verbs.endpoints[id];
+        endpoint.theirs = Some(offer.without_private_data());
+        if endpoint.space == PortSpace::Udp {
+            let address = endpoint.route.map(|route| route.address);
+            self.enter(id, CmState::Closed);
+            return self
+                .verbs
+                .report(id, CmEventKind::Established, |event| (event.offer, event.address) = (offer, address));
+        }
+        let kind = match self.ready_qp(id) {
+            Ok(true) => self.announce(id, CmState::Established, Say::Ready).map(|()| CmEventKind::Established),
+            Ok(false) => {
+                self.enter(id, CmState::Responded);
+                Ok(CmEventKind::ConnectResponse)
+            }
+            Err(refusal) => self.announce(id, CmState::Closed, Say::Reject(Vec::new())).and(Err(refusal)),
+        };
+        match kind {
+            Ok(kind) => self.verbs.report(id, kind, |event| event.offer = offer),
+            Err(refusal) => {
+                self.fail(id, CmEventKind::ConnectError, -refusal.errno(), Vec::new(), Some(refusal.to_string()))
+            }
+        }
+    }
+}

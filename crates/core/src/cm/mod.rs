@@ -1,0 +1,157 @@
+//! The connection manager: connecting by IP address and port, as in rdma_cm(7).
+//!
+//! The states, the events and the queue pair's attributes are settled here, once. A transport's
+//! [`Connector`] only owns ports and carries the few messages, in whatever form its wire has.
+
+mod calls;
+mod connector;
+mod event;
+mod handshake;
+mod terms;
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+pub use connector::{Connector, Heard, PrivateDataRoom, Say};
+pub use event::{CmChannel, CmEvent, CmEventKind};
+pub use terms::{ConnectOptions, Offer};
+
+use crate::address::{Address, Gid};
+use crate::numbers::{Mtu, Psn};
+use crate::qp::QpId;
+use crate::table::Id;
+
+/// The Q_Key of every UD queue pair that the connection manager sets up (`RDMA_UDP_QKEY`).
+pub const CM_QKEY: u32 = 0x0123_4567;
+
+pub type CmId = Id<Endpoint>;
+
+/// The values are those of `enum rdma_port_space`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum PortSpace {
+    /// Connections between RC queue pairs.
+    Tcp = 0x0106,
+    /// Looking up a UD queue pair, and multicast.
+    Udp = 0x0111,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CmState {
+    Idle,
+    Bound,
+    Listening,
+    AddressResolved,
+    RouteResolved,
+    /// We have sent a request.
+    Connecting,
+    /// The reply has come, and the program readies a queue pair of its own.
+    Responded,
+    /// A request has come, and the program has yet to accept or reject it.
+    Requested,
+    Accepted,
+    Established,
+    Disconnecting,
+    Closed,
+}
+
+/// What `rdma_set_option` sets.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct CmOptions {
+    pub type_of_service: u8,
+    pub reuse_address: bool,
+    /// An IPv6 wildcard does not stand for IPv4 too.
+    pub only_own_family: bool,
+    pub ack_timeout: Option<u8>,
+}
+
+/// The way to a peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Route {
+    /// Our address on it.
+    pub local: IpAddr,
+    pub local_gid: Gid,
+    pub peer_gid: Gid,
+    pub address: Address,
+    pub mtu: Mtu,
+}
+
+/// An `rdma_cm_id`.
+pub struct Endpoint {
+    space: PortSpace,
+    state: CmState,
+    options: CmOptions,
+    channel: Arc<CmChannel>,
+    local: Option<SocketAddr>,
+    peer: Option<SocketAddr>,
+    route: Option<Route>,
+    /// The queue pair that the connection manager moves through its states.
+    qp: Option<QpId>,
+    first_psn: Psn,
+    /// The two halves of the handshake, without their private data.
+    ours: Option<Offer>,
+    theirs: Option<Offer>,
+    /// The endpoint that it came from, if it was not the one to connect.
+    listener: Option<CmId>,
+    /// A listener's requests that await the program's decision.
+    undecided: usize,
+    /// The groups that it has joined, and whether `qp` was attached to each.
+    groups: Vec<(IpAddr, Gid, bool)>,
+}
+
+impl Endpoint {
+    fn new(space: PortSpace, channel: Arc<CmChannel>) -> Self {
+        Self {
+            space,
+            state: CmState::Idle,
+            options: CmOptions::default(),
+            channel,
+            local: None,
+            peer: None,
+            route: None,
+            qp: None,
+            first_psn: Psn::new(nicless_host::random::u32()),
+            ours: None,
+            theirs: None,
+            listener: None,
+            undecided: 0,
+            groups: Vec::new(),
+        }
+    }
+
+    pub fn space(&self) -> PortSpace {
+        self.space
+    }
+
+    pub fn state(&self) -> CmState {
+        self.state
+    }
+
+    pub fn options(&self) -> CmOptions {
+        self.options
+    }
+
+    pub fn local(&self) -> Option<SocketAddr> {
+        self.local
+    }
+
+    pub fn peer(&self) -> Option<SocketAddr> {
+        self.peer
+    }
+
+    pub fn route(&self) -> Option<&Route> {
+        self.route.as_ref()
+    }
+
+    /// The queue pair that the connection manager drives, unless the program does that itself.
+    pub fn qp(&self) -> Option<QpId> {
+        self.qp
+    }
+
+    /// Whether it listens for requests to `address`.
+    pub fn listens_at(&self, address: IpAddr) -> bool {
+        let (Some(local), CmState::Listening) = (self.local, self.state) else { return false };
+        let (local, address) = (local.ip().to_canonical(), address.to_canonical());
+        let covers_family = local.is_ipv4() == address.is_ipv4() || local.is_ipv6() && !self.options.only_own_family;
+        local == address || local.is_unspecified() && covers_family
+    }
+}

@@ -1,0 +1,72 @@
+//! Multicast groups: which of our UD queue pairs are attached, and giving each its copy.
+
+use nicless_host::bytes::Source;
+
+use crate::address::{Gid, Grh};
+use crate::nic::Nic;
+use crate::qp::{QpId, Service};
+use crate::refusal::{Refusal, room_for};
+use crate::responder::Arrival;
+use crate::verbs::Verbs;
+use crate::{limits, refuse};
+
+impl Nic {
+    /// Attaching twice is the same as once.
+    pub fn attach_multicast(&mut self, id: QpId, group: Gid) -> Result<(), Refusal> {
+        if self.query_qp(id)?.service() != Service::Ud {
+            refuse!(Invalid, "only a UD queue pair can be attached to a multicast group");
+        }
+        if !group.is_multicast() {
+            refuse!(Invalid, "{group} is not a multicast GID");
+        }
+        if !self.verbs.groups.contains_key(&group) {
+            room_for("multicast groups", self.verbs.groups.len(), limits::MAX_GROUPS)?;
+            self.transport.join_group(&self.verbs, group)?;
+        }
+        let members = self.verbs.groups.entry(group).or_default();
+        if !members.contains(&id) {
+            room_for("queue pairs in this group", members.len(), limits::MAX_GROUP_MEMBERS)?;
+            members.push(id);
+        }
+        Ok(())
+    }
+
+    pub fn detach_multicast(&mut self, id: QpId, group: Gid) -> Result<(), Refusal> {
+        let Some(members) = self.verbs.groups.get_mut(&group).filter(|members| members.contains(&id)) else {
+            refuse!(Invalid, "the queue pair is not attached to {group}");
+        };
+        members.retain(|&member| member != id);
+        if members.is_empty() {
+            self.verbs.groups.remove(&group);
+            self.transport.leave_group(&mut self.verbs, group);
+            self.settle();
+        }
+        Ok(())
+    }
+}
+
+impl Verbs {
+    pub(crate) fn groups_of(&self, id: QpId) -> Vec<Gid> {
+        self.groups.iter().filter(|(_, members)| members.contains(&id)).map(|(&group, _)| group).collect()
+    }
+
+    /// Our queue pairs that are attached to `group`.
+    pub fn members(&self, group: Gid) -> &[QpId] {
+        self.groups.get(&group).map_or(&[], Vec::as_slice)
+    }
+
+    /// Delivers a datagram to every member that can take it.
+    pub fn receive_multicast(&mut self, group: Gid, qkey: u32, grh: &Grh, data: Source<'_>, arrival: Arrival) {
+        for index in 0..self.members(group).len() {
+            let id = self.members(group)[index];
+            if !self.qps[id].state().receives() || !self.admits_qkey(id, qkey) {
+                continue;
+            }
+            if self.claim_receive(id) {
+                self.receive_datagram(id, Some(grh), data, arrival);
+            } else {
+                self.count("dropped_no_receive");
+            }
+        }
+    }
+}
