@@ -1,0 +1,174 @@
+//! The measuring process: it starts the peer, and times bursts of messages.
+
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use nicless::{Device, Request};
+
+use super::catalog::{Metric, Test, Verb};
+use super::control::{Control, Message, VERSION};
+use super::pattern::Burst;
+use super::side::{Remote, SEND_DEPTH, Side};
+
+/// The first burst is short, in case the transport is slow. It warms up, and is not counted.
+const FIRST_BURST: usize = 32;
+/// Later ones are sized to last this long.
+const BURST_TIME: Duration = Duration::from_millis(20);
+/// A test of latency ends early at this many, which take 64 MiB.
+const MOST_SAMPLES: usize = 8 << 20;
+
+/// Ends the peer, even one that is stopped or stuck.
+struct Peer(Child);
+
+impl Drop for Peer {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+pub struct Session {
+    /// First, so that it is gone before it could complain that this end is.
+    _peer: Peer,
+    control: Control,
+    side: Side,
+    remote: Remote,
+    bursts: u64,
+}
+
+pub struct Measured {
+    pub messages: usize,
+    /// Seconds per message: of each message in a test of latency, else of each burst.
+    pub samples: Vec<f64>,
+}
+
+impl Session {
+    pub fn start(device: &Device, options: Vec<(String, String)>) -> Result<Self> {
+        let mut side = Side::new(device)?;
+        let mut command = Command::new(std::env::current_exe().context("cannot find this executable")?);
+        command.args(["bench", "--peer"]).stdin(Stdio::piped()).stdout(Stdio::piped());
+        let mut peer = Peer(command.spawn().context("cannot start the peer process")?);
+        let (from, to) = peer.0.stdout.take().zip(peer.0.stdin.take()).context("the peer process has no pipes")?;
+        let mut control = Control::new(from, to, || ())?;
+        let hello = Message::Connect { version: VERSION, options, card: side.card() };
+        let Message::Connected(card) = ask(&mut control, &mut side, &hello)? else {
+            bail!("the peer process did not connect");
+        };
+        Ok(Self { _peer: peer, remote: side.connect(&card)?, control, side, bursts: 0 })
+    }
+
+    /// Runs checked bursts for about `time`, and at least one besides the warm-up.
+    pub fn measure(&mut self, test: Test, time: Duration) -> Result<Measured> {
+        let (start, mut count) = (Instant::now(), FIRST_BURST);
+        let mut measured = Measured { messages: 0, samples: Vec::new() };
+        let mut warm = false;
+        while measured.messages == 0 || start.elapsed() < time && measured.samples.len() < MOST_SAMPLES {
+            let took = self.burst(test, count, &mut measured.samples).with_context(|| test.name())?;
+            if std::mem::replace(&mut warm, true) {
+                measured.messages += count;
+            } else {
+                measured.samples.clear();
+            }
+            let fitting = (count as f64 * BURST_TIME.div_duration_f64(took)) as usize;
+            count = fitting.clamp(FIRST_BURST, Burst::longest(test).min(count * 32));
+        }
+        Ok(measured)
+    }
+
+    fn burst(&mut self, test: Test, count: usize, samples: &mut Vec<f64>) -> Result<Duration> {
+        self.bursts += 1;
+        let burst = Burst { test, count, seed: self.bursts };
+        self.side.begin_burst();
+        if test.verb != Verb::Read {
+            burst.fill(&self.side.source)?;
+        }
+        if test.echoes() {
+            self.side.post_receives(&burst)?;
+        }
+        samples.reserve(if test.metric == Metric::Latency { count } else { 1 });
+        ask(&mut self.control, &mut self.side, &Message::Prepare(burst))?;
+
+        let start = Instant::now();
+        match test.metric {
+            Metric::Latency => self.one_by_one(&burst, samples)?,
+            Metric::Rate => self.stream(&burst, 32, SEND_DEPTH)?,
+            Metric::Bandwidth => self.stream(&burst, 1, 8)?,
+        }
+        let took = start.elapsed();
+        if test.metric != Metric::Latency {
+            samples.push(took.as_secs_f64() / count as f64);
+        }
+
+        ask(&mut self.control, &mut self.side, &Message::Check)?;
+        if test.verb == Verb::Read || test.echoes() {
+            burst.check(&self.side.sink)?;
+        }
+        Ok(took)
+    }
+
+    fn one_by_one(&mut self, burst: &Burst, samples: &mut Vec<f64>) -> Result<()> {
+        let echoes = burst.test.echoes();
+        let mut last = Instant::now();
+        for done in 1..=burst.count {
+            self.post(burst, 1)?;
+            if echoes {
+                self.side.post_receives(burst)?;
+            }
+            while self.side.counts.sent < done || echoes && self.side.counts.received < done {
+                self.poll()?;
+            }
+            let now = Instant::now();
+            samples.push((now - std::mem::replace(&mut last, now)).as_secs_f64() / if echoes { 2.0 } else { 1.0 });
+        }
+        Ok(())
+    }
+
+    /// Posts in lists of `list`, with at most `window` in flight.
+    fn stream(&mut self, burst: &Burst, list: usize, window: usize) -> Result<()> {
+        while self.side.counts.sent < burst.count {
+            let posted = self.side.counts.sends_posted;
+            let next = list.min(burst.count - posted);
+            if next > 0 && posted + next <= self.side.counts.sent + window {
+                self.post(burst, next)?;
+            } else {
+                self.poll()?;
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn post(&mut self, burst: &Burst, count: usize) -> Result<()> {
+        self.side.post(count, |side, index| {
+            let (from, to) = (burst.source(index), burst.sink(index));
+            Ok(match burst.test.verb {
+                Verb::Send => Request::send(side.source.span(from)?),
+                Verb::Write => Request::write(side.source.span(from)?, self.remote.sink.slice(to)?),
+                Verb::Read => Request::read(side.sink.span(to)?, self.remote.source.slice(from)?),
+            })
+        })
+    }
+
+    #[inline]
+    fn poll(&mut self) -> Result<()> {
+        if !self.side.poll()? {
+            self.control.poll()?;
+            self.side.be_patient()?;
+        }
+        Ok(())
+    }
+}
+
+/// Gives an order, and polls until the answer comes: a process that slept might wake on the
+/// processor that the other is spinning on.
+fn ask(control: &mut Control, side: &mut Side, order: &Message) -> Result<Message> {
+    control.send(order)?;
+    loop {
+        if let Some(answer) = control.poll()? {
+            return Ok(answer);
+        }
+        side.poll()?;
+        side.be_patient()?;
+    }
+}

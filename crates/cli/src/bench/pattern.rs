@@ -1,0 +1,104 @@
+//! What a burst of messages carries, and checking that all of it arrived.
+//!
+//! Every burst has a pattern of its own, and every message leaves a trace in the sink. Small ones
+//! lie side by side. Large ones, which would outgrow the caches that way, all come from one place
+//! and land a page apart, so that each covers all but the first page of the one before.
+
+use std::ops::Range;
+
+use anyhow::{Result, bail};
+use nicless::Region;
+use serde::{Deserialize, Serialize};
+
+use super::catalog::Test;
+
+/// The size of each end's source, and of its sink.
+pub const REGION: usize = 8 << 20;
+const PAGE: usize = 4096;
+
+/// Messages that are timed together and checked afterwards.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Burst {
+    pub test: Test,
+    pub count: usize,
+    pub seed: u64,
+}
+
+impl Burst {
+    /// The most messages that fit.
+    pub fn longest(test: Test) -> usize {
+        (REGION - test.size()) / test.size().min(PAGE) + 1
+    }
+
+    /// Where message `index` comes from.
+    pub fn source(&self, index: usize) -> Range<usize> {
+        let size = self.test.size();
+        if size > PAGE { 0..size } else { self.sink(index) }
+    }
+
+    /// Where message `index` lands.
+    pub fn sink(&self, index: usize) -> Range<usize> {
+        let start = index * self.test.size().min(PAGE);
+        start..start + self.test.size()
+    }
+
+    fn pattern(&self) -> Vec<u8> {
+        let mut bytes = vec![0; self.source(self.count - 1).end];
+        for (word, place) in bytes.as_chunks_mut().0.iter_mut().zip(0u64..) {
+            // An odd factor keeps all words distinct, within a burst and between bursts.
+            *word = (self.seed << 24 | place).wrapping_mul(0x9e37_79b9_7f4a_7c15).to_le_bytes();
+        }
+        bytes
+    }
+
+    pub fn fill(&self, source: &Region) -> Result<()> {
+        Ok(source.write(0, &self.pattern())?)
+    }
+
+    pub fn check(&self, sink: &Region) -> Result<()> {
+        let mut found = vec![0; self.sink(self.count - 1).end];
+        sink.read(0, &mut found)?;
+        self.check_bytes(&found)
+    }
+
+    fn check_bytes(&self, found: &[u8]) -> Result<()> {
+        let pattern = self.pattern();
+        for index in 0..self.count {
+            let covered_from = if index + 1 < self.count { self.sink(index + 1).start } else { found.len() };
+            let trace = &found[self.sink(index).start..covered_from];
+            if !pattern[self.source(index)].starts_with(trace) {
+                bail!("wrong data: message {index} of {} is missing, stale or damaged", self.count);
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::bench::catalog::select;
+
+    fn deliver(burst: &Burst, sink: &mut [u8], indices: impl IntoIterator<Item = usize>) {
+        let pattern = burst.pattern();
+        indices.into_iter().for_each(|index| sink[burst.sink(index)].copy_from_slice(&pattern[burst.source(index)]));
+    }
+
+    #[test]
+    fn a_missing_stale_or_damaged_message_is_found() {
+        for test in select(&["write".into()]).unwrap() {
+            let (earlier, burst) = (Burst { test, count: 3, seed: 1 }, Burst { test, count: 3, seed: 2 });
+            let mut sink = vec![0; burst.sink(2).end];
+            for lost in 0..3 {
+                deliver(&earlier, &mut sink, 0..3);
+                deliver(&burst, &mut sink, (0..3).filter(|&index| index != lost));
+                let complaint = burst.check_bytes(&sink).unwrap_err().to_string();
+                assert!(complaint.contains(&format!("message {lost} of 3")), "{complaint}");
+            }
+            deliver(&burst, &mut sink, 0..3);
+            burst.check_bytes(&sink).unwrap();
+            *sink.last_mut().unwrap() ^= 1;
+            assert!(burst.check_bytes(&sink).is_err());
+        }
+    }
+}

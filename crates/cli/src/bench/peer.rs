@@ -1,0 +1,89 @@
+//! The peer process: it receives, echoes, and lends its memory.
+
+use std::io;
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
+use nicless::Request;
+
+use super::catalog::Verb;
+use super::control::{Control, Message, VERSION};
+use super::pattern::Burst;
+use super::side::{SEND_DEPTH, Side};
+
+/// Serves until standard input ends, which it does however the parent goes.
+pub fn serve() -> Result<()> {
+    let mut control = Control::new(io::stdin(), io::stdout(), || std::process::exit(0))?;
+    let Err(error) = obey(&mut control);
+    control.send(&Message::Failed(format!("{error:#}")))
+}
+
+fn obey(control: &mut Control) -> Result<std::convert::Infallible> {
+    let mut side = connect(control)?;
+    let mut current = None;
+    loop {
+        // Polling between bursts too keeps this process on a processor of its own.
+        if step(&mut side, current.as_ref())? {
+            continue;
+        }
+        match (control.poll()?, current) {
+            (None, _) => continue,
+            (Some(Message::Prepare(burst)), None) => prepare(&mut side, current.insert(burst))?,
+            (Some(Message::Check), Some(burst)) => {
+                check(&mut side, &burst)?;
+                current = None;
+            }
+            (Some(other), _) => bail!("{other:?} came out of turn"),
+        }
+        control.send(&Message::Done)?;
+    }
+}
+
+fn connect(control: &mut Control) -> Result<Side> {
+    loop {
+        match control.poll()? {
+            None => std::thread::sleep(Duration::from_millis(1)),
+            Some(Message::Connect { version, options, card }) => {
+                ensure!(version == VERSION, "its orders have version {VERSION}, not {version}; run the command again");
+                let side = Side::new(&super::open(&options)?)?;
+                side.connect(&card)?;
+                control.send(&Message::Connected(side.card()))?;
+                return Ok(side);
+            }
+            Some(other) => bail!("{other:?} came out of turn"),
+        }
+    }
+}
+
+fn prepare(side: &mut Side, burst: &Burst) -> Result<()> {
+    side.begin_burst();
+    match burst.test.verb {
+        Verb::Send => side.post_receives(burst),
+        Verb::Write => Ok(()),
+        Verb::Read => burst.fill(&side.source),
+    }
+}
+
+/// Polls once, answers what came, and says whether anything did.
+#[inline]
+fn step(side: &mut Side, burst: Option<&Burst>) -> Result<bool> {
+    let progressed = side.poll()?;
+    if let Some(burst) = burst.filter(|burst| progressed && burst.test.verb == Verb::Send) {
+        if burst.test.echoes() {
+            let due = side.counts.received.min(side.counts.sent + SEND_DEPTH) - side.counts.sends_posted;
+            side.post(due, |side, index| Ok(Request::send(side.sink.span(burst.sink(index))?)))?;
+        }
+        side.post_receives(burst)?;
+    }
+    Ok(progressed)
+}
+
+fn check(side: &mut Side, burst: &Burst) -> Result<()> {
+    let receives = if burst.test.verb == Verb::Send { burst.count } else { 0 };
+    while side.counts.received < receives || side.counts.sent < side.counts.sends_posted {
+        if !step(side, Some(burst))? {
+            side.be_patient()?;
+        }
+    }
+    if burst.test.verb == Verb::Read { Ok(()) } else { burst.check(&side.sink) }
+}

@@ -1,0 +1,103 @@
+//! `nicless bench`, as a user runs it.
+
+use std::io::{BufRead, BufReader};
+use std::process::{Child, Command, Output, Stdio};
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+use rustix::process::{Pid, Signal, kill_process};
+use rustix::thread::{CpuSet, sched_getcpu, sched_setaffinity};
+use serde_json::Value;
+
+fn bench(arguments: &[&str]) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_nicless"));
+    command.env_clear().arg("bench").args(arguments).stdout(Stdio::piped()).stderr(Stdio::piped());
+    command
+}
+
+fn rows(tests: &[&str]) -> Vec<Value> {
+    let output = bench(tests).args(["--json", "--seconds", "0.01"]).output().unwrap();
+    assert!(output.status.success() && output.stderr.is_empty(), "{output:?}");
+    serde_json::from_slice(&output.stdout).unwrap()
+}
+
+fn complaint(output: &Output) -> String {
+    assert!(!output.status.success(), "{output:?}");
+    String::from_utf8_lossy(&output.stderr).into_owned()
+}
+
+fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !holds() {
+        assert!(start.elapsed() < Duration::from_secs(30), "{what} did not happen");
+        thread::sleep(Duration::from_millis(10));
+    }
+}
+
+/// The state and the parent of a process.
+fn status(pid: i32) -> Option<(String, u32)> {
+    let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
+    let mut fields = stat.rsplit_once(')')?.1.split_whitespace();
+    Some((fields.next()?.into(), fields.next()?.parse().ok()?))
+}
+
+/// A long benchmark that is connected, and its peer.
+fn running() -> (Child, i32) {
+    let mut parent = bench(&["send-latency", "send-rate", "--seconds", "60"]).spawn().unwrap();
+    BufReader::new(parent.stdout.as_mut().unwrap()).read_line(&mut String::new()).unwrap();
+    let mut pids = fs::read_dir("/proc").unwrap().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+    let peer = pids.find(|&pid| status(pid).is_some_and(|status| status.1 == parent.id())).unwrap();
+    (parent, peer)
+}
+
+#[test]
+fn json_has_every_test_with_the_fixed_keys() {
+    let rows = rows(&["--transport", "shm"]);
+    assert_eq!(rows.len(), 9);
+    for (metric, size, unit) in [("latency", 8, "us"), ("rate", 64, "M/s"), ("bandwidth", 1 << 20, "GB/s")] {
+        for verb in ["send", "write", "read"] {
+            let row = rows.iter().find(|row| row["test"] == format!("{verb}-{metric}")).unwrap();
+            assert!(row["transport"] == "shm" && row["size"] == size && row["unit"] == unit, "{row}");
+            assert!(row["value"].as_f64().unwrap() > 0.0, "{row}");
+            assert_eq!(row["p99"].as_f64() >= row["value"].as_f64(), metric == "latency", "{row}");
+        }
+    }
+}
+
+#[test]
+fn tests_are_chosen_by_name_or_by_half_a_name() {
+    let names: Vec<_> =
+        rows(&["read-rate", "rate", "--shm-copy", "ring"]).iter().map(|row| row["test"].clone()).collect();
+    assert_eq!(names, ["read-rate", "send-rate", "write-rate"]);
+}
+
+#[test]
+fn one_processor_is_enough() {
+    let mut only = CpuSet::new();
+    only.set(sched_getcpu());
+    sched_setaffinity(None, &only).unwrap();
+    assert_eq!(rows(&[]).len(), 9);
+}
+
+#[test]
+fn bad_arguments_are_explained() {
+    assert!(complaint(&bench(&["fastest"]).output().unwrap()).contains("there are send-latency, "));
+    assert!(complaint(&bench(&["--transport", "pigeon"]).output().unwrap()).contains("expected shm"));
+    assert!(complaint(&bench(&["--seconds", "nan"]).output().unwrap()).contains("from 0 to 60"));
+}
+
+#[test]
+fn the_peer_dies_with_its_parent() {
+    let (mut parent, peer) = running();
+    parent.kill().unwrap();
+    parent.wait().unwrap();
+    eventually("the peer's exit", || status(peer).is_none_or(|status| status.0 == "Z"));
+}
+
+#[test]
+fn a_dead_peer_is_an_error_and_no_hang() {
+    let (mut parent, peer) = running();
+    kill_process(Pid::from_raw(peer).unwrap(), Signal::KILL).unwrap();
+    eventually("the parent's exit", || parent.try_wait().unwrap().is_some());
+    assert!(complaint(&parent.wait_with_output().unwrap()).contains("nicless bench: send-latency: "));
+}
