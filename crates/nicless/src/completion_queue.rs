@@ -11,7 +11,8 @@ use crate::provider::{Cq, Finished};
 use crate::{Completion, Device, Result};
 
 /// How many completions one call to the provider fetches.
-const POLL_BATCH: usize = 32;
+const FIRST_BATCH: usize = 4;
+const LATER_BATCHES: usize = 32;
 
 struct Inner {
     cq: Box<dyn Cq>,
@@ -59,18 +60,24 @@ impl CompletionQueue {
     /// many calls of [`poll`](Self::poll). `into` grows only if it lacks the capacity.
     pub fn poll_into(&self, into: &mut Vec<Completion>, most: usize) -> Result<usize> {
         let before = into.len();
-        let mut finished = [Finished::default(); POLL_BATCH];
-        loop {
-            let wanted = POLL_BATCH.min(most - (into.len() - before));
-            let found = self.0.cq.poll(&mut finished[..wanted])?;
-            if found > 0 {
-                let mut ledger = self.ledger();
-                into.extend(finished[..found].iter().filter_map(|finished| ledger.settle(finished)));
-            }
-            if found < POLL_BATCH || into.len() - before == most {
-                return Ok(into.len() - before);
-            }
+        // Most polls find little, and should not pay for clearing a whole batch.
+        let mut full = self.poll_batch::<FIRST_BATCH>(into, most)?;
+        while full && into.len() - before < most {
+            full = self.poll_batch::<LATER_BATCHES>(into, most - (into.len() - before))?;
         }
+        Ok(into.len() - before)
+    }
+
+    /// Says whether it found all `N`.
+    #[inline]
+    fn poll_batch<const N: usize>(&self, into: &mut Vec<Completion>, most: usize) -> Result<bool> {
+        let mut finished = [Finished::default(); N];
+        let found = self.0.cq.poll(&mut finished[..most.min(N)])?;
+        if found > 0 {
+            let mut ledger = self.ledger();
+            into.extend(finished[..found].iter().filter_map(|finished| ledger.settle(finished)));
+        }
+        Ok(found == N)
     }
 
     /// Sleeps until there is a completion, and takes it; [`Duration::MAX`] waits for ever.

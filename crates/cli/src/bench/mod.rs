@@ -10,12 +10,13 @@ mod report;
 mod side;
 
 use std::io::{self, Write};
+use std::net::{Ipv4Addr, UdpSocket};
 use std::process::ExitCode;
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::{Result, bail};
 use nicless::Device;
-use nicless_devices::OPTIONS;
+use nicless_devices::{OPTIONS, OptionSpec};
 
 use self::measure::Session;
 use crate::device_options::DeviceOptions;
@@ -82,15 +83,22 @@ impl Bench {
         Ok(())
     }
 
-    /// Unless the user names a fabric, it is one that no other program is on.
     fn device_options(&self) -> Vec<(String, String)> {
-        let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        let private = ("fabric".to_owned(), format!("bench-{}-{:x}", std::process::id(), time.subsec_nanos()));
-        let given =
-            self.device.variables().filter(|(_, value)| !value.trim().is_empty()).filter_map(|(name, value)| {
-                Some((OPTIONS.iter().find(|option| option.variable == name)?.flag.to_owned(), value.to_owned()))
-            });
-        [private].into_iter().chain(given).collect()
+        let chosen = |option: &OptionSpec| {
+            let given = self.device.variables().find(|given| given.0 == option.variable && !given.1.trim().is_empty());
+            let value = given.map(|given| given.1.to_owned()).or_else(|| private_default(option.flag))?;
+            Some((option.flag.to_owned(), value))
+        };
+        OPTIONS.iter().filter_map(chosen).collect()
+    }
+}
+
+/// Unless the user says otherwise, the two processes meet where no other program is.
+fn private_default(flag: &str) -> Option<String> {
+    match flag {
+        "fabric" => Some(format!("bench-{}-{:x}", std::process::id(), UNIX_EPOCH.elapsed().ok()?.subsec_nanos())),
+        "udp-port" => Some(UdpSocket::bind((Ipv4Addr::LOCALHOST, 0)).ok()?.local_addr().ok()?.port().to_string()),
+        _ => None,
     }
 }
 
