@@ -13,6 +13,10 @@ use std::{env, fs};
 /// The `IBVERBS_PRIVATE_` numbers of past releases, and of many to come.
 const PRIVATE_RELEASES: RangeInclusive<u32> = 17..=99;
 
+/// Cancellation points that the standard library reaches on the data path: in dropping a
+/// descriptor, and in seeding a hash map.
+const UNCANCELLABLE: [&str; 2] = ["close", "getrandom"];
+
 #[derive(Default)]
 struct Generated {
     rust: String,
@@ -70,7 +74,11 @@ fn choose_lld() {
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=symbols.txt");
-    let generated = generate(&fs::read_to_string("symbols.txt")?)?;
+    let mut generated = generate(&fs::read_to_string("symbols.txt")?)?;
+    for call in UNCANCELLABLE {
+        writeln!(generated.rust, "uncancellable!(__wrap_{call}, SYS_{call});")?;
+        link_with(&format!("-Wl,--wrap={call}"));
+    }
     let out = PathBuf::from(env::var("OUT_DIR")?);
     fs::write(out.join("exports.rs"), generated.rust)?;
     for (name, script) in [("unversioned.map", generated.unversioned), ("versioned.map", generated.versioned)] {

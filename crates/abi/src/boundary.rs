@@ -34,7 +34,7 @@ pub fn fast<T>(call: &str, verb: impl FnOnce() -> Result<T>) -> std::result::Res
     }
 }
 
-/// As [`fast`], for a verb that may close a file or join a thread. Acting on a `pthread_cancel`
+/// As [`fast`], for a verb that may read a file or join a thread. Acting on a `pthread_cancel`
 /// there would unwind through Rust frames, which ends the process.
 pub fn control<T>(call: &str, verb: impl FnOnce() -> Result<T>) -> std::result::Result<T, i32> {
     const PTHREAD_CANCEL_DISABLE: i32 = 1;

@@ -48,6 +48,18 @@ macro_rules! export_unsupported {
     };
 }
 
+/// The linker sends the library's own calls of a libc function here, past its cancellation point.
+/// No version script lists the name, so it stays inside the library.
+macro_rules! uncancellable {
+    ($wrapper:ident, $number:ident) => {
+        extern "C" fn $wrapper(first: usize, second: usize, third: usize) -> libc::c_long {
+            // SAFETY: the libc function takes the arguments of its system call, and no more than three.
+            unsafe { libc::syscall(libc::$number, first, second, third) }
+        }
+        export!($wrapper, $wrapper);
+    };
+}
+
 include!(concat!(env!("OUT_DIR"), "/exports.rs"));
 
 // The one variable that vendor libraries import: a C `bool`.
