@@ -1,0 +1,13 @@
+//! The `nicless` executable, tried as a user would: with stock programs and with the C programs
+//! under `tests/` at the top of the repository.
+
+#[macro_use]
+mod support;
+
+mod behaviour;
+mod command;
+mod exports;
+mod footprint;
+mod guest;
+mod stock;
+mod unpacking;

@@ -1,0 +1,90 @@
+//! rdma-core's and perftest's own programs, unmodified.
+
+use crate::support::{Launch, SHM, Sandbox, free_tcp_port, take_the_cores};
+
+/// Runs a server and its client to the end, and returns what the client printed.
+fn converse(sandbox: &Sandbox, program: &str, options: &[&str]) -> String {
+    let _cores = take_the_cores();
+    let port = free_tcp_port();
+    let command = || {
+        let mut command = sandbox.run(program);
+        command.args(options).args(["-p", &port.to_string()]);
+        command
+    };
+    let server = command().start();
+    server.wait_until_listening(port);
+    let client = command().arg("127.0.0.1").succeed();
+    let server = server.finish().expect_status(0);
+    for said in [&client.stdout, &client.stderr, &server.stdout, &server.stderr] {
+        assert!(!said.contains("nicless: ") && !said.contains("invalid data"), "{program} {options:?}:\n{said}");
+    }
+    client.stdout
+}
+
+fn devinfo(sandbox: &Sandbox) {
+    need!("ibv_devinfo");
+    let report = sandbox.run("ibv_devinfo").arg("-v").succeed().stdout;
+    for expected in [&sandbox.device(), "PORT_ACTIVE", "LINK_UP", "GID[  0]"] {
+        assert!(report.contains(expected), "no {expected} in:\n{report}");
+    }
+    assert!(!report.to_lowercase().contains("invalid") && !report.contains("Unknown"), "{report}");
+}
+
+fn pingpongs(sandbox: &Sandbox) {
+    need!("ibv_rc_pingpong");
+    let variants =
+        ["rc", "uc", "ud", "srq"].into_iter().flat_map(|kind| [(kind, &[][..]), (kind, &["-c"]), (kind, &["-e"])]);
+    // -N posts through the extended queue pair.
+    for (kind, options) in variants.chain([("rc", &["-N", "-c"][..])]) {
+        let report = converse(sandbox, &format!("ibv_{kind}_pingpong"), options);
+        assert!(report.contains("1000 iters in"), "{report}");
+    }
+}
+
+fn perftest(sandbox: &Sandbox) {
+    need!("ib_send_bw");
+    // A row of results begins with the size and the number of iterations.
+    let rows = |report: &str| {
+        report.lines().filter(|line| line.split_whitespace().take(2).flat_map(str::parse::<u64>).count() == 2).count()
+    };
+    for operation in ["send", "write", "read", "atomic"] {
+        for measure in ["bw", "lat"] {
+            let program = format!("ib_{operation}_{measure}");
+            let report = converse(sandbox, &program, &[]);
+            assert_eq!(rows(&report), 1, "{report}");
+            // Atomics have one size, and perftest refuses -a for them.
+            if operation != "atomic" {
+                // Reporting in cycles spares a second of clock calibration at each size.
+                let in_cycles = if measure == "lat" { &["-C"][..] } else { &[] };
+                let report = converse(sandbox, &program, &[&["-a", "-n", "5"], in_cycles].concat());
+                assert_eq!(rows(&report), 23, "{report}");
+            }
+        }
+    }
+}
+
+macro_rules! suite {
+    ($name:ident, $sandbox:expr) => {
+        mod $name {
+            use super::*;
+
+            #[test]
+            fn devinfo_describes_the_device() {
+                devinfo(&$sandbox);
+            }
+
+            #[test]
+            fn pingpongs_finish() {
+                pingpongs(&$sandbox);
+            }
+
+            #[test]
+            fn perftest_finishes() {
+                perftest(&$sandbox);
+            }
+        }
+    };
+}
+
+suite!(shm, Sandbox::new(SHM));
+suite!(shm_without_vm_read, Sandbox::new(SHM).refusing_vm_read());

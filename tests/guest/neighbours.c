@@ -1,0 +1,20 @@
+/* A program that links librdmacm and the vendor libraries, as perftest and UCX do. */
+#include "endpoint.h"
+
+#include <infiniband/efadv.h>
+#include <infiniband/mlx5dv.h>
+#include <rdma/rsocket.h>
+
+int main(void)
+{
+	struct ibv_context *context = open_first_device();
+	struct efadv_device_attr efa;
+	struct rdma_cm_id *id;
+	CHECK(!mlx5dv_is_supported(context->device));
+	CHECK(efadv_query_device(context, &efa, sizeof efa) == EOPNOTSUPP);
+	CHECK_NULL(rdma_create_event_channel(), EOPNOTSUPP);
+	CHECK_MINUS_ONE(rdma_create_id(NULL, &id, NULL, RDMA_PS_TCP), EOPNOTSUPP);
+	CHECK_MINUS_ONE(rsocket(AF_INET, SOCK_STREAM, 0), ENOSYS);
+	expect_working(context);
+	return 0;
+}
