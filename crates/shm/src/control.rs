@@ -1,4 +1,4 @@
-//! The messages on a link's socket. Each is one packet whose first byte says its kind.
+//! The messages on a link's or a trunk's socket. Each is one packet whose first byte says its kind.
 //!
 //! `Hello` and `Goodbye` keep their form in every version, so any two can tell each other apart.
 
@@ -16,8 +16,8 @@ use rustix::net::{
 use crate::fabric::Slot;
 
 /// Rises with every change to these messages, the link's memory or its records.
-pub(crate) const PROTOCOL: u16 = 1;
-pub(crate) const RELEASE: &str = env!("CARGO_PKG_VERSION");
+const PROTOCOL: u16 = 1;
+const RELEASE: &str = env!("CARGO_PKG_VERSION");
 const LONGEST: usize = 512;
 
 #[derive(Debug, PartialEq, Eq)]
@@ -35,19 +35,38 @@ pub(crate) enum Message {
     /// Carries the file of an allocation that loans will name.
     Share(u64),
     Forget(u64),
+    /// A message of the connection manager, for the connection with this number.
+    Call(u64, Vec<u8>),
 }
 
 impl Message {
+    pub(crate) fn hello(slot: Slot) -> Self {
+        Self::Hello { protocol: PROTOCOL, slot, release: RELEASE.into() }
+    }
+
+    /// The sender's slot, if this is a first message that we can take up.
+    pub(crate) fn introduction(self) -> Result<Slot, String> {
+        match self {
+            Self::Hello { protocol: PROTOCOL, slot, .. } => Ok(slot),
+            Self::Hello { protocol, release, .. } => Err(format!(
+                "the caller runs nicless {release} (shm protocol {protocol}) and the called process nicless {RELEASE} \
+                 (shm protocol {PROTOCOL}); run both with one version"
+            )),
+            _ => Err("it did not introduce itself".into()),
+        }
+    }
+
     /// Never waits: a stopped peer's socket may be full.
     pub(crate) fn send(&self, socket: &PrivateFd, file: Option<BorrowedFd<'_>>) -> Result<(), Errno> {
-        let (kind, number, text) = match self {
+        let (kind, number, text): (_, _, &[u8]) = match self {
             Self::Hello { protocol, slot, release } => {
-                (b'H', u64::from(slot.0) << 16 | u64::from(*protocol), release.as_str())
+                (b'H', u64::from(slot.0) << 16 | u64::from(*protocol), release.as_bytes())
             }
-            Self::Goodbye(reason) => (b'G', 0, reason.as_str()),
-            Self::Bell => (b'B', 0, ""),
-            Self::Share(allocation) => (b'S', *allocation, ""),
-            Self::Forget(allocation) => (b'F', *allocation, ""),
+            Self::Goodbye(reason) => (b'G', 0, reason.as_bytes()),
+            Self::Call(number, bytes) => (b'C', *number, bytes),
+            Self::Bell => (b'B', 0, &[]),
+            Self::Share(allocation) => (b'S', *allocation, &[]),
+            Self::Forget(allocation) => (b'F', *allocation, &[]),
         };
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut ancillary = SendAncillaryBuffer::new(&mut space);
@@ -55,7 +74,7 @@ impl Message {
             ancillary.push(SendAncillaryMessage::ScmRights(file.as_slice()));
         }
         let (kind, number) = ([kind], number.to_le_bytes());
-        let parts = [IoSlice::new(&kind), IoSlice::new(&number), IoSlice::new(text.as_bytes())];
+        let parts = [IoSlice::new(&kind), IoSlice::new(&number), IoSlice::new(text)];
         net::sendmsg(socket, &parts, &mut ancillary, SendFlags::DONTWAIT | SendFlags::NOSIGNAL).map(drop)
     }
 
@@ -95,6 +114,7 @@ impl Message {
                 Self::Hello { protocol: number as u16, slot: Slot((number >> 16) as u16), release: printable(text) }
             }
             b'G' => Self::Goodbye(printable(text)),
+            b'C' => Self::Call(number, text.to_vec()),
             b'B' => Self::Bell,
             b'S' => Self::Share(number),
             b'F' => Self::Forget(number),

@@ -3,6 +3,7 @@
 
 use std::fmt;
 use std::str::FromStr;
+use std::time::Duration;
 
 use nicless_core::{Address, Capabilities, DeviceInfo, Gid, GidEntry, GidKind, LinkLayer, Mtu, Protocol, Qpn};
 
@@ -13,6 +14,11 @@ pub(crate) const GID: Gid = Gid((0xfe80 << 112 | GUID as u128).to_be_bytes());
 
 const INDEX_BITS: u32 = 14;
 pub(crate) const QPS_PER_PROCESS: usize = 1 << INDEX_BITS;
+
+/// Processes in one multicast group.
+pub(crate) const GROUP_SEATS: u8 = 32;
+/// How often a sender looks for new members. Joining takes this long, so that none is missed.
+pub(crate) const ROLL_CALL: Duration = Duration::from_millis(5);
 
 pub fn describe() -> DeviceInfo {
     DeviceInfo {
@@ -39,7 +45,7 @@ pub(crate) fn leads_here(address: &Address) -> bool {
 }
 
 /// A process's place in the fabric.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Slot(pub(crate) u16);
 
 impl Slot {

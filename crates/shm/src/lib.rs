@@ -7,6 +7,7 @@
 //!
 //! This crate is internal to nicless; its interface may change in any release.
 
+mod cm;
 mod control;
 mod fabric;
 mod link;
@@ -16,18 +17,20 @@ mod records;
 mod rendezvous;
 mod requester;
 mod responder;
+mod token;
 
 use std::sync::Arc;
 
 pub use fabric::{Fabric, describe};
 pub use loans::CopyMode;
-use nicless_core::{Address, Caller, Notice, QpId, Qpn, Refusal, Transport, Verbs};
+use nicless_core::{Address, Caller, Connector, Gid, Notice, QpId, Qpn, Refusal, Transport, Verbs};
 use nicless_host::reactor::Reactor;
 
+use crate::cm::Switchboard;
 use crate::fabric::Slot;
-use crate::link::Token;
 use crate::requester::Requester;
 use crate::responder::Responder;
+use crate::token::Token;
 
 /// What both halves of the transport know.
 struct Site {
@@ -44,12 +47,14 @@ pub struct Shm {
     site: Site,
     requester: Requester,
     responder: Responder,
+    switchboard: Switchboard,
 }
 
 impl Shm {
     pub fn new(fabric: Fabric, copy: CopyMode, reactor: Arc<Reactor>) -> Self {
+        let switchboard = Switchboard::new(fabric.clone(), Arc::clone(&reactor));
         let site = Site { fabric, copy, reactor, slot: Slot::default(), watching: false };
-        Self { site, requester: Requester::default(), responder: Responder::default() }
+        Self { site, requester: Requester::default(), responder: Responder::default(), switchboard }
     }
 }
 
@@ -68,7 +73,7 @@ impl Transport for Shm {
     #[inline]
     fn notice(&mut self, verbs: &mut Verbs, notice: Notice) {
         if notice != Notice::PollerMayLeave {
-            self.requester.notice(verbs, notice);
+            self.requester.notice(&self.site, verbs, notice);
             self.responder.notice(verbs, notice);
         }
     }
@@ -84,11 +89,25 @@ impl Transport for Shm {
 
     fn descriptor_ready(&mut self, verbs: &mut Verbs, token: u64) {
         match Token::from(token) {
-            Token::Listener => self.responder.accept(&self.site),
+            Token::Door(index) => self.responder.accept(&self.site, index),
+            Token::Port(index) => self.switchboard.accept(index),
+            Token::Trunk(index) => self.switchboard.hear(verbs, index),
             Token::Stranger(index) => self.responder.greet(&self.site, index),
             Token::Inbound(index) => self.responder.hear(&self.site, verbs, index),
             Token::Outbound(index) => self.requester.hear(&self.site, verbs, index),
         }
+    }
+
+    fn connector(&mut self) -> Option<&mut dyn Connector> {
+        Some(&mut self.switchboard)
+    }
+
+    fn join_group(&mut self, _: &Verbs, group: Gid) -> Result<(), Refusal> {
+        self.responder.join_group(&self.site, group)
+    }
+
+    fn leave_group(&mut self, _: &mut Verbs, group: Gid) {
+        self.responder.leave_group(&self.site, group);
     }
 
     fn watch(&mut self, on: bool) {

@@ -14,11 +14,11 @@ use nicless_host::random;
 use nicless_host::reactor::Reactor;
 
 use crate::Site;
-use crate::control::{Message, PROTOCOL, RELEASE};
+use crate::control::Message;
 use crate::fabric::Slot;
 use crate::loans::{LOAN_SLOTS, Loans};
 use crate::pull::Credentials;
-use crate::rendezvous;
+use crate::rendezvous::{self, Name};
 
 const RING: usize = Ring::footprint(256 << 10);
 /// Words that different ends write lie this far apart, as processors fetch lines in pairs.
@@ -37,38 +37,6 @@ pub(crate) enum End {
 impl End {
     pub(crate) fn other(self) -> Self {
         if self == Self::Requester { Self::Responder } else { Self::Requester }
-    }
-}
-
-/// What a descriptor in the reactor is; the numbers are indices into tables.
-#[derive(Clone, Copy)]
-pub(crate) enum Token {
-    Listener,
-    Stranger(u32),
-    Inbound(u32),
-    Outbound(u32),
-}
-
-impl From<Token> for u64 {
-    fn from(token: Token) -> u64 {
-        let (kind, index) = match token {
-            Token::Listener => (0, 0),
-            Token::Stranger(index) => (1, index),
-            Token::Inbound(index) => (2, index),
-            Token::Outbound(index) => (3, index),
-        };
-        kind << 32 | u64::from(index)
-    }
-}
-
-impl From<u64> for Token {
-    fn from(token: u64) -> Self {
-        match token >> 32 {
-            0 => Self::Listener,
-            1 => Self::Stranger(token as u32),
-            2 => Self::Inbound(token as u32),
-            _ => Self::Outbound(token as u32),
-        }
     }
 }
 
@@ -103,7 +71,7 @@ impl<'a> Layout<'a> {
     }
 
     /// The identity of the opposite link, whose count of handled requests rides in the notes of
-    /// this link's request blocks. Written once.
+    /// this link's request blocks. It changes only while no request is in flight.
     pub(crate) fn reports_on(self) -> &'a AtomicU64 {
         self.word(8)
     }
@@ -164,7 +132,7 @@ impl Line {
                 }
                 Some((Message::Share(allocation), file)) => self.loans.map(allocation, file),
                 Some((Message::Forget(allocation), _)) => self.loans.unmap(allocation),
-                Some((Message::Bell | Message::Hello { .. }, _)) => {}
+                Some((Message::Bell | Message::Hello { .. } | Message::Call(..), _)) => {}
             }
         }
     }
@@ -214,13 +182,12 @@ pub(crate) struct Link {
 
 impl Link {
     /// Opens a link to `peer`. It can be written at once, before the peer has looked at it.
-    pub(crate) fn connect(site: &Site, peer: Slot) -> io::Result<Self> {
-        let (socket, credentials) = rendezvous::connect(&site.fabric, peer)?;
+    pub(crate) fn connect(site: &Site, name: Name, peer: Slot) -> io::Result<Self> {
+        let (socket, credentials) = rendezvous::connect(&site.fabric, name)?;
         let (mapping, file) = Mapping::shared("nicless-link", SIZE)?;
         let memory = Memory(mapping);
         memory.layout().identity().store(random::u64() | 1, Ordering::Relaxed);
-        Message::Hello { protocol: PROTOCOL, slot: site.slot, release: RELEASE.into() }
-            .send(&socket, Some(file.as_fd()))?;
+        Message::hello(site.slot).send(&socket, Some(file.as_fd()))?;
         Ok(Self::new(site, End::Requester, socket, memory, peer, credentials))
     }
 
@@ -233,15 +200,7 @@ impl Link {
     ) -> Result<Self, String> {
         let admitted = || -> io::Result<_> {
             let credentials = rendezvous::same_user(&socket)?;
-            let Message::Hello { protocol, slot, release } = first else {
-                return Err(io::Error::other("it did not introduce itself"));
-            };
-            if protocol != PROTOCOL {
-                return Err(io::Error::other(format!(
-                    "the requester runs nicless {release} (shm protocol {protocol}) and the responder nicless {RELEASE} \
-                     (shm protocol {PROTOCOL}); run both with one version"
-                )));
-            }
+            let slot = first.introduction().map_err(io::Error::other)?;
             let file =
                 file.ok_or_else(|| io::Error::other("the responder is out of descriptors; raise its `ulimit -n`"))?;
             let mapping = Mapping::of_peer(file.as_fd())?;

@@ -3,57 +3,75 @@
 use std::io;
 use std::os::fd::AsFd;
 
-use nicless_core::{Refusal, refuse};
+use nicless_core::{Gid, PortSpace};
 use nicless_host::fork::PrivateFd;
-use nicless_host::random;
+use nicless_host::log;
+use nicless_host::reactor::{Interest, Reactor};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use rustix::process::geteuid;
 
+use crate::control::Message;
 use crate::fabric::{Fabric, Slot};
 use crate::pull::Credentials;
+use crate::token::Token;
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
-/// Every version uses these names, so that two versions meet and can say that they differ.
-fn address(fabric: &Fabric, slot: Slot) -> Result<SocketAddrUnix, Errno> {
-    SocketAddrUnix::new_abstract_name(format!("nicless/{}/{fabric}/{}", geteuid().as_raw(), slot.0).as_bytes())
+/// Something that one process in a fabric can own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Name {
+    Process(Slot),
+    Port {
+        space: PortSpace,
+        ipv6: bool,
+        port: u16,
+    },
+    /// One of the places in a multicast group.
+    Seat {
+        group: Gid,
+        seat: u8,
+    },
+}
+
+/// Every version uses these addresses, so that two versions meet and can say that they differ.
+fn address(fabric: &Fabric, name: Name) -> Result<SocketAddrUnix, Errno> {
+    let mut address = format!("nicless/{}/{fabric}\t", geteuid().as_raw()).into_bytes();
+    match name {
+        Name::Process(slot) => address.extend(format!("{}", slot.0).bytes()),
+        Name::Port { space, ipv6, port } => {
+            address.extend(format!("{:x}v{}:{port}", space as u16, if ipv6 { 6 } else { 4 }).bytes())
+        }
+        Name::Seat { group, seat } => address.extend([b'g', seat].into_iter().chain(group.0)),
+    }
+    SocketAddrUnix::new_abstract_name(&address)
 }
 
 fn socket() -> Result<PrivateFd, Errno> {
     PrivateFd::open(|| net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None))
 }
 
-/// Claims a free slot. It starts at random, so that a dead process's QP numbers stay dead.
-pub(crate) fn listen(fabric: &Fabric) -> Result<(PrivateFd, Slot), Refusal> {
-    let failed = |error: Errno| Refusal::system(format_args!("join the fabric \"{fabric}\""), error);
-    let listener = socket().map_err(failed)?;
-    let first = random::u32() as u16 % Slot::LAST;
-    for slot in (0..Slot::LAST).map(|step| Slot((first + step) % Slot::LAST + 1)) {
-        match net::bind(&listener, &address(fabric, slot).map_err(failed)?) {
-            Err(Errno::ADDRINUSE) => {}
-            bound => {
-                return bound.and_then(|()| net::listen(&listener, 4096)).map(|()| (listener, slot)).map_err(failed);
-            }
-        }
-    }
-    refuse!(
-        Exhausted,
-        "the fabric \"{fabric}\" already has {} processes; give this job its own with --fabric",
-        Slot::LAST
-    )
+/// Takes a name, or fails with `ADDRINUSE`.
+pub(crate) fn claim(fabric: &Fabric, name: Name) -> Result<PrivateFd, Errno> {
+    let socket = socket()?;
+    net::bind(&socket, &address(fabric, name)?).map(|()| socket)
 }
 
-/// Succeeds at once even if the owner of `slot` is stopped.
-pub(crate) fn connect(fabric: &Fabric, slot: Slot) -> io::Result<(PrivateFd, Credentials)> {
+/// Takes the first of `names` that is free.
+pub(crate) fn claim_any(fabric: &Fabric, mut names: impl Iterator<Item = Name>) -> Result<(PrivateFd, Name), Errno> {
+    let claimed = names.find_map(|name| {
+        Some(claim(fabric, name).map(|socket| (socket, name)))
+            .filter(|claimed| !matches!(claimed, Err(Errno::ADDRINUSE)))
+    });
+    claimed.unwrap_or(Err(Errno::ADDRINUSE))
+}
+
+/// Succeeds at once even if the owner of `name` is stopped.
+pub(crate) fn connect(fabric: &Fabric, name: Name) -> io::Result<(PrivateFd, Credentials)> {
     let socket = socket()?;
-    net::connect(&socket, &address(fabric, slot)?)?;
+    net::connect(&socket, &address(fabric, name)?)?;
     let credentials = same_user(&socket)?;
     Ok((socket, credentials))
-}
-
-pub(crate) fn accept(listener: &PrivateFd) -> Result<PrivateFd, Errno> {
-    PrivateFd::open(|| net::accept_with(listener, FLAGS))
 }
 
 /// Anyone can bind or call an abstract name, so both ends ask the kernel who the other is.
@@ -63,4 +81,55 @@ pub(crate) fn same_user(socket: &PrivateFd) -> io::Result<Credentials> {
         return Err(io::Error::other(format!("it belongs to user {}, and shm does not cross users", credentials.user)));
     }
     Ok(credentials)
+}
+
+/// A claimed name that takes callers.
+pub(crate) struct Door {
+    socket: PrivateFd,
+    /// Given up when descriptors run out, so that a caller can be told, and does not wait.
+    spare: Option<PrivateFd>,
+}
+
+impl Door {
+    pub(crate) fn new(socket: PrivateFd) -> Self {
+        Self { spare: spare(&socket), socket }
+    }
+
+    pub(crate) fn open(&self, reactor: &Reactor, token: Token) -> io::Result<()> {
+        net::listen(&self.socket, 4096)?;
+        // Edge-triggered, or a caller that cannot be accepted would keep the thread spinning.
+        reactor.add(&self.socket, token.into(), Interest::IN | Interest::ET)
+    }
+
+    pub(crate) fn close(self, reactor: &Reactor) {
+        reactor.remove(&self.socket);
+    }
+
+    /// The next caller that is this user's. Call it until there is none.
+    pub(crate) fn accept(&mut self) -> Option<PrivateFd> {
+        let accept = || PrivateFd::open(|| net::accept_with(&self.socket, FLAGS));
+        loop {
+            match accept() {
+                Ok(socket) if same_user(&socket).is_ok() => return Some(socket),
+                Ok(_) | Err(Errno::CONNABORTED | Errno::INTR) => {}
+                Err(Errno::MFILE | Errno::NFILE) if self.spare.take().is_some() => {
+                    let turned_away = accept().map(|socket| {
+                        log!(
+                            Error,
+                            "turning a peer away, because this process is out of descriptors; raise `ulimit -n`"
+                        );
+                        let _ = Message::Goodbye("its process is out of descriptors; raise `ulimit -n`".into())
+                            .send(&socket, None);
+                    });
+                    self.spare = spare(&self.socket);
+                    turned_away.ok()?;
+                }
+                Err(_) => return None,
+            }
+        }
+    }
+}
+
+fn spare(socket: &PrivateFd) -> Option<PrivateFd> {
+    PrivateFd::open(|| rustix::io::fcntl_dupfd_cloexec(socket, 0)).ok()
 }

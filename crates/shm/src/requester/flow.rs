@@ -45,6 +45,11 @@ pub(super) struct Flow {
 }
 
 impl Flow {
+    /// For sending a copy of request `number` without moving the real flow.
+    pub(super) fn apart(number: u64) -> Self {
+        Self { next: number, ..Self::default() }
+    }
+
     #[inline]
     pub(super) fn is_free(&self) -> bool {
         self.hold.is_none() && !self.in_line

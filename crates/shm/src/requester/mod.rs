@@ -2,6 +2,7 @@
 
 mod answers;
 mod flow;
+mod multicast;
 mod outbound;
 mod pace;
 
@@ -9,7 +10,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::time::Instant;
 
-use nicless_core::{Caller, Id, Notice, QpId, QpState, Qpn, Service, SideTable, Table, Verbs};
+use nicless_core::{Caller, Gid, Id, Notice, QpId, QpState, Qpn, Service, SideTable, Table, Verbs};
 use nicless_host::log;
 use nicless_host::reactor::Interest;
 
@@ -18,7 +19,9 @@ pub(crate) use self::outbound::Outbound;
 use self::outbound::Stop;
 use crate::Site;
 use crate::fabric::{self, Slot};
-use crate::link::{Link, Token};
+use crate::link::Link;
+use crate::rendezvous::Name;
+use crate::token::Token;
 
 pub(crate) type OutboundId = Id<Outbound>;
 
@@ -27,6 +30,8 @@ pub(crate) struct Requester {
     flows: Flows,
     links: Table<Outbound>,
     by_slot: BTreeMap<Slot, OutboundId>,
+    groups: BTreeMap<Gid, multicast::Group>,
+    qp_count: usize,
 }
 
 /// Each queue pair's place in its send queue.
@@ -35,6 +40,7 @@ type FlowTable = SideTable<nicless_core::Qp, Flow>;
 impl Requester {
     pub(crate) fn add_qp(&mut self, qp: QpId) {
         self.flows.table.insert(qp, Flow::default());
+        self.qp_count += 1;
     }
 
     pub(crate) fn links(&mut self) -> impl Iterator<Item = &mut Link> {
@@ -50,7 +56,7 @@ impl Requester {
         self.links.get_mut((*known)?)
     }
 
-    pub(crate) fn notice(&mut self, verbs: &Verbs, notice: Notice) {
+    pub(crate) fn notice(&mut self, site: &Site, verbs: &mut Verbs, notice: Notice) {
         self.links().for_each(|link| link.revoke_loans(verbs, notice));
         match notice {
             Notice::Moved { qp, from, to } => {
@@ -62,7 +68,14 @@ impl Requester {
                     flow.psn = verbs.qp(qp).attributes().send_psn;
                 }
             }
-            Notice::Destroyed { qp, .. } => _ = self.flows.table.remove(qp),
+            Notice::Destroyed { qp, .. } => {
+                self.flows.table.remove(qp);
+                self.qp_count -= 1;
+                if self.qp_count == 0 {
+                    self.links.ids_where(|_| true).into_iter().for_each(|id| self.close(site, verbs, id));
+                    self.groups.clear();
+                }
+            }
             _ => {}
         }
     }
@@ -100,6 +113,13 @@ impl Requester {
             Service::Ud => (&qp.sends().datagram(number).address, qp.sends().datagram(number).qp),
             _ => (&qp.attributes().address, qp.attributes().peer_qp),
         };
+        if let Some(route) = address
+            .route
+            .filter(|route| qp.service() == Service::Ud && peer == Qpn::MULTICAST && route.gid.is_multicast())
+        {
+            self.multicast(site, verbs, id, number, route.gid);
+            return None;
+        }
         let found = if fabric::leads_here(address) {
             self.by_slot.get(&Slot::of(peer)).copied().map_or_else(|| self.connect(site, peer), Ok)
         } else {
@@ -135,17 +155,18 @@ impl Requester {
             ),
             _ => format!("the process that has queue pair {peer} cannot be reached: {error}"),
         };
-        let link = Link::connect(site, Slot::of(peer)).map_err(explain)?;
-        link.warm_up(self.links.len());
-        let id = self.links.insert(Outbound::new(link));
-        if let Err(error) =
-            site.reactor.add(&self.links[id].link.line.socket, Token::Outbound(id.index()).into(), Interest::IN)
-        {
-            self.links.remove(id);
-            return Err(explain(error));
-        }
+        let id = self.open_link(site, Name::Process(Slot::of(peer)), Slot::of(peer)).map_err(explain)?;
         self.by_slot.insert(Slot::of(peer), id);
         Ok(id)
+    }
+
+    fn open_link(&mut self, site: &Site, name: Name, peer: Slot) -> io::Result<OutboundId> {
+        let link = Link::connect(site, name, peer)?;
+        link.warm_up(self.links.len());
+        let id = self.links.insert(Outbound::new(link));
+        let added =
+            site.reactor.add(&self.links[id].link.line.socket, Token::Outbound(id.index()).into(), Interest::IN);
+        added.map(|()| id).inspect_err(|_| _ = self.links.remove(id))
     }
 
     #[inline]
@@ -161,8 +182,8 @@ impl Requester {
         }
         if self.flows.has_timers() {
             worked |= self.flows.expire(site, verbs, Instant::now(), caller);
-            self.resume(site, verbs);
         }
+        self.resume(site, verbs);
         worked
     }
 

@@ -107,24 +107,21 @@ impl Outbound {
         !self.in_flight.is_empty()
     }
 
-    /// Trades acknowledgements with the opposite link, whose requests have just been handled:
-    /// takes the `note` of its latest block, and puts our count of `handled` in our next.
+    /// Trades acknowledgements with the opposite link, whose requests have just been handled. Each
+    /// pair is a link's identity and its count: `heard` came in a note, and `ours` goes in our next.
     #[inline]
-    pub(crate) fn trade_notes(&mut self, opposite: &Link, note: u32, handled: u32) {
+    pub(crate) fn trade_notes(&mut self, heard: (u64, u32), ours: (u64, u32)) {
         self.pace.spoken_to = true;
-        if self.reports_on.is_none() {
-            self.reports_on = Some(opposite.identity);
-            self.link.memory.layout().reports_on().store(opposite.identity, Ordering::Relaxed);
+        if self.reports_on != Some(ours.0) && (self.reports_on.is_none() || !self.is_busy()) {
+            self.reports_on = Some(ours.0);
+            self.link.memory.layout().reports_on().store(ours.0, Ordering::Relaxed);
         }
-        if self.reports_on == Some(opposite.identity) {
-            self.requests.set_note(handled);
+        if self.reports_on == Some(ours.0) {
+            self.requests.set_note(ours.1);
         }
         // 0 is also what blocks carry before their link reports on any.
-        if note != 0
-            && self.is_busy()
-            && opposite.memory.layout().reports_on().load(Ordering::Relaxed) == self.link.identity
-        {
-            self.noted = Some(note);
+        if heard.0 == self.link.identity && heard.1 != 0 && self.is_busy() {
+            self.noted = Some(heard.1);
         }
     }
 
@@ -178,9 +175,7 @@ impl Outbound {
                 Err(fault) => verbs.fail_send(id, flow.next, fault),
             }
             if self.requests.unpublished() >= BLOCK {
-                let layout = self.link.memory.layout();
-                self.requests.publish(layout.requests());
-                self.link.line.wake_peer(layout);
+                self.publish();
             }
             match flow.current(verbs, id) {
                 None => break Stop::Idle,
@@ -189,9 +184,7 @@ impl Outbound {
             }
         };
         if self.in_flight.len() > before {
-            let layout = self.link.memory.layout();
-            self.requests.publish(layout.requests());
-            let rang = self.link.line.wake_peer(layout);
+            let rang = self.publish();
             self.pace.sent(self.in_flight.len() == 1, rang);
         }
         if stop == Stop::Full {
@@ -199,11 +192,43 @@ impl Outbound {
             self.waiting.push_back(id);
         }
         if datagrams && (before == 0 || self.datagram_check.is_none()) {
-            let due = Instant::now() + DATAGRAM_PATIENCE;
-            self.datagram_check = Some((due, self.answered));
-            site.reactor.wake_by(due);
+            self.check_on_responder_later(site);
         }
         stop
+    }
+
+    fn check_on_responder_later(&mut self, site: &Site) {
+        let due = Instant::now() + DATAGRAM_PATIENCE;
+        self.datagram_check = Some((due, self.answered));
+        site.reactor.wake_by(due);
+    }
+
+    /// Whether a multicast must wait for this member. If so, its queue pair is put in line here.
+    pub(super) fn holds_up_multicast(&mut self, site: &Site, id: QpId) -> bool {
+        let holds_up = !self.stalled && !self.has_room_for_any();
+        if holds_up {
+            self.waiting.push_back(id);
+            self.check_on_responder_later(site);
+        }
+        holds_up
+    }
+
+    /// Sends a member its copy of a multicast, whose completion does not wait for it.
+    pub(super) fn send_to_member(&mut self, verbs: &mut Verbs, id: QpId, number: u64) -> Result<(), Fault> {
+        if self.in_flight.len() == MOST_IN_FLIGHT || self.send_fragment(verbs, id, &mut Flow::apart(number))?.is_some()
+        {
+            verbs.count("dropped_peer_stalled");
+        }
+        self.publish();
+        Ok(())
+    }
+
+    /// Returns whether the responder's bell was rung.
+    #[inline]
+    fn publish(&mut self) -> bool {
+        let layout = self.link.memory.layout();
+        self.requests.publish(layout.requests());
+        self.link.line.wake_peer(layout)
     }
 
     fn carries_datagram(&self, qp: &Qp, number: u64) -> bool {

@@ -3,7 +3,7 @@
 use std::sync::atomic::{Ordering, fence};
 
 use nicless_blockq::Consumer;
-use nicless_core::{Caller, Verbs};
+use nicless_core::{Caller, Gid, Verbs};
 
 use super::numbers::Numbers;
 use super::serve::{Served, Server, Session};
@@ -19,18 +19,24 @@ const ROUND_BYTES: u32 = 64 << 10;
 
 pub(super) struct Inbound {
     pub(super) link: Link,
+    /// The multicast group whose datagrams it carries, if that is what it is for.
+    pub(super) group: Option<Gid>,
     requests: Consumer,
     session: Session,
     /// The last round found work, so the next block is probably there too.
     streaming: bool,
     starved: bool,
     opposite: Option<OutboundId>,
+    /// The link that the latest block's note reports on.
+    note_is_for: u64,
 }
 
 impl Inbound {
-    pub(super) fn new(link: Link) -> Self {
+    pub(super) fn new(link: Link, group: Option<Gid>) -> Self {
         Self {
             link,
+            group,
+            note_is_for: 0,
             requests: Consumer::default(),
             session: Session::default(),
             streaming: false,
@@ -67,11 +73,14 @@ impl Inbound {
         let layout = self.link.memory.layout();
         let ring = layout.requests();
         let first = self.session.handled;
+        // Read while a request is in flight, which is when it cannot change.
+        self.note_is_for = layout.reports_on().load(Ordering::Relaxed);
         let mut server = Server {
             site,
             layout,
             line: &mut self.link.line,
             peer: self.link.peer,
+            group: self.group,
             session: &mut self.session,
             bytes: 0,
         };
@@ -116,8 +125,10 @@ impl Inbound {
 
     #[inline]
     pub(super) fn trade_notes(&mut self, requester: &mut Requester) {
-        if let Some(outbound) = requester.link_to(self.link.peer, &mut self.opposite) {
-            outbound.trade_notes(&self.link, self.requests.note(), self.session.handled);
+        if self.group.is_none()
+            && let Some(outbound) = requester.link_to(self.link.peer, &mut self.opposite)
+        {
+            outbound.trade_notes((self.note_is_for, self.requests.note()), (self.link.identity, self.session.handled));
         }
     }
 }

@@ -4,40 +4,96 @@ mod inbound;
 mod numbers;
 mod serve;
 
-use nicless_core::{Caller, Notice, QpId, Qpn, Refusal, Table, Verbs};
+use std::time::Instant;
+
+use nicless_core::{Caller, Gid, Notice, QpId, Qpn, Refusal, Table, Verbs, refuse};
 use nicless_host::fork::PrivateFd;
-use nicless_host::log;
 use nicless_host::reactor::Interest;
+use nicless_host::{log, random};
 use rustix::io::Errno;
+use rustix::time::Timespec;
 
 use self::inbound::Inbound;
 use self::numbers::Numbers;
+use crate::Site;
 use crate::control::Message;
-use crate::link::{Link, Token};
+use crate::fabric::{GROUP_SEATS, ROLL_CALL, Slot};
+use crate::link::Link;
+use crate::rendezvous::{self, Door, Name};
 use crate::requester::Requester;
-use crate::{Site, rendezvous};
+use crate::token::Token;
+
+/// The multicast group that something belongs to; `None` is the process itself.
+type Scope = Option<Gid>;
 
 #[derive(Default)]
 pub(crate) struct Responder {
-    listener: Option<PrivateFd>,
-    /// Given up when descriptors run out, so that a caller can be told, and does not wait.
-    spare: Option<PrivateFd>,
+    doors: Table<(Scope, Door)>,
     /// Accepted sockets whose first message has yet to come.
-    strangers: Table<PrivateFd>,
+    strangers: Table<(Scope, PrivateFd)>,
     links: Table<Inbound>,
     numbers: Numbers,
 }
 
 impl Responder {
     pub(crate) fn add_qp(&mut self, site: &mut Site, qp: QpId) -> Result<Qpn, Refusal> {
-        if self.listener.is_none() {
-            let (listener, slot) = rendezvous::listen(&site.fabric)?;
-            // Edge-triggered, or a caller that cannot be accepted would keep the thread spinning.
-            let added = site.reactor.add(&listener, Token::Listener.into(), Interest::IN | Interest::ET);
-            added.map_err(|error| Refusal::system("watch the fabric", error))?;
-            (self.spare, self.listener, site.slot) = (spare(&listener), Some(listener), slot);
+        if self.doors.is_empty() {
+            // Starting at random keeps a dead process's QP numbers dead.
+            let first = random::u32() as u16 % Slot::LAST;
+            let slots = (0..Slot::LAST).map(|step| Name::Process(Slot((first + step) % Slot::LAST + 1)));
+            let Some(Name::Process(slot)) = self.open_door(site, None, slots)? else {
+                refuse!(
+                    Exhausted,
+                    "the fabric \"{}\" already has {} processes; give this job its own with --fabric",
+                    site.fabric,
+                    Slot::LAST
+                );
+            };
+            site.slot = slot;
         }
         Ok(site.slot.qp(self.numbers.assign(qp)))
+    }
+
+    /// Takes the first of `names` that is free, if any is.
+    fn open_door(
+        &mut self,
+        site: &Site,
+        scope: Scope,
+        names: impl Iterator<Item = Name>,
+    ) -> Result<Option<Name>, Refusal> {
+        let failed =
+            |error: std::io::Error| Refusal::system(format_args!("join the fabric \"{}\"", site.fabric), error);
+        let (socket, name) = match rendezvous::claim_any(&site.fabric, names) {
+            Err(Errno::ADDRINUSE) => return Ok(None),
+            claimed => claimed.map_err(|errno| failed(errno.into()))?,
+        };
+        let id = self.doors.insert((scope, Door::new(socket)));
+        let opened = self.doors[id].1.open(&site.reactor, Token::Door(id.index()));
+        opened.map(|()| Some(name)).map_err(failed).inspect_err(|_| _ = self.doors.remove(id))
+    }
+
+    pub(crate) fn join_group(&mut self, site: &Site, group: Gid) -> Result<(), Refusal> {
+        if self.open_door(site, Some(group), (0..GROUP_SEATS).map(|seat| Name::Seat { group, seat }))?.is_none() {
+            refuse!(Exhausted, "the group {group} already has {GROUP_SEATS} processes, the most that shm allows");
+        }
+        let joined = Instant::now() + ROLL_CALL;
+        while let Some(left) = joined.checked_duration_since(Instant::now()) {
+            // Unlike libc's sleep, this is no cancellation point.
+            let _ = rustix::thread::nanosleep(&Timespec { tv_sec: 0, tv_nsec: left.subsec_nanos().into() });
+        }
+        Ok(())
+    }
+
+    pub(crate) fn leave_group(&mut self, site: &Site, group: Gid) {
+        for id in self.doors.ids_where(|door| door.0 == Some(group)) {
+            self.doors.remove(id).into_iter().for_each(|(_, door)| door.close(&site.reactor));
+        }
+        for id in self.strangers.ids_where(|stranger| stranger.0 == Some(group)) {
+            self.strangers.remove(id).inspect(|(_, socket)| site.reactor.remove(socket));
+        }
+        for id in self.links.ids_where(|inbound| inbound.group == Some(group)) {
+            self.close(site, id.index());
+        }
     }
 
     pub(crate) fn links(&mut self) -> impl Iterator<Item = &mut Link> {
@@ -49,34 +105,12 @@ impl Responder {
         self.numbers.notice(verbs, notice);
     }
 
-    pub(crate) fn accept(&mut self, site: &Site) {
-        while let Some(listener) = &self.listener {
-            match rendezvous::accept(listener) {
-                // Another user's socket is dropped at once, so that it cannot use up ours.
-                Ok(socket) if rendezvous::same_user(&socket).is_err() => {}
-                Ok(socket) => {
-                    let id = self.strangers.insert(socket);
-                    if site.reactor.add(&self.strangers[id], Token::Stranger(id.index()).into(), Interest::IN).is_err()
-                    {
-                        self.strangers.remove(id);
-                    }
-                }
-                Err(Errno::MFILE | Errno::NFILE) if self.spare.take().is_some() => {
-                    let turned_away = rendezvous::accept(listener).map(|socket| {
-                        log!(
-                            Error,
-                            "turning a peer away, because this process is out of descriptors; raise `ulimit -n`"
-                        );
-                        let _ = Message::Goodbye("its process is out of descriptors; raise `ulimit -n`".into())
-                            .send(&socket, None);
-                    });
-                    self.spare = spare(listener);
-                    if turned_away.is_err() {
-                        return;
-                    }
-                }
-                Err(Errno::CONNABORTED | Errno::INTR) => {}
-                Err(_) => return,
+    pub(crate) fn accept(&mut self, site: &Site, index: u32) {
+        let Some((scope, door)) = self.doors.id_at(index).map(|id| &mut self.doors[id]) else { return };
+        while let Some(socket) = door.accept() {
+            let id = self.strangers.insert((*scope, socket));
+            if site.reactor.add(&self.strangers[id].1, Token::Stranger(id.index()).into(), Interest::IN).is_err() {
+                self.strangers.remove(id);
             }
         }
     }
@@ -84,8 +118,8 @@ impl Responder {
     /// Reads a stranger's first message, which makes it a link or ends it.
     pub(crate) fn greet(&mut self, site: &Site, index: u32) {
         let Some(id) = self.strangers.id_at(index) else { return };
-        let Some((first, file)) = Message::receive(&self.strangers[id]) else { return };
-        let Some(socket) = self.strangers.remove(id) else { return };
+        let Some((first, file)) = Message::receive(&self.strangers[id].1) else { return };
+        let Some((scope, socket)) = self.strangers.remove(id) else { return };
         site.reactor.remove(&socket);
         if let Message::Goodbye(_) = first {
             return;
@@ -93,7 +127,7 @@ impl Responder {
         match Link::accept(site, socket, first, file) {
             Ok(link) => {
                 link.warm_up(self.links.len());
-                let id = self.links.insert(Inbound::new(link));
+                let id = self.links.insert(Inbound::new(link, scope));
                 if site
                     .reactor
                     .add(&self.links[id].link.line.socket, Token::Inbound(id.index()).into(), Interest::IN)
@@ -150,8 +184,4 @@ impl Responder {
         }
         worked
     }
-}
-
-fn spare(listener: &PrivateFd) -> Option<PrivateFd> {
-    PrivateFd::open(|| rustix::io::fcntl_dupfd_cloexec(listener, 0)).ok()
 }

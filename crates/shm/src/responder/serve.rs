@@ -3,7 +3,9 @@
 use std::time::{Duration, Instant};
 
 use nicless_blockq::Producer;
-use nicless_core::{Arrival, Atomic, Fault, Grh, Mtu, Origin, Psn, Qp, QpId, Remote, Service, Tag, Verbs, limits};
+use nicless_core::{
+    Arrival, Atomic, Fault, Gid, Grh, Mtu, Origin, Psn, Qp, QpId, QpState, Remote, Service, Tag, Verbs, limits,
+};
 use nicless_host::bytes::Source;
 use zerocopy::IntoBytes;
 
@@ -73,6 +75,7 @@ pub(super) struct Server<'a> {
     pub(super) layout: Layout<'a>,
     pub(super) line: &'a mut Line,
     pub(super) peer: Slot,
+    pub(super) group: Option<Gid>,
     pub(super) session: &'a mut Session,
     /// Payload moved so far.
     pub(super) bytes: u32,
@@ -90,6 +93,13 @@ impl Server<'_> {
             return Ok(Served::NoRoom);
         }
         let request: Request = take(&mut record)?;
+        if let Some(group) = self.group {
+            let (qkey, Some(grh)) = take_datagram(verbs, &request, &mut record)? else {
+                return Err(Malformed("a multicast datagram has no GRH"));
+            };
+            verbs.receive_multicast(group, qkey, &grh, record, self.arrival(&request));
+            return Ok(Served::Done);
+        }
         let Some(expected) = numbers.get(request.to) else {
             self.ignore(verbs, &request, Silence::NoSuchQp, 0);
             return Ok(Served::Done);
@@ -112,7 +122,11 @@ impl Server<'_> {
             return Err(Decline::Ignored(Silence::OtherService, 0));
         }
         if !qp.state().receives() {
-            return Err(Decline::Ignored(Silence::NotReceiving, qp.state() as u32));
+            // The rejection that failed this queue pair went to a request that is being repeated.
+            let unheard = qp.cause().filter(|_| qp.state() == QpState::Error && request.has(Request::REPEATED));
+            return Err(unheard
+                .cloned()
+                .map_or(Decline::Ignored(Silence::NotReceiving, qp.state() as u32), Decline::Failed));
         }
         if qp.service() == Service::Ud {
             return self.receive_datagram(verbs, id, request, body);
@@ -274,11 +288,7 @@ impl Server<'_> {
         request: &Request,
         mut body: Source<'_>,
     ) -> Result<Served, Decline> {
-        let qkey = take(&mut body)?;
-        let grh: Option<Grh> = if request.has(Request::HAS_GRH) { Some(take(&mut body)?) } else { None };
-        if request.kind != Request::DATAGRAM || body.len() > verbs.device().active_mtu.bytes() as usize {
-            return Err(Malformed("a datagram is malformed").into());
-        }
+        let (qkey, grh) = take_datagram(verbs, request, &mut body)?;
         if verbs.admits_qkey(id, qkey) {
             self.claim_receive(verbs, id)?;
             self.bytes += body.len() as u32;
@@ -396,7 +406,9 @@ impl Server<'_> {
                         Source::from(reason.as_bytes()).split_at(LONGEST_REASON).0,
                     );
                 }
-                verbs.fail_request(expected.qp, fault);
+                if verbs.qp(expected.qp).state().receives() {
+                    verbs.fail_request(expected.qp, fault);
+                }
             }
         }
         Ok(Served::Done)
@@ -418,6 +430,14 @@ impl Server<'_> {
 
 fn is_reliable(request: &Request) -> bool {
     request.path >> 4 == Service::Rc as u8
+}
+
+/// Takes a datagram's Q_Key and GRH, and leaves its payload.
+fn take_datagram(verbs: &Verbs, request: &Request, body: &mut Source<'_>) -> Result<(u32, Option<Grh>), Malformed> {
+    let qkey = take(body)?;
+    let grh = if request.has(Request::HAS_GRH) { Some(take(body)?) } else { None };
+    let fits = request.kind == Request::DATAGRAM && body.len() <= verbs.device().active_mtu.bytes() as usize;
+    if fits { Ok((qkey, grh)) } else { Err(Malformed("a datagram is malformed")) }
 }
 
 #[inline]

@@ -1,0 +1,283 @@
+//! The connection manager's messages on shm. They cross a Unix socket to the listener's process,
+//! so none is lost, and the kernel reports a peer's death.
+
+mod addresses;
+mod call;
+mod trunk;
+
+use std::collections::HashMap;
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use nicless_core::{
+    Address, CmId, CmState, Connector, Endpoint, Heard, Id, Offer, PortSpace, PrivateDataRoom, Refusal, Route, Say,
+    SideTable, Table, Verbs,
+};
+use nicless_host::fork::PrivateFd;
+use nicless_host::log;
+use nicless_host::reactor::{Interest, Reactor};
+use rustix::io::Errno;
+
+use self::call::Call;
+use self::trunk::{Party, Role, Trunk, TrunkId};
+use crate::control::Message;
+use crate::fabric::{Fabric, Slot};
+use crate::rendezvous::{self, Door, Name};
+use crate::token::Token;
+
+/// What an endpoint holds.
+#[derive(Default)]
+struct Holdings {
+    /// Its port, until it listens.
+    claims: Vec<PrivateFd>,
+    doors: Vec<Id<(CmId, Door)>>,
+    place: Option<(TrunkId, u64)>,
+}
+
+pub(crate) struct Switchboard {
+    fabric: Fabric,
+    reactor: Arc<Reactor>,
+    holdings: SideTable<Endpoint, Holdings>,
+    doors: Table<(CmId, Door)>,
+    trunks: Table<Trunk>,
+    dialed: HashMap<Name, TrunkId>,
+    last_number: u64,
+}
+
+/// InfiniBand's messages have no length field, so programs must expect the padding.
+fn padded(mut private_data: Vec<u8>, room: usize) -> Vec<u8> {
+    private_data.resize(room, 0);
+    private_data
+}
+
+impl Connector for Switchboard {
+    fn private_data_room(&self, space: PortSpace) -> Result<PrivateDataRoom, Refusal> {
+        Ok(PrivateDataRoom::of_infiniband(space))
+    }
+
+    fn route(&mut self, _: &Verbs, local: Option<IpAddr>, peer: IpAddr) -> Result<Route, Refusal> {
+        addresses::route(local, peer)
+    }
+
+    fn bind(&mut self, verbs: &Verbs, id: CmId, address: SocketAddr, implicit: bool) -> Result<u16, Refusal> {
+        let (port, claims) = addresses::claim(&self.fabric, verbs.endpoint(id), address, implicit)?;
+        self.holdings.insert(id, Holdings { claims, ..Holdings::default() });
+        Ok(port)
+    }
+
+    fn listen(&mut self, _: &Verbs, id: CmId) -> Result<(), Refusal> {
+        let Some(holdings) = self.holdings.get_mut(id).filter(|holdings| !holdings.claims.is_empty()) else {
+            nicless_core::refuse!(Invalid, "the id was bound to connect, and not to listen");
+        };
+        for claim in holdings.claims.drain(..) {
+            let door = self.doors.insert((id, Door::new(claim)));
+            holdings.doors.push(door);
+            self.doors[door]
+                .1
+                .open(&self.reactor, Token::Port(door.index()))
+                .map_err(|error| Refusal::system("listen", error))?;
+        }
+        Ok(())
+    }
+
+    fn say(&mut self, verbs: &mut Verbs, id: CmId, message: Say) {
+        let call = match message {
+            Say::Request(offer) => return self.request(verbs, id, offer, true),
+            Say::Reply(offer) => Call::Reply(offer),
+            Say::Ready => Call::Ready,
+            Say::Reject(private_data) => Call::Reject(private_data),
+            Say::Disconnect => {
+                verbs.heard(id, Heard::Disconnected);
+                Call::Disconnect
+            }
+        };
+        if let Some((trunk, number)) = self.holdings.get(id).and_then(|holdings| holdings.place) {
+            self.send(trunk, number, &call);
+        }
+    }
+
+    fn release(&mut self, _: &mut Verbs, id: CmId) {
+        let Some(holdings) = self.holdings.remove(id) else { return };
+        holdings
+            .doors
+            .into_iter()
+            .filter_map(|door| self.doors.remove(door))
+            .for_each(|(_, door)| door.close(&self.reactor));
+        if let Some((trunk, number)) = holdings.place {
+            self.trunks.get_mut(trunk).and_then(|trunk| trunk.parties.remove(&number));
+            self.hang_up_if_spent(trunk);
+        }
+    }
+
+    fn group_address(&mut self, _: &Verbs, _: IpAddr, group: IpAddr) -> Result<Address, Refusal> {
+        Ok(addresses::group_address(group))
+    }
+}
+
+impl Switchboard {
+    pub(crate) fn new(fabric: Fabric, reactor: Arc<Reactor>) -> Self {
+        let (holdings, doors, trunks, dialed) = Default::default();
+        Self { fabric, reactor, holdings, doors, trunks, dialed, last_number: 0 }
+    }
+
+    fn send(&mut self, id: TrunkId, number: u64, call: &Call) {
+        if let Some(trunk) = self.trunks.get_mut(id) {
+            trunk.send(&self.reactor, id, number, call);
+        }
+    }
+
+    fn add_trunk(&mut self, socket: PrivateFd, role: Role) -> io::Result<TrunkId> {
+        let id = self.trunks.insert(Trunk::new(socket, role));
+        let added = self.reactor.add(&self.trunks[id].socket, Token::Trunk(id.index()).into(), Interest::IN);
+        added.map(|()| id).inspect_err(|_| _ = self.trunks.remove(id))
+    }
+
+    fn remove_trunk(&mut self, id: TrunkId) -> Option<Trunk> {
+        self.dialed.retain(|_, trunk| *trunk != id);
+        self.trunks.remove(id).inspect(|trunk| self.reactor.remove(&trunk.socket))
+    }
+
+    fn hang_up_if_spent(&mut self, id: TrunkId) {
+        if self.trunks.get(id).is_some_and(Trunk::is_spent) {
+            self.remove_trunk(id);
+        }
+    }
+
+    fn dial(&mut self, name: Name) -> io::Result<TrunkId> {
+        let (socket, _) = rendezvous::connect(&self.fabric, name)?;
+        Message::hello(Slot::default()).send(&socket, None)?;
+        self.add_trunk(socket, Role::Dialed).inspect(|&trunk| _ = self.dialed.insert(name, trunk))
+    }
+
+    fn request(&mut self, verbs: &mut Verbs, id: CmId, offer: Offer, first_try: bool) {
+        let endpoint = verbs.endpoint(id);
+        let (Some(from), Some(to)) = (endpoint.local(), endpoint.peer()) else { return };
+        let name = addresses::name_of(endpoint.space(), to);
+        let old = self.dialed.get(&name).copied();
+        let trunk = match old.map_or_else(|| self.dial(name), Ok) {
+            Ok(trunk) => trunk,
+            Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
+                return verbs.heard(id, self.no_listener());
+            }
+            Err(error) => {
+                let status = -error.raw_os_error().unwrap_or(Errno::HOSTUNREACH.raw_os_error());
+                return verbs.heard(id, Heard::Unreachable { status, reason: error.to_string() });
+            }
+        };
+        self.last_number += 1;
+        let may_redial = (first_try && old.is_some()).then(|| offer.clone());
+        self.trunks[trunk].parties.insert(self.last_number, Party { id, may_redial });
+        if let Some(holdings) = self.holdings.get_mut(id) {
+            holdings.place = Some((trunk, self.last_number));
+        }
+        self.send(trunk, self.last_number, &Call::Request { from, to, offer });
+    }
+
+    fn no_listener(&self) -> Heard {
+        let reason = format!(
+            "nothing listens there in the fabric \"{}\". shm reaches only this user's processes in this network namespace; \
+             for any other, run both ends with `nicless run --transport roce --interface NAME`",
+            self.fabric
+        );
+        Heard::Rejected { status: Heard::NO_LISTENER, private_data: Vec::new(), reason: Some(reason) }
+    }
+
+    pub(crate) fn accept(&mut self, index: u32) {
+        let Some(door) = self.doors.id_at(index) else { return };
+        while let Some(socket) = self.doors[door].1.accept() {
+            let _ = self.add_trunk(socket, Role::Accepted { listener: self.doors[door].0, greeted: false });
+        }
+    }
+
+    /// Reads a trunk's socket; a flood is left for the next call.
+    pub(crate) fn hear(&mut self, verbs: &mut Verbs, index: u32) {
+        let Some(id) = self.trunks.id_at(index) else { return };
+        self.trunks[id].flush(&self.reactor, id);
+        for _ in 0..256 {
+            let Some(trunk) = self.trunks.get_mut(id).filter(|trunk| trunk.is_reading()) else { break };
+            let Some((message, _)) = Message::receive(&trunk.socket) else { break };
+            let outcome = match (message, &mut trunk.role) {
+                (Message::Goodbye(reason), _) => Err(reason),
+                (first, Role::Accepted { greeted: greeted @ false, .. }) => {
+                    first.introduction().map(|_| *greeted = true).inspect_err(|reason| {
+                        log!(Error, "refused a connection from another process: {reason}");
+                        let _ = Message::Goodbye(reason.clone()).send(&trunk.socket, None);
+                    })
+                }
+                (Message::Call(number, bytes), _) => Call::decode(&bytes)
+                    .map(|call| self.take(verbs, id, number, call))
+                    .ok_or_else(|| "it sent a malformed message".into()),
+                _ => Ok(()),
+            };
+            if let Err(reason) = outcome {
+                return self.lose(verbs, id, &reason);
+            }
+        }
+        self.hang_up_if_spent(id);
+    }
+
+    fn take(&mut self, verbs: &mut Verbs, trunk: TrunkId, number: u64, call: Call) {
+        if let Call::Request { from, to, offer } = call {
+            return self.take_request(verbs, trunk, number, (from, to), offer);
+        }
+        let Some(party) = self.trunks[trunk].parties.get_mut(&number) else { return };
+        let (id, may_redial) = (party.id, party.may_redial.take());
+        let room = PrivateDataRoom::of_infiniband(verbs.endpoint(id).space());
+        let news = match (call, may_redial) {
+            (Call::Reply(offer), _) => {
+                Heard::Reply(Offer { private_data: padded(offer.private_data, room.reply), ..offer })
+            }
+            (Call::Ready, _) => Heard::Ready,
+            (Call::Reject(data), _) => {
+                Heard::Rejected { status: Heard::BY_PROGRAM, private_data: padded(data, room.reject), reason: None }
+            }
+            (Call::NoListener, Some(offer)) => {
+                self.trunks[trunk].parties.remove(&number);
+                self.dialed.retain(|_, dialed| *dialed != trunk);
+                return self.request(verbs, id, offer, false);
+            }
+            (Call::NoListener, None) => self.no_listener(),
+            (Call::Disconnect | Call::Request { .. }, _) => Heard::Disconnected,
+        };
+        verbs.heard(id, news);
+    }
+
+    fn take_request(
+        &mut self,
+        verbs: &mut Verbs,
+        trunk: TrunkId,
+        number: u64,
+        (from, to): (SocketAddr, SocketAddr),
+        offer: Offer,
+    ) {
+        let Role::Accepted { listener, .. } = self.trunks[trunk].role else { return };
+        let accepted = self.holdings.get(listener).and_then(|_| {
+            let room = PrivateDataRoom::of_infiniband(verbs.endpoint(listener).space()).request;
+            let offer = Offer { private_data: padded(offer.private_data, room), ..offer };
+            verbs.connection_requested(listener, to, from, addresses::route_from(to.ip()), offer)
+        });
+        let Some(id) = accepted else { return self.send(trunk, number, &Call::NoListener) };
+        self.trunks[trunk].parties.insert(number, Party { id, may_redial: None });
+        self.holdings.insert(id, Holdings { place: Some((trunk, number)), ..Holdings::default() });
+    }
+
+    /// Ends a trunk's connections as the kernel of a dead peer would.
+    fn lose(&mut self, verbs: &mut Verbs, trunk: TrunkId, reason: &str) {
+        for Party { id, may_redial } in
+            self.remove_trunk(trunk).into_iter().flat_map(|trunk| trunk.parties.into_values())
+        {
+            match may_redial.filter(|_| verbs.endpoint(id).state() == CmState::Connecting) {
+                Some(offer) => self.request(verbs, id, offer, false),
+                None => verbs.heard(
+                    id,
+                    Heard::Rejected {
+                        status: Heard::BY_PROGRAM,
+                        private_data: Vec::new(),
+                        reason: Some(reason.into()),
+                    },
+                ),
+            }
+        }
+    }
+}

@@ -1,0 +1,61 @@
+//! Sending to a multicast group: one copy over a link to each process that has a seat in it.
+
+use std::time::Instant;
+
+use nicless_core::{Gid, QpId, Verbs, limits};
+
+use super::{OutboundId, Requester};
+use crate::Site;
+use crate::fabric::{GROUP_SEATS, ROLL_CALL, Slot};
+use crate::rendezvous::Name;
+
+pub(super) struct Group {
+    links: [Option<OutboundId>; GROUP_SEATS as usize],
+    /// When the search for new members last began.
+    called: Option<Instant>,
+}
+
+impl Requester {
+    /// Sends request `number` to every member, or lines the flow up behind one that has no room.
+    pub(super) fn multicast(&mut self, site: &Site, verbs: &mut Verbs, id: QpId, number: u64, gid: Gid) {
+        let links = self.call_roll(site, verbs, gid);
+        let Some(flow) = self.flows.table.get_mut(id) else { return };
+        for link in links.into_iter().flatten() {
+            if self.links[link].holds_up_multicast(site, id) {
+                flow.in_line = true;
+                return;
+            }
+        }
+        for link in links.into_iter().flatten() {
+            if let Err(fault) = self.links[link].send_to_member(verbs, id, number) {
+                return verbs.fail_send(id, number, fault);
+            }
+        }
+        flow.skip(verbs, id);
+    }
+
+    /// The links to the group's members.
+    fn call_roll(&mut self, site: &Site, verbs: &mut Verbs, gid: Gid) -> [Option<OutboundId>; GROUP_SEATS as usize] {
+        let mut group = self.groups.remove(&gid).unwrap_or(Group { links: [None; _], called: None });
+        let now = Instant::now();
+        let due = group.called.is_none_or(|called| now - called >= ROLL_CALL);
+        for (seat, link) in (0..).zip(&mut group.links) {
+            if let Some(id) = link.filter(|&id| due && self.links.get(id).is_some()) {
+                // The seat may have changed hands.
+                self.links[id].link.line.hear_early();
+                if self.links[id].link.line.closed.is_some() {
+                    self.close(site, verbs, id);
+                }
+            }
+            *link = link.filter(|&id| self.links.get(id).is_some());
+            if due && link.is_none() {
+                *link = self.open_link(site, Name::Seat { group: gid, seat }, Slot::default()).ok();
+            }
+        }
+        group.called = if due { Some(now) } else { group.called };
+        if self.groups.len() >= limits::MAX_GROUPS {
+            self.groups.retain(|_, group| group.links.iter().flatten().any(|&id| self.links.get(id).is_some()));
+        }
+        self.groups.entry(gid).or_insert(group).links
+    }
+}
