@@ -121,8 +121,8 @@ pub extern "C" fn open(device: Option<&'static Device>) -> *mut ibv_context {
 }
 
 pub extern "C" fn close(context: ContextHandle) -> i32 {
-    // SAFETY: `open` made both boxes, and the program gives the context up.
     or_minus_one("ibv_close_device", || {
+        // SAFETY: `open` made both boxes, and the program gives the context up.
         unsafe { Box::from_raw(Box::from_raw(context.whole()?).session.into_inner()) }.close()
     })
 }
