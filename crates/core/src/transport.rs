@@ -69,6 +69,9 @@ pub trait Transport: Send {
     /// calls [`Self::progress`] after turning this on, until that finds nothing to do.
     fn watch(&mut self, on: bool);
 
+    /// The process is exiting: sends what was held back, and touches none of the program's memory.
+    fn flush(&mut self, _verbs: &mut Verbs) {}
+
     /// Its part in connecting by IP address.
     fn connector(&mut self) -> Option<&mut dyn Connector> {
         None

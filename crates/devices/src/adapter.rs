@@ -2,9 +2,9 @@
 
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, TryLockError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Once, OnceLock, TryLockError, Weak};
 use std::thread::JoinHandle;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use nicless_core::{
     Caller, CmChannel, CmId, Completion, CqId, DeviceInfo, Nic, Notify, PdId, PortSpace, QpId, QpOptions, Refusal,
@@ -12,7 +12,7 @@ use nicless_core::{
 };
 use nicless_host::fork::{self, Process};
 use nicless_host::reactor::Reactor;
-use nicless_host::{log, signals};
+use nicless_host::{exit, log, signals};
 
 use crate::attendance::Attendance;
 use crate::settings::Settings;
@@ -21,6 +21,29 @@ use crate::{progress, transports};
 /// After this many polls in vain (some 150 us) the peer is probably waiting for a processor.
 const POLLS_BEFORE_YIELDING: u32 = 4096;
 const POLLS_BETWEEN_YIELDS: u32 = 64;
+
+/// How long an exiting process waits for a lock, which the exiting thread may hold itself.
+const EXIT_PATIENCE: Duration = Duration::from_millis(20);
+
+static OPEN: Mutex<Vec<(Settings, Process, Weak<Adapter>)>> = Mutex::new(Vec::new());
+
+/// A program may exit right after its last completion, and its peer still needs the ACK.
+extern "C" fn flush_all() {
+    let open: Vec<_> = match OPEN.try_lock() {
+        Ok(open) => open.iter().filter(|entry| entry.1.is_current()).filter_map(|entry| entry.2.upgrade()).collect(),
+        Err(_) => return,
+    };
+    let since = Instant::now();
+    for adapter in open {
+        adapter.shared.waiting.fetch_add(1, Ordering::Relaxed);
+        while adapter.shared.state.try_lock().map(|mut state| state.nic.flush()).is_err()
+            && since.elapsed() < EXIT_PATIENCE
+        {
+            rustix::thread::sched_yield();
+        }
+        adapter.shared.waiting.fetch_sub(1, Ordering::Relaxed);
+    }
+}
 
 pub(crate) struct State {
     pub(crate) nic: Nic,
@@ -73,7 +96,8 @@ pub struct Adapter {
 impl Adapter {
     /// The adapter for `settings`, which is opened unless this process has it open already.
     pub fn open(settings: &Settings) -> Result<Arc<Self>, Refusal> {
-        static OPEN: Mutex<Vec<(Settings, Process, Weak<Adapter>)>> = Mutex::new(Vec::new());
+        static FLUSH: Once = Once::new();
+        FLUSH.call_once(|| exit::at_exit(flush_all));
         log::set_level(settings.log);
         let device = transports::describe(settings)?;
         let reactor = Arc::new(Reactor::new().map_err(|error| Refusal::system("open the device", error))?);

@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::str::FromStr;
 
 use nicless_host::log::{Level, printable};
+use nicless_roce::{Interface, UdpPort};
 use nicless_shm::{CopyMode, Fabric};
 
 use crate::transports::TransportKind;
@@ -13,6 +14,8 @@ pub struct Settings {
     pub transport: TransportKind,
     pub fabric: Fabric,
     pub shm_copy: CopyMode,
+    pub interface: Interface,
+    pub udp_port: UdpPort,
     pub log: Level,
 }
 
@@ -31,7 +34,7 @@ pub const OPTIONS: &[OptionSpec] = &[
         flag: "transport",
         variable: "NICLESS_TRANSPORT",
         value_name: "NAME",
-        help: "What carries the data: shm (default)",
+        help: "What carries the data: shm (default), or roce, which is RoCEv2 over UDP",
         set: |settings, value| parse(&mut settings.transport, value),
     },
     OptionSpec {
@@ -47,6 +50,20 @@ pub const OPTIONS: &[OptionSpec] = &[
         value_name: "MODE",
         help: "How large payloads cross on shm: auto (default), or ring, which never calls process_vm_readv",
         set: |settings, value| parse(&mut settings.shm_copy, value),
+    },
+    OptionSpec {
+        flag: "interface",
+        variable: "NICLESS_INTERFACE",
+        value_name: "NAME",
+        help: "On roce, the network interface whose addresses are the GIDs: lo (default) reaches only this host",
+        set: |settings, value| parse(&mut settings.interface, value),
+    },
+    OptionSpec {
+        flag: "udp-port",
+        variable: "NICLESS_UDP_PORT",
+        value_name: "PORT",
+        help: "On roce, the UDP port at both ends: 4791 (default), which other adapters expect",
+        set: |settings, value| parse(&mut settings.udp_port, value),
     },
     OptionSpec {
         flag: "log",

@@ -13,14 +13,16 @@ use crate::settings::Settings;
 pub enum TransportKind {
     #[default]
     Shm,
+    Roce,
 }
 
 impl TransportKind {
-    pub const ALL: &[Self] = &[Self::Shm];
+    pub const ALL: &[Self] = &[Self::Shm, Self::Roce];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Shm => "shm",
+            Self::Roce => "roce",
         }
     }
 }
@@ -44,11 +46,15 @@ impl FromStr for TransportKind {
 pub fn describe(settings: &Settings) -> Result<DeviceInfo, Refusal> {
     match settings.transport {
         TransportKind::Shm => Ok(nicless_shm::describe()),
+        TransportKind::Roce => nicless_roce::describe(&settings.interface),
     }
 }
 
 pub(crate) fn open(settings: &Settings, reactor: Arc<Reactor>) -> Box<dyn Transport> {
     match settings.transport {
         TransportKind::Shm => Box::new(nicless_shm::Shm::new(settings.fabric.clone(), settings.shm_copy, reactor)),
+        TransportKind::Roce => {
+            Box::new(nicless_roce::Roce::new(settings.interface.clone(), settings.udp_port, reactor))
+        }
     }
 }

@@ -5,6 +5,7 @@
 
 pub mod address_space;
 pub mod bytes;
+pub mod exit;
 pub mod fork;
 pub mod log;
 pub mod mapping;

@@ -83,6 +83,11 @@ impl Nic {
         self.transport.watch(on);
     }
 
+    /// See [`Transport::flush`].
+    pub fn flush(&mut self) {
+        self.transport.flush(&mut self.verbs);
+    }
+
     /// How many completions the device has made so far.
     pub fn completions(&self) -> u64 {
         self.verbs.completions

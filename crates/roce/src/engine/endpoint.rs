@@ -1,0 +1,227 @@
+//! One queue pair as the wire sees it: which state machines it has, and which packets reach them.
+
+use std::time::Instant;
+
+use nicless_core::{Psn, QpId, QpState, Service, Verbs};
+
+use super::budget::Budget;
+use super::requester::Requester;
+use super::responder::Responder;
+use super::segment::Connection;
+use super::unreliable::{Receiver, Sender};
+use super::{Link, Packet, World};
+use crate::wire::{Body, Path};
+
+/// Packets that a queue pair sends before the next one has its turn.
+const PACKETS_PER_TURN: u32 = 128;
+
+/// A bound on the packets sent in one go.
+pub(super) struct Turn {
+    allowed: u32,
+    sent: u32,
+}
+
+impl Turn {
+    pub(super) fn new(allowed: u32) -> Self {
+        Self { allowed, sent: 0 }
+    }
+
+    #[inline]
+    pub(super) fn may_send(&self, link: &impl Link) -> bool {
+        self.sent < self.allowed && !link.is_backed_up()
+    }
+
+    #[inline]
+    pub(super) fn count(&mut self) {
+        self.sent += 1;
+    }
+
+    pub(super) fn was_used(&self) -> bool {
+        self.sent > 0
+    }
+}
+
+/// Which of the engine's lists an endpoint is in.
+#[derive(Default)]
+pub(super) struct Listed {
+    pub(super) sending: bool,
+    pub(super) answering: bool,
+    pub(super) timer: Option<Instant>,
+}
+
+/// From RTS on.
+enum Outbound {
+    Reliable(Requester),
+    Unreliable(Sender),
+}
+
+/// From RTR on.
+enum Inbound {
+    Reliable(Responder),
+    Unreliable(Receiver),
+}
+
+pub(super) struct Endpoint {
+    connection: Connection,
+    outbound: Option<Outbound>,
+    inbound: Option<Inbound>,
+    pub(super) listed: Listed,
+}
+
+impl Endpoint {
+    pub(super) fn new(id: QpId, service: Service) -> Self {
+        let connection = Connection::unconnected(id, service);
+        Self { connection, outbound: None, inbound: None, listed: Listed::default() }
+    }
+
+    #[inline]
+    pub(super) fn id(&self) -> QpId {
+        self.connection.id
+    }
+
+    pub(super) fn moved(&mut self, world: &mut World<'_, impl Link>, budget: &mut Budget, from: QpState, to: QpState) {
+        if !to.receives() {
+            // What was delivered is acknowledged, as a card would have done at once.
+            if let Some(Inbound::Reliable(mut responder)) = self.inbound.take() {
+                responder.replies.finish(world, &self.connection);
+            }
+            if let Some(Outbound::Reliable(mut requester)) = self.outbound.take() {
+                requester.refund(budget);
+            }
+            return;
+        }
+        let attributes = world.verbs.qp(self.id()).attributes();
+        let reliable = self.connection.service == Service::Rc;
+        self.connection = self.connection.towards(world.verbs, &attributes.address, attributes.peer_qp);
+        self.connection.mtu = match self.connection.service {
+            Service::Ud => world.verbs.device().active_mtu,
+            _ => attributes.path_mtu,
+        };
+        let share = budget.share(self.connection.mtu);
+        match (from, to) {
+            (_, QpState::Rtr) if reliable => {
+                self.inbound = Some(Inbound::Reliable(Responder::new(attributes.receive_psn)));
+            }
+            (_, QpState::Rtr) => self.inbound = Some(Inbound::Unreliable(Receiver::default())),
+            (QpState::Rtr, _) if reliable => {
+                self.outbound = Some(Outbound::Reliable(Requester::new(attributes.send_psn, share)));
+            }
+            (QpState::Rtr, _) => self.outbound = Some(Outbound::Unreliable(Sender::new(attributes.send_psn, share))),
+            _ => {}
+        }
+    }
+
+    /// The checks of 9.6.1 that need the queue pair. An error names the counter of the drop.
+    #[inline]
+    pub(super) fn admit(&self, verbs: &Verbs, service: Service, arrived: &Path) -> Result<(), &'static str> {
+        let ours = &self.connection;
+        if service != ours.service {
+            Err("dropped_wrong_service")
+        } else if !verbs.qp(ours.id).state().receives() {
+            Err("dropped_qp_not_ready")
+        } else if service != Service::Ud
+            && (arrived.source != ours.path.destination || arrived.destination != ours.path.source)
+        {
+            Err("dropped_wrong_address")
+        } else {
+            Ok(())
+        }
+    }
+
+    #[inline]
+    pub(super) fn receive(&mut self, world: &mut World<'_, impl Link>, budget: &mut Budget, packet: &Packet<'_>) {
+        let at = &self.connection;
+        let answers_us = matches!(
+            packet.header.body,
+            Body::Acknowledge(_)
+                | Body::ReadResponse { .. }
+                | Body::AtomicAcknowledge { .. }
+                | Body::Congestion
+                | Body::Receipt
+        );
+        match (answers_us, &mut self.outbound, &mut self.inbound) {
+            (true, Some(Outbound::Reliable(requester)), _) => requester.receive(world, at, budget, packet),
+            (true, Some(Outbound::Unreliable(sender)), _) => sender.receive_receipt(packet.header.psn),
+            (false, _, Some(Inbound::Reliable(responder))) => responder.receive(world, at, packet),
+            (false, _, Some(Inbound::Unreliable(receiver))) => receiver.receive(world, at, packet),
+            _ => world.verbs.count("dropped_qp_not_ready"),
+        }
+    }
+
+    pub(super) fn receive_unsupported(&mut self, world: &mut World<'_, impl Link>, opcode: u8, psn: Psn) {
+        if let Some(Inbound::Reliable(responder)) = &mut self.inbound {
+            responder.receive_unsupported(world, &self.connection, opcode, psn);
+        }
+    }
+
+    #[inline]
+    pub(super) fn posted(&mut self, now: Instant) {
+        if let Some(Outbound::Reliable(requester)) = &mut self.outbound {
+            requester.look_again();
+        }
+        if let Some(Inbound::Reliable(responder)) = &mut self.inbound {
+            responder.replies.posted(now);
+        }
+    }
+
+    #[inline]
+    pub(super) fn wants_to_send(&self, verbs: &Verbs) -> bool {
+        let qp = verbs.qp(self.id());
+        match &self.outbound {
+            Some(Outbound::Reliable(requester)) => qp.state().sends() && requester.wants_to_send(qp),
+            Some(Outbound::Unreliable(sender)) => qp.state().sends() && sender.wants_to_send(qp),
+            None => false,
+        }
+    }
+
+    pub(super) fn send_requests(&mut self, world: &mut World<'_, impl Link>, budget: &mut Budget, all: &mut Turn) {
+        let mut turn = Turn::new(PACKETS_PER_TURN);
+        match &mut self.outbound {
+            _ if !world.verbs.qp(self.connection.id).state().sends() => {}
+            Some(Outbound::Reliable(requester)) => requester.send(world, &self.connection, budget, &mut turn),
+            Some(Outbound::Unreliable(sender)) => sender.send(world, &self.connection, &mut turn),
+            None => {}
+        }
+        all.sent += turn.sent;
+    }
+
+    #[inline]
+    pub(super) fn owes_answer(&self) -> bool {
+        match &self.inbound {
+            Some(Inbound::Reliable(responder)) => responder.replies.are_owed(),
+            Some(Inbound::Unreliable(receiver)) => receiver.owes_receipt(),
+            None => false,
+        }
+    }
+
+    /// Returns whether responses are left that did not fit into `turn`.
+    pub(super) fn answer(&mut self, world: &mut World<'_, impl Link>, turn: &mut Turn, may_hold: bool) -> bool {
+        match &mut self.inbound {
+            Some(Inbound::Reliable(responder)) => {
+                return responder.replies.send(world, &self.connection, turn, may_hold);
+            }
+            Some(Inbound::Unreliable(receiver)) => receiver.answer(world, turn),
+            None => {}
+        }
+        false
+    }
+
+    #[inline]
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        match self.outbound.as_ref()? {
+            Outbound::Reliable(requester) => requester.deadline(),
+            Outbound::Unreliable(sender) => sender.deadline(),
+        }
+    }
+
+    /// Acts on the deadline, and returns false if it has moved back meanwhile.
+    pub(super) fn expire(&mut self, world: &mut World<'_, impl Link>, budget: &mut Budget) -> bool {
+        let due = self.deadline().is_some_and(|deadline| deadline <= world.now);
+        match &mut self.outbound {
+            Some(Outbound::Reliable(requester)) if due => requester.expire(world, &self.connection, budget),
+            Some(Outbound::Unreliable(sender)) if due => sender.expire(),
+            _ => {}
+        }
+        due
+    }
+}

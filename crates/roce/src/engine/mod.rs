@@ -1,0 +1,249 @@
+//! The InfiniBand transport layer (IBTA vol. 1, chapter 9), without socket, clock or thread.
+//!
+//! Inputs are [`Engine::handle_packet`], [`Engine::handle_doorbell`] and [`Engine::handle_notice`].
+//! After any number of packets, and at [`Engine::next_deadline`], call [`Engine::advance`], which
+//! sends what they have made due. Idle queue pairs are in no list, and so cost nothing.
+#![forbid(unsafe_code)]
+
+mod assembly;
+mod budget;
+mod endpoint;
+mod replies;
+mod requester;
+mod responder;
+mod roster;
+mod segment;
+mod unreliable;
+mod window;
+
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, VecDeque};
+use std::time::Instant;
+
+use nicless_core::{Caller, Fault, Notice, QpId, Qpn, Service, Verbs};
+
+use crate::wire::{self, Envelope, Header, Malformed, Path, icrc};
+use budget::Budget;
+use endpoint::{Endpoint, Turn};
+pub use roster::MAX_QP;
+use roster::Roster;
+
+/// Packets that one call sends before it lets the caller receive again.
+const PACKETS_PER_CALL: u32 = 256;
+
+/// Takes the packets that an engine sends.
+pub trait Link {
+    /// Sends a packet whose `length` bytes of payload `fill` writes; nothing if that fails.
+    fn send(
+        &mut self,
+        path: &Path,
+        header: &Header,
+        length: u32,
+        fill: impl FnOnce(&mut [u8]) -> Result<(), Fault>,
+    ) -> Result<(), Fault>;
+
+    /// Whether packets are piling up, so that only acknowledgements should be added.
+    fn is_backed_up(&self) -> bool;
+
+    /// Whether packets arrive faster than they are read, so that peers should slow down.
+    fn is_overrun(&self) -> bool;
+}
+
+/// What an engine works with during one call.
+pub struct World<'a, L> {
+    pub verbs: &'a mut Verbs,
+    pub link: &'a mut L,
+    pub now: Instant,
+}
+
+/// All the queue pairs of one device.
+pub struct Engine {
+    roster: Roster,
+    budget: Budget,
+    lists: Lists,
+}
+
+/// Who needs attention. An endpoint knows which lists it is in, so it is in none twice.
+#[derive(Default)]
+struct Lists {
+    /// Those with requests to send, in turn.
+    sending: VecDeque<QpId>,
+    /// Those that owe their peer a response or an acknowledgement.
+    answering: VecDeque<QpId>,
+    /// An entry is left in place when its deadline moves back, and renewed when it comes up.
+    timers: BinaryHeap<Reverse<(Instant, u32)>>,
+    /// Some responses did not fit into the last call.
+    answers_left: bool,
+}
+
+impl Engine {
+    /// Queue pair numbers will begin with the byte `prefix`. `receive_buffer` is how many bytes,
+    /// with the kernel's overhead, may wait to be read; peers are taken to have as much.
+    pub fn new(prefix: u8, receive_buffer: usize) -> Self {
+        Self { roster: Roster::new(prefix), budget: Budget::new(receive_buffer), lists: Lists::default() }
+    }
+
+    /// Numbers a new queue pair. The device must have fewer than [`MAX_QP`].
+    pub fn add_qp(&mut self, id: QpId, service: Service, random: impl FnMut() -> u16) -> Qpn {
+        self.roster.add(Endpoint::new(id, service), random)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.roster.is_empty()
+    }
+
+    pub fn handle_notice(&mut self, world: &mut World<'_, impl Link>, notice: Notice) {
+        match notice {
+            Notice::Moved { qp, from, to } => {
+                if let Some(endpoint) = self.roster.get(qp) {
+                    endpoint.moved(world, &mut self.budget, from, to);
+                    self.lists.enter(endpoint, world.verbs);
+                }
+            }
+            Notice::Destroyed { qp, number } => self.roster.remove(qp, number),
+            // Keys are checked anew for each packet.
+            Notice::Revoked { .. } | Notice::Released { .. } | Notice::PollerMayLeave => {}
+        }
+    }
+
+    /// Sends the new requests of `qp`, and behind them the acknowledgements that were held.
+    pub fn handle_doorbell(&mut self, world: &mut World<'_, impl Link>, qp: QpId) {
+        if let Some(endpoint) = self.roster.get(qp) {
+            endpoint.posted(world.now);
+            self.lists.enter(endpoint, world.verbs);
+        }
+        self.send_requests(world);
+        self.answer(world, false, Turn::new(PACKETS_PER_CALL));
+    }
+
+    /// Takes the payload of one UDP datagram. `envelope.id` need only be a guess.
+    #[inline]
+    pub fn handle_packet(&mut self, world: &mut World<'_, impl Link>, mut envelope: Envelope, packet: &[u8]) {
+        if !(wire::BTH + wire::ICRC..=wire::LONGEST_PACKET).contains(&packet.len()) {
+            return world.verbs.count(Malformed::Length.counter());
+        }
+        if !icrc::verify(&mut envelope, packet) {
+            return world.verbs.count("dropped_bad_icrc");
+        }
+        let decoded = wire::decode(packet);
+        let (destination, service) = match decoded {
+            Ok((header, _)) => (header.destination, header.service),
+            Err(Malformed::Unsupported { destination, .. }) => (destination, Service::Rc),
+            Err(malformed) => return world.verbs.count(malformed.counter()),
+        };
+        let Some(endpoint) = self.roster.find(destination) else { return world.verbs.count("dropped_unknown_qp") };
+        if let Err(counter) = endpoint.admit(world.verbs, service, &envelope.path) {
+            return world.verbs.count(counter);
+        }
+        match decoded {
+            Ok((header, payload)) => {
+                endpoint.receive(world, &mut self.budget, &Packet { header, payload, envelope, length: packet.len() })
+            }
+            Err(Malformed::Unsupported { opcode, psn, .. }) => endpoint.receive_unsupported(world, opcode, psn),
+            Err(_) => {}
+        }
+        self.lists.enter(endpoint, world.verbs);
+    }
+
+    /// Runs the timers that are due and sends what can be sent. Returns whether anything was.
+    ///
+    /// For a [`Caller::Poller`] it may hold an ACK back, to travel with the program's reply.
+    pub fn advance(&mut self, world: &mut World<'_, impl Link>, caller: Caller) -> bool {
+        let expired = self.expire(world);
+        let answered = self.answer(world, caller == Caller::Poller, Turn::new(PACKETS_PER_CALL));
+        self.send_requests(world) || answered || expired
+    }
+
+    /// Sends every acknowledgement that was held.
+    pub fn release_acks(&mut self, world: &mut World<'_, impl Link>) {
+        self.answer(world, false, Turn::new(0));
+    }
+
+    /// Whether acknowledgements wait for [`Self::release_acks`].
+    pub fn holds_acks(&self) -> bool {
+        !self.lists.answering.is_empty()
+    }
+
+    /// Whether [`Self::advance`] has more to send as soon as the link takes it.
+    pub fn has_work(&self) -> bool {
+        self.lists.answers_left || !self.lists.sending.is_empty() && self.budget.has_room()
+    }
+
+    pub fn next_deadline(&self) -> Option<Instant> {
+        self.lists.timers.peek().map(|Reverse((deadline, _))| *deadline)
+    }
+
+    fn expire(&mut self, world: &mut World<'_, impl Link>) -> bool {
+        let mut expired = false;
+        while let Some(&Reverse((due, index))) = self.lists.timers.peek()
+            && due <= world.now
+        {
+            self.lists.timers.pop();
+            if let Some(endpoint) = self.roster.at(index)
+                && endpoint.listed.timer.take_if(|listed| *listed == due).is_some()
+            {
+                expired |= endpoint.expire(world, &mut self.budget);
+                self.lists.enter(endpoint, world.verbs);
+            }
+        }
+        expired
+    }
+
+    fn send_requests(&mut self, world: &mut World<'_, impl Link>) -> bool {
+        let mut turn = Turn::new(PACKETS_PER_CALL);
+        while turn.may_send(world.link)
+            && self.budget.has_room()
+            && let Some(id) = self.lists.sending.pop_front()
+        {
+            if let Some(endpoint) = self.roster.get(id) {
+                endpoint.listed.sending = false;
+                endpoint.send_requests(world, &mut self.budget, &mut turn);
+                self.lists.enter(endpoint, world.verbs);
+            }
+        }
+        turn.was_used()
+    }
+
+    fn answer(&mut self, world: &mut World<'_, impl Link>, may_hold: bool, mut turn: Turn) -> bool {
+        self.lists.answers_left = false;
+        for _ in 0..self.lists.answering.len() {
+            if let Some(endpoint) = self.lists.answering.pop_front().and_then(|id| self.roster.get(id)) {
+                endpoint.listed.answering = false;
+                self.lists.answers_left |= endpoint.answer(world, &mut turn, may_hold);
+                self.lists.enter(endpoint, world.verbs);
+            }
+        }
+        turn.was_used()
+    }
+}
+
+impl Lists {
+    /// Puts an endpoint that may have changed into the lists where it now belongs.
+    #[inline]
+    fn enter(&mut self, endpoint: &mut Endpoint, verbs: &Verbs) {
+        let id = endpoint.id();
+        if !endpoint.listed.sending && endpoint.wants_to_send(verbs) {
+            endpoint.listed.sending = true;
+            self.sending.push_back(id);
+        }
+        if !endpoint.listed.answering && endpoint.owes_answer() {
+            endpoint.listed.answering = true;
+            self.answering.push_back(id);
+        }
+        if let Some(deadline) = endpoint.deadline()
+            && endpoint.listed.timer.is_none_or(|listed| deadline < listed)
+        {
+            endpoint.listed.timer = Some(deadline);
+            self.timers.push(Reverse((deadline, id.index())));
+        }
+    }
+}
+
+/// A packet that has passed every check that needs no state.
+struct Packet<'a> {
+    header: Header,
+    payload: &'a [u8],
+    envelope: Envelope,
+    /// With headers, padding and ICRC.
+    length: usize,
+}

@@ -1,0 +1,209 @@
+//! What an RC responder owes its peer, in the order in which it must leave.
+//!
+//! Responses to READs and atomics go first, by PSN. Behind them one ACK or NAK speaks for all that
+//! has arrived, since a requester takes an ACK that overtakes a response as the loss of it.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use nicless_core::{Fault, Mtu, Psn, limits};
+use nicless_host::bytes::Sink;
+
+use super::endpoint::Turn;
+use super::segment::Connection;
+use super::{Link, World};
+use crate::wire::{Aeth, Body, Marks, Part, Reth, Syndrome};
+
+/// A post this soon after a receive counts as the reply to it.
+const PROMPT: Duration = Duration::from_micros(100);
+/// An ACK is held only for a program that has replied promptly this often in a row.
+const HABIT: u8 = 8;
+/// The deepest that a requester may go, and as many duplicates.
+const MOST_RESPONSES: usize = 2 * limits::MAX_READ_DEPTH as usize;
+
+#[derive(Clone, Copy)]
+pub(super) enum Response {
+    Read { source: Reth, packets: u32, sent: u32 },
+    Atomic { original: u64 },
+}
+
+impl Response {
+    pub(super) fn read(source: Reth, mtu: Mtu) -> Self {
+        Self::Read { source, packets: mtu.packets(source.length), sent: 0 }
+    }
+
+    /// Its packets that have yet to go, counted from its first.
+    fn unsent(self) -> std::ops::Range<i32> {
+        match self {
+            Self::Read { packets, sent, .. } => sent.cast_signed()..packets.cast_signed(),
+            Self::Atomic { .. } => 0..1,
+        }
+    }
+}
+
+pub(super) struct Replies {
+    /// The PSN of the next new request.
+    pub(super) expected: Psn,
+    messages: u32,
+    responses: VecDeque<(Psn, Response)>,
+    ack: bool,
+    nak: Option<Syndrome>,
+    /// When a receive completed that the program has not replied to.
+    delivered: Option<Instant>,
+    prompt_replies: u8,
+}
+
+impl Replies {
+    pub(super) fn new(expected: Psn) -> Self {
+        let responses = VecDeque::new();
+        Self { expected, messages: 0, responses, ack: false, nak: None, delivered: None, prompt_replies: 0 }
+    }
+
+    /// The expected request has been served, and has used `packets` PSNs.
+    #[inline]
+    pub(super) fn accept(&mut self, packets: u32, ends_message: bool) {
+        self.expected = self.expected + packets;
+        self.messages = self.messages.wrapping_add(ends_message.into());
+        self.ack |= self.nak.take().is_some();
+    }
+
+    #[inline]
+    pub(super) fn owe_ack(&mut self) {
+        self.ack = true;
+    }
+
+    pub(super) fn owe_nak(&mut self, syndrome: Syndrome) {
+        self.nak = Some(syndrome);
+    }
+
+    #[inline]
+    pub(super) fn are_owed(&self) -> bool {
+        self.ack || self.nak.is_some() || self.has_responses()
+    }
+
+    #[inline]
+    pub(super) fn has_responses(&self) -> bool {
+        !self.responses.is_empty()
+    }
+
+    pub(super) fn is_full(&self) -> bool {
+        self.responses.len() >= MOST_RESPONSES
+    }
+
+    /// Queues the response to a new request, which acknowledges all before it too.
+    pub(super) fn queue(&mut self, psn: Psn, response: Response) {
+        self.responses.push_back((psn, response));
+        (self.ack, self.nak) = (false, None);
+    }
+
+    /// Queues the response to a duplicate, in place of what is left of the first one.
+    pub(super) fn queue_again(&mut self, psn: Psn, response: Response) {
+        if self.responses.iter().any(|(first, queued)| queued.unsent().contains(&psn.ahead_of(*first))) {
+            return;
+        }
+        self.responses.retain(|(first, queued)| !(0..queued.unsent().end).contains(&psn.ahead_of(*first)));
+        if self.responses.len() < MOST_RESPONSES / 2 {
+            let place = self.responses.partition_point(|(first, _)| first.ahead_of(psn) < 0);
+            self.responses.insert(place, (psn, response));
+        }
+    }
+
+    #[inline]
+    pub(super) fn delivered(&mut self, now: Instant) {
+        if self.delivered.replace(now).is_some() {
+            self.prompt_replies = 0;
+        }
+    }
+
+    #[inline]
+    pub(super) fn posted(&mut self, now: Instant) {
+        if let Some(delivered) = self.delivered.take() {
+            self.prompt_replies = if now <= delivered + PROMPT { self.prompt_replies.saturating_add(1) } else { 0 };
+        }
+    }
+
+    /// Sends what is owed, and returns whether responses are left that did not fit into `turn`.
+    ///
+    /// An ACK on its own doubles the cost of a ping-pong; behind the reply it is nearly free.
+    pub(super) fn send(
+        &mut self,
+        world: &mut World<'_, impl Link>,
+        at: &Connection,
+        turn: &mut Turn,
+        may_hold: bool,
+    ) -> bool {
+        self.send_responses(world, at, turn);
+        if self.has_responses() {
+            return true;
+        }
+        let reply_is_near = self.prompt_replies >= HABIT && self.delivered == Some(world.now);
+        if !(may_hold && reply_is_near && self.nak.is_none()) && self.acknowledge(world.link, at) {
+            turn.count();
+        }
+        false
+    }
+
+    /// The queue pair stops receiving.
+    pub(super) fn finish(&mut self, world: &mut World<'_, impl Link>, at: &Connection) {
+        if !self.has_responses() {
+            self.acknowledge(world.link, at);
+        }
+    }
+
+    /// Turns down the request at `psn` for good, which fails the queue pair.
+    #[cold]
+    pub(super) fn reject(&mut self, world: &mut World<'_, impl Link>, at: &Connection, psn: Psn, fault: Fault) {
+        self.send_syndrome(world.link, at, psn, Syndrome::Rejected(fault.rejection()));
+        self.responses.clear();
+        (self.ack, self.nak) = (false, None);
+        world.verbs.fail_request(at.id, fault);
+    }
+
+    fn acknowledge(&mut self, link: &mut impl Link, at: &Connection) -> bool {
+        match (self.nak.take(), std::mem::take(&mut self.ack)) {
+            (Some(syndrome), _) => self.send_syndrome(link, at, self.expected, syndrome),
+            (None, true) => self.send_syndrome(link, at, Psn::new(self.expected.get().wrapping_sub(1)), Syndrome::ACK),
+            (None, false) => return false,
+        }
+        true
+    }
+
+    fn send_syndrome(&self, link: &mut impl Link, at: &Connection, psn: Psn, syndrome: Syndrome) {
+        let marks = Marks { congested: link.is_overrun(), ..Marks::PLAIN };
+        at.send_bare(link, psn, marks, Body::Acknowledge(Aeth { syndrome, messages: self.messages }));
+    }
+
+    pub(super) fn send_responses(&mut self, world: &mut World<'_, impl Link>, at: &Connection, turn: &mut Turn) {
+        let aeth = Aeth { syndrome: Syndrome::ACK, messages: self.messages };
+        while let Some((first, response)) = self.responses.front_mut()
+            && turn.may_send(world.link)
+        {
+            turn.count();
+            match response {
+                Response::Atomic { original } => {
+                    let body = Body::AtomicAcknowledge { aeth, original: *original };
+                    at.send_bare(world.link, *first, Marks::PLAIN, body);
+                }
+                Response::Read { source, packets, sent } => {
+                    let psn = *first + *sent;
+                    let body = Body::ReadResponse { part: Part::of(*sent, *packets), aeth };
+                    let (offset, length) = at.slice(source.length, *sent);
+                    let filled = world.link.send(&at.path, &at.header(psn, Marks::PLAIN, body), length, |payload| {
+                        if let Some(all) = world.verbs.read_source(at.id, source.at, source.length)? {
+                            Sink::from(payload).copy_from(all.part(offset, length).source());
+                        }
+                        Ok(())
+                    });
+                    if let Err(fault) = filled {
+                        return self.reject(world, at, psn, fault);
+                    }
+                    *sent += 1;
+                    if sent < packets {
+                        continue;
+                    }
+                }
+            }
+            self.responses.pop_front();
+        }
+    }
+}

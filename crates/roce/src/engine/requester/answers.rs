@@ -1,0 +1,168 @@
+//! What a requester does with ACKs, NAKs and responses (9.7.5 and 9.7.6).
+
+use nicless_core::{Fault, Operation, QpAttributes, Rejection, rnr_delay};
+
+use super::Requester;
+use crate::engine::budget::Budget;
+use crate::engine::segment::Connection;
+use crate::engine::{Link, Packet, World};
+use crate::wire::{Body, Syndrome};
+
+impl Requester {
+    #[inline]
+    pub(in crate::engine) fn receive(
+        &mut self,
+        world: &mut World<'_, impl Link>,
+        at: &Connection,
+        budget: &mut Budget,
+        answer: &Packet<'_>,
+    ) {
+        let header = &answer.header;
+        if header.body == Body::Congestion {
+            return self.slow_down(world);
+        }
+        let ahead = header.psn.ahead_of(self.psn(self.acked));
+        let packet = self.acked.wrapping_add_signed(ahead.into());
+        if !(self.acked..self.frontier).contains(&packet) {
+            self.silence.heard_stray(header);
+            return world.verbs.count("dropped_stale_response");
+        }
+        if header.marks.congested {
+            self.slow_down(world);
+        }
+        let syndrome = if let Body::Acknowledge(aeth) = header.body { Some(aeth.syndrome) } else { None };
+        // Whatever names a packet acknowledges all before it, and an ACK that packet too.
+        let arrived = packet + u64::from(matches!(syndrome, Some(Syndrome::Ack { .. })));
+        let complete = self.acknowledge(world, at, budget, arrived);
+        match syndrome {
+            Some(Syndrome::Rejected(rejection)) => {
+                let fault = Fault::Rejected { rejection, reason: possible_causes(rejection).into() };
+                world.verbs.fail_send(at.id, self.request_with(packet).number, fault);
+            }
+            _ if !complete => self.lost(world, budget),
+            Some(Syndrome::OutOfSequence) => self.lost(world, budget),
+            Some(Syndrome::NotReady { timer }) => self.not_ready(world, at, budget, timer),
+            Some(Syndrome::Ack { .. }) => {}
+            None => match self.place(world, at, answer) {
+                Ok(()) => self.advance(world, at, budget, packet + 1),
+                Err(fault) => world.verbs.fail_send(at.id, self.started[0].number, fault),
+            },
+        }
+    }
+
+    fn slow_down(&mut self, world: &mut World<'_, impl Link>) {
+        world.verbs.count("congestion_notices");
+        self.window.shrink(self.acked..self.frontier);
+    }
+
+    /// Accepts that the packets before `arrived` have. Returns false if a response that should
+    /// have come first is missing.
+    #[inline]
+    fn acknowledge(
+        &mut self,
+        world: &mut World<'_, impl Link>,
+        at: &Connection,
+        budget: &mut Budget,
+        arrived: u64,
+    ) -> bool {
+        let fetch = self.started.iter().take_while(|request| request.first < arrived).find(|request| request.fetches);
+        let certain = fetch.map_or(arrived, |fetch| fetch.first.max(self.acked));
+        if certain > self.acked {
+            self.advance(world, at, budget, certain);
+        }
+        certain == arrived
+    }
+
+    /// Moves `acked` up, past no response but the one that has just been placed.
+    #[inline]
+    fn advance(&mut self, world: &mut World<'_, impl Link>, at: &Connection, budget: &mut Budget, to: u64) {
+        let (count, flight) = (to - self.acked, self.next - self.acked);
+        let oldest = self.started[0];
+        if oldest.fetches && flight > 0 && self.span(&oldest, self.acked) == 1 {
+            self.fetching -= 1;
+        }
+        let refund = if count >= flight { self.spent } else { self.spent * count / flight };
+        self.spent -= refund;
+        budget.refund(refund);
+        (self.acked, self.next) = (to, self.next.max(to));
+        while let Some(finished) = self.started.pop_front_if(|request| request.end() <= to) {
+            self.cursor = self.cursor.saturating_sub(1);
+            world.verbs.finish_send(at.id, finished.number);
+        }
+        self.window.acknowledged(to, count as u32, world.now);
+        (self.stuck, self.recovering, self.cautious) = (false, false, false);
+        (self.resumes, self.rnr_retries) = (None, 0);
+        self.silence.end();
+        if self.acked < self.next {
+            self.silence.begin(world.now);
+        }
+    }
+
+    /// Stores the response for packet `acked`.
+    #[inline]
+    fn place(&self, world: &World<'_, impl Link>, at: &Connection, answer: &Packet<'_>) -> Result<(), Fault> {
+        let request = self.started[0];
+        let wqe = world.verbs.qp(at.id).sends().wqe(request.number);
+        match (answer.header.body, wqe.operation) {
+            (Body::AtomicAcknowledge { original, .. }, Operation::Atomic { .. }) => {
+                world.verbs.place_result(at.id, request.number, 0, original.to_ne_bytes()[..].into())
+            }
+            (Body::ReadResponse { .. }, Operation::Read { .. }) => {
+                let (offset, length) = at.slice(wqe.length, (self.acked - request.first) as u32);
+                if answer.payload.len() != length as usize {
+                    return Err(Fault::BadResponse(format!(
+                        "a packet carries {} bytes in place of {length}; the peer's path MTU must be {}, as ours is",
+                        answer.payload.len(),
+                        at.mtu
+                    )));
+                }
+                world.verbs.place_result(at.id, request.number, offset, answer.payload.into())
+            }
+            _ => Err(Fault::BadResponse("it answers another kind of request".into())),
+        }
+    }
+
+    fn lost(&mut self, world: &mut World<'_, impl Link>, budget: &mut Budget) {
+        // After a probe, the news is fresh even if we have gone back to this packet before.
+        if (!self.recovering || self.silence.take_probe()) && self.resumes.is_none() {
+            world.verbs.count("sequence_errors");
+            self.window.shrink(self.acked..self.frontier);
+            self.go_back(budget);
+        }
+    }
+
+    fn not_ready(&mut self, world: &mut World<'_, impl Link>, at: &Connection, budget: &mut Budget, timer: u8) {
+        if self.resumes.is_some() {
+            return;
+        }
+        world.verbs.count("rnr_naks_received");
+        let retries = world.verbs.qp(at.id).attributes().rnr_retry;
+        if retries != QpAttributes::RNR_RETRY_FOR_EVER {
+            if self.rnr_retries >= retries {
+                return world.verbs.fail_send(at.id, self.started[0].number, Fault::RnrRetriesExceeded { retries });
+            }
+            self.rnr_retries += 1;
+        }
+        self.go_back(budget);
+        self.silence.end();
+        (self.cautious, self.resumes) = (true, Some(world.now + rnr_delay(timer)));
+    }
+}
+
+/// A NAK carries no more than its kind.
+fn possible_causes(rejection: Rejection) -> &'static str {
+    match rejection {
+        Rejection::InvalidRequest => {
+            "it calls it invalid. The path MTUs may differ, the message may be longer than the posted receive, its \
+             qp_access_flags or max_dest_rd_atomic may not allow the operation, or an atomic may be misaligned"
+        }
+        Rejection::Access => {
+            "it denies access. The rkey may be wrong or stale, the range may reach outside the region, or the region \
+             may lack the access flag or belong to another protection domain"
+        }
+        Rejection::Operational => {
+            "it could not carry it out. Its posted receive may have a wrong lkey or be too small, or its completion \
+             queue may have overflowed"
+        }
+    }
+}

@@ -1,0 +1,223 @@
+//! The RC requester. This file sends; its neighbours take the answers, and act on silence.
+//!
+//! Packets are counted from 0 in 64 bits, and become PSNs only on the wire. A READ uses one for
+//! each packet of its response. After a loss, everything from the lost packet on is sent again.
+
+mod answers;
+mod silence;
+
+use std::collections::VecDeque;
+use std::time::Instant;
+
+use nicless_core::{Fault, Operation, Psn, Qp, Remote};
+
+use super::budget::Budget;
+use super::endpoint::Turn;
+use super::segment::Connection;
+use super::window::Window;
+use super::{Link, World};
+use crate::wire::{Body, Marks, Reth};
+use silence::Silence;
+
+/// The most packets that one READ request asks for.
+const LONGEST_READ: u32 = 64;
+/// The most packets between two that ask for an ACK.
+const LONGEST_UNASKED: u32 = 64;
+
+/// A request that has been started and has not finished.
+#[derive(Clone, Copy)]
+struct Started {
+    number: u64,
+    first: u64,
+    packets: u32,
+    fetches: bool,
+}
+
+impl Started {
+    #[inline]
+    fn end(&self) -> u64 {
+        self.first + u64::from(self.packets)
+    }
+}
+
+pub(super) struct Requester {
+    first_psn: Psn,
+    started: VecDeque<Started>,
+    /// All packets before this one are acknowledged.
+    acked: u64,
+    /// The packet to send next: `acked <= next <= frontier`.
+    next: u64,
+    /// No packet from this one on was ever sent.
+    frontier: u64,
+    /// Where in `started` the request is that `next` belongs to.
+    cursor: usize,
+    /// Responses are not acknowledged, so nothing slows a responder down. A long READ is therefore
+    /// asked for in parts of this many packets, each of which fits our socket.
+    read_part: u32,
+    /// READ requests and atomics between `acked` and `next`.
+    fetching: u32,
+    unasked: u32,
+    window: Window,
+    /// What the packets in flight have taken from the device's budget.
+    spent: u64,
+    /// Nothing can be sent until an answer comes or the program posts.
+    stuck: bool,
+    /// We have gone back to `acked`, so further news of that loss is old.
+    recovering: bool,
+    /// The peer had no receive. One packet at a time finds out whether it has one now.
+    cautious: bool,
+    resumes: Option<Instant>,
+    rnr_retries: u8,
+    silence: Silence,
+}
+
+impl Requester {
+    pub(super) fn new(first_psn: Psn, share: u32) -> Self {
+        Self {
+            first_psn,
+            started: VecDeque::new(),
+            acked: 0,
+            next: 0,
+            frontier: 0,
+            cursor: 0,
+            read_part: share.min(LONGEST_READ),
+            fetching: 0,
+            unasked: 0,
+            window: Window::new(),
+            spent: 0,
+            stuck: false,
+            recovering: false,
+            cautious: false,
+            resumes: None,
+            rnr_retries: 0,
+            silence: Silence::default(),
+        }
+    }
+
+    #[inline]
+    pub(super) fn look_again(&mut self) {
+        self.stuck = false;
+    }
+
+    #[inline]
+    pub(super) fn wants_to_send(&self, qp: &Qp) -> bool {
+        let has_more = self.cursor < self.started.len() || qp.sends().started() < qp.sends().tail();
+        has_more && !self.stuck && self.resumes.is_none()
+    }
+
+    pub(super) fn send(
+        &mut self,
+        world: &mut World<'_, impl Link>,
+        at: &Connection,
+        budget: &mut Budget,
+        turn: &mut Turn,
+    ) {
+        let mut goes_on = self.resumes.is_none();
+        while goes_on {
+            let Some(request) = self.request_at_cursor(world, at) else { return self.stuck = true };
+            let packets = self.span(&request, self.next);
+            let depth = world.verbs.qp(at.id).attributes().requester_depth;
+            if !self.fits(packets) || request.fetches && self.fetching >= u32::from(depth).max(1) {
+                return self.stuck = true;
+            }
+            let (packet, index) = (self.next, (self.next - request.first) as u32);
+            let left = world.verbs.qp(at.id).sends().wqe(request.number).length - index * at.mtu.bytes();
+            let cost = Budget::cost(packets, left.min(packets * at.mtu.bytes()));
+            budget.spend(cost);
+            turn.count();
+            self.spent += cost;
+            self.next += u64::from(packets);
+            self.fetching += u32::from(request.fetches);
+            self.unasked += 1;
+            goes_on = turn.may_send(world.link) && budget.has_room();
+            let ends_request = self.next == request.end();
+            let ask_every = (self.window.packets() / 2).min(LONGEST_UNASKED);
+            let asks = request.fetches || ends_request || !goes_on || !self.fits(1) || self.unasked >= ask_every;
+            if let Err(fault) = self.send_packet(world, at, &request, packet, asks) {
+                return world.verbs.fail_send(at.id, request.number, fault);
+            }
+            if packet < self.frontier {
+                world.verbs.count("retransmitted_packets");
+            } else if asks {
+                self.window.time(packet, world.now);
+            }
+            self.unasked *= u32::from(!asks);
+            self.frontier = self.frontier.max(self.next);
+            self.cursor += usize::from(ends_request);
+            self.silence.begin(world.now);
+        }
+    }
+
+    #[inline]
+    fn request_at_cursor(&mut self, world: &mut World<'_, impl Link>, at: &Connection) -> Option<Started> {
+        if self.cursor == self.started.len() {
+            let number = world.verbs.start_send(at.id)?;
+            let wqe = world.verbs.qp(at.id).sends().wqe(number);
+            let (packets, fetches) = (at.mtu.packets(wqe.length), wqe.operation.fetches());
+            self.started.push_back(Started { number, first: self.next, packets, fetches });
+        }
+        Some(self.started[self.cursor])
+    }
+
+    #[inline]
+    fn fits(&self, packets: u32) -> bool {
+        let flight = (self.next - self.acked) as u32;
+        flight == 0 || !self.cautious && flight + packets <= self.window.packets()
+    }
+
+    /// How many PSNs the request packet at `packet` uses. A READ that is asked for again ends
+    /// where it first did, because responders check that.
+    #[inline]
+    fn span(&self, request: &Started, packet: u64) -> u32 {
+        let index = (packet - request.first) as u32;
+        if request.fetches { (self.read_part - index % self.read_part).min(request.packets - index) } else { 1 }
+    }
+
+    #[inline]
+    fn psn(&self, packet: u64) -> Psn {
+        self.first_psn + packet as u32
+    }
+
+    #[inline]
+    fn send_packet(
+        &self,
+        world: &mut World<'_, impl Link>,
+        at: &Connection,
+        request: &Started,
+        packet: u64,
+        wants_ack: bool,
+    ) -> Result<(), Fault> {
+        let (index, psn) = ((packet - request.first) as u32, self.psn(packet));
+        let marks = Marks { wants_ack, ..Marks::PLAIN };
+        let wqe = world.verbs.qp(at.id).sends().wqe(request.number);
+        let body = match wqe.operation {
+            Operation::Read { from } => {
+                let offset = index * at.mtu.bytes();
+                let length = (wqe.length - offset).min(self.span(request, packet) * at.mtu.bytes());
+                let address = from.address.wrapping_add(offset.into());
+                Body::ReadRequest(Reth { at: Remote { address, ..from }, length })
+            }
+            Operation::Atomic { at, atomic } => Body::Atomic { at, atomic },
+            _ => return at.send_segment(world, (request.number, index), psn, marks),
+        };
+        at.send_bare(world.link, psn, marks, body);
+        Ok(())
+    }
+
+    /// The request that `packet`, which is in flight, belongs to.
+    fn request_with(&self, packet: u64) -> Started {
+        self.started[self.started.partition_point(|request| request.end() <= packet)]
+    }
+
+    /// Takes everything in flight for lost.
+    fn go_back(&mut self, budget: &mut Budget) {
+        (self.next, self.cursor, self.fetching) = (self.acked, 0, 0);
+        (self.recovering, self.stuck) = (true, false);
+        self.window.stop_timing();
+        self.refund(budget);
+    }
+
+    pub(super) fn refund(&mut self, budget: &mut Budget) {
+        budget.refund(std::mem::take(&mut self.spent));
+    }
+}

@@ -1,0 +1,143 @@
+//! What a requester does when no answer comes (9.7.6.1.3).
+//!
+//! The queue pair's `timeout` and `retry_cnt` alone decide when it fails. But sockets lose packets
+//! far more often than a fabric does, so a peer that has answered before is probed much sooner,
+//! with a packet or two that use up no retry.
+
+use std::fmt::Write;
+use std::time::{Duration, Instant};
+
+use nicless_core::{Fault, Psn, ack_timeout};
+
+use super::Requester;
+use crate::engine::budget::Budget;
+use crate::engine::segment::Connection;
+use crate::engine::{Link, World};
+use crate::wire::{Body, Header, Syndrome};
+
+/// A peer in software may wait this long for a processor. Cards have such a floor too. After it,
+/// a silent peer's packets also stop counting against the budget of all the others.
+const SHORTEST_TIMEOUT: Duration = Duration::from_millis(32);
+const MOST_DOUBLINGS: u32 = 9;
+/// A probe for a READ costs a whole response, so it waits this many times longer.
+const READ_PATIENCE: u32 = 4;
+
+#[derive(Default)]
+pub(super) struct Silence {
+    /// When the packets in flight were sent, or last made progress.
+    since: Option<Instant>,
+    /// When the timer next looks, once it has looked at all.
+    next_look: Option<Instant>,
+    looks: u32,
+    probed: bool,
+    timeouts: u8,
+    ever_answered: bool,
+    /// The PSN that the peer seems to expect, if it has answered out of range.
+    peer_expects: Option<Psn>,
+}
+
+impl Silence {
+    #[inline]
+    pub(super) fn begin(&mut self, now: Instant) {
+        self.since.get_or_insert(now);
+    }
+
+    #[inline]
+    pub(super) fn end(&mut self) {
+        *self = Self { ever_answered: true, ..Self::default() };
+    }
+
+    pub(super) fn take_probe(&mut self) -> bool {
+        std::mem::take(&mut self.probed)
+    }
+
+    pub(super) fn heard_stray(&mut self, header: &Header) {
+        if let Body::Acknowledge(aeth) = header.body {
+            self.peer_expects = Some(header.psn + u32::from(matches!(aeth.syndrome, Syndrome::Ack { .. })));
+        }
+    }
+}
+
+impl Requester {
+    #[inline]
+    pub(in crate::engine) fn deadline(&self) -> Option<Instant> {
+        let first_look = || Some(self.silence.since? + self.patience().min(SHORTEST_TIMEOUT));
+        self.resumes.or(self.silence.next_look).or_else(first_look)
+    }
+
+    #[inline]
+    fn patience(&self) -> Duration {
+        self.window.patience() * if self.fetching > 0 { READ_PATIENCE } else { 1 }
+    }
+
+    pub(in crate::engine) fn expire(&mut self, world: &mut World<'_, impl Link>, at: &Connection, budget: &mut Budget) {
+        let qp = world.verbs.qp(at.id);
+        let (None, Some(since), true) = (self.resumes.take(), self.silence.since, qp.state().sends()) else {
+            return (self.silence.since, self.silence.next_look) = (None, None);
+        };
+        let timeout = ack_timeout(qp.attributes().timeout).map(|timeout| since + timeout.max(SHORTEST_TIMEOUT));
+        if timeout.is_some_and(|timeout| timeout <= world.now) {
+            return self.time_out(world, at, budget);
+        }
+        let written_off = since + SHORTEST_TIMEOUT;
+        if written_off <= world.now {
+            self.refund(budget);
+        }
+        if self.silence.ever_answered && self.acked < self.next {
+            self.probe(world, at);
+        }
+        self.silence.looks += 1;
+        let next_probe = world.now + self.patience() * (1 << self.silence.looks.min(MOST_DOUBLINGS));
+        let others = [timeout, Some(written_off).filter(|&moment| moment > world.now)];
+        self.silence.next_look = Some(others.into_iter().flatten().fold(next_probe, Instant::min));
+    }
+
+    /// The newest packet draws an ACK, or the NAK that shows a gap. But a responder NAKs each gap
+    /// only once, so if that may have happened, the oldest packet goes first.
+    fn probe(&mut self, world: &mut World<'_, impl Link>, at: &Connection) {
+        let request = self.request_with(self.next - 1);
+        let into_part = if request.fetches { (self.next - 1 - request.first) % u64::from(self.read_part) } else { 0 };
+        let newest = (self.next - 1 - into_part).max(self.acked);
+        let oldest = (self.acked < newest && (self.recovering || self.silence.looks > 0)).then_some(self.acked);
+        self.window.stop_timing();
+        self.silence.probed = true;
+        for packet in oldest.into_iter().chain([newest]) {
+            world.verbs.count("probes");
+            let request = self.request_with(packet);
+            if let Err(fault) = self.send_packet(world, at, &request, packet, true) {
+                return world.verbs.fail_send(at.id, request.number, fault);
+            }
+        }
+    }
+
+    fn time_out(&mut self, world: &mut World<'_, impl Link>, at: &Connection, budget: &mut Budget) {
+        world.verbs.count("timeouts");
+        (self.silence.since, self.silence.next_look, self.silence.looks) = (None, None, 0);
+        if self.silence.timeouts >= world.verbs.qp(at.id).attributes().retry_count {
+            let fault = Fault::RetriesExceeded(self.possible_causes(at));
+            return world.verbs.fail_send(at.id, self.started[0].number, fault);
+        }
+        self.silence.timeouts += 1;
+        self.window.collapse();
+        self.go_back(budget);
+    }
+
+    fn possible_causes(&self, at: &Connection) -> String {
+        let (psn, tries) = (self.psn(self.acked), self.silence.timeouts + 1);
+        let mut text =
+            format!("PSN {psn} to queue pair {} at {} timed out {tries} times. ", at.peer, at.path.destination);
+        let _ = match self.silence.peer_expects {
+            _ if self.silence.ever_answered => text.write_str(
+                "The peer answered before, so it may have exited or been stopped, its queue pair may have failed or \
+                 been destroyed, or the network may be down or drop packets of this size",
+            ),
+            Some(expected) => write!(text, "The peer expects PSN {expected}; our sq_psn must equal its rq_psn"),
+            None => text.write_str(
+                "The peer never answered. Its queue pair may not be in RTR or may be connected to another one, \
+                 dest_qp_num or a GID may be wrong, its --interface or --udp-port may differ, or a firewall, NAT or \
+                 a smaller link MTU may be in the way",
+            ),
+        };
+        text
+    }
+}

@@ -1,0 +1,71 @@
+//! A device's queue pairs, by id and by number.
+
+use nicless_core::{QpId, Qpn};
+
+use super::endpoint::Endpoint;
+
+/// Half of the numbers behind one prefix, so that a free one is soon drawn.
+pub const MAX_QP: usize = 1 << 15;
+
+pub(super) struct Roster {
+    prefix: u8,
+    /// By [`QpId::index`].
+    endpoints: Vec<Option<Box<Endpoint>>>,
+    /// By the low half of a number: one more than the index, or 0.
+    places: Vec<u16>,
+    count: usize,
+}
+
+impl Roster {
+    pub(super) fn new(prefix: u8) -> Self {
+        Self { prefix, endpoints: Vec::new(), places: vec![0; 1 << 16], count: 0 }
+    }
+
+    /// Numbers are random, so that neither a stranger nor a late packet finds a queue pair.
+    pub(super) fn add(&mut self, endpoint: Endpoint, mut random: impl FnMut() -> u16) -> Qpn {
+        let index = endpoint.id().index() as usize;
+        let low = loop {
+            let low = random();
+            if self.places[usize::from(low)] == 0 {
+                break low;
+            }
+        };
+        if index >= self.endpoints.len() {
+            self.endpoints.resize_with(index + 1, || None);
+        }
+        self.endpoints[index] = Some(Box::new(endpoint));
+        self.places[usize::from(low)] = index as u16 + 1;
+        self.count += 1;
+        Qpn::new(u32::from(self.prefix) << 16 | u32::from(low))
+    }
+
+    pub(super) fn remove(&mut self, id: QpId, number: Qpn) {
+        if self.get(id).is_some() {
+            self.endpoints[id.index() as usize] = None;
+            self.places[usize::from(number.get() as u16)] = 0;
+            self.count -= 1;
+        }
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.count == 0
+    }
+
+    #[inline]
+    pub(super) fn at(&mut self, index: u32) -> Option<&mut Endpoint> {
+        self.endpoints.get_mut(index as usize)?.as_deref_mut()
+    }
+
+    #[inline]
+    pub(super) fn get(&mut self, id: QpId) -> Option<&mut Endpoint> {
+        self.at(id.index()).filter(|endpoint| endpoint.id() == id)
+    }
+
+    #[inline]
+    pub(super) fn find(&mut self, number: Qpn) -> Option<&mut Endpoint> {
+        if number.get() >> 16 != self.prefix.into() {
+            return None;
+        }
+        self.at(self.places[usize::from(number.get() as u16)].checked_sub(1)?.into())
+    }
+}

@@ -1,0 +1,82 @@
+//! Cutting a SEND or WRITE into packets, for every service.
+
+use nicless_core::{Address, Fault, Mtu, Operation, Psn, QpId, Qpn, SendFlags, Service, Tag, Verbs};
+use nicless_host::bytes::Sink;
+
+use super::{Link, World};
+use crate::wire::{Body, Header, Marks, Part, Path, Reth, ip_of};
+
+/// One of our queue pairs, and the far end that it sends to.
+#[derive(Clone, Copy)]
+pub(super) struct Connection {
+    pub(super) id: QpId,
+    pub(super) service: Service,
+    pub(super) path: Path,
+    pub(super) peer: Qpn,
+    pub(super) mtu: Mtu,
+}
+
+impl Connection {
+    pub(super) fn unconnected(id: QpId, service: Service) -> Self {
+        Self { id, service, path: Path::default(), peer: Qpn::default(), mtu: Mtu::default() }
+    }
+
+    /// The same queue pair, sending to `peer` at `address`, which the transport has accepted.
+    pub(super) fn towards(self, verbs: &Verbs, address: &Address, peer: Qpn) -> Self {
+        let path = address.route.map_or(Path::default(), |route| Path {
+            source: ip_of(verbs.device().gids[usize::from(route.source_gid_index)].gid),
+            destination: ip_of(route.gid),
+            traffic_class: route.traffic_class,
+        });
+        Self { path, peer, ..self }
+    }
+
+    #[inline]
+    pub(super) fn header(&self, psn: Psn, marks: Marks, body: Body) -> Header {
+        Header { service: self.service, destination: self.peer, psn, marks, body }
+    }
+
+    /// Sends a packet that has no payload.
+    #[inline]
+    pub(super) fn send_bare(&self, link: &mut impl Link, psn: Psn, marks: Marks, body: Body) {
+        let _always_filled = link.send(&self.path, &self.header(psn, marks, body), 0, |_| Ok(()));
+    }
+
+    /// Where packet `index` of a message of `length` bytes begins, and how much it carries.
+    #[inline]
+    pub(super) fn slice(&self, length: u32, index: u32) -> (u32, u32) {
+        let offset = index * self.mtu.bytes();
+        (offset, (length - offset).min(self.mtu.bytes()))
+    }
+
+    /// Sends packet `index` of the SEND or WRITE `number`.
+    #[inline]
+    pub(super) fn send_segment(
+        &self,
+        world: &mut World<'_, impl Link>,
+        (number, index): (u64, u32),
+        psn: Psn,
+        mut marks: Marks,
+    ) -> Result<(), Fault> {
+        let qp = world.verbs.qp(self.id);
+        let wqe = qp.sends().wqe(number);
+        let part = Part::of(index, self.mtu.packets(wqe.length));
+        let (body, uses_receive) = match wqe.operation {
+            Operation::Send { tag } if self.service == Service::Ud => {
+                let immediate = if let Tag::Immediate(value) = tag { Some(value) } else { None };
+                (Body::Datagram { qkey: qp.sends().datagram(number).qkey, source: qp.number(), immediate }, true)
+            }
+            Operation::Send { tag } => (Body::Send { part, tag }, true),
+            Operation::Write { to, immediate } => {
+                (Body::Write { part, target: Reth { at: to, length: wqe.length }, immediate }, immediate.is_some())
+            }
+            _ => unreachable!("only a SEND or a WRITE has segments"),
+        };
+        marks.solicited = part.last && uses_receive && wqe.flags.contains(SendFlags::SOLICITED);
+        let (offset, length) = self.slice(wqe.length, index);
+        world.link.send(&self.path, &self.header(psn, marks, body), length, |payload| {
+            let mut room = Sink::from(payload);
+            world.verbs.gather(self.id, number, offset, length, |piece| room = room.copy_from(piece))
+        })
+    }
+}

@@ -1,0 +1,194 @@
+//! UC and UD, which acknowledge nothing and send nothing twice.
+//!
+//! Their programs count on a fabric that pauses a sender rather than drop its packets. Receipts
+//! stand in for that: a sender asks for one now and then, and stays a bounded way ahead of the
+//! last. A peer that gives none, as any other adapter, is waited for once and then no more.
+
+use std::time::{Duration, Instant};
+
+use nicless_core::{Arrival, Origin, Psn, Qp, QpState, Service, Tag, Verbs};
+
+use super::assembly::{Assembly, Placed};
+use super::endpoint::Turn;
+use super::segment::Connection;
+use super::{Link, Packet, World};
+use crate::wire::{Body, Marks};
+
+/// Fewer than the receives that a streaming program usually keeps posted.
+const LONGEST_LEAD: u32 = 128;
+const RECEIPTS_PER_LEAD: u32 = 4;
+/// How long a sender waits for a receipt.
+const LONGEST_PAUSE: Duration = Duration::from_millis(100);
+/// How long a receiver keeps a receipt back while its program has yet to poll.
+const LONGEST_DELAY: Duration = Duration::from_millis(10);
+
+pub(super) struct Sender {
+    psn: Psn,
+    /// The request that is partly sent, and its next packet.
+    current: Option<(u64, u32)>,
+    /// Packets sent since the one that the last receipt names.
+    lead: u32,
+    longest_lead: u32,
+    unasked: u32,
+    paused_until: Option<Instant>,
+    /// The last pause ended without a receipt.
+    ignored: bool,
+}
+
+impl Sender {
+    pub(super) fn new(psn: Psn, share: u32) -> Self {
+        let longest_lead = (2 * share).clamp(RECEIPTS_PER_LEAD, LONGEST_LEAD);
+        Self { psn, current: None, lead: 0, longest_lead, unasked: 0, paused_until: None, ignored: false }
+    }
+
+    #[inline]
+    pub(super) fn wants_to_send(&self, qp: &Qp) -> bool {
+        let sends = qp.sends();
+        let may_start = qp.state() == QpState::Rts && sends.started() < sends.tail();
+        self.paused_until.is_none() && (may_start || sends.head() < sends.started())
+    }
+
+    pub(super) fn send(&mut self, world: &mut World<'_, impl Link>, at: &Connection, turn: &mut Turn) {
+        // A request that was flushed half way is not taken up again.
+        self.current.take_if(|(number, _)| *number < world.verbs.qp(at.id).sends().head());
+        while turn.may_send(world.link) && self.paused_until.is_none() {
+            let started = self.current.take().or_else(|| Some((world.verbs.start_send(at.id)?, 0)));
+            let Some((number, index)) = started else { return };
+            let sends = world.verbs.qp(at.id).sends();
+            let packets = at.mtu.packets(sends.wqe(number).length);
+            let to = match at.service {
+                Service::Ud => at.towards(world.verbs, &sends.datagram(number).address, sends.datagram(number).qp),
+                _ => *at,
+            };
+            self.unasked = (self.unasked + 1) % (self.longest_lead / RECEIPTS_PER_LEAD);
+            let marks = Marks { wants_receipt: self.unasked == 0, ..Marks::PLAIN };
+            if let Err(fault) = to.send_segment(world, (number, index), self.psn, marks) {
+                return world.verbs.fail_send(at.id, number, fault);
+            }
+            turn.count();
+            self.psn = self.psn + 1;
+            self.lead = (self.lead + 1).min(self.longest_lead);
+            if self.lead == self.longest_lead && !self.ignored {
+                self.paused_until = Some(world.now + LONGEST_PAUSE);
+            }
+            if index + 1 == packets {
+                world.verbs.finish_send(at.id, number);
+            } else {
+                self.current = Some((number, index + 1));
+            }
+        }
+    }
+
+    pub(super) fn receive_receipt(&mut self, psn: Psn) {
+        if let Ok(lead) = u32::try_from(self.psn.ahead_of(psn + 1))
+            && lead < self.lead
+        {
+            (self.lead, self.paused_until, self.ignored) = (lead, None, false);
+        }
+    }
+
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        self.paused_until
+    }
+
+    pub(super) fn expire(&mut self) {
+        (self.paused_until, self.ignored) = (None, true);
+    }
+}
+
+struct Receipt {
+    to: Connection,
+    psn: Psn,
+    due: Instant,
+}
+
+#[derive(Default)]
+pub(super) struct Receiver {
+    expected: Psn,
+    assembly: Assembly,
+    owed: Option<Receipt>,
+}
+
+impl Receiver {
+    #[inline]
+    pub(super) fn receive(&mut self, world: &mut World<'_, impl Link>, at: &Connection, packet: &Packet<'_>) {
+        let from = match packet.header.body {
+            Body::Datagram { qkey, source, immediate } => {
+                if !world.verbs.admits_qkey(at.id, qkey) {
+                    return;
+                }
+                let from = Connection { path: packet.envelope.path.reversed(), peer: source, ..*at };
+                deliver_datagram(world.verbs, &from, packet, immediate);
+                from
+            }
+            Body::Send { part, .. } | Body::Write { part, .. } => {
+                self.assemble(world.verbs, at, packet, part.first);
+                *at
+            }
+            _ => return,
+        };
+        if packet.header.marks.wants_receipt {
+            if let Some(other) = self.owed.take_if(|owed| (owed.to.peer, owed.to.path) != (from.peer, from.path)) {
+                other.send(world.link);
+            }
+            let due = self.owed.as_ref().map_or(world.now + LONGEST_DELAY, |owed| owed.due);
+            self.owed = Some(Receipt { to: from, psn: packet.header.psn, due });
+        }
+    }
+
+    /// A gap costs UC the message that it falls in; the next one starts afresh at any PSN (9.8.2).
+    fn assemble(&mut self, verbs: &mut Verbs, at: &Connection, packet: &Packet<'_>, first: bool) {
+        let in_sequence = packet.header.psn == self.expected;
+        self.expected = packet.header.psn + 1;
+        if (first || !in_sequence) && !std::mem::take(&mut self.assembly).is_idle() {
+            verbs.count("dropped_incomplete_message");
+        }
+        if !first && self.assembly.is_idle() {
+            return verbs.count("dropped_out_of_sequence");
+        }
+        verbs.note_request(at.id);
+        match self.assembly.place(verbs, at, packet) {
+            Ok(Placed::NoReceive) => verbs.count("dropped_no_receive"),
+            Ok(_) => return,
+            Err(fault) => verbs.fail_request(at.id, fault),
+        }
+        self.assembly = Assembly::Idle;
+    }
+
+    #[inline]
+    pub(super) fn owes_receipt(&self) -> bool {
+        self.owed.is_some()
+    }
+
+    /// The receipt waits until the program has seen its completions, and so can post receives again.
+    pub(super) fn answer(&mut self, world: &mut World<'_, impl Link>, turn: &mut Turn) {
+        let ripe = |owed: &mut Receipt| owed.due <= world.now || !world.verbs.has_unpolled_receives(owed.to.id);
+        if let Some(receipt) = self.owed.take_if(ripe) {
+            receipt.send(world.link);
+            turn.count();
+        }
+    }
+}
+
+impl Receipt {
+    fn send(&self, link: &mut impl Link) {
+        self.to.send_bare(link, self.psn, Marks::PLAIN, Body::Receipt);
+    }
+}
+
+fn deliver_datagram(verbs: &mut Verbs, from: &Connection, packet: &Packet<'_>, immediate: Option<u32>) {
+    if packet.payload.len() > from.mtu.bytes() as usize {
+        return verbs.count("dropped_bad_length");
+    }
+    if !verbs.claim_receive(from.id) {
+        return verbs.count("dropped_no_receive");
+    }
+    let arrival = Arrival {
+        written: false,
+        length: 0,
+        tag: immediate.map_or(Tag::None, Tag::Immediate),
+        solicited: packet.header.marks.solicited,
+        origin: Origin { qp: from.peer, ..Origin::default() },
+    };
+    verbs.receive_datagram(from.id, Some(&packet.envelope.grh(packet.length)), packet.payload.into(), arrival);
+}

@@ -1,0 +1,125 @@
+//! The socket on the RoCE port, where all packets arrive.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::fd::{AsFd, BorrowedFd};
+
+use nicless_core::{Refusal, RefusalKind};
+use nicless_host::fork::PrivateFd;
+use nicless_host::log;
+use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, SocketType, sockopt};
+
+use super::Place;
+use super::sys::{self, Batch};
+use crate::wire::Envelope;
+
+/// Asked for in each direction; the kernel grants up to `rmem_max` and `wmem_max`.
+pub(super) const SOCKET_BUFFER: usize = 4 << 20;
+
+pub(super) struct Inlet {
+    socket: PrivateFd,
+    port: u16,
+    capacity: usize,
+    batch: Box<Batch>,
+    /// Datagrams in `batch`.
+    received: usize,
+}
+
+impl Inlet {
+    /// One socket takes IPv4 and IPv6 for all the addresses of the interface, and for no other's.
+    pub(super) fn open(place: &Place) -> Result<Self, Refusal> {
+        let port = place.port;
+        let socket = bound_socket(place).map_err(|error| match error {
+            Errno::ADDRINUSE => Refusal::new(
+                RefusalKind::System(error.raw_os_error()),
+                format_args!(
+                    "UDP port {port} on {} is held by another program, by the kernel's rdma_rxe or by another user's \
+                     nicless (`ss -ulpne sport = :{port}` shows which); stop that, or give both ends another --udp-port",
+                    place.interface
+                ),
+            ),
+            _ => Refusal::system(format_args!("open UDP port {port} on {} (see --udp-port)", place.interface), error),
+        })?;
+        let capacity = sockopt::socket_recv_buffer_size(&socket)
+            .map_err(|error| Refusal::system("read the size of a socket's buffer", error))?;
+        Ok(Self { socket, port, capacity, batch: Batch::new(), received: 0 })
+    }
+
+    /// How many bytes may wait, with the kernel's overhead.
+    pub(super) fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    /// Only a UD receive shows traffic class and hop limit, so they are not asked for before.
+    pub(super) fn report_whole_headers(&self) {
+        let _ = sys::set_option(self, libc::SOL_IP, libc::IP_RECVTOS, 1);
+        let _ = sys::set_option(self, libc::SOL_IP, libc::IP_RECVTTL, 1);
+        let _ = sys::set_option(self, libc::SOL_IPV6, libc::IPV6_RECVTCLASS, 1);
+        let _ = sys::set_option(self, libc::SOL_IPV6, libc::IPV6_RECVHOPLIMIT, 1);
+    }
+
+    /// Reads a batch of datagrams, and returns whether there were any.
+    #[inline]
+    pub(super) fn fill(&mut self) -> bool {
+        // After a quiet spell one packet is likely all there is, and looking for more delays it.
+        let most = if self.received == 0 { 1 } else { sys::BATCH };
+        self.received = self.batch.receive(&self.socket, most).unwrap_or(0);
+        self.received > 0
+    }
+
+    /// Whether the batch was full, and the socket is still close to dropping packets.
+    #[inline]
+    pub(super) fn is_overrun(&self) -> bool {
+        self.received == sys::BATCH && sys::unread_bytes(self).is_ok_and(|unread| unread > self.capacity / 3)
+    }
+
+    /// Visits the packets of the batch.
+    #[inline]
+    pub(super) fn for_each_packet(&self, mut visit: impl FnMut(Envelope, &[u8])) {
+        for datagram in (0..self.received).map(|index| self.batch.datagram(index)) {
+            let envelope = Envelope { destination_port: self.port, ..datagram.envelope };
+            if datagram.bytes.is_empty() {
+                visit(envelope, &[]);
+            }
+            for (index, packet) in datagram.bytes.chunks(datagram.segment.max(1)).enumerate() {
+                visit(Envelope { id: index as u16, ..envelope }, packet);
+            }
+        }
+    }
+}
+
+impl AsFd for Inlet {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+}
+
+fn bound_socket(place: &Place) -> rustix::io::Result<PrivateFd> {
+    let (socket, mut address) = match sys::socket(AddressFamily::INET6, SocketType::DGRAM) {
+        Err(Errno::AFNOSUPPORT) => {
+            let socket = sys::socket(AddressFamily::INET, SocketType::DGRAM)?;
+            sys::set_option(&socket, libc::SOL_IP, libc::IP_PKTINFO, 1)?;
+            (socket, IpAddr::from(Ipv4Addr::UNSPECIFIED))
+        }
+        socket => {
+            let socket = socket?;
+            sockopt::set_ipv6_v6only(&socket, false)?;
+            sys::set_option(&socket, libc::SOL_IPV6, libc::IPV6_RECVPKTINFO, 1)?;
+            // Other adapters leave the UDP checksum zero, on IPv6 too.
+            let _ = sys::set_option(&socket, libc::SOL_UDP, libc::UDP_NO_CHECK6_RX, 1);
+            (socket, IpAddr::from(Ipv6Addr::UNSPECIFIED))
+        }
+    };
+    if let Err(error) = sys::set_option(&socket, libc::SOL_SOCKET, libc::SO_BINDTOIFINDEX, place.index.cast_signed()) {
+        log!(Info, "cannot tie a socket to {} ({error}; Linux 5.7 can), so only GID 0 receives", place.interface);
+        address = match (address, place.address) {
+            (IpAddr::V6(_), IpAddr::V4(first)) => first.to_ipv6_mapped().into(),
+            (_, first) => first,
+        };
+    }
+    let _ = sys::set_option(&socket, libc::SOL_UDP, libc::UDP_GRO, 1);
+    sockopt::set_socket_recv_buffer_size(&socket, SOCKET_BUFFER)?;
+    sockopt::set_socket_reuseport(&socket, true)?;
+    net::bind(&socket, &SocketAddr::new(address, place.port))?;
+    Ok(socket)
+}

@@ -1,0 +1,201 @@
+//! The engine joined to sockets and the clock.
+
+mod group;
+mod inlet;
+mod interface;
+mod lookout;
+mod outlet;
+mod sys;
+
+use std::net::{IpAddr, SocketAddr, SocketAddrV6};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use nicless_core::{Address, Caller, Notice, QpId, Qpn, Refusal, Service, Transport, Verbs};
+use nicless_host::reactor::Reactor;
+use nicless_host::{log, random};
+
+use crate::engine::{Engine, Link, World};
+use crate::wire::ip_of;
+use group::{Group, Sorted};
+use inlet::Inlet;
+pub use interface::{Interface, UdpPort, describe};
+use lookout::Lookout;
+use outlet::Outlet;
+
+/// How long an ACK waits for a reply that does not come.
+const LONGEST_HOLD: Duration = Duration::from_millis(1);
+/// How soon a full socket is tried again.
+const SOCKET_FULL: Duration = Duration::from_micros(50);
+
+/// Where on the network a device is.
+#[derive(Clone)]
+struct Place {
+    interface: Interface,
+    index: u32,
+    /// GID 0.
+    address: IpAddr,
+    port: u16,
+}
+
+impl Place {
+    #[inline]
+    fn socket_address(&self, address: IpAddr, port: u16) -> SocketAddr {
+        match address {
+            IpAddr::V6(local) if local.is_unicast_link_local() => SocketAddrV6::new(local, port, 0, self.index).into(),
+            _ => SocketAddr::new(address, port),
+        }
+    }
+}
+
+/// The top byte of a queue pair number names its process among those that share a port.
+#[inline]
+fn slot_of(number: Qpn) -> u8 {
+    (number.get() >> 16) as u8
+}
+
+/// All that exists from the first queue pair on.
+struct Port {
+    engine: Engine,
+    // Dropped before `group`, so that members who see us go find the socket gone.
+    inlet: Inlet,
+    outlet: Outlet,
+    group: Group,
+}
+
+/// The RoCEv2 transport.
+pub struct Roce {
+    interface: Interface,
+    udp_port: UdpPort,
+    lookout: Lookout,
+    port: Option<Port>,
+}
+
+impl Roce {
+    /// For the device that [`describe`] gave for `interface`. Nothing opens yet.
+    pub fn new(interface: Interface, udp_port: UdpPort, reactor: Arc<Reactor>) -> Self {
+        Self { interface, udp_port, lookout: Lookout::new(reactor), port: None }
+    }
+
+    fn open(&self, verbs: &Verbs) -> Result<Port, Refusal> {
+        let first = verbs.device().gids[0];
+        let (interface, port) = (self.interface.clone(), self.udp_port.0);
+        let place = Place { interface, index: first.interface_index, address: ip_of(first.gid), port };
+        let mut outlet = Outlet::new(place.clone());
+        let (inlet, group) = Group::join(&place, self.lookout.reactor(), &mut outlet)?;
+        Ok(Port { engine: Engine::new(group.slot(), inlet.capacity()), inlet, outlet, group })
+    }
+
+    /// Runs `work` on the open port, then sends what it has made and sees to the next wake-up.
+    #[inline]
+    fn drive<T: Default>(&mut self, verbs: &mut Verbs, work: impl FnOnce(&mut Port, &mut Verbs, Instant) -> T) -> T {
+        let Some(port) = &mut self.port else { return T::default() };
+        let now = Instant::now();
+        let result = work(port, verbs, now);
+        port.outlet.flush(verbs);
+        port.group.maintain(&port.inlet, &mut port.outlet, now);
+        self.lookout.apply(&port.inlet);
+        if let Some(deadline) = port.deadline(now) {
+            self.lookout.wake_by(deadline);
+        }
+        result
+    }
+}
+
+impl Port {
+    #[inline]
+    fn deadline(&self, now: Instant) -> Option<Instant> {
+        let soon = if self.outlet.is_backed_up() {
+            Some(now + SOCKET_FULL)
+        } else if self.engine.has_work() {
+            Some(now)
+        } else {
+            self.engine.holds_acks().then(|| now + LONGEST_HOLD)
+        };
+        [soon, self.engine.next_deadline(), self.group.deadline()].into_iter().flatten().min()
+    }
+
+    #[inline]
+    fn progress(&mut self, verbs: &mut Verbs, now: Instant, caller: Caller) -> bool {
+        let Self { engine, inlet, outlet, group } = self;
+        let received = inlet.fill();
+        outlet.overrun = inlet.is_overrun();
+        let mut world = World { verbs, link: outlet, now };
+        inlet.for_each_packet(|envelope, packet| match group.sort(&envelope, packet) {
+            Sorted::Ours => engine.handle_packet(&mut world, envelope, packet),
+            Sorted::Forwarded => world.verbs.count("forwarded_packets"),
+            Sorted::Undeliverable => world.verbs.count("dropped_unknown_qp"),
+            Sorted::Probe => {}
+        });
+        engine.advance(&mut world, caller) || received
+    }
+}
+
+impl Transport for Roce {
+    fn add_qp(&mut self, verbs: &Verbs, qp: QpId) -> Result<Qpn, Refusal> {
+        let port = match self.port.take() {
+            Some(port) => port,
+            None => self.open(verbs)?,
+        };
+        let port = self.port.insert(port);
+        self.lookout.apply(&port.inlet);
+        port.group.deadline().inspect(|&deadline| self.lookout.wake_by(deadline));
+        let service = verbs.qp(qp).service();
+        if service == Service::Ud {
+            port.inlet.report_whole_headers();
+        }
+        Ok(port.engine.add_qp(qp, service, || random::u32() as u16))
+    }
+
+    fn check_address(&self, verbs: &Verbs, address: &Address) -> Result<(), Refusal> {
+        interface::check_address(verbs.device(), address)
+    }
+
+    fn notice(&mut self, verbs: &mut Verbs, notice: Notice) {
+        if notice == Notice::PollerMayLeave {
+            self.lookout.poller_may_leave();
+        }
+        self.drive(verbs, |port, verbs, now| {
+            port.engine.handle_notice(&mut World { verbs, link: &mut port.outlet, now }, notice);
+            if matches!(notice, Notice::Destroyed { .. }) && port.engine.is_empty() {
+                log!(Info, "counters of {}: {:?}", verbs.device().name, verbs.counters());
+            }
+        });
+    }
+
+    fn transmit(&mut self, verbs: &mut Verbs, qp: QpId) {
+        self.drive(verbs, |port, verbs, now| {
+            port.engine.handle_doorbell(&mut World { verbs, link: &mut port.outlet, now }, qp);
+        });
+    }
+
+    fn progress(&mut self, verbs: &mut Verbs, caller: Caller) -> bool {
+        if caller == Caller::Poller {
+            self.lookout.polled();
+        }
+        self.drive(verbs, |port, verbs, now| port.progress(verbs, now, caller))
+    }
+
+    fn descriptor_ready(&mut self, verbs: &mut Verbs, token: u64) {
+        if token != lookout::PACKETS {
+            self.drive(verbs, |Port { engine, outlet, group, .. }, verbs, now| {
+                let mut world = World { verbs, link: outlet, now };
+                group.serve(token, |envelope, packet| engine.handle_packet(&mut world, envelope, packet));
+                engine.advance(&mut world, Caller::Thread);
+            });
+        }
+    }
+
+    fn watch(&mut self, on: bool) {
+        self.lookout.set_thread_sleeps(on);
+        if let Some(port) = &self.port {
+            self.lookout.apply(&port.inlet);
+        }
+    }
+
+    fn flush(&mut self, verbs: &mut Verbs) {
+        self.drive(verbs, |port, verbs, now| {
+            port.engine.release_acks(&mut World { verbs, link: &mut port.outlet, now })
+        });
+    }
+}

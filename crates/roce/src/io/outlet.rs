@@ -1,0 +1,257 @@
+//! Block transmit: packets are laid back to back, and one system call sends them all.
+//!
+//! The kernel cuts a block into datagrams of one length, of which only the last may be shorter.
+//! From a socket that is not connected and may not fragment, it numbers them 0, 1, 2 and so on in
+//! IPv4's identification field, which is what lets us compute their ICRCs.
+
+use std::collections::VecDeque;
+use std::net::{IpAddr, SocketAddr};
+
+use nicless_core::{Fault, Verbs};
+use nicless_host::fork::PrivateFd;
+use nicless_host::log;
+use rustix::io::{Errno, Result};
+use rustix::net::{self, AddressFamily, SocketType, sockopt};
+
+use super::inlet::SOCKET_BUFFER;
+use super::{Place, slot_of, sys};
+use crate::engine::Link;
+use crate::wire::{Encoded, Envelope, Header, Path, icrc};
+
+/// The longest UDP payload, and the most segments that every kernel takes.
+const BLOCK_BYTES: usize = 65_507;
+const BLOCK_PACKETS: u16 = 64;
+/// Blocks kept while the socket is full. Past this they are lost, as in any other queue.
+const MOST_WAITING: usize = 16;
+
+struct Block {
+    bytes: Box<[u8]>,
+    filled: usize,
+    /// The length of the first packet.
+    segment: usize,
+    /// Its `id` counts the packets.
+    envelope: Envelope,
+    /// The kernel steers a block by its first packet, so all are for one process.
+    slot: u8,
+}
+
+impl Block {
+    fn new() -> Self {
+        Self { bytes: vec![0; BLOCK_BYTES].into(), filled: 0, segment: 0, envelope: Envelope::default(), slot: 0 }
+    }
+
+    #[inline]
+    fn takes(&self, path: &Path, slot: u8, length: usize) -> bool {
+        let ends_short = self.filled != usize::from(self.envelope.id) * self.segment;
+        self.filled > 0
+            && !ends_short
+            && length <= self.segment
+            && self.filled + length <= BLOCK_BYTES
+            && self.envelope.id < BLOCK_PACKETS
+            && (self.slot, &self.envelope.path) == (slot, path)
+    }
+}
+
+/// The socket that sends from one of the interface's addresses.
+struct Source {
+    address: IpAddr,
+    port: u16,
+    socket: PrivateFd,
+    segments: bool,
+}
+
+pub(super) struct Outlet {
+    place: Place,
+    sources: Vec<Source>,
+    block: Block,
+    waiting: VecDeque<Block>,
+    spare: Vec<Block>,
+    /// Blocks that could not be sent since they were last counted, and the error last explained.
+    failures: u32,
+    explained: Option<Errno>,
+    pub(super) overrun: bool,
+}
+
+impl Outlet {
+    pub(super) fn new(place: Place) -> Self {
+        let (sources, waiting, spare) = (Vec::new(), VecDeque::new(), Vec::new());
+        Self { place, sources, block: Block::new(), waiting, spare, failures: 0, explained: None, overrun: false }
+    }
+
+    /// Sends all that the socket takes.
+    #[inline]
+    pub(super) fn flush(&mut self, verbs: &mut Verbs) {
+        while let Some(mut block) = self.waiting.pop_front() {
+            if !self.dispose_of(&mut block) {
+                self.waiting.push_front(block);
+                break;
+            }
+            self.spare.push(block);
+        }
+        self.close_block();
+        for _ in 0..std::mem::take(&mut self.failures) {
+            verbs.count("send_errors");
+        }
+    }
+
+    #[inline]
+    fn close_block(&mut self) {
+        if self.block.filled == 0 {
+            return;
+        }
+        if self.waiting.is_empty() {
+            let sent = transmit(&mut self.sources, &self.place, &mut self.block);
+            if self.settle(sent, self.block.envelope.path) {
+                return self.block.filled = 0;
+            }
+        }
+        if self.waiting.len() < MOST_WAITING {
+            let fresh = self.spare.pop().unwrap_or_else(Block::new);
+            self.waiting.push_back(std::mem::replace(&mut self.block, fresh));
+        } else {
+            self.failures += 1;
+        }
+        self.block.filled = 0;
+    }
+
+    fn dispose_of(&mut self, block: &mut Block) -> bool {
+        let sent = transmit(&mut self.sources, &self.place, block);
+        self.settle(sent, block.envelope.path)
+    }
+
+    /// Returns false if the socket was full. Any other error loses the block, as a network might.
+    #[inline]
+    fn settle(&mut self, sent: Result<()>, path: Path) -> bool {
+        match sent {
+            Ok(()) => {}
+            Err(Errno::AGAIN) => return false,
+            Err(error) => self.fail(error, path),
+        }
+        true
+    }
+
+    #[cold]
+    fn fail(&mut self, error: Errno, path: Path) {
+        self.failures += 1;
+        if self.explained.replace(error) != Some(error) {
+            let cure = match error {
+                Errno::MSGSIZE => "; the route's MTU is smaller than the interface's, so lower path_mtu",
+                Errno::PERM => "; a firewall rule drops the packets",
+                _ => "",
+            };
+            log!(Warn, "cannot send from {} to {}: {error}{cure}", path.source, path.destination);
+        }
+    }
+
+    /// Starts an empty block, and returns false if nothing can be sent along `path`.
+    fn open_block(&mut self, path: &Path, slot: u8, segment: usize) -> bool {
+        self.close_block();
+        let source_port = match source(&mut self.sources, &self.place, path.source) {
+            Ok(source) => source.port,
+            Err(error) => {
+                self.fail(error, *path);
+                return false;
+            }
+        };
+        let envelope = Envelope { path: *path, source_port, destination_port: self.place.port, ..Envelope::default() };
+        (self.block.envelope, self.block.slot, self.block.segment) = (envelope, slot, segment);
+        true
+    }
+}
+
+impl Link for Outlet {
+    #[inline]
+    fn send(
+        &mut self,
+        path: &Path,
+        header: &Header,
+        length: u32,
+        fill: impl FnOnce(&mut [u8]) -> std::result::Result<(), Fault>,
+    ) -> std::result::Result<(), Fault> {
+        let encoded = Encoded::new(header, length as usize);
+        let (slot, length) = (slot_of(header.destination), encoded.packet_length());
+        if self.block.takes(path, slot, length) || self.open_block(path, slot, length) {
+            let block = &mut self.block;
+            let packet = &mut block.bytes[block.filled..][..length];
+            fill(encoded.lay_out(packet))?;
+            icrc::seal(&block.envelope, packet);
+            block.filled += length;
+            block.envelope.id += 1;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn is_backed_up(&self) -> bool {
+        !self.waiting.is_empty()
+    }
+
+    #[inline]
+    fn is_overrun(&self) -> bool {
+        self.overrun
+    }
+}
+
+/// Sends a block, packet by packet if the kernel or the interface cannot cut it.
+fn transmit(sources: &mut Vec<Source>, place: &Place, block: &mut Block) -> Result<()> {
+    let path = block.envelope.path;
+    let source = source(sources, place, path.source)?;
+    let to = place.socket_address(path.destination, place.port);
+    if source.segments {
+        let segment = (block.filled > block.segment).then_some(block.segment as u16);
+        match sys::send(&source.socket, to, path.traffic_class, &block.bytes[..block.filled], segment) {
+            Err(Errno::IO | Errno::INVAL | Errno::NOPROTOOPT | Errno::OPNOTSUPP) if segment.is_some() => {}
+            sent => return sent,
+        }
+    }
+    for start in (0..block.filled).step_by(block.segment) {
+        let packet = &mut block.bytes[start..block.filled.min(start + block.segment)];
+        icrc::seal(&Envelope { id: 0, ..block.envelope }, packet);
+        if let Err(error) = sys::send(&source.socket, to, path.traffic_class, packet, None) {
+            block.bytes.copy_within(start..block.filled, 0);
+            block.filled -= start;
+            return Err(error);
+        }
+        if std::mem::take(&mut source.segments) {
+            log!(Info, "{} refuses UDP segmentation, so each packet takes a system call", place.interface);
+        }
+    }
+    Ok(())
+}
+
+#[inline]
+fn source<'a>(sources: &'a mut Vec<Source>, place: &Place, address: IpAddr) -> Result<&'a mut Source> {
+    let index = sources.iter().position(|source| source.address == address).unwrap_or(sources.len());
+    if index == sources.len() {
+        sources.push(Source::open(place, address)?);
+    }
+    Ok(&mut sources[index])
+}
+
+impl Source {
+    #[cold]
+    fn open(place: &Place, address: IpAddr) -> Result<Self> {
+        let (family, level, name) = match address {
+            IpAddr::V4(_) => (AddressFamily::INET, libc::SOL_IP, libc::IP_MTU_DISCOVER),
+            IpAddr::V6(_) => (AddressFamily::INET6, libc::SOL_IPV6, libc::IPV6_MTU_DISCOVER),
+        };
+        let socket = sys::socket(family, SocketType::DGRAM)?;
+        sys::set_option(&socket, level, name, libc::IP_PMTUDISC_DO)?;
+        sockopt::set_socket_send_buffer_size(&socket, SOCKET_BUFFER)?;
+        // Nothing is ever read from it.
+        sockopt::set_socket_recv_buffer_size(&socket, 0)?;
+        net::bind(&socket, &place.socket_address(address, 0))?;
+        let port = SocketAddr::try_from(net::getsockname(&socket)?)?.port();
+        let segments = sys::set_option(&socket, libc::SOL_UDP, libc::UDP_SEGMENT, 0).is_ok();
+        Ok(Self { address, port, socket, segments })
+    }
+}
+
+impl Outlet {
+    /// Sends a datagram that is no RoCE packet to our own port.
+    pub(super) fn send_to_own_port(&mut self, bytes: &[u8]) -> Result<()> {
+        let place = &self.place;
+        let source = source(&mut self.sources, place, place.address)?;
+        sys::send(&source.socket, place.socket_address(place.address, place.port), 0, bytes, None)
+    }
+}

@@ -1,0 +1,224 @@
+//! The system calls that rustix lacks. None goes through a libc cancellation point.
+#![allow(unsafe_code)]
+
+use std::mem::zeroed;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::fd::{AsFd, AsRawFd};
+
+use libc::{c_int, cmsghdr, sock_filter};
+use nicless_host::fork::PrivateFd;
+use rustix::io::{Errno, Result};
+use rustix::net::addr::SocketAddrArg;
+use rustix::net::{AddressFamily, SocketFlags, SocketType};
+
+use crate::wire::Envelope;
+
+/// Datagrams, each perhaps a block of packets, that one call receives.
+pub(super) const BATCH: usize = 4;
+/// Room for the longest UDP datagram.
+pub(super) const DATAGRAM: usize = 1 << 16;
+
+fn checked(result: impl Into<i64>) -> Result<usize> {
+    usize::try_from(result.into())
+        .map_err(|_| Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO))
+}
+
+pub(super) fn socket(family: AddressFamily, kind: SocketType) -> Result<PrivateFd> {
+    PrivateFd::open(|| rustix::net::socket_with(family, kind, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None))
+}
+
+fn set_raw<T>(socket: impl AsFd, level: c_int, name: c_int, value: &T) -> Result<()> {
+    let (fd, length) = (socket.as_fd().as_raw_fd(), size_of::<T>() as libc::socklen_t);
+    // SAFETY: the kernel only reads, and checks every address that it reads from.
+    checked(unsafe { libc::setsockopt(fd, level, name, std::ptr::from_ref(value).cast(), length) }).map(drop)
+}
+
+pub(super) fn set_option(socket: impl AsFd, level: c_int, name: c_int, value: c_int) -> Result<()> {
+    set_raw(socket, level, name, &value)
+}
+
+/// Attaches a classic BPF program as the socket option `name`.
+pub(super) fn attach(socket: impl AsFd, name: c_int, program: &[sock_filter]) -> Result<()> {
+    let program = libc::sock_fprog { len: program.len() as u16, filter: program.as_ptr().cast_mut() };
+    set_raw(socket, libc::SOL_SOCKET, name, &program)
+}
+
+/// What the kernel charges the socket for the datagrams that wait in it.
+pub(super) fn unread_bytes(socket: impl AsFd) -> Result<usize> {
+    let (fd, mut first_field, mut length) = (socket.as_fd().as_raw_fd(), 0u32, 4);
+    // SAFETY: the kernel writes at most `length` bytes, which `first_field` has.
+    checked(unsafe {
+        libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_MEMINFO, (&raw mut first_field).cast(), &raw mut length)
+    })?;
+    Ok(first_field as usize)
+}
+
+pub(super) struct LinkFacts {
+    pub(super) index: u32,
+    pub(super) mtu: u32,
+    pub(super) running: bool,
+    pub(super) hardware_address: [u8; 6],
+}
+
+/// Asks a socket, because sysfs may show another network namespace.
+pub(super) fn link(name: &str) -> Result<LinkFacts> {
+    let socket = socket(AddressFamily::INET, SocketType::DGRAM)?;
+    let ask = |question| {
+        // SAFETY: all zeros is a valid request.
+        let mut request: libc::ifreq = unsafe { zeroed() };
+        request.ifr_name[..libc::IFNAMSIZ - 1].iter_mut().zip(name.bytes()).for_each(|(to, byte)| *to = byte as _);
+        // SAFETY: each question that is asked below reads and writes one `ifreq`.
+        checked(unsafe { libc::ioctl(socket.as_fd().as_raw_fd(), question as _, &raw mut request) })?;
+        Ok::<_, Errno>(request.ifr_ifru)
+    };
+    let (index, mtu) = (ask(libc::SIOCGIFINDEX)?, ask(libc::SIOCGIFMTU)?);
+    let (flags, hardware) = (ask(libc::SIOCGIFFLAGS)?, ask(libc::SIOCGIFHWADDR)?);
+    // SAFETY: the unions are initialised throughout, and these fields are plain numbers.
+    unsafe {
+        Ok(LinkFacts {
+            index: index.ifru_ifindex.cast_unsigned(),
+            mtu: mtu.ifru_mtu.cast_unsigned(),
+            running: c_int::from(flags.ifru_flags) & libc::IFF_RUNNING != 0,
+            hardware_address: std::array::from_fn(|i| hardware.ifru_hwaddr.sa_data[i].to_ne_bytes()[0]),
+        })
+    }
+}
+
+/// A control message with at most four bytes of data.
+#[repr(C)]
+struct Control {
+    header: cmsghdr,
+    data: [u8; 4],
+}
+
+impl Control {
+    fn new(level: c_int, kind: c_int, data: &[u8]) -> Self {
+        // SAFETY: all zeros is a valid header.
+        let mut control: Self = unsafe { zeroed() };
+        control.header.cmsg_len = (size_of::<cmsghdr>() + data.len()) as _;
+        (control.header.cmsg_level, control.header.cmsg_type) = (level, kind);
+        control.data[..data.len()].copy_from_slice(data);
+        control
+    }
+}
+
+/// Sends `bytes` as one datagram, or with `segment` as datagrams of that length but for the last.
+pub(super) fn send(socket: impl AsFd, to: SocketAddr, class: u8, bytes: &[u8], segment: Option<u16>) -> Result<()> {
+    let (level, kind) = if to.is_ipv4() { (libc::SOL_IP, libc::IP_TOS) } else { (libc::SOL_IPV6, libc::IPV6_TCLASS) };
+    let controls = [
+        Control::new(libc::SOL_UDP, libc::UDP_SEGMENT, &segment.unwrap_or(0).to_ne_bytes()),
+        Control::new(level, kind, &c_int::from(class).to_ne_bytes()),
+    ];
+    let controls = &controls[usize::from(segment.is_none())..1 + usize::from(class != 0)];
+    let to = to.as_any();
+    let mut data = libc::iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() };
+    // SAFETY: all zeros is a valid header.
+    let mut message: libc::msghdr = unsafe { zeroed() };
+    (message.msg_name, message.msg_namelen) = (to.as_ptr().cast_mut().cast(), to.addr_len());
+    (message.msg_iov, message.msg_iovlen) = (&raw mut data, 1);
+    (message.msg_control, message.msg_controllen) = (controls.as_ptr().cast_mut().cast(), size_of_val(controls) as _);
+    // SAFETY: the kernel only reads, and all that the header points to outlives the call.
+    checked(unsafe { libc::syscall(libc::SYS_sendmsg, socket.as_fd().as_raw_fd(), &raw const message, 0) }).map(drop)
+}
+
+/// What the kernel tells of one received datagram.
+#[repr(C)]
+struct Report {
+    /// Room for segment length, addresses, class and hop limit.
+    controls: [u8; 160],
+    source: libc::sockaddr_in6,
+    data: libc::iovec,
+}
+
+/// The memory that `recvmmsg` fills.
+pub(super) struct Batch {
+    bytes: Vec<u8>,
+    reports: [Report; BATCH],
+    headers: [libc::mmsghdr; BATCH],
+}
+
+// SAFETY: the pointers within are set anew for each call, and not followed outside it.
+unsafe impl Send for Batch {}
+
+/// Packets of one sender, back to back, all `segment` bytes long but the last.
+pub(super) struct Datagram<'a> {
+    /// Without the destination port. The destination is unspecified unless the socket reports it.
+    pub(super) envelope: Envelope,
+    pub(super) segment: usize,
+    pub(super) bytes: &'a [u8],
+}
+
+impl Batch {
+    pub(super) fn new() -> Box<Self> {
+        // SAFETY: all zeros is valid for these C structures.
+        let (reports, headers) = unsafe { zeroed() };
+        Box::new(Self { bytes: vec![0; BATCH * DATAGRAM], reports, headers })
+    }
+
+    /// Receives up to `most` datagrams that are waiting, and returns how many.
+    #[inline]
+    pub(super) fn receive(&mut self, socket: impl AsFd, most: usize) -> Result<usize> {
+        let most = most.min(BATCH);
+        let places = self.headers.iter_mut().zip(&mut self.reports).zip(self.bytes.chunks_exact_mut(DATAGRAM));
+        for ((header, report), bytes) in places.take(most) {
+            report.data = libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: bytes.len() };
+            let message = &mut header.msg_hdr;
+            (message.msg_name, message.msg_namelen) =
+                ((&raw mut report.source).cast(), size_of_val(&report.source) as _);
+            (message.msg_iov, message.msg_iovlen) = (&raw mut report.data, 1);
+            message.msg_control = report.controls.as_mut_ptr().cast();
+            message.msg_controllen = report.controls.len() as _;
+        }
+        let (fd, headers) = (socket.as_fd().as_raw_fd(), self.headers.as_mut_ptr());
+        // SAFETY: the first `most` headers point into `self`, with the true lengths.
+        checked(unsafe { libc::syscall(libc::SYS_recvmmsg, fd, headers, most, libc::MSG_DONTWAIT, 0usize) })
+    }
+
+    /// One of the datagrams that the last call received.
+    #[inline]
+    pub(super) fn datagram(&self, index: usize) -> Datagram<'_> {
+        let (header, report) = (&self.headers[index], &self.reports[index]);
+        let bytes = &self.bytes[index * DATAGRAM..][..header.msg_len as usize];
+        let mut datagram = Datagram { envelope: Envelope::default(), segment: bytes.len(), bytes };
+        let envelope = &mut datagram.envelope;
+        envelope.source_port = u16::from_be(report.source.sin6_port);
+        envelope.path.source = match c_int::from(report.source.sin6_family) {
+            libc::AF_INET6 => Ipv6Addr::from(report.source.sin6_addr.s6_addr).to_canonical(),
+            // An IPv4 address lies where IPv6 has its flow information.
+            _ => Ipv4Addr::from(report.source.sin6_flowinfo.to_ne_bytes()).into(),
+        };
+        let filled: usize = header.msg_hdr.msg_controllen as _;
+        let mut controls = &report.controls[..filled];
+        while controls.len() >= size_of::<cmsghdr>() {
+            // SAFETY: the bytes are there, and any bits are a valid header.
+            let control = unsafe { controls.as_ptr().cast::<cmsghdr>().read_unaligned() };
+            let length: usize = control.cmsg_len as _;
+            let Some(data) = controls.get(size_of::<cmsghdr>()..length) else { break };
+            datagram.note(control.cmsg_level, control.cmsg_type, data);
+            controls = controls.get(length.next_multiple_of(size_of::<usize>())..).unwrap_or_default();
+        }
+        datagram
+    }
+}
+
+impl Datagram<'_> {
+    #[inline]
+    fn note(&mut self, level: c_int, kind: c_int, data: &[u8]) -> Option<()> {
+        let number = || data.first_chunk().map(|&bytes| u32::from_ne_bytes(bytes));
+        let path = &mut self.envelope.path;
+        match (level, kind) {
+            (libc::SOL_UDP, libc::UDP_GRO) => self.segment = number()? as usize,
+            (libc::SOL_IPV6, libc::IPV6_PKTINFO) => {
+                path.destination = IpAddr::from(*data.first_chunk::<16>()?).to_canonical()
+            }
+            (libc::SOL_IP, libc::IP_PKTINFO) => path.destination = IpAddr::from(*data.last_chunk::<4>()?),
+            (libc::SOL_IP, libc::IP_TOS) => path.traffic_class = *data.first()?,
+            (libc::SOL_IPV6, libc::IPV6_TCLASS) => path.traffic_class = number()? as u8,
+            (libc::SOL_IP, libc::IP_TTL) | (libc::SOL_IPV6, libc::IPV6_HOPLIMIT) => {
+                self.envelope.hop_limit = number()? as u8
+            }
+            _ => {}
+        }
+        Some(())
+    }
+}

@@ -1,0 +1,12 @@
+//! RoCEv2 over plain UDP sockets.
+//!
+//! [`wire`] has the formats, [`engine`] the InfiniBand transport layer as state machines without
+//! socket or clock, and `io` joins them to the kernel as a [`nicless_core::Transport`].
+//!
+//! This crate is internal to nicless; its interface may change in any release.
+
+pub mod engine;
+mod io;
+pub mod wire;
+
+pub use io::{Interface, Roce, UdpPort, describe};

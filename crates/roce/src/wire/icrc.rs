@@ -1,0 +1,105 @@
+//! The invariant CRC: CRC-32 over everything that no router changes (annex A17.3.3).
+//!
+//! That includes IPv4's identification field, which a UDP socket neither sets nor shows. A sender
+//! predicts it. A receiver guesses it, and if the guess fails, solves the CRC for it.
+
+use std::net::IpAddr;
+
+use super::envelope::{DONT_FRAGMENT, Envelope, IPV4, PROTOCOL_UDP, UDP, gid_of};
+use super::{BTH, ICRC};
+
+/// Ones that stand for InfiniBand's local route header.
+const LRH: usize = 8;
+const IPV6: usize = 40;
+
+/// The ICRC that `packet`, which has a BTH and room for the ICRC, should end with.
+#[inline]
+fn compute(envelope: &Envelope, packet: &[u8]) -> u32 {
+    // Whatever is not written below is variant, and counts as ones.
+    let mut masked = [0xff; LRH + IPV6 + UDP + BTH];
+    let udp_length = (UDP + packet.len()) as u16;
+    let ip = &mut masked[LRH..];
+    let ip_length = match (envelope.path.source, envelope.path.destination) {
+        (IpAddr::V4(source), IpAddr::V4(destination)) => {
+            ip[0] = 0x45;
+            ip[2..4].copy_from_slice(&udp_length.wrapping_add(IPV4 as u16).to_be_bytes());
+            ip[4..6].copy_from_slice(&envelope.id.to_be_bytes());
+            (ip[6], ip[7], ip[9]) = (DONT_FRAGMENT, 0, PROTOCOL_UDP);
+            ip[12..16].copy_from_slice(&source.octets());
+            ip[16..20].copy_from_slice(&destination.octets());
+            IPV4
+        }
+        (source, destination) => {
+            (ip[0], ip[6]) = (0x6f, PROTOCOL_UDP);
+            ip[4..6].copy_from_slice(&udp_length.to_be_bytes());
+            ip[8..24].copy_from_slice(&gid_of(source).0);
+            ip[24..40].copy_from_slice(&gid_of(destination).0);
+            IPV6
+        }
+    };
+    let udp = &mut ip[ip_length..];
+    udp[..2].copy_from_slice(&envelope.source_port.to_be_bytes());
+    udp[2..4].copy_from_slice(&envelope.destination_port.to_be_bytes());
+    udp[4..6].copy_from_slice(&udp_length.to_be_bytes());
+    udp[UDP..][..BTH].copy_from_slice(&packet[..BTH]);
+    udp[UDP + 4] = 0xff;
+    let mut crc = crc32fast::Hasher::new();
+    crc.update(&masked[..LRH + ip_length + UDP + BTH]);
+    crc.update(&packet[BTH..packet.len() - ICRC]);
+    crc.finalize()
+}
+
+/// Writes the ICRC into the last four bytes of a packet that is otherwise complete.
+#[inline]
+pub fn seal(envelope: &Envelope, packet: &mut [u8]) {
+    let (crc, end) = (compute(envelope, packet), packet.len() - ICRC);
+    packet[end..].copy_from_slice(&crc.to_le_bytes());
+}
+
+/// Whether `packet` ends with its ICRC. `envelope.id` is a guess, and is put right.
+#[inline]
+pub fn verify(envelope: &mut Envelope, packet: &[u8]) -> bool {
+    let Some(&carried) = packet.last_chunk().filter(|_| packet.len() >= BTH + ICRC) else { return false };
+    let difference = compute(envelope, packet) ^ u32::from_le_bytes(carried);
+    if difference == 0 || envelope.path.source.is_ipv6() {
+        return difference == 0;
+    }
+    // The CRC is linear, so running the difference backwards to the identification field gives
+    // what differs in that word. Its other half, the flags, must not.
+    let distance = (IPV4 - 4) + UDP + packet.len() - ICRC;
+    let [high, low, 0, 0] = rewind(difference, distance).to_le_bytes() else { return false };
+    envelope.id ^= u16::from_be_bytes([high, low]);
+    true
+}
+
+/// Polynomials are bit-reflected, as the CRC is: the top bit is the constant term.
+const POLYNOMIAL: u32 = 0xedb8_8320;
+const X_INVERSE: u32 = POLYNOMIAL << 1 | 1;
+
+/// Entry `k` is x^(-8 * 2^k), which takes a CRC back by 2^k bytes.
+const STEPS_BACK: [u32; 17] = {
+    let mut steps = [0; 17];
+    let (mut power, mut doublings) = (X_INVERSE, 0);
+    while doublings < steps.len() + 3 {
+        if doublings >= 3 {
+            steps[doublings - 3] = power;
+        }
+        (power, doublings) = (multiply(power, power), doublings + 1);
+    }
+    steps
+};
+
+fn rewind(crc: u32, bytes: usize) -> u32 {
+    let steps = STEPS_BACK.iter().enumerate().filter(|(k, _)| bytes >> k & 1 == 1);
+    steps.fold(crc, |crc, (_, &step)| multiply(crc, step))
+}
+
+const fn multiply(mut a: u32, mut b: u32) -> u32 {
+    let mut product = 0;
+    while a != 0 {
+        product ^= b & (a >> 31).wrapping_neg();
+        b = b >> 1 ^ POLYNOMIAL & (b & 1).wrapping_neg();
+        a <<= 1;
+    }
+    product
+}
