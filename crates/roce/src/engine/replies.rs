@@ -51,12 +51,23 @@ pub(super) struct Replies {
     /// When a receive completed that the program has not replied to.
     delivered: Option<Instant>,
     prompt_replies: u8,
+    /// The ACK that is owed may wait, this once, for the reply.
+    reply_is_near: bool,
 }
 
 impl Replies {
     pub(super) fn new(expected: Psn) -> Self {
         let responses = VecDeque::new();
-        Self { expected, messages: 0, responses, ack: false, nak: None, delivered: None, prompt_replies: 0 }
+        Self {
+            expected,
+            messages: 0,
+            responses,
+            ack: false,
+            nak: None,
+            delivered: None,
+            prompt_replies: 0,
+            reply_is_near: false,
+        }
     }
 
     /// The expected request has been served, and has used `packets` PSNs.
@@ -113,6 +124,7 @@ impl Replies {
         if self.delivered.replace(now).is_some() {
             self.prompt_replies = 0;
         }
+        self.reply_is_near = self.prompt_replies >= HABIT;
     }
 
     #[inline]
@@ -136,7 +148,7 @@ impl Replies {
         if self.has_responses() {
             return true;
         }
-        let reply_is_near = self.prompt_replies >= HABIT && self.delivered == Some(world.now);
+        let reply_is_near = std::mem::take(&mut self.reply_is_near);
         if !(may_hold && reply_is_near && self.nak.is_none()) && self.acknowledge(world.link, at) {
             turn.count();
         }

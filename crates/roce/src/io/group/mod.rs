@@ -334,7 +334,10 @@ fn claim_slot(place: &Place) -> Result<(u8, PrivateFd), Refusal> {
         match name(place, slot).and_then(|name| net::bind(&listener, &name)) {
             Err(Errno::ADDRINUSE) => {}
             bound => {
-                return bound.and_then(|()| net::listen(&listener, i32::MAX)).map(|()| (slot, listener)).map_err(failed);
+                return bound
+                    .and_then(|()| net::listen(&listener, i32::MAX))
+                    .map(|()| (slot, listener))
+                    .map_err(failed);
             }
         }
     }

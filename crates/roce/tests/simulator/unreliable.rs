@@ -1,0 +1,58 @@
+//! Random UC and UD traffic: what is delivered is whole, and on a perfect network all is.
+
+use std::time::Duration;
+
+use nicless_core::{Grh, Mtu, Operation, QpAttributes, Service, Status, Tag};
+
+use crate::for_seeds;
+use crate::host::{Pair, attributes};
+use crate::network::Weather;
+use crate::random::Random;
+
+fn scenario(seed: u64, service: Service) {
+    let mut random = Random::new(seed);
+    let is_perfect = random.percent(25);
+    let weather = if is_perfect { Weather::default() } else { Weather::draw(&mut random) };
+    let path_mtu = random.pick(&Mtu::ALL);
+    let (longest, skipped) = if service == Service::Ud { (4096, size_of::<Grh>()) } else { (3 * path_mtu.bytes(), 0) };
+    let mut pair = Pair::new(seed, weather, service, [QpAttributes { path_mtu, ..attributes() }; 2]);
+    let [sender, receiver] = &mut pair.hosts;
+    let lengths: Vec<_> = (0..random.below(200)).map(|_| random.below(longest + 1)).collect();
+    let messages: Vec<_> = lengths.into_iter().map(|length| random.bytes(length)).collect();
+    let buffers: Vec<_> = messages.iter().map(|_| receiver.blank(longest + skipped as u32)).collect();
+    for (id, (message, &buffer)) in (0..).zip(messages.iter().zip(&buffers)) {
+        receiver.post_receive(id, buffer);
+        let local = sender.store(message);
+        sender.post(id, Operation::Send { tag: Tag::Immediate(id as u32) }, local);
+    }
+    assert!(pair.run_until(Duration::from_secs(60), |hosts| hosts[0].sent.len() == messages.len()));
+    pair.run_for(Duration::from_millis(10));
+
+    let [sender, receiver] = &pair.hosts;
+    assert!(sender.sent.iter().chain(&receiver.received).all(|done| done.status == Status::Success));
+    for done in &receiver.received {
+        let Tag::Immediate(id) = done.tag else { panic!("{done:?}") };
+        assert!(receiver.load(buffers[done.wr_id as usize])[skipped..done.length as usize] == messages[id as usize]);
+        assert!(!is_perfect || done.wr_id == id.into());
+    }
+    assert!(!is_perfect || receiver.received.len() == messages.len());
+}
+
+#[test]
+fn uc_delivers_only_whole_messages() {
+    for_seeds(300, |seed| scenario(seed, Service::Uc));
+}
+
+#[test]
+fn ud_delivers_only_whole_messages() {
+    for_seeds(300, |seed| scenario(seed, Service::Ud));
+}
+
+#[test]
+fn a_peer_that_gives_no_receipts_is_waited_for_only_once() {
+    let mut pair = Pair::new(0, Weather { loss: 100, ..Weather::default() }, Service::Ud, [attributes(); 2]);
+    let local = pair.hosts[0].blank(8);
+    (0..500).for_each(|id| pair.hosts[0].post(id, Operation::Send { tag: Tag::None }, local));
+    assert!(!pair.run_until(Duration::from_millis(90), |hosts| hosts[0].sent.len() > 128));
+    assert!(pair.run_until(Duration::from_millis(20), |hosts| hosts[0].sent.len() == 500));
+}

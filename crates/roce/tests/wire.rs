@@ -1,0 +1,126 @@
+//! The formats, against frames that Linux's rxe sent.
+
+use std::net::IpAddr;
+use std::path::{Path as FilePath, PathBuf};
+
+use nicless_core::{Atomic, Rejection, Service, Tag};
+use nicless_roce::wire::{Body, Encoded, Envelope, Part, Path, Syndrome, decode, icrc};
+
+struct Frame {
+    envelope: Envelope,
+    ip_header: Vec<u8>,
+    packet: Vec<u8>,
+}
+
+fn captures() -> PathBuf {
+    FilePath::new(env!("CARGO_MANIFEST_DIR")).join("tests/captures")
+}
+
+fn field<const N: usize>(bytes: &[u8], at: usize) -> [u8; N] {
+    *bytes[at..].first_chunk().unwrap()
+}
+
+fn parse(ip: &[u8]) -> Frame {
+    let number = |at| u16::from_be_bytes(field(ip, at));
+    let (length, source, destination, traffic_class, hop_limit, id) = match ip[0] >> 4 {
+        4 => (20, IpAddr::from(field::<4>(ip, 12)), field::<4>(ip, 16).into(), ip[1], ip[8], number(4)),
+        _ => (40, field::<16>(ip, 8).into(), field::<16>(ip, 24).into(), (number(0) >> 4) as u8, ip[7], 0),
+    };
+    let path = Path { source, destination, traffic_class };
+    let envelope = Envelope { path, source_port: number(length), destination_port: number(length + 2), hop_limit, id };
+    let packet = ip[length..][8..number(length + 4).into()].to_vec();
+    Frame { envelope, ip_header: ip[..length].to_vec(), packet }
+}
+
+fn frames(file: &FilePath) -> Vec<Frame> {
+    const FILE_HEADER: usize = 24;
+    const RECORD_HEADER: usize = 16;
+    const ETHERNET: usize = 14;
+    let bytes = std::fs::read(file).unwrap();
+    let (mut rest, mut frames) = (&bytes[FILE_HEADER..], Vec::new());
+    while !rest.is_empty() {
+        let (frame, later) = rest[RECORD_HEADER..].split_at(u32::from_le_bytes(field(rest, 8)) as usize);
+        frames.push(parse(&frame[ETHERNET..]));
+        rest = later;
+    }
+    frames
+}
+
+fn all_frames() -> Vec<Frame> {
+    let files = captures().read_dir().unwrap().map(|entry| entry.unwrap().path());
+    let all: Vec<_> = files.filter(|file| file.extension().unwrap() == "pcap").flat_map(|file| frames(&file)).collect();
+    assert_eq!(all.len(), 112);
+    all
+}
+
+fn bodies(name: &str) -> Vec<Body> {
+    frames(&captures().join(name)).iter().map(|frame| decode(&frame.packet).unwrap().0.body).collect()
+}
+
+#[test]
+fn every_frame_verifies_without_its_ip_id_and_encodes_back_to_the_same_bytes() {
+    for Frame { envelope, packet, .. } in all_frames() {
+        let mut seen_by_a_socket = Envelope { id: 0, ..envelope };
+        assert!(icrc::verify(&mut seen_by_a_socket, &packet));
+        assert_eq!(seen_by_a_socket, envelope);
+
+        let (header, payload) = decode(&packet).unwrap();
+        let encoded = Encoded::new(&header, payload.len());
+        let mut again = vec![0xaa; encoded.packet_length()];
+        encoded.lay_out(&mut again).copy_from_slice(payload);
+        icrc::seal(&envelope, &mut again);
+        assert_eq!(again, packet, "{header:?}");
+    }
+}
+
+#[test]
+fn a_datagrams_grh_ends_with_the_ip_header_that_was_on_the_wire() {
+    for frame in all_frames().iter().filter(|frame| decode(&frame.packet).unwrap().0.service == Service::Ud) {
+        assert!(frame.envelope.grh(frame.packet.len()).ends_with(&frame.ip_header), "{:x?}", frame.ip_header);
+    }
+}
+
+#[test]
+fn fields_mean_what_the_sender_meant() {
+    let last = Part { first: false, last: true };
+    assert!(bodies("roce-rc-send.pcap").contains(&Body::Send { part: last, tag: Tag::Immediate(0x1234_5678) }));
+    assert!(matches!(bodies("roce-rc-read.pcap")[0], Body::ReadRequest(source) if source.length == 13));
+    assert!(matches!(bodies("roce-rc-atomic.pcap")[0], Body::Atomic { atomic: Atomic::FetchAdd { add: 1 }, .. }));
+    assert!(matches!(bodies("roce-ud.pcap")[0], Body::Datagram { qkey: 0x1111_1111, immediate: None, .. }));
+    for (name, syndrome) in [
+        ("roce-nak-rnr.pcap", Syndrome::NotReady { timer: 0x18 }),
+        ("roce-nak-access.pcap", Syndrome::Rejected(Rejection::Access)),
+        ("roce-nak-too-long.pcap", Syndrome::Rejected(Rejection::Operational)),
+    ] {
+        assert!(matches!(bodies(name)[1], Body::Acknowledge(aeth) if aeth.syndrome == syndrome), "{name}");
+    }
+    let write = &frames(&captures().join("roce-rc-write.pcap"))[0];
+    assert_eq!(decode(&write.packet).unwrap().1, (0..13).collect::<Vec<u8>>());
+}
+
+#[test]
+fn a_flipped_bit_is_caught_unless_routers_may_flip_it() {
+    const CONGESTION_BYTE: usize = 4;
+    for name in ["roce-rc-write.pcap", "roce-ipv6-ud.pcap"] {
+        for Frame { envelope, mut packet, .. } in frames(&captures().join(name)) {
+            for bit in 0..packet.len() * 8 {
+                packet[bit / 8] ^= 1 << (bit % 8);
+                assert_eq!(icrc::verify(&mut { envelope }, &packet), bit / 8 == CONGESTION_BYTE, "{name}, bit {bit}");
+                packet[bit / 8] ^= 1 << (bit % 8);
+            }
+        }
+    }
+}
+
+#[test]
+fn no_prefix_under_any_opcode_yields_more_payload_than_it_has() {
+    let mut packet = frames(&captures().join("roce-rc-atomic.pcap")).remove(0).packet;
+    for (opcode, padding) in (0..=255).flat_map(|opcode| (0..4).map(move |padding| (opcode, padding))) {
+        packet[..2].copy_from_slice(&[opcode, padding << 4]);
+        for length in 0..=packet.len() {
+            if let Ok((header, payload)) = decode(&packet[..length]) {
+                assert_eq!(Encoded::new(&header, payload.len()).packet_length(), length);
+            }
+        }
+    }
+}
