@@ -77,6 +77,10 @@ impl<T> EventQueue<T> {
         let _ = rustix::io::write(&self.tokens, &1u64.to_ne_bytes());
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.events().is_empty()
+    }
+
     /// Takes the event for a token that the caller has read (8 bytes) from the descriptor.
     /// `None` means that its object was destroyed meanwhile: read again.
     pub fn redeem_token(&self) -> Option<T> {

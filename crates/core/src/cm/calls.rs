@@ -128,7 +128,7 @@ impl Nic {
         Ok(())
     }
 
-    /// Reports `MulticastJoin` with `cookie`, and unless `send_only`, attaches the id's queue pair.
+    /// Reports `MulticastJoin` with `cookie`. Whoever takes that calls [`Self::complete_join`].
     pub fn join_multicast(&mut self, id: CmId, group: IpAddr, send_only: bool, cookie: u64) -> Result<(), Refusal> {
         let endpoint = self.endpoint_in(id, &[CmState::Bound, CmState::AddressResolved], "join a group")?;
         let (PortSpace::Udp, Some(local)) =
@@ -139,17 +139,28 @@ impl Nic {
         if endpoint.groups.iter().any(|joined| joined.0 == group) {
             return Err(Refusal::system(format_args!("join {group} twice"), rustix::io::Errno::ADDRINUSE));
         }
-        let qp = endpoint.qp.filter(|_| !send_only);
         let (connector, verbs) = self.connector()?;
         let address = connector.group_address(verbs, local.ip(), group)?;
         let gid = address.route.unwrap_or_default().gid;
-        qp.map_or(Ok(()), |qp| self.attach_multicast(qp, gid))?;
-        self.verbs.endpoints[id].groups.push((group, gid, qp.is_some()));
+        self.verbs.endpoints[id].groups.push((group, gid, !send_only));
         self.verbs.report(id, CmEventKind::MulticastJoin, |event| {
             (event.address, event.cookie, event.offer.qp, event.offer.qkey) =
                 (Some(address), cookie, Qpn::MULTICAST, CM_QKEY);
         });
         Ok(())
+    }
+
+    /// Attaches the queue pair that the id has as its join event is taken, unless the join was only
+    /// for sending (rdma_join_multicast(3)). A failure turns the event into `MulticastError`.
+    pub fn complete_join(&mut self, event: &mut CmEvent) {
+        let Some((gid, endpoint)) = event.joined_group().zip(self.verbs.endpoints.get(event.id)) else { return };
+        let receives = endpoint.groups.iter().any(|&(_, joined, receives)| joined == gid && receives);
+        if let Some(qp) = self.driven_qp(event.id).filter(|_| receives)
+            && let Err(refusal) = self.attach_multicast(qp, gid)
+        {
+            refusal.explain("joining a group");
+            (event.kind, event.status) = (CmEventKind::MulticastError, -refusal.errno());
+        }
     }
 
     pub fn leave_multicast(&mut self, id: CmId, group: IpAddr) -> Result<(), Refusal> {
@@ -158,9 +169,10 @@ impl Nic {
             let never_joined = RefusalKind::System(rustix::io::Errno::ADDRNOTAVAIL.raw_os_error());
             return Err(Refusal::new(never_joined, format_args!("the id has not joined {group}")));
         };
-        let (_, gid, attached) = endpoint.groups.swap_remove(index);
-        if let Some(qp) = endpoint.qp.filter(|_| attached) {
-            // The program may have detached or destroyed it already.
+        let (_, gid, receives) = endpoint.groups.swap_remove(index);
+        endpoint.channel.withdraw(|event| event.id == id && event.joined_group() == Some(gid));
+        if let Some(qp) = endpoint.qp.filter(|_| receives) {
+            // It may never have been attached, or be detached or destroyed already.
             let _ = self.detach_multicast(qp, gid);
         }
         Ok(())

@@ -1,7 +1,7 @@
 //! The connection manager's events.
 
 use super::{CmId, Offer};
-use crate::address::Address;
+use crate::address::{Address, Gid};
 use crate::events::EventQueue;
 use crate::verbs::Verbs;
 
@@ -21,6 +21,7 @@ pub enum CmEventKind {
     Established = 9,
     Disconnected = 10,
     MulticastJoin = 12,
+    MulticastError = 13,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -39,6 +40,12 @@ pub struct CmEvent {
     pub cookie: u64,
     /// What went wrong, and the cure.
     pub reason: Option<String>,
+}
+
+impl CmEvent {
+    pub(super) fn joined_group(&self) -> Option<Gid> {
+        Some(self.address.filter(|_| self.kind == CmEventKind::MulticastJoin)?.route?.gid)
+    }
 }
 
 impl Verbs {

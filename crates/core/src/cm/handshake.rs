@@ -22,13 +22,18 @@ impl Nic {
             refuse!(Invalid, "the id has a queue pair already");
         }
         self.walk_qp(id, qp, states)?;
-        let endpoint = &mut self.verbs.endpoints[id];
-        endpoint.qp = Some(qp);
-        endpoint.groups.iter_mut().for_each(|group| group.2 = false);
+        self.verbs.endpoints[id].qp = Some(qp);
         Ok(())
     }
 
-    fn driven_qp(&self, id: CmId) -> Option<QpId> {
+    /// Leaves the id's queue pair to the program from now on.
+    pub fn disown_qp(&mut self, id: CmId) -> Result<(), Refusal> {
+        self.query_endpoint(id)?;
+        self.verbs.endpoints[id].qp = None;
+        Ok(())
+    }
+
+    pub(super) fn driven_qp(&self, id: CmId) -> Option<QpId> {
         self.verbs.endpoints[id].qp.filter(|&qp| self.verbs.qps.get(qp).is_some())
     }
 

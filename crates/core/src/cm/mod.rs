@@ -94,7 +94,7 @@ pub struct Endpoint {
     listener: Option<CmId>,
     /// A listener's requests that await the program's decision.
     undecided: usize,
-    /// The groups that it has joined, and whether `qp` was attached to each.
+    /// The groups that it has joined, and whether it receives from each.
     groups: Vec<(IpAddr, Gid, bool)>,
 }
 
