@@ -12,8 +12,7 @@ int main(void)
 	struct rdma_cm_id *id;
 	CHECK(!mlx5dv_is_supported(context->device));
 	CHECK(efadv_query_device(context, &efa, sizeof efa) == EOPNOTSUPP);
-	CHECK_NULL(rdma_create_event_channel(), EOPNOTSUPP);
-	CHECK_MINUS_ONE(rdma_create_id(NULL, &id, NULL, RDMA_PS_TCP), EOPNOTSUPP);
+	CHECK(rdma_create_id(NULL, &id, NULL, RDMA_PS_TCP) == 0 && rdma_destroy_id(id) == 0);
 	CHECK_MINUS_ONE(rsocket(AF_INET, SOCK_STREAM, 0), ENOSYS);
 	expect_working(context);
 	return 0;

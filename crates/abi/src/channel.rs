@@ -9,7 +9,7 @@ use nicless_core::{CompletionChannel, Delivered, refuse};
 use nicless_verbs_sys::*;
 
 use crate::argument::Ptr;
-use crate::boundary::{fast, or_errno, or_null};
+use crate::boundary::{Result, fast, or_errno, or_null};
 use crate::context::ContextHandle;
 use crate::cq::Cq;
 use crate::events;
@@ -33,16 +33,15 @@ impl Object<Channel> {
     }
 }
 
-pub extern "C" fn create(context: ContextHandle) -> *mut ibv_comp_channel {
-    or_null("ibv_create_comp_channel", || {
-        context.session()?.create(|_| {
-            let queue = CompletionChannel::new()?;
-            Ok((
-                ibv_comp_channel { context: context.raw(), fd: queue.as_fd().as_raw_fd(), refcnt: 0 },
-                Channel { queue },
-            ))
-        })
+pub fn create_channel(context: ContextHandle) -> Result<*mut ibv_comp_channel> {
+    context.session()?.create(|_| {
+        let queue = CompletionChannel::new()?;
+        Ok((ibv_comp_channel { context: context.raw(), fd: queue.as_fd().as_raw_fd(), refcnt: 0 }, Channel { queue }))
     })
+}
+
+pub extern "C" fn create(context: ContextHandle) -> *mut ibv_comp_channel {
+    or_null("ibv_create_comp_channel", || create_channel(context))
 }
 
 pub extern "C" fn destroy(channel: Handle<Channel>) -> i32 {

@@ -12,7 +12,7 @@ use crate::argument::{Argument, null, slot1, slot2, slot3, slot4};
 use crate::boundary::{Result, or_minus_one, or_null};
 use crate::device::Device;
 use crate::object::Session;
-use crate::{cq, cq_ex, memory, post, qp, query, srq};
+use crate::{cm, cq, cq_ex, memory, post, qp, query, srq};
 
 #[repr(C)]
 struct Context {
@@ -33,6 +33,18 @@ unsafe impl Argument for ContextHandle {
 }
 
 impl ContextHandle {
+    pub fn open(device: &'static Device) -> Result<Self> {
+        let session = Session::open(&device.settings)?;
+        let mut public = tables();
+        public.context.device = ptr::from_ref(device).cast_mut().cast();
+        public.context.cmd_fd = -1;
+        public.context.async_fd = session.events.as_fd().as_raw_fd();
+        public.context.num_comp_vectors = completion_vectors();
+        let context =
+            Context { public: UnsafeCell::new(public), device, session: AtomicPtr::new(Box::into_raw(session)) };
+        Ok(Self(Box::into_raw(Box::new(context)).wrapping_byte_add(offset_of!(verbs_context, context)).cast()))
+    }
+
     pub fn raw(self) -> *mut ibv_context {
         self.0
     }
@@ -106,22 +118,14 @@ pub fn completion_vectors() -> i32 {
 }
 
 pub extern "C" fn open(device: Option<&'static Device>) -> *mut ibv_context {
-    or_null("ibv_open_device", || {
-        let device = device.ok_or_else(|| null("the device"))?;
-        let session = Session::open(&device.settings)?;
-        let mut public = tables();
-        public.context.device = ptr::from_ref(device).cast_mut().cast();
-        public.context.cmd_fd = -1;
-        public.context.async_fd = session.events.as_fd().as_raw_fd();
-        public.context.num_comp_vectors = completion_vectors();
-        let context =
-            Context { public: UnsafeCell::new(public), device, session: AtomicPtr::new(Box::into_raw(session)) };
-        Ok(Box::into_raw(Box::new(context)).wrapping_byte_add(offset_of!(verbs_context, context)).cast())
-    })
+    or_null("ibv_open_device", || Ok(ContextHandle::open(device.ok_or_else(|| null("the device"))?)?.raw()))
 }
 
 pub extern "C" fn close(context: ContextHandle) -> i32 {
     or_minus_one("ibv_close_device", || {
+        if cm::manager::shares(context.raw()) {
+            return Ok(());
+        }
         // SAFETY: `open` made both boxes, and the program gives the context up.
         unsafe { Box::from_raw(Box::from_raw(context.whole()?).session.into_inner()) }.close()
     })

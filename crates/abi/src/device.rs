@@ -10,7 +10,7 @@ use nicless_host::{fork, log};
 use nicless_verbs_sys::*;
 
 use crate::argument::Ptr;
-use crate::boundary::or_null;
+use crate::boundary::{Result, or_null};
 
 /// Never freed: programs compare devices by address, and use them after freeing the list.
 #[repr(C)]
@@ -49,6 +49,14 @@ impl Device {
         Self { public, driver: [0; 16], guid: info.guid, settings }
     }
 
+    /// The device that the environment selects.
+    pub fn selected() -> Result<&'static Self> {
+        let settings = Settings::from_environment().map_err(|bad| Refusal::new(RefusalKind::Invalid, bad))?;
+        log::set_level(settings.log);
+        let info = nicless_devices::describe(&settings)?;
+        Ok(Self::find_or_add(settings, &info))
+    }
+
     fn find_or_add(settings: Settings, info: &DeviceInfo) -> &'static Self {
         static KNOWN: Mutex<Vec<&Device>> = Mutex::new(Vec::new());
         fork::without_fork(|| {
@@ -68,11 +76,9 @@ type List = [Option<&'static Device>; 2];
 pub extern "C" fn list(length: Ptr<i32>) -> *mut List {
     length.store(0);
     or_null("ibv_get_device_list", || {
-        let settings = Settings::from_environment().map_err(|bad| Refusal::new(RefusalKind::Invalid, bad))?;
-        log::set_level(settings.log);
-        let info = nicless_devices::describe(&settings)?;
+        let device = Device::selected()?;
         length.store(1);
-        Ok(Box::into_raw(Box::new([Some(Device::find_or_add(settings, &info)), None])))
+        Ok(Box::into_raw(Box::new([Some(device), None])))
     })
 }
 

@@ -22,21 +22,24 @@ unsafe extern "C-unwind" {
     fn read(fd: i32, buffer: *mut c_void, length: usize) -> isize;
 }
 
-/// Takes the next event, or leaves the `errno` of a real `read`: EINTR, or EAGAIN.
+/// Reads an event's token, or leaves the `errno` of a real `read`: EINTR, or EAGAIN.
 ///
-/// A thread may be cancelled here. So neither this frame nor its caller's may own anything to
+/// A thread may be cancelled here. So neither this frame nor its callers' may own anything to
 /// drop, or stand within `catch_unwind`.
+pub fn wait_for_token<T>(queue: &EventQueue<T>) -> bool {
+    let mut token = 0u64;
+    // SAFETY: the buffer has the length given.
+    unsafe { read(queue.as_fd().as_raw_fd(), (&raw mut token).cast(), size_of_val(&token)) > 0 }
+}
+
+/// Takes the next event, on the terms of [`wait_for_token`].
 pub fn wait<T: Copy>(queue: &EventQueue<T>) -> Option<T> {
-    loop {
-        let mut token = 0u64;
-        // SAFETY: the buffer has the length given.
-        if unsafe { read(queue.as_fd().as_raw_fd(), (&raw mut token).cast(), size_of_val(&token)) } <= 0 {
-            return None;
-        }
+    while wait_for_token(queue) {
         if let Some(event) = queue.redeem_token() {
             return Some(event);
         }
     }
+    None
 }
 
 /// The events of one object that the program has acknowledged.

@@ -42,17 +42,22 @@ impl Kind for Mw {
     const NAME: &str = "the memory window";
 }
 
-pub extern "C" fn alloc_pd(context: ContextHandle) -> *mut ibv_pd {
-    or_null("ibv_alloc_pd", || {
-        let (session, context) = (context.session()?, context.raw());
-        session.create(|_| {
-            let id = session.adapter.lock()?.allocate_pd(session.id)?;
-            Ok((ibv_pd { context, handle: id.index() }, Pd { id, context }))
-        })
+pub fn create_pd(context: ContextHandle) -> Result<*mut ibv_pd> {
+    let (session, context) = (context.session()?, context.raw());
+    session.create(|_| {
+        let id = session.adapter.lock()?.allocate_pd(session.id)?;
+        Ok((ibv_pd { context, handle: id.index() }, Pd { id, context }))
     })
 }
 
+pub extern "C" fn alloc_pd(context: ContextHandle) -> *mut ibv_pd {
+    or_null("ibv_alloc_pd", || create_pd(context))
+}
+
 pub extern "C" fn dealloc_pd(pd: Handle<Pd>) -> i32 {
+    if crate::cm::manager::shares(pd.raw()) {
+        return 0;
+    }
     or_errno("ibv_dealloc_pd", || pd.destroy(|pd| pd.adapter.lock()?.free_pd(pd.id)))
 }
 

@@ -80,6 +80,11 @@ impl<K: Kind, C> Handle<K, C> {
         Self(pointer, PhantomData)
     }
 
+    /// The same object, to pass to another verb.
+    pub fn again(&self) -> Self {
+        Self(self.0, PhantomData)
+    }
+
     #[inline]
     pub fn raw(&self) -> *mut C {
         self.0

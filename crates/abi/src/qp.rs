@@ -90,24 +90,25 @@ pub extern "C" fn create(pd: Handle<Pd>, mut init: Ptr<ibv_qp_init_attr>) -> *mu
     or_null("ibv_create_qp", || create_pair(&pd, init.get_mut("qp_init_attr")?, None))
 }
 
-pub extern "C" fn create_extended(context: ContextHandle, mut init: Ptr<ibv_qp_init_attr_ex>) -> *mut ibv_qp {
+pub fn create_described(context: ContextHandle, init: &mut ibv_qp_init_attr_ex) -> Result<*mut ibv_qp> {
     const SUPPORTED: u32 = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_CREATE_FLAGS | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
-    or_null("ibv_create_qp_ex", || {
-        let init = init.get_mut("qp_init_attr_ex")?;
-        let mask = init.comp_mask;
-        only_supported("comp_mask", mask, SUPPORTED)?;
-        if mask & IBV_QP_INIT_ATTR_CREATE_FLAGS != 0 {
-            only_supported("create_flags", init.create_flags, 0)?;
-        }
-        if mask & IBV_QP_INIT_ATTR_PD == 0 {
-            refuse!(Invalid, "comp_mask lacks IBV_QP_INIT_ATTR_PD");
-        }
-        let operations = if mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS == 0 { None } else { Some(init.send_ops_flags) };
-        // SAFETY: the mask says that `pd` is in use, and the extended structure begins as the plain one.
-        let (pd, plain) = unsafe { (Handle::from_member(init.pd), &mut *ptr::from_mut(init).cast()) };
-        pd.of(context.session()?)?;
-        create_pair(&pd, plain, operations)
-    })
+    let mask = init.comp_mask;
+    only_supported("comp_mask", mask, SUPPORTED)?;
+    if mask & IBV_QP_INIT_ATTR_CREATE_FLAGS != 0 {
+        only_supported("create_flags", init.create_flags, 0)?;
+    }
+    if mask & IBV_QP_INIT_ATTR_PD == 0 {
+        refuse!(Invalid, "comp_mask lacks IBV_QP_INIT_ATTR_PD");
+    }
+    let operations = if mask & IBV_QP_INIT_ATTR_SEND_OPS_FLAGS == 0 { None } else { Some(init.send_ops_flags) };
+    // SAFETY: the mask says that `pd` is in use, and the extended structure begins as the plain one.
+    let (pd, plain) = unsafe { (Handle::from_member(init.pd), &mut *ptr::from_mut(init).cast()) };
+    pd.of(context.session()?)?;
+    create_pair(&pd, plain, operations)
+}
+
+pub extern "C" fn create_extended(context: ContextHandle, mut init: Ptr<ibv_qp_init_attr_ex>) -> *mut ibv_qp {
+    or_null("ibv_create_qp_ex", || create_described(context, init.get_mut("qp_init_attr_ex")?))
 }
 
 pub extern "C" fn modify(qp: Handle<Qp>, attr: Ptr<ibv_qp_attr>, mask: u32) -> i32 {

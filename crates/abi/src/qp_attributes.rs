@@ -16,7 +16,7 @@ pub fn capacity_to_c(capacity: QpCapacity) -> ibv_qp_cap {
     ibv_qp_cap { max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data }
 }
 
-fn decode<T>(name: &str, code: u32, from_code: fn(u32) -> Option<T>) -> Result<T> {
+pub fn decode<T>(name: &str, code: u32, from_code: fn(u32) -> Option<T>) -> Result<T> {
     match from_code(code) {
         Some(value) => Ok(value),
         None => refuse!(Invalid, "{name} is {code}, which is not a value of its enumeration"),
@@ -55,7 +55,11 @@ pub fn from_c(attr: &ibv_qp_attr, mask: QpMask) -> Result<QpAttributes> {
 }
 
 pub fn to_c(qp: &Qp) -> ibv_qp_attr {
-    let now = qp.attributes();
+    let (cap, sq_draining) = (capacity_to_c(qp.options().capacity), qp.is_draining().into());
+    ibv_qp_attr { cap, sq_draining, ..settable_to_c(qp.attributes()) }
+}
+
+pub fn settable_to_c(now: &QpAttributes) -> ibv_qp_attr {
     ibv_qp_attr {
         qp_state: now.state as u32,
         cur_qp_state: now.state as u32,
@@ -65,11 +69,9 @@ pub fn to_c(qp: &Qp) -> ibv_qp_attr {
         sq_psn: now.send_psn.get(),
         dest_qp_num: now.peer_qp.get(),
         qp_access_flags: now.access.bits(),
-        cap: capacity_to_c(qp.options().capacity),
         ah_attr: address::to_c(&now.address),
         pkey_index: now.pkey_index,
         en_sqd_async_notify: now.notify_when_drained.into(),
-        sq_draining: qp.is_draining().into(),
         max_rd_atomic: now.requester_depth,
         max_dest_rd_atomic: now.responder_depth,
         min_rnr_timer: now.min_rnr_timer,

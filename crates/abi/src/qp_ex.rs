@@ -36,7 +36,10 @@ pub fn operations(service: Service, capabilities: Capabilities) -> u64 {
         Service::Rc => CONNECTED | IBV_QP_EX_WITH_RDMA_READ | ATOMICS,
     };
     let lacked = |capability, flags: u64| if capabilities.contains(capability) { 0 } else { flags };
-    in_service & !lacked(Capabilities::IMMEDIATE_DATA, IMMEDIATES) & !lacked(Capabilities::ATOMICS, ATOMICS)
+    in_service
+        & !lacked(Capabilities::SEND_WITH_IMMEDIATE, IBV_QP_EX_WITH_SEND_WITH_IMM)
+        & !lacked(Capabilities::WRITE_WITH_IMMEDIATE, IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM)
+        & !lacked(Capabilities::ATOMICS, ATOMICS)
 }
 
 struct Staged {

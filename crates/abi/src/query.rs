@@ -20,6 +20,8 @@ const PHYSICALLY_UP: u8 = 5;
 
 fn device_attributes(info: &DeviceInfo) -> ibv_device_attr {
     let with = |capability, value| if info.capabilities.contains(capability) { value } else { 0 };
+    let [groups, members] =
+        [limits::MAX_GROUPS, limits::MAX_GROUP_MEMBERS].map(|most| with(Capabilities::MULTICAST, most as u32) as i32);
     let depth = i32::from(limits::MAX_READ_DEPTH);
     ibv_device_attr {
         fw_ver: c_array(env!("CARGO_PKG_VERSION")),
@@ -40,7 +42,7 @@ fn device_attributes(info: &DeviceInfo) -> ibv_device_attr {
         max_qp: info.max_qp as i32,
         max_qp_wr: limits::MAX_WR as i32,
         max_sge: limits::MAX_SGE as i32,
-        max_sge_rd: limits::MAX_SGE as i32,
+        max_sge_rd: with(Capabilities::SCATTERED_READ, limits::MAX_SGE).max(1) as i32,
         max_cq: limits::MAX_CQ as i32,
         max_cqe: limits::MAX_CQE as i32,
         max_mr: limits::MAX_MR as i32,
@@ -53,6 +55,9 @@ fn device_attributes(info: &DeviceInfo) -> ibv_device_attr {
         max_srq: limits::MAX_SRQ as i32,
         max_srq_wr: limits::MAX_WR as i32,
         max_srq_sge: limits::MAX_SGE as i32,
+        max_mcast_grp: groups,
+        max_mcast_qp_attach: members,
+        max_total_mcast_qp_attach: groups * members,
         max_pkeys: 1,
         phys_port_cnt: 1,
         ..Default::default()

@@ -50,21 +50,22 @@ pub extern "C" fn create(pd: Handle<Pd>, mut init: Ptr<ibv_srq_init_attr>) -> *m
     })
 }
 
+pub fn create_described(context: ContextHandle, init: &mut ibv_srq_init_attr_ex) -> Result<*mut ibv_srq> {
+    only_supported("comp_mask", init.comp_mask, IBV_SRQ_INIT_ATTR_TYPE | IBV_SRQ_INIT_ATTR_PD)?;
+    if init.comp_mask & IBV_SRQ_INIT_ATTR_TYPE != 0 && init.srq_type != IBV_SRQT_BASIC {
+        refuse!(Unsupported, "srq_type is {}, but the device has only IBV_SRQT_BASIC", init.srq_type);
+    }
+    if init.comp_mask & IBV_SRQ_INIT_ATTR_PD == 0 {
+        refuse!(Invalid, "comp_mask lacks IBV_SRQ_INIT_ATTR_PD");
+    }
+    // SAFETY: the mask says that the member is in use.
+    let pd = unsafe { Handle::from_member(init.pd) };
+    pd.of(context.session()?)?;
+    create_queue(&pd, init.srq_context, &mut init.attr)
+}
+
 pub extern "C" fn create_extended(context: ContextHandle, mut init: Ptr<ibv_srq_init_attr_ex>) -> *mut ibv_srq {
-    or_null("ibv_create_srq_ex", || {
-        let init = init.get_mut("srq_init_attr_ex")?;
-        only_supported("comp_mask", init.comp_mask, IBV_SRQ_INIT_ATTR_TYPE | IBV_SRQ_INIT_ATTR_PD)?;
-        if init.comp_mask & IBV_SRQ_INIT_ATTR_TYPE != 0 && init.srq_type != IBV_SRQT_BASIC {
-            refuse!(Unsupported, "srq_type is {}, but the device has only IBV_SRQT_BASIC", init.srq_type);
-        }
-        if init.comp_mask & IBV_SRQ_INIT_ATTR_PD == 0 {
-            refuse!(Invalid, "comp_mask lacks IBV_SRQ_INIT_ATTR_PD");
-        }
-        // SAFETY: the mask says that the member is in use.
-        let pd = unsafe { Handle::from_member(init.pd) };
-        pd.of(context.session()?)?;
-        create_queue(&pd, init.srq_context, &mut init.attr)
-    })
+    or_null("ibv_create_srq_ex", || create_described(context, init.get_mut("srq_init_attr_ex")?))
 }
 
 pub extern "C" fn modify(srq: Handle<Srq>, attr: Ptr<ibv_srq_attr>, mask: u32) -> i32 {

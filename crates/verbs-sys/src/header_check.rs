@@ -16,7 +16,7 @@ pub(crate) struct Layout {
 const RECENT: &str = "ibv_mr_init_attr active_speed_ex wr_atomic_write wr_flush free_buf alloc_buf dm_export_dmabuf_fd reg_mr_ex \
     dealloc_dmah alloc_dmah IBV_REG_MR_MASK_ _FLUSH _ATOMIC_WRITE";
 
-const INCLUDE: &str = "#include <infiniband/verbs.h>\n";
+const INCLUDE: &str = "#include <infiniband/verbs.h>\n#include <rdma/rdma_cma.h>\n";
 
 fn compile(options: &[&str], source: &str) -> Result<String, String> {
     let mut cc = Command::new("cc");
@@ -34,7 +34,7 @@ fn every_size_offset_and_constant_matches_the_headers() {
         Ok(header) => header,
         Err(why) if std::env::var_os("CI").is_some_and(|ci| ci == "true") => panic!("{why}"),
         Err(why) => {
-            let _ = writeln!(std::io::stderr(), "skipped: install gcc and libibverbs-dev ({why})");
+            let _ = writeln!(std::io::stderr(), "skipped: install gcc, libibverbs-dev and librdmacm-dev ({why})");
             return;
         }
     };
@@ -43,10 +43,17 @@ fn every_size_offset_and_constant_matches_the_headers() {
 
     let mut source = String::from(INCLUDE);
     let mut require = |claim: String| writeln!(source, "_Static_assert({claim}, \"{claim}\");").unwrap();
-    for (name, value) in crate::constants::VALUES.iter().filter(|(name, _)| !too_recent(name)) {
+    for (name, value) in crate::constants::VALUES.iter().chain(crate::cm::VALUES).filter(|(name, _)| !too_recent(name))
+    {
         require(format!("{name} == {value}"));
     }
-    let layouts = [crate::context::LAYOUTS, crate::device::LAYOUTS, crate::objects::LAYOUTS, crate::work::LAYOUTS];
+    let layouts = [
+        crate::cm::LAYOUTS,
+        crate::context::LAYOUTS,
+        crate::device::LAYOUTS,
+        crate::objects::LAYOUTS,
+        crate::work::LAYOUTS,
+    ];
     for &Layout { c_type, size, members } in layouts.into_iter().flatten() {
         if too_recent(c_type.trim_start_matches("struct ")) {
             continue;

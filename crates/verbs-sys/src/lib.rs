@@ -1,4 +1,5 @@
-//! The C structures and constants of `<infiniband/verbs.h>`, as of rdma-core 65, under their C names.
+//! The C structures and constants of `<infiniband/verbs.h>` and `<rdma/rdma_cma.h>`, as of
+//! rdma-core 65, under their C names.
 //!
 //! C enumerations are plain integers here, since a caller may store any value in them. A test
 //! holds every size, offset and value against the installed headers.
@@ -9,6 +10,7 @@
 #[macro_use]
 mod define;
 
+mod cm;
 mod constants;
 mod context;
 mod device;
@@ -17,6 +19,7 @@ mod header_check;
 mod objects;
 mod work;
 
+pub use cm::*;
 pub use constants::*;
 pub use context::*;
 pub use device::*;

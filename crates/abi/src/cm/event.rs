@@ -1,0 +1,105 @@
+//! Events as the program gets them, and their acknowledgement.
+
+use std::ptr;
+
+use nicless_core::{CmChannel, CmEvent, CmEventKind, CmId, PortSpace};
+use nicless_verbs_sys::*;
+
+use super::id::{self, Id, IdHandle};
+use super::manager::{Ids, Manager};
+use crate::address;
+use crate::argument::null;
+use crate::boundary::{Result, or_minus_one};
+use crate::object::{Object, from_cookie};
+
+#[repr(C)]
+pub struct Event {
+    public: rdma_cm_event,
+    private_data: [u8; u8::MAX as usize],
+    manager: &'static Manager,
+    /// The id that cannot go before this is acknowledged.
+    holds: CmId,
+}
+
+fn parameters(news: &CmEvent, space: PortSpace, private_data: &[u8]) -> rdma_event_param {
+    let (offer, private_data_len) = (&news.offer, private_data.len() as u8);
+    let private_data = match news.kind {
+        CmEventKind::MulticastJoin => from_cookie(news.cookie),
+        _ if private_data.is_empty() => ptr::null(),
+        _ => private_data.as_ptr().cast(),
+    };
+    let mut param = rdma_event_param::default();
+    match space {
+        PortSpace::Tcp => {
+            param.conn = rdma_conn_param {
+                private_data,
+                private_data_len,
+                responder_resources: offer.requester_depth,
+                initiator_depth: offer.responder_depth,
+                flow_control: offer.flow_control.into(),
+                retry_count: offer.retry_count,
+                rnr_retry_count: offer.rnr_retry,
+                srq: offer.has_srq.into(),
+                qp_num: offer.qp.get(),
+            };
+        }
+        PortSpace::Udp => {
+            let (ah_attr, qp_num, qkey) =
+                news.address.map(|to| (address::to_c(&to), offer.qp.get(), offer.qkey)).unwrap_or_default();
+            param.ud = rdma_ud_param { private_data, private_data_len, ah_attr, qp_num, qkey };
+        }
+    }
+    param
+}
+
+/// Makes the program's id for a request that has come to `listener`.
+fn welcome(ids: &mut Ids<'_>, listener: &Object<Id>, request: CmId) -> Result<*mut rdma_cm_id> {
+    let channel = if listener.is_synchronous() {
+        let queue = CmChannel::new()?;
+        listener.adapter.lock()?.migrate_endpoint(request, &queue)?;
+        id::Reports::Privately(queue)
+    } else {
+        id::Reports::To(listener.channel().raw())
+    };
+    id::register(listener.manager, ids, request, listener.space, channel, get!(listener, context))
+}
+
+/// Turns a token that was read from `queue` into an event. `None` if the event was withdrawn.
+pub fn redeem(manager: &'static Manager, queue: &CmChannel) -> Result<Option<*mut rdma_cm_event>> {
+    let mut ids = manager.ids();
+    let Some(mut news) = queue.redeem_token() else { return Ok(None) };
+    let holds = news.listener.unwrap_or(news.id);
+    // SAFETY: an entry's id is alive, and an endpoint takes its events with it when it goes.
+    let holder = unsafe { IdHandle::from_member(ids[&holds].id) };
+    let (mut id, mut listen_id) = (holder.raw(), ptr::null_mut());
+    if news.listener.is_some() {
+        listen_id = id;
+        id = welcome(&mut ids, holder.get()?, news.id).inspect_err(|_| {
+            let _ = manager.adapter.lock().and_then(|mut nic| nic.destroy_endpoint(news.id));
+        })?;
+    }
+    // SAFETY: it is the holder, or was just made.
+    let subject = unsafe { IdHandle::from_member(id) };
+    let (subject, mut nic) = (subject.get()?, manager.adapter.lock()?);
+    nic.complete_join(&mut news);
+    subject.show_route(&nic, news.kind != CmEventKind::AddressResolved)?;
+    subject.show_qp_state(&nic);
+
+    let public = rdma_cm_event { id, listen_id, event: news.kind as u32, status: news.status, ..Default::default() };
+    let event = Box::leak(Box::new(Event { public, private_data: [0; _], manager, holds }));
+    let length = news.offer.private_data.len().min(event.private_data.len());
+    event.private_data[..length].copy_from_slice(&news.offer.private_data[..length]);
+    event.public.param = parameters(&news, subject.space, &event.private_data[..length]);
+    ids.entry(holds).and_modify(|entry| entry.unacknowledged += 1);
+    Ok(Some(ptr::from_mut(event).cast()))
+}
+
+pub extern "C" fn acknowledge(event: Option<Box<Event>>) -> i32 {
+    or_minus_one("rdma_ack_cm_event", || {
+        let event = event.ok_or_else(|| null("event"))?;
+        if !event.manager.adapter.is_inherited() {
+            event.manager.acknowledge(event.holds);
+        }
+        Ok(())
+    })
+}

@@ -1,0 +1,119 @@
+//! What the ids of one process share: a context, a protection domain, and the way from the core's
+//! ids to the program's.
+
+use std::collections::HashMap;
+use std::ptr;
+use std::sync::atomic::{AtomicPtr, Ordering};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use nicless_core::CmId;
+use nicless_devices::Adapter;
+use nicless_host::log;
+use nicless_verbs_sys::*;
+
+use crate::argument::Ptr;
+use crate::boundary::{Result, or_null};
+use crate::context::{self, ContextHandle};
+use crate::device::Device;
+use crate::memory;
+use crate::object::Session;
+
+/// NULL, or a leaked box. A forked child replaces its parent's.
+static CURRENT: AtomicPtr<Manager> = AtomicPtr::new(ptr::null_mut());
+
+pub struct Entry {
+    /// Alive while the entry is.
+    pub id: *mut rdma_cm_id,
+    /// Events that the program holds. A connect request counts for its listener.
+    pub unacknowledged: u32,
+}
+
+/// Whoever holds this may take the adapter's lock, and not the other way round. Events leave their
+/// channel only under it, so an id cannot go between its event being taken and being counted.
+pub type Ids<'a> = MutexGuard<'a, HashMap<CmId, Entry>>;
+
+/// Never freed, since programs keep `id->verbs` and `id->pd` beyond their ids.
+pub struct Manager {
+    pub context: ContextHandle,
+    pub default_pd: *mut ibv_pd,
+    pub adapter: Arc<Adapter>,
+    device: &'static Device,
+    ids: Mutex<HashMap<CmId, Entry>>,
+    acknowledged: Condvar,
+}
+
+fn latest() -> Option<&'static Manager> {
+    // SAFETY: see `CURRENT`.
+    unsafe { CURRENT.load(Ordering::Acquire).as_ref() }
+}
+
+/// Whether a context or protection domain is one that all ids share, which no program may free.
+pub fn shares<T>(object: *mut T) -> bool {
+    latest().is_some_and(|manager| [manager.context.raw().addr(), manager.default_pd.addr()].contains(&object.addr()))
+}
+
+impl Manager {
+    pub fn get() -> Result<&'static Self> {
+        let known = latest();
+        if let Some(manager) = known.filter(|manager| !manager.adapter.is_inherited()) {
+            return Ok(manager);
+        }
+        let device = Device::selected()?;
+        // A child may hold its parent's `id->verbs`, and expects its own ids to name the same.
+        let inherited = known.filter(|parent| ptr::eq(parent.device, device)).map(|parent| parent.context);
+        let context = inherited.map_or_else(|| ContextHandle::open(device), Ok)?;
+        let (adapter, default_pd) = (Arc::clone(&context.session()?.adapter), memory::create_pd(context)?);
+        let (ids, acknowledged) = Default::default();
+        let fresh = Box::into_raw(Box::new(Self { context, default_pd, adapter, device, ids, acknowledged }));
+        let known = known.map_or(ptr::null(), ptr::from_ref).cast_mut();
+        if CURRENT.compare_exchange(known, fresh, Ordering::AcqRel, Ordering::Acquire).is_err() {
+            // SAFETY: another thread came first, so nobody else has seen this box.
+            drop(unsafe { Box::from_raw(fresh) });
+            if inherited.is_none() {
+                context::close(context);
+            }
+        }
+        Self::get()
+    }
+
+    pub fn session(&self) -> Result<&Session> {
+        self.context.session()
+    }
+
+    pub fn ids(&self) -> Ids<'_> {
+        self.ids.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn acknowledge(&self, id: CmId) {
+        if let Some(entry) = self.ids().get_mut(&id) {
+            entry.unacknowledged -= 1;
+        }
+        self.acknowledged.notify_all();
+    }
+
+    /// Holds `call` back while another thread may still handle an event of the id.
+    pub fn wait_for_acknowledgements<'a>(&self, call: &str, ids: Ids<'a>, id: CmId) -> Ids<'a> {
+        let owed = |ids: &HashMap<CmId, Entry>| ids.get(&id).map_or(0, |entry| entry.unacknowledged);
+        let waited = self.acknowledged.wait_timeout_while(ids, Duration::from_secs(2), |ids| owed(ids) > 0);
+        let (ids, _) = waited.unwrap_or_else(PoisonError::into_inner);
+        if owed(&ids) > 0 {
+            log!(Warn, "{call} is waiting for rdma_ack_cm_event on {} events", owed(&ids));
+        }
+        self.acknowledged.wait_while(ids, |ids| owed(ids) > 0).unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// The shared context, and the closing NULL.
+type List = [*mut ibv_context; 2];
+
+pub extern "C" fn list_devices(length: Ptr<i32>) -> *mut List {
+    length.store(0);
+    or_null("rdma_get_devices", || {
+        let context = Manager::get()?.context.raw();
+        length.store(1);
+        Ok(Box::into_raw(Box::new([context, ptr::null_mut()])))
+    })
+}
+
+pub extern "C" fn free_devices(_list: Option<Box<List>>) {}

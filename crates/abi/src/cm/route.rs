@@ -1,0 +1,121 @@
+//! An id's addresses: binding, listening and resolving, and what `id->route` shows of them.
+
+use std::net::IpAddr;
+
+use libc::sockaddr;
+use nicless_core::{CmState, DeviceInfo, Gid, Nic, Protocol, Route, limits};
+use nicless_verbs_sys::*;
+
+use super::id::{Id, IdHandle, eventual, immediate};
+use super::socket_address;
+use crate::argument::Ptr;
+use crate::boundary::Result;
+use crate::object::Object;
+
+fn path_record(device: &DeviceInfo, route: &Route) -> ibv_sa_path_rec {
+    const EXACTLY: u8 = 2;
+    const RATE_100_GBPS: u8 = 16;
+    /// Half the default acknowledgement timeout.
+    const PACKET_LIFE_TIME: u8 = 15;
+    let global = route.address.route.unwrap_or_default();
+    ibv_sa_path_rec {
+        dgid: ibv_gid { raw: route.peer_gid.0 },
+        sgid: ibv_gid { raw: route.local_gid.0 },
+        dlid: route.address.lid.to_be(),
+        slid: device.lid.to_be(),
+        flow_label: global.flow_label.to_be(),
+        hop_limit: global.hop_limit,
+        traffic_class: global.traffic_class,
+        reversible: 1,
+        numb_path: 1,
+        pkey: limits::PKEY.to_be(),
+        sl: route.address.service_level,
+        mtu_selector: EXACTLY,
+        mtu: route.mtu as u8,
+        rate_selector: EXACTLY,
+        rate: RATE_100_GBPS,
+        packet_life_time_selector: EXACTLY,
+        packet_life_time: PACKET_LIFE_TIME,
+        ..Default::default()
+    }
+}
+
+/// The port's GID for one of its addresses; on InfiniBand one serves them all.
+fn gid_of(device: &DeviceInfo, address: IpAddr) -> Gid {
+    let mut gids = device.gids.iter().map(|entry| entry.gid);
+    gids.clone().find(|gid| IpAddr::from(gid.0).to_canonical() == address).or(gids.next()).unwrap_or_default()
+}
+
+impl Object<Id> {
+    /// Brings the public addresses up to date. An id belongs to the device once it has an address
+    /// other than the wildcard. As on Linux, iWARP has no path record.
+    pub fn show_route(&self, nic: &Nic, with_path: bool) -> Result<()> {
+        let (endpoint, device) = (nic.query_endpoint(self.id)?, self.adapter.device());
+        set!(self, route.addr.src_storage = socket_address::to_c(endpoint.local()).0);
+        set!(self, route.addr.dst_storage = socket_address::to_c(endpoint.peer()).0);
+        let Some(local) = endpoint.local().map(|local| local.ip()).filter(|local| !local.is_unspecified()) else {
+            return Ok(());
+        };
+        set!(self, verbs = self.manager.context.raw());
+        set!(self, port_num = limits::PORT);
+        if get!(self, pd).is_null() {
+            set!(self, pd = self.manager.default_pd);
+        }
+        let route = endpoint.route();
+        let gids = route.map_or((gid_of(device, local), Gid::default()), |route| (route.local_gid, route.peer_gid));
+        let [sgid, dgid] = [gids.0, gids.1].map(|gid| ibv_gid { raw: gid.0 });
+        set!(self, route.addr.ibaddr = rdma_ib_addr { sgid, dgid, pkey: limits::PKEY.to_be() });
+        let has_path = with_path && endpoint.state() != CmState::AddressResolved && device.protocol != Protocol::Iwarp;
+        if let Some(route) = route.filter(|_| has_path) {
+            // SAFETY: the record is part of this object.
+            let path = unsafe {
+                (*self.public()).path = path_record(device, route);
+                &raw mut (*self.public()).path
+            };
+            set!(self, route.path_rec = path);
+            set!(self, route.num_paths = 1);
+        }
+        Ok(())
+    }
+}
+
+pub extern "C" fn bind(id: IdHandle, address: Ptr<sockaddr>) -> i32 {
+    immediate("rdma_bind_addr", &id, |id| {
+        let mut nic = id.adapter.lock()?;
+        nic.bind(id.id, socket_address::required("addr", address)?)?;
+        id.show_route(&nic, false)
+    })
+}
+
+/// Every backlog is [`limits::MAX_UNDECIDED_REQUESTS`].
+pub extern "C" fn listen(id: IdHandle, _backlog: i32) -> i32 {
+    immediate("rdma_listen", &id, |id| {
+        let mut nic = id.adapter.lock()?;
+        nic.listen(id.id)?;
+        id.show_route(&nic, false)
+    })
+}
+
+/// As on Linux, `id->verbs` is set only when the program takes the event.
+pub extern "C-unwind" fn resolve_address(id: IdHandle, source: Ptr<sockaddr>, peer: Ptr<sockaddr>, _ms: i32) -> i32 {
+    eventual("rdma_resolve_addr", &id, |id| {
+        let source = socket_address::optional("src_addr", source)?;
+        let peer = socket_address::required("dst_addr", peer)?;
+        let mut nic = id.adapter.lock()?;
+        nic.resolve_address(id.id, source, peer)?;
+        set!(id, route.addr.dst_storage = socket_address::to_c(Some(peer)).0);
+        Ok(true)
+    })
+}
+
+pub extern "C-unwind" fn resolve_route(id: IdHandle, _ms: i32) -> i32 {
+    eventual("rdma_resolve_route", &id, |id| id.adapter.lock()?.resolve_route(id.id).map(|()| true))
+}
+
+pub extern "C" fn source_port(id: IdHandle) -> u16 {
+    id.optional().map_or(0, |id| socket_address::port_of(get!(id, route.addr.src_storage)))
+}
+
+pub extern "C" fn peer_port(id: IdHandle) -> u16 {
+    id.optional().map_or(0, |id| socket_address::port_of(get!(id, route.addr.dst_storage)))
+}
