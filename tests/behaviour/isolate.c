@@ -78,6 +78,12 @@ static void act_all(const struct run *run)
         act(&requester);
         return;
     }
+    if (is_remote()) {
+        struct actor *actor = is_remote_responder() ? &responder : &requester;
+        actor->side.socket = meet_remote();
+        act(actor);
+        return;
+    }
     int sockets[2];
     REQUIRE(socketpair(AF_UNIX, SOCK_STREAM, 0, sockets) == 0);
     requester.side.socket = sockets[0];

@@ -19,7 +19,9 @@ static const char usage[] =
     "  --peer-netns PATH       the second process enters this network namespace,\n"
     "  --peer-env NAME=VALUE   sets this variable (may be repeated),\n"
     "  --peer-device NAME      opens this device\n"
-    "  --peer-gid N            and uses this GID index\n";
+    "  --peer-gid N            and uses this GID index\n"
+    "  --listen IP:PORT        run only the responders of two-sided tests, for a copy with the same NAMEs\n"
+    "  --connect IP:PORT       and this option on another host, which runs the requesters\n";
 
 struct settings settings = {.port = 1, .patience = 20};
 struct peer_settings peer_settings = {.gid_index = -1};
@@ -155,6 +157,8 @@ static void run_if_wanted(const struct run *run)
              test->shape == ONE_SIDE ? "" : run->two_processes ? "/processes" : "/threads");
     if (wanted.count && !any_matches(&wanted, name))
         return;
+    if (is_remote() && (test->shape != TWO_SIDES || !run->two_processes))
+        return;
     if (list_only) {
         if (!any_matches(&unwanted, name))
             puts(name);
@@ -198,7 +202,8 @@ static void parse_arguments(int count, char **arguments)
         {"port", 1, NULL, 'p'},       {"gid", 1, NULL, 'g'},          {"expect-failures", 1, NULL, 'x'},
         {"patience", 1, NULL, 't'},   {"small-memory", 0, NULL, 'm'}, {"stop-peer", 0, NULL, 'S'},
         {"peer-netns", 1, NULL, 'N'}, {"peer-env", 1, NULL, 'E'},     {"peer-device", 1, NULL, 'D'},
-        {"peer-gid", 1, NULL, 'G'},   {"help", 0, NULL, 'h'},         {NULL, 0, NULL, 0},
+        {"peer-gid", 1, NULL, 'G'},   {"listen", 1, NULL, 'L'},       {"connect", 1, NULL, 'C'},
+        {"help", 0, NULL, 'h'},       {NULL, 0, NULL, 0},
     };
     struct peer_settings *peer = &peer_settings;
     for (int option; (option = getopt_long(count, arguments, "", options, NULL)) != -1;)
@@ -215,6 +220,11 @@ static void parse_arguments(int count, char **arguments)
         case 'N': peer->netns = optarg; break;
         case 'D': peer->device = optarg; break;
         case 'G': peer->gid_index = number(optarg, 0); break;
+        case 'L':
+        case 'C':
+            if (!set_remote(optarg, option == 'L'))
+                refuse("not a usable IPv4 address and port", optarg);
+            break;
         case 'E':
             if (!strchr(optarg, '='))
                 refuse("expected NAME=VALUE", optarg);

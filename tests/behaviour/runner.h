@@ -21,6 +21,12 @@ struct peer_settings {
 };
 extern struct peer_settings peer_settings;
 
+/* One side of each test may run on another host (remote.c). */
+bool set_remote(const char *place, bool listens);
+bool is_remote(void);
+bool is_remote_responder(void);
+int meet_remote(void);
+
 struct verdict {
     enum { PASSED, FAILED, SKIPPED } outcome;
     char reason[1024];
