@@ -10,10 +10,14 @@ bitflags::bitflags! {
         const UNRELIABLE_CONNECTED = 1;
         const DATAGRAMS = 1 << 1;
         const ATOMICS = 1 << 2;
-        const IMMEDIATE_DATA = 1 << 3;
+        const WRITE_WITH_IMMEDIATE = 1 << 3;
         /// A SEND that finds no receive is retried, and not fatal.
         const RNR_RETRY = 1 << 4;
         const MULTICAST = 1 << 5;
+        const SEND_WITH_IMMEDIATE = 1 << 6;
+        /// A READ may have more than one SGE.
+        const SCATTERED_READ = 1 << 7;
+        const IMMEDIATE_DATA = Self::WRITE_WITH_IMMEDIATE.bits() | Self::SEND_WITH_IMMEDIATE.bits();
     }
 }
 

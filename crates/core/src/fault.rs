@@ -45,6 +45,8 @@ pub enum Fault {
     Bind(String),
     #[error("nothing was invalidated: {0}")]
     Invalidate(KeyFault),
+    #[error("the peer lacks {0}")]
+    PeerLacks(&'static str),
 
     #[error("a message of at least {length} bytes met a receive buffer of {capacity}")]
     ReceiveTooSmall { length: u64, capacity: u64 },
@@ -60,6 +62,10 @@ pub enum Fault {
     MtuMismatch { requester: Mtu, responder: Mtu },
     #[error("the request is malformed: {0}")]
     InvalidRequest(String),
+    #[error("a message found no receive posted, and this device cannot have it retried; post receives ahead of sends")]
+    NoReceive,
+    #[error("more READs and atomics came at once than the {depth} that responder_resources allows")]
+    TooManyReads { depth: u8 },
 
     #[error("the peer rejected the request: {reason}")]
     Rejected { rejection: Rejection, reason: String },
@@ -73,6 +79,8 @@ pub enum Fault {
     BadResponse(String),
     #[error("one of its completion queues overflowed")]
     CqOverrun,
+    #[error("its connection broke: {0}")]
+    Connection(String),
 }
 
 impl Fault {
@@ -83,7 +91,9 @@ impl Fault {
             Self::MessageTooLong { .. } | Self::AtomicLength { .. } | Self::ReceiveTooSmall { .. } => {
                 Status::LocalLength
             }
-            Self::NoRequesterDepth | Self::CqOverrun => Status::LocalQpOperation,
+            Self::NoRequesterDepth | Self::PeerLacks(_) | Self::CqOverrun | Self::Connection(_) => {
+                Status::LocalQpOperation
+            }
             Self::Bind(_) | Self::Invalidate(_) => Status::WindowBind,
             Self::RemoteKey(_) => Status::LocalAccess,
             Self::NotPermitted { .. }
@@ -91,6 +101,8 @@ impl Fault {
             | Self::Misaligned { .. }
             | Self::MtuMismatch { .. }
             | Self::InvalidRequest(_)
+            | Self::NoReceive
+            | Self::TooManyReads { .. }
             | Self::Rejected { rejection: Rejection::InvalidRequest, .. } => Status::RemoteInvalidRequest,
             Self::Rejected { rejection: Rejection::Access, .. } => Status::RemoteAccess,
             Self::Rejected { rejection: Rejection::Operational, .. } => Status::RemoteOperation,

@@ -232,10 +232,21 @@ impl Verbs {
         (qp.attributes, qp.established, qp.cause) = (QpAttributes::default(), false, None);
     }
 
+    fn is_live(&self, id: QpId) -> bool {
+        self.qps.get(id).is_some_and(|qp| !matches!(qp.state(), QpState::Reset | QpState::Error))
+    }
+
+    /// Flushes a queue pair that has ended with its connection, through nobody's fault.
+    pub fn close_qp(&mut self, id: QpId) {
+        if self.is_live(id) {
+            self.move_to(id, QpState::Error);
+        }
+    }
+
     /// Fails a queue pair for a fault that belongs to no request.
     #[cold]
     pub fn fail_qp(&mut self, id: QpId, fault: Fault) {
-        if self.qps.get(id).is_some_and(|qp| !matches!(qp.state(), QpState::Reset | QpState::Error)) {
+        if self.is_live(id) {
             self.blame(id, fault);
             self.raise(id, EventKind::QpFatal);
             self.move_to(id, QpState::Error);

@@ -12,7 +12,7 @@ use crate::refuse;
 use crate::send_queue::Datagram;
 use crate::transport::Notice;
 use crate::verbs::Verbs;
-use crate::work::{Operation, SendFlags, SendRequest, Sge, Tag};
+use crate::work::{Operation, Payload, SendFlags, SendRequest, Sge, Tag};
 
 /// Send requests that reach the transport together, when this is dropped.
 pub struct SendBatch<'a> {
@@ -27,7 +27,7 @@ impl SendBatch<'_> {
     pub fn push(&mut self, request: &SendRequest<'_>) -> Result<(), Refusal> {
         let verbs = &mut self.nic.verbs;
         let qp = &verbs.qps[self.qp];
-        check_operation(qp.service(), verbs.device.capabilities, &request.operation)?;
+        check_operation(qp.service(), verbs.device.capabilities, request)?;
         let datagram = if qp.service() == Service::Ud { Some(datagram(verbs, qp, request)?) } else { None };
         let flags = if qp.options.signal_all { request.flags | SendFlags::SIGNALED } else { request.flags };
         verbs.qps[self.qp].sends.post(request, flags, datagram)
@@ -47,11 +47,12 @@ impl Drop for SendBatch<'_> {
 }
 
 #[inline]
-fn check_operation(service: Service, capabilities: Capabilities, operation: &Operation) -> Result<(), Refusal> {
+fn check_operation(service: Service, capabilities: Capabilities, request: &SendRequest<'_>) -> Result<(), Refusal> {
+    let operation = &request.operation;
     let (in_service, needed) = match operation {
         Operation::Send { tag: Tag::None } => return Ok(()),
-        Operation::Send { tag: Tag::Immediate(_) } => (true, Capabilities::IMMEDIATE_DATA),
-        Operation::Write { immediate: Some(_), .. } => (service != Service::Ud, Capabilities::IMMEDIATE_DATA),
+        Operation::Send { tag: Tag::Immediate(_) } => (true, Capabilities::SEND_WITH_IMMEDIATE),
+        Operation::Write { immediate: Some(_), .. } => (service != Service::Ud, Capabilities::WRITE_WITH_IMMEDIATE),
         Operation::Write { .. } | Operation::Bind(_) | Operation::Invalidate { .. } => {
             (service != Service::Ud, Capabilities::empty())
         }
@@ -68,6 +69,11 @@ fn check_operation(service: Service, capabilities: Capabilities, operation: &Ope
     }
     if !capabilities.contains(needed) {
         refuse!(Unsupported, "the device lacks {needed:?}");
+    }
+    if let (Operation::Read { .. }, Payload::Registered(list @ [_, _, ..])) = (operation, request.payload)
+        && !capabilities.contains(Capabilities::SCATTERED_READ)
+    {
+        refuse!(Invalid, "the READ has {} SGEs, but max_sge_rd is 1; post one READ for each", list.len());
     }
     Ok(())
 }
