@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::io;
 
+use nicless_host::interface::Unusable;
 use nicless_host::log;
 use rustix::io::Errno;
 
@@ -73,6 +74,12 @@ impl Refusal {
             }
             _ => log!(Warn, "{call}: {self}"),
         }
+    }
+}
+
+impl From<Unusable> for Refusal {
+    fn from(interface: Unusable) -> Self {
+        Self::new(RefusalKind::System(interface.errno), interface)
     }
 }
 

@@ -3,8 +3,9 @@
 use std::fmt::Display;
 use std::str::FromStr;
 
+use nicless_host::interface::Interface;
 use nicless_host::log::{Level, printable};
-use nicless_roce::{Interface, UdpPort};
+use nicless_roce::UdpPort;
 use nicless_shm::{CopyMode, Fabric};
 
 use crate::transports::TransportKind;

@@ -7,6 +7,8 @@ pub mod address_space;
 pub mod bytes;
 pub mod exit;
 pub mod fork;
+pub mod interface;
+pub mod lock;
 pub mod log;
 pub mod mapping;
 pub mod patience;

@@ -1,8 +1,8 @@
 //! What the progress thread sleeps on: a set of descriptors and one alarm.
+#![allow(unsafe_code)]
 
 use std::io;
-use std::mem::MaybeUninit;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
@@ -75,12 +75,19 @@ impl Reactor {
 
     /// Sleeps until something is ready or `timeout` has passed, and lists the ready tokens.
     pub fn wait(&self, timeout: Option<Duration>, ready: &mut Vec<u64>) -> io::Result<()> {
-        let mut events = [MaybeUninit::uninit(); 32];
+        let mut events = [libc::epoll_event { events: 0, u64: 0 }; 32];
+        let milliseconds = timeout.map_or(-1, |timeout| timeout.as_millis().min(i32::MAX as u128) as libc::c_long);
+        let epoll = libc::c_long::from(self.epoll.as_fd().as_raw_fd());
         ready.clear();
-        match epoll::wait(&self.epoll, &mut events, timeout.map(timespec).as_ref()) {
-            Ok((events, _)) => ready.extend(events.iter().map(|event| event.data.u64())),
-            Err(rustix::io::Errno::INTR) => {}
-            Err(error) => return Err(error.into()),
+        // SAFETY: the kernel fills at most `events.len()` events, and no signal mask is given.
+        // rustix leaves the mask's size unset, which valgrind reports.
+        let count = unsafe {
+            libc::syscall(libc::SYS_epoll_pwait, epoll, events.as_mut_ptr(), events.len(), milliseconds, 0usize, 8usize)
+        };
+        match usize::try_from(count).map_err(|_| io::Error::last_os_error()) {
+            Ok(count) => ready.extend(events[..count].iter().map(|event| event.u64)),
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) => return Err(error),
         }
         Ok(())
     }

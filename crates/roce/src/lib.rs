@@ -9,4 +9,4 @@ pub mod engine;
 mod io;
 pub mod wire;
 
-pub use io::{Interface, Roce, UdpPort, describe};
+pub use io::{Roce, UdpPort, describe};

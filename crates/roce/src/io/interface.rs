@@ -1,46 +1,15 @@
 //! The device that a network interface makes, and the options that choose it.
 
-use std::fmt;
-use std::net::IpAddr;
 use std::str::FromStr;
 
 use nicless_core::{
     Address, Capabilities, DeviceInfo, GidEntry, GidKind, LinkLayer, Mtu, Protocol, Refusal, RefusalKind, refuse,
 };
+use nicless_host::interface::Interface;
 use rustix::io::Errno;
 
-use super::sys;
 use crate::engine::MAX_QP;
 use crate::wire::{self, gid_of, ip_of};
-
-/// `sgid_index` is one byte.
-const MOST_GIDS: usize = 256;
-
-/// The name of a network interface; loopback by default, so that nothing is exposed unasked.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Interface(String);
-
-impl Default for Interface {
-    fn default() -> Self {
-        Self("lo".into())
-    }
-}
-
-impl FromStr for Interface {
-    type Err = &'static str;
-
-    fn from_str(name: &str) -> Result<Self, Self::Err> {
-        let legal = |byte: u8| byte.is_ascii_graphic() && !b"/:".contains(&byte);
-        let valid = (1..libc::IFNAMSIZ).contains(&name.len()) && name.bytes().all(legal);
-        valid.then(|| Self(name.into())).ok_or("the name of a network interface, as `ip link` lists them")
-    }
-}
-
-impl fmt::Display for Interface {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
-    }
-}
 
 /// The UDP port that packets are sent to and expected on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,29 +31,7 @@ impl FromStr for UdpPort {
 
 /// The device as `interface` is now. Nothing stays open.
 pub fn describe(interface: &Interface) -> Result<DeviceInfo, Refusal> {
-    let all = if_addrs::get_if_addrs().map_err(|error| Refusal::system("list the network interfaces", error))?;
-    let link = match sys::link(&interface.0) {
-        Err(Errno::NODEV) => {
-            let mut names: Vec<_> = all.iter().map(|other| other.name.as_str()).collect();
-            names.sort_unstable();
-            names.dedup();
-            let names = names.join(", ");
-            return Err(no_device(format!("there is no interface {interface}; --interface takes one of: {names}")));
-        }
-        link => link.map_err(|error| Refusal::system(format_args!("look up interface {interface}"), error))?,
-    };
-    let ours = all.iter().filter(|entry| entry.name.split(':').next() == Some(&interface.0));
-    let mut addresses: Vec<_> = ours.map(if_addrs::Interface::ip).collect();
-    addresses.sort_by_key(|address| match address {
-        IpAddr::V4(_) => 0,
-        IpAddr::V6(address) => 1 + u8::from(address.is_unicast_link_local()),
-    });
-    addresses.truncate(MOST_GIDS);
-    let Some(&first) = addresses.first() else {
-        return Err(no_device(format!(
-            "interface {interface} has no IP address; bring it up (`ip link set {interface} up`) and give it one"
-        )));
-    };
+    let link = interface.look_up()?;
     let Some(active_mtu) = Mtu::ALL.into_iter().rfind(|mtu| mtu.bytes() + wire::MOST_OVERHEAD <= link.mtu) else {
         let least = Mtu::B256.bytes() + wire::MOST_OVERHEAD;
         return Err(no_device(format!("interface {interface} has MTU {}, and RoCE needs {least}", link.mtu)));
@@ -92,16 +39,17 @@ pub fn describe(interface: &Interface) -> Result<DeviceInfo, Refusal> {
     let entry = |address| GidEntry { gid: gid_of(address), kind: GidKind::RoceV2, interface_index: link.index };
     Ok(DeviceInfo {
         name: "nicless_roce",
-        guid: guid(link.hardware_address, first),
+        guid: link.guid(),
         protocol: Protocol::InfiniBand,
         link_layer: LinkLayer::Ethernet,
         capabilities: Capabilities::UNRELIABLE_CONNECTED
             | Capabilities::DATAGRAMS
             | Capabilities::ATOMICS
             | Capabilities::IMMEDIATE_DATA
+            | Capabilities::SCATTERED_READ
             | Capabilities::RNR_RETRY,
         lid: 0,
-        gids: addresses.into_iter().map(entry).collect(),
+        gids: link.addresses.iter().copied().map(entry).collect(),
         active_mtu,
         port_active: link.running,
         max_qp: MAX_QP,
@@ -110,13 +58,6 @@ pub fn describe(interface: &Interface) -> Result<DeviceInfo, Refusal> {
 
 fn no_device(reason: String) -> Refusal {
     Refusal::new(RefusalKind::System(Errno::NODEV.raw_os_error()), reason)
-}
-
-/// The EUI-64 of the hardware address, as on a card; an interface without one lends its IP address.
-fn guid(hardware: [u8; 6], address: IpAddr) -> u64 {
-    let [.., w, x, y, z] = gid_of(address).0;
-    let [a, b, c, d, e, f] = if hardware == [0; 6] { [0, 0, w, x, y, z] } else { hardware };
-    u64::from_be_bytes([a ^ 2, b, c, 0xff, 0xfe, d, e, f])
 }
 
 pub(super) fn check_address(device: &DeviceInfo, address: &Address) -> Result<(), Refusal> {

@@ -1,5 +1,6 @@
 //! The engine joined to sockets and the clock.
 
+mod fold;
 mod group;
 mod inlet;
 mod interface;
@@ -19,8 +20,9 @@ use crate::engine::{Engine, Link, World};
 use crate::wire::ip_of;
 use group::{Group, Sorted};
 use inlet::Inlet;
-pub use interface::{Interface, UdpPort, describe};
+pub use interface::{UdpPort, describe};
 use lookout::Lookout;
+use nicless_host::interface::Interface;
 use outlet::Outlet;
 
 /// How long an ACK waits for a reply that does not come.
@@ -152,7 +154,8 @@ impl Transport for Roce {
     }
 
     fn notice(&mut self, verbs: &mut Verbs, notice: Notice) {
-        if notice == Notice::PollerMayLeave {
+        // With an ACK held, what the program waits for has come, and it is about to reply.
+        if notice == Notice::PollerMayLeave && !self.port.as_ref().is_some_and(|port| port.engine.holds_acks()) {
             self.lookout.poller_may_leave();
         }
         self.drive(verbs, |port, verbs, now| {

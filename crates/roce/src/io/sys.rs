@@ -43,45 +43,22 @@ pub(super) fn attach(socket: impl AsFd, name: c_int, program: &[sock_filter]) ->
     set_raw(socket, libc::SOL_SOCKET, name, &program)
 }
 
+/// The first `N` words of a socket-level option.
+fn words<const N: usize>(socket: impl AsFd, name: c_int) -> Result<[u32; N]> {
+    let (fd, mut words, mut length) = (socket.as_fd().as_raw_fd(), [0; N], 4 * N as libc::socklen_t);
+    // SAFETY: the kernel writes at most `length` bytes, which `words` has.
+    checked(unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, name, words.as_mut_ptr().cast(), &raw mut length) })?;
+    Ok(words)
+}
+
+/// rustix has no value for the PID 0 that a peer in another PID namespace shows.
+pub(super) fn peer_user(socket: impl AsFd) -> Result<u32> {
+    words(socket, libc::SO_PEERCRED).map(|[_process, user]| user)
+}
+
 /// What the kernel charges the socket for the datagrams that wait in it.
 pub(super) fn unread_bytes(socket: impl AsFd) -> Result<usize> {
-    let (fd, mut first_field, mut length) = (socket.as_fd().as_raw_fd(), 0u32, 4);
-    // SAFETY: the kernel writes at most `length` bytes, which `first_field` has.
-    checked(unsafe {
-        libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_MEMINFO, (&raw mut first_field).cast(), &raw mut length)
-    })?;
-    Ok(first_field as usize)
-}
-
-pub(super) struct LinkFacts {
-    pub(super) index: u32,
-    pub(super) mtu: u32,
-    pub(super) running: bool,
-    pub(super) hardware_address: [u8; 6],
-}
-
-/// Asks a socket, because sysfs may show another network namespace.
-pub(super) fn link(name: &str) -> Result<LinkFacts> {
-    let socket = socket(AddressFamily::INET, SocketType::DGRAM)?;
-    let ask = |question| {
-        // SAFETY: all zeros is a valid request.
-        let mut request: libc::ifreq = unsafe { zeroed() };
-        request.ifr_name[..libc::IFNAMSIZ - 1].iter_mut().zip(name.bytes()).for_each(|(to, byte)| *to = byte as _);
-        // SAFETY: each question that is asked below reads and writes one `ifreq`.
-        checked(unsafe { libc::ioctl(socket.as_fd().as_raw_fd(), question as _, &raw mut request) })?;
-        Ok::<_, Errno>(request.ifr_ifru)
-    };
-    let (index, mtu) = (ask(libc::SIOCGIFINDEX)?, ask(libc::SIOCGIFMTU)?);
-    let (flags, hardware) = (ask(libc::SIOCGIFFLAGS)?, ask(libc::SIOCGIFHWADDR)?);
-    // SAFETY: the unions are initialised throughout, and these fields are plain numbers.
-    unsafe {
-        Ok(LinkFacts {
-            index: index.ifru_ifindex.cast_unsigned(),
-            mtu: mtu.ifru_mtu.cast_unsigned(),
-            running: c_int::from(flags.ifru_flags) & libc::IFF_RUNNING != 0,
-            hardware_address: std::array::from_fn(|i| hardware.ifru_hwaddr.sa_data[i].to_ne_bytes()[0]),
-        })
-    }
+    words(socket, libc::SO_MEMINFO).map(|[unread]| unread as usize)
 }
 
 /// A control message with at most four bytes of data.

@@ -16,10 +16,7 @@ pub fn ip_of(gid: Gid) -> IpAddr {
 
 #[inline]
 pub fn gid_of(address: IpAddr) -> Gid {
-    match address {
-        IpAddr::V4(address) => Gid(address.to_ipv6_mapped().octets()),
-        IpAddr::V6(address) => Gid(address.octets()),
-    }
+    Gid(nicless_host::interface::as_ipv6(address).octets())
 }
 
 /// From where to where a packet goes. Both addresses are of one family.

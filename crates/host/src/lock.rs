@@ -1,0 +1,288 @@
+//! A mutex that costs no atomic instruction while one thread alone uses it.
+//!
+//! Most programs post and poll from one thread, and a message's round takes five calls. Their
+//! locked instructions were a fifth of its latency. So a thread that has had the lock many times
+//! in a row is *favoured*: it enters with plain stores and loads. Anyone else takes the real
+//! mutex, ends the favour, and has the kernel fence the favoured thread (membarrier(2)).
+#![allow(unsafe_code)]
+
+use std::cell::UnsafeCell;
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering, compiler_fence};
+use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
+use std::time::Instant;
+
+use rustix::thread::{MembarrierCommand, Timespec, membarrier, nanosleep, sched_yield};
+
+/// Ending a favour costs a few microseconds, which this many entries have saved.
+const STREAK: u32 = 512;
+/// Threads that can ever be favoured.
+const SEATS: usize = 16;
+const NOBODY: usize = SEATS;
+
+/// A thread keeps its seat for good, so that one that was preempted on its way in can only ever
+/// write its own flag.
+#[derive(Default)]
+struct Seat {
+    thread: AtomicUsize,
+    inside: AtomicBool,
+}
+
+/// Who has had the real mutex, and how many times in a row.
+#[derive(Default)]
+struct Streak {
+    thread: usize,
+    length: u32,
+}
+
+pub struct Lock<T> {
+    /// The favoured seat. Changed only under `mutex`.
+    favoured: AtomicUsize,
+    poisoned: AtomicBool,
+    waiting: AtomicU32,
+    seats: [Seat; SEATS],
+    can_favour: bool,
+    mutex: Mutex<Streak>,
+    value: UnsafeCell<T>,
+}
+
+// SAFETY: `lock` lets one thread at a time reach the value.
+unsafe impl<T: Send> Sync for Lock<T> {}
+
+pub struct Guard<'a, T> {
+    lock: &'a Lock<T>,
+    entry: Entry<'a>,
+    /// Destructors lock during a panic that has nothing to do with the value.
+    began_in_panic: bool,
+    value: PhantomData<&'a mut T>,
+}
+
+enum Entry<'a> {
+    Favoured(&'a Seat),
+    Locked(MutexGuard<'a, Streak>),
+}
+
+#[inline]
+fn this_thread() -> usize {
+    // SAFETY: it has no preconditions.
+    unsafe { libc::pthread_self() as usize }
+}
+
+fn sleep(nanoseconds: u32) {
+    let _ = nanosleep(&Timespec { tv_sec: 0, tv_nsec: nanoseconds.into() });
+}
+
+/// Tries until `deadline`, ever more politely: the holder may need our processor.
+fn retry<R>(deadline: Option<Instant>, attempt: impl Fn() -> Option<R>) -> Option<R> {
+    (0u64..).take_while(|&tries| tries == 0 || deadline.is_none_or(|deadline| Instant::now() < deadline)).find_map(
+        |tries| {
+            match tries {
+                0..64 => std::hint::spin_loop(),
+                64..72 => sched_yield(),
+                _ => sleep(20_000),
+            }
+            attempt()
+        },
+    )
+}
+
+impl<T> Lock<T> {
+    pub fn new(value: T) -> Self {
+        Self {
+            favoured: AtomicUsize::new(NOBODY),
+            poisoned: AtomicBool::new(false),
+            waiting: AtomicU32::new(0),
+            seats: Default::default(),
+            can_favour: membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok(),
+            mutex: Mutex::default(),
+            value: UnsafeCell::new(value),
+        }
+    }
+
+    /// `None` if a thread has panicked with the lock held.
+    #[inline(always)]
+    pub fn lock(&self) -> Option<Guard<'_, T>> {
+        let favoured = self.favoured.load(Ordering::Relaxed);
+        if let Some(seat) = self.seats.get(favoured)
+            && seat.thread.load(Ordering::Relaxed) == this_thread()
+            && !seat.inside.load(Ordering::Relaxed)
+        {
+            seat.inside.store(true, Ordering::Relaxed);
+            // With the barrier in `end_favour`: it sees us inside, or we see that the favour is over.
+            compiler_fence(Ordering::SeqCst);
+            if self.favoured.load(Ordering::Acquire) == favoured {
+                return Some(self.guard(Entry::Favoured(seat)));
+            }
+            seat.inside.store(false, Ordering::Release);
+        }
+        Some(self.guard(Entry::Locked(self.lock_slowly(None)?)))
+    }
+
+    /// Gives up at `deadline`, for a caller that may have interrupted its own thread inside.
+    pub fn lock_by(&self, deadline: Instant) -> Option<Guard<'_, T>> {
+        Some(self.guard(Entry::Locked(self.lock_slowly(Some(deadline))?)))
+    }
+
+    #[inline(always)]
+    fn guard<'a>(&'a self, entry: Entry<'a>) -> Guard<'a, T> {
+        Guard { lock: self, entry, began_in_panic: std::thread::panicking(), value: PhantomData }
+    }
+
+    /// Whether other threads are waiting. A thread that polls should then let them in.
+    #[inline]
+    pub fn is_wanted(&self) -> bool {
+        self.waiting.load(Ordering::Relaxed) > 0
+    }
+
+    #[inline(never)]
+    fn lock_slowly(&self, deadline: Option<Instant>) -> Option<MutexGuard<'_, Streak>> {
+        let try_lock = || match self.mutex.try_lock() {
+            Ok(streak) => Some(streak),
+            Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+            Err(TryLockError::WouldBlock) => None,
+        };
+        let wait = || match deadline {
+            None => Some(self.mutex.lock().unwrap_or_else(PoisonError::into_inner)),
+            Some(_) => retry(deadline, try_lock),
+        };
+        let mut streak = try_lock().or_else(|| self.while_waiting(wait))?;
+        let favoured = self.favoured.load(Ordering::Relaxed);
+        if favoured != NOBODY {
+            self.while_waiting(|| self.end_favour(favoured, deadline))?;
+        }
+        let thread = this_thread();
+        *streak = Streak { thread, length: if streak.thread == thread { streak.length.wrapping_add(1) } else { 0 } };
+        (!self.poisoned.load(Ordering::Relaxed)).then_some(streak)
+    }
+
+    fn while_waiting<R>(&self, wait: impl FnOnce() -> R) -> R {
+        self.waiting.fetch_add(1, Ordering::Relaxed);
+        let result = wait();
+        self.waiting.fetch_sub(1, Ordering::Relaxed);
+        result
+    }
+
+    #[cold]
+    fn end_favour(&self, seat: usize, deadline: Option<Instant>) -> Option<()> {
+        self.favoured.store(NOBODY, Ordering::SeqCst);
+        if membarrier(MembarrierCommand::PrivateExpedited).is_err() {
+            // A filter has come since. Timer interrupts drain a processor's stores too.
+            (0..20).for_each(|_| sleep(1_000_000));
+        }
+        let left = retry(deadline, || (!self.seats[seat].inside.load(Ordering::Acquire)).then_some(()));
+        if left.is_none() {
+            self.favoured.store(seat, Ordering::Release);
+        }
+        left
+    }
+
+    /// Called with the real mutex held, as the last thing before it is released.
+    #[cold]
+    fn favour(&self, thread: usize) {
+        let takes = |seat: &Seat| [0, thread].contains(&seat.thread.load(Ordering::Relaxed));
+        if let Some(index) =
+            self.seats.iter().position(takes).filter(|_| self.can_favour && !self.poisoned.load(Ordering::Relaxed))
+        {
+            self.seats[index].thread.store(thread, Ordering::Relaxed);
+            self.favoured.store(index, Ordering::Release);
+        }
+    }
+}
+
+impl<T> Drop for Guard<'_, T> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        let lock = self.lock;
+        if std::thread::panicking() && !self.began_in_panic {
+            lock.poisoned.store(true, Ordering::Relaxed);
+            // Our next entry then takes the slow way, which sees the poison.
+            if let Entry::Favoured(seat) = self.entry {
+                seat.thread.store(usize::MAX, Ordering::Relaxed);
+            }
+        }
+        match &self.entry {
+            Entry::Favoured(seat) => seat.inside.store(false, Ordering::Release),
+            Entry::Locked(streak) if streak.length == STREAK => lock.favour(streak.thread),
+            Entry::Locked(_) => {}
+        }
+    }
+}
+
+impl<T> Deref for Guard<'_, T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        // SAFETY: a guard exists either for the favoured thread, whom `lock_slowly` waits out, or
+        // for the holder of the mutex while nobody is favoured. So there is only this one.
+        unsafe { &*self.lock.value.get() }
+    }
+}
+
+impl<T> DerefMut for Guard<'_, T> {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut T {
+        // SAFETY: as for `deref`.
+        unsafe { &mut *self.lock.value.get() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::hint::black_box;
+    use std::time::Duration;
+
+    use super::*;
+
+    fn increment(lock: &Lock<u64>) -> bool {
+        let mut guard = lock.lock().unwrap();
+        *guard = black_box(*guard) + 1;
+        matches!(guard.entry, Entry::Favoured(_))
+    }
+
+    #[test]
+    fn no_update_is_lost_while_the_favour_comes_and_goes() {
+        let (lock, done) = (Lock::new(0), AtomicBool::new(false));
+        let (entries, favoured) = std::thread::scope(|scope| {
+            scope.spawn(|| {
+                for _ in 0..500 {
+                    std::thread::sleep(Duration::from_micros(100));
+                    increment(&lock);
+                }
+                done.store(true, Ordering::Relaxed);
+            });
+            let entries = std::iter::repeat_with(|| increment(&lock)).take_while(|_| !done.load(Ordering::Relaxed));
+            entries.fold((1, 0), |(all, favoured), was| (all + 1, favoured + u64::from(was)))
+        });
+        assert_eq!(*lock.lock().unwrap(), entries + 500);
+        assert_eq!(favoured > 0, lock.can_favour);
+    }
+
+    #[test]
+    fn a_panic_inside_poisons_it_even_when_favoured() {
+        let lock = Lock::new(0);
+        (0..2 * STREAK).for_each(|_| _ = increment(&lock));
+        let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+            let _guard = lock.lock();
+            panic!("inside");
+        }));
+        assert!(lock.lock().is_none());
+    }
+
+    #[test]
+    fn locking_while_unwinding_does_not_poison_it() {
+        struct LocksOnDrop<'a>(&'a Lock<u64>);
+        impl Drop for LocksOnDrop<'_> {
+            fn drop(&mut self) {
+                increment(self.0);
+            }
+        }
+        let lock = Lock::new(0);
+        let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+            let _cleanup = LocksOnDrop(&lock);
+            panic!("outside");
+        }));
+        assert_eq!(lock.lock().as_deref(), Some(&1));
+    }
+}
