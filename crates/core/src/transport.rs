@@ -72,6 +72,12 @@ pub trait Transport: Send {
     /// The process is exiting: sends what was held back, and touches none of the program's memory.
     fn flush(&mut self, _verbs: &mut Verbs) {}
 
+    /// Asked while a poller waits: whether a peer needs the processor that it is spinning on.
+    /// `None` if the transport cannot tell.
+    fn shares_processor(&mut self) -> Option<bool> {
+        None
+    }
+
     /// Its part in connecting by IP address.
     fn connector(&mut self) -> Option<&mut dyn Connector> {
         None

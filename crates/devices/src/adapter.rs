@@ -1,8 +1,7 @@
 //! An open device: its lock, and the calls that concern the progress thread.
 
 use std::ops::{Deref, DerefMut};
-use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, Once, OnceLock, TryLockError, Weak};
+use std::sync::{Arc, Mutex, Once, OnceLock, Weak};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -11,6 +10,7 @@ use nicless_core::{
     refuse,
 };
 use nicless_host::fork::{self, Process};
+use nicless_host::lock::{self, Lock};
 use nicless_host::reactor::Reactor;
 use nicless_host::{exit, log, signals};
 
@@ -18,12 +18,13 @@ use crate::attendance::Attendance;
 use crate::settings::Settings;
 use crate::{progress, transports};
 
-/// After this many polls in vain (some 150 us) the peer is probably waiting for a processor.
+/// How often a poller that finds nothing asks whether it is in its peer's way: about every 10 us.
+const POLLS_BETWEEN_CHECKS: u32 = 256;
+/// If the transport cannot tell, it assumes so after this many.
 const POLLS_BEFORE_YIELDING: u32 = 4096;
-const POLLS_BETWEEN_YIELDS: u32 = 64;
 
 /// How long an exiting process waits for a lock, which the exiting thread may hold itself.
-const EXIT_PATIENCE: Duration = Duration::from_millis(20);
+const EXIT_PATIENCE: Duration = Duration::from_millis(200);
 
 static OPEN: Mutex<Vec<(Settings, Process, Weak<Adapter>)>> = Mutex::new(Vec::new());
 
@@ -33,15 +34,11 @@ extern "C" fn flush_all() {
         Ok(open) => open.iter().filter(|entry| entry.1.is_current()).filter_map(|entry| entry.2.upgrade()).collect(),
         Err(_) => return,
     };
-    let since = Instant::now();
+    let deadline = Instant::now() + EXIT_PATIENCE;
     for adapter in open {
-        adapter.shared.waiting.fetch_add(1, Ordering::Relaxed);
-        while adapter.shared.state.try_lock().map(|mut state| state.nic.flush()).is_err()
-            && since.elapsed() < EXIT_PATIENCE
-        {
-            rustix::thread::sched_yield();
+        if let Some(mut state) = adapter.shared.state.lock_by(deadline) {
+            state.nic.flush();
         }
-        adapter.shared.waiting.fetch_sub(1, Ordering::Relaxed);
     }
 }
 
@@ -53,36 +50,9 @@ pub(crate) struct State {
 
 /// What the program's threads share with the progress thread.
 pub(crate) struct Shared {
-    state: Mutex<State>,
-    /// Threads that want the lock. A poller would otherwise take it again before they wake.
-    waiting: AtomicU32,
+    pub(crate) state: Lock<State>,
     pub(crate) reactor: Arc<Reactor>,
     pub(crate) attendance: Attendance,
-}
-
-impl Shared {
-    /// `None` if a thread has panicked with the lock held.
-    #[inline]
-    pub(crate) fn lock(&self) -> Option<MutexGuard<'_, State>> {
-        match self.state.try_lock() {
-            Ok(state) => Some(state),
-            Err(TryLockError::WouldBlock) => self.queue_for_lock(),
-            Err(TryLockError::Poisoned(_)) => None,
-        }
-    }
-
-    #[cold]
-    fn queue_for_lock(&self) -> Option<MutexGuard<'_, State>> {
-        self.waiting.fetch_add(1, Ordering::Relaxed);
-        let state = self.state.lock().ok();
-        self.waiting.fetch_sub(1, Ordering::Relaxed);
-        state
-    }
-
-    #[inline]
-    pub(crate) fn is_wanted(&self) -> bool {
-        self.waiting.load(Ordering::Relaxed) > 0
-    }
 }
 
 /// One device in this process. All its contexts share it; it closes when the last is dropped.
@@ -102,8 +72,8 @@ impl Adapter {
         let device = transports::describe(settings)?;
         let reactor = Arc::new(Reactor::new().map_err(|error| Refusal::system("open the device", error))?);
         let nic = Nic::new(device.clone(), transports::open(settings, Arc::clone(&reactor)));
-        let state = Mutex::new(State { nic, closing: false, polls_in_vain: 0 });
-        let shared = Arc::new(Shared { state, waiting: AtomicU32::new(0), reactor, attendance: Attendance::default() });
+        let state = Lock::new(State { nic, closing: false, polls_in_vain: 0 });
+        let shared = Arc::new(Shared { state, reactor, attendance: Attendance::default() });
         let new = Arc::new(Self { shared, device, owner: Process::current(), thread: OnceLock::new() });
         Ok(fork::without_fork(|| {
             let mut open = OPEN.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
@@ -126,7 +96,7 @@ impl Adapter {
     }
 
     /// Locks the device for one or more verbs. Use the adapter's own methods where it has them.
-    #[inline]
+    #[inline(always)]
     pub fn lock(&self) -> Result<Guard<'_>, Refusal> {
         if self.is_inherited() {
             refuse!(
@@ -134,7 +104,7 @@ impl Adapter {
                 "this object was inherited through fork and still belongs to the parent; create a new one in the child"
             );
         }
-        match self.shared.lock() {
+        match self.shared.state.lock() {
             Some(state) => Ok(Guard(state)),
             None => Err(Refusal::system("use the device", std::io::Error::other("an internal error has stopped it"))),
         }
@@ -173,9 +143,10 @@ impl Adapter {
         let taken = state.nic.take_completions(cq, most, take);
         let in_vain = if taken > 0 || worked { 0 } else { state.polls_in_vain.wrapping_add(1) };
         state.polls_in_vain = in_vain;
+        let in_the_way = in_vain % POLLS_BETWEEN_CHECKS == POLLS_BETWEEN_CHECKS - 1
+            && state.nic.shares_processor().unwrap_or(in_vain >= POLLS_BEFORE_YIELDING);
         drop(state);
-        let long_wait = in_vain >= POLLS_BEFORE_YIELDING && in_vain.is_multiple_of(POLLS_BETWEEN_YIELDS);
-        if taken == 0 && (long_wait || self.shared.is_wanted()) {
+        if taken == 0 && (in_the_way || self.shared.state.is_wanted()) {
             rustix::thread::sched_yield();
         }
         Ok(taken)
@@ -201,7 +172,7 @@ impl Drop for Adapter {
             // The thread is the parent's, and the state may be half changed.
             std::mem::forget((thread, Arc::clone(&self.shared)));
         } else if let Some(thread) = thread {
-            let state = self.shared.lock().map(|mut state| {
+            let state = self.shared.state.lock().map(|mut state| {
                 state.closing = true;
                 state
             });
@@ -213,7 +184,7 @@ impl Drop for Adapter {
 }
 
 /// The locked device.
-pub struct Guard<'a>(MutexGuard<'a, State>);
+pub struct Guard<'a>(lock::Guard<'a, State>);
 
 impl Deref for Guard<'_> {
     type Target = Nic;

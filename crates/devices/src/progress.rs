@@ -1,9 +1,9 @@
 //! The progress thread: it stands in for the program whenever the program is not polling.
 
-use std::sync::MutexGuard;
 use std::time::{Duration, Instant};
 
 use nicless_core::Caller;
+use nicless_host::lock::Guard;
 use nicless_host::log;
 use nicless_host::patience::Patience;
 use nicless_host::reactor::Reactor;
@@ -17,7 +17,7 @@ const LINGER: Duration = Duration::from_micros(50);
 /// How long it waits for the program's threads to take the lock that they asked for.
 const GIVE_WAY: Duration = Duration::from_micros(200);
 
-type Locked<'a> = MutexGuard<'a, State>;
+type Locked<'a> = Guard<'a, State>;
 
 struct Thread<'a> {
     shared: &'a Shared,
@@ -68,7 +68,7 @@ impl<'a> Thread<'a> {
     }
 
     fn lock(&self) -> Option<Locked<'a>> {
-        self.shared.lock().filter(|state| !state.closing)
+        self.shared.state.lock().filter(|state| !state.closing)
     }
 
     /// Works until nothing is left, and returns false; or until the program is back.
@@ -119,12 +119,12 @@ impl<'a> Thread<'a> {
     }
 
     fn give_way(&self, state: Locked<'a>) -> Option<Locked<'a>> {
-        if !self.shared.is_wanted() {
+        if !self.shared.state.is_wanted() {
             return Some(state);
         }
         drop(state);
         let since = Instant::now();
-        while self.shared.is_wanted() && since.elapsed() < GIVE_WAY {
+        while self.shared.state.is_wanted() && since.elapsed() < GIVE_WAY {
             rustix::thread::sched_yield();
         }
         self.lock()

@@ -98,6 +98,15 @@ impl Transport for Shm {
         }
     }
 
+    fn shares_processor(&mut self) -> Option<bool> {
+        let ours = rustix::thread::sched_getcpu();
+        self.requester
+            .links()
+            .chain(self.responder.links())
+            .map(|link| link.shares_processor(ours))
+            .reduce(|a, b| a | b)
+    }
+
     fn connector(&mut self) -> Option<&mut dyn Connector> {
         Some(&mut self.switchboard)
     }
@@ -113,7 +122,8 @@ impl Transport for Shm {
     fn watch(&mut self, on: bool) {
         // A peer clears our flag when it rings, so turning it on is never redundant.
         if std::mem::replace(&mut self.site.watching, on) || on {
-            self.requester.links().chain(self.responder.links()).for_each(|link| link.set_asleep(on));
+            self.requester.set_asleep(&self.site, on);
+            self.responder.links().for_each(|link| _ = link.set_asleep(on));
             std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
         }
     }

@@ -94,6 +94,11 @@ impl<'a> Layout<'a> {
         self.word((3 + end as usize) * APART)
     }
 
+    /// One more than the processor on which that end last waited.
+    fn processor(self, end: End) -> &'a AtomicU64 {
+        self.word(5 * APART + 8 * end as usize)
+    }
+
     /// Holds a loan's stamp for as long as its lender stands by it.
     pub(crate) fn stamp(self, lender: End, slot: u8) -> &'a AtomicU64 {
         self.word(STAMPS + (lender as usize * LOAN_SLOTS + usize::from(slot) % LOAN_SLOTS) * 8)
@@ -164,6 +169,12 @@ impl Line {
     pub(crate) fn wake_peer(&self, layout: Layout<'_>) -> bool {
         // Pairs with the fence after `set_asleep`: we see the flag, or the peer sees the news.
         fence(Ordering::SeqCst);
+        self.wake_peer_unfenced(layout)
+    }
+
+    /// The same, but may miss a peer that falls asleep at this very moment.
+    #[inline]
+    pub(crate) fn wake_peer_unfenced(&self, layout: Layout<'_>) -> bool {
         let asleep = layout.asleep(self.end.other());
         let wanted = asleep.load(Ordering::Relaxed) != 0 && asleep.swap(0, Ordering::Relaxed) != 0;
         if wanted {
@@ -240,11 +251,24 @@ impl Link {
         }
     }
 
-    pub(crate) fn set_asleep(&self, asleep: bool) {
-        let flag = self.memory.layout().asleep(self.line.end);
-        // Storing the same value would still take the line from the peer's cache.
-        if flag.load(Ordering::Relaxed) != u64::from(asleep) {
-            flag.store(asleep.into(), Ordering::Relaxed);
-        }
+    /// Returns whether that was a change.
+    pub(crate) fn set_asleep(&self, asleep: bool) -> bool {
+        change(self.memory.layout().asleep(self.line.end), asleep.into())
     }
+
+    /// Notes that we wait on `processor`, and returns whether the peer last did too.
+    pub(crate) fn shares_processor(&self, processor: usize) -> bool {
+        let (layout, ours) = (self.memory.layout(), processor as u64 + 1);
+        change(layout.processor(self.line.end), ours);
+        layout.processor(self.line.end.other()).load(Ordering::Relaxed) == ours
+    }
+}
+
+/// Storing the same value again would still take the line from the peer's cache.
+fn change(word: &AtomicU64, value: u64) -> bool {
+    let differs = word.load(Ordering::Relaxed) != value;
+    if differs {
+        word.store(value, Ordering::Relaxed);
+    }
+    differs
 }

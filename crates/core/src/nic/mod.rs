@@ -88,6 +88,11 @@ impl Nic {
         self.transport.flush(&mut self.verbs);
     }
 
+    /// See [`Transport::shares_processor`].
+    pub fn shares_processor(&mut self) -> Option<bool> {
+        self.transport.shares_processor()
+    }
+
     /// How many completions the device has made so far.
     pub fn completions(&self) -> u64 {
         self.verbs.completions

@@ -8,7 +8,7 @@ mod pace;
 
 use std::collections::BTreeMap;
 use std::io;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use nicless_core::{Caller, Gid, Id, Notice, QpId, QpState, Qpn, Service, SideTable, Table, Verbs};
 use nicless_host::log;
@@ -22,6 +22,8 @@ use crate::fabric::{self, Slot};
 use crate::link::Link;
 use crate::rendezvous::Name;
 use crate::token::Token;
+
+const SECOND_LOOK: Duration = Duration::from_millis(1);
 
 pub(crate) type OutboundId = Id<Outbound>;
 
@@ -45,6 +47,16 @@ impl Requester {
 
     pub(crate) fn links(&mut self) -> impl Iterator<Item = &mut Link> {
         self.links.values_mut().map(|outbound| &mut outbound.link)
+    }
+
+    /// A responder does not fence between its answer and its look at our flag, so both can miss
+    /// the other's store. Whoever falls asleep with requests in flight therefore looks once more.
+    pub(crate) fn set_asleep(&mut self, site: &Site, asleep: bool) {
+        for outbound in self.links.values_mut() {
+            if outbound.link.set_asleep(asleep) && asleep && outbound.is_busy() {
+                site.reactor.wake_by(Instant::now() + SECOND_LOOK);
+            }
+        }
     }
 
     /// The link to `peer`, if there is one. `known` caches the answer.

@@ -185,7 +185,7 @@ impl Outbound {
         };
         if self.in_flight.len() > before {
             let rang = self.publish();
-            self.pace.sent(self.in_flight.len() == 1, rang);
+            self.pace.sent(self.in_flight.len() == 1 && self.in_flight[0].kind == Request::WRITE, rang);
         }
         if stop == Stop::Full {
             flow.in_line = true;

@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use nicless_host::patience::Patience;
 
-/// In a dialogue the acknowledgement comes with the reply. Looking at the count sooner would
-/// pull its cache line away from the responder, and would let a program that spins on memory
-/// leave its poll just before the reply that it could have handled there.
+/// In a dialogue of WRITEs the acknowledgement comes with the reply. Looking at the count sooner
+/// would let a program that spins on memory leave its poll just before the reply, which would then
+/// have to wake the progress thread.
 const AWAIT_REPLY: Duration = Duration::from_micros(10);
 
 /// How long a responder that seemed to be polling may leave a small one-sided request unread.
@@ -33,7 +33,7 @@ pub(super) enum Step {
 }
 
 impl Pace {
-    /// A block has gone out, and `alone` says whether it is a single request with none before it.
+    /// A block has gone out, and `alone` says whether it is a single WRITE with none before it.
     #[inline]
     pub(super) fn sent(&mut self, alone: bool, rang: bool) {
         self.awaiting_reply = std::mem::take(&mut self.spoken_to) && alone && self.patience.willing();

@@ -102,7 +102,9 @@ impl Inbound {
         if worked {
             self.session.responses.publish(layout.responses());
             layout.handled().store(self.session.handled.into(), Ordering::Release);
-            self.link.line.wake_peer(layout);
+            // A fence would hold up the program's reply until the count's cache line is ours. The
+            // requester makes up for it: see `Requester::set_asleep`.
+            self.link.line.wake_peer_unfenced(layout);
         }
         let starved = served == Served::NoRoom;
         if starved == std::mem::replace(&mut self.starved, starved) {
