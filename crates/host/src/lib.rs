@@ -10,6 +10,7 @@ pub mod fork;
 pub mod interface;
 pub mod lock;
 pub mod log;
+pub mod lookout;
 pub mod mapping;
 pub mod patience;
 pub mod random;

@@ -4,7 +4,6 @@ mod fold;
 mod group;
 mod inlet;
 mod interface;
-mod lookout;
 mod outlet;
 mod sys;
 
@@ -13,6 +12,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use nicless_core::{Address, Caller, Notice, QpId, Qpn, Refusal, Service, Transport, Verbs};
+use nicless_host::interface::Interface;
+use nicless_host::lookout::{self, Lookout};
 use nicless_host::reactor::Reactor;
 use nicless_host::{log, random};
 
@@ -21,8 +22,6 @@ use crate::wire::ip_of;
 use group::{Group, Sorted};
 use inlet::Inlet;
 pub use interface::{UdpPort, describe};
-use lookout::Lookout;
-use nicless_host::interface::Interface;
 use outlet::Outlet;
 
 /// How long an ACK waits for a reply that does not come.

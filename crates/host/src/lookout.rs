@@ -1,4 +1,4 @@
-//! Deciding when a datagram wakes the progress thread.
+//! Deciding when a network transport's traffic wakes the progress thread.
 //!
 //! A thread that is woken for each packet while the program polls doubles the latency. One that is
 //! not woken once the program has stopped polling leaves packets unread until its next tick.
@@ -7,15 +7,15 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Instant;
 
-use nicless_host::reactor::{Interest, Reactor};
+use crate::reactor::{Interest, Reactor};
 
-/// The token of the port's socket.
-pub(super) const PACKETS: u64 = 1 << 33;
+/// The token of the descriptor that shows the traffic.
+pub const PACKETS: u64 = 1 << 33;
 /// After this many polls the thread is asked to see for itself that it is not needed. Packets do
 /// not tell it: the poller takes them, and it goes back to sleep within the kernel.
 const POLLS_BEFORE_TELLING: u32 = 64;
 
-pub(super) struct Lookout {
+pub struct Lookout {
     reactor: Arc<Reactor>,
     /// The thread may sleep until it is woken. Otherwise it is working, or looks in every tick.
     thread_sleeps: bool,
@@ -25,25 +25,25 @@ pub(super) struct Lookout {
 }
 
 impl Lookout {
-    pub(super) fn new(reactor: Arc<Reactor>) -> Self {
+    pub fn new(reactor: Arc<Reactor>) -> Self {
         Self { reactor, thread_sleeps: true, poller_left: false, polls: 0, armed: false }
     }
 
-    pub(super) fn reactor(&self) -> &Arc<Reactor> {
+    pub fn reactor(&self) -> &Arc<Reactor> {
         &self.reactor
     }
 
-    pub(super) fn set_thread_sleeps(&mut self, sleeps: bool) {
+    pub fn set_thread_sleeps(&mut self, sleeps: bool) {
         (self.thread_sleeps, self.polls) = (sleeps, 0);
     }
 
     #[inline]
-    pub(super) fn poller_may_leave(&mut self) {
+    pub fn poller_may_leave(&mut self) {
         self.poller_left = true;
     }
 
     #[inline]
-    pub(super) fn polled(&mut self) {
+    pub fn polled(&mut self) {
         self.poller_left = false;
         self.polls = self.polls.saturating_add(1);
         if self.polls == POLLS_BEFORE_TELLING {
@@ -53,7 +53,7 @@ impl Lookout {
 
     /// Makes sure that somebody calls the transport at `deadline`, or a tick later.
     #[inline]
-    pub(super) fn wake_by(&self, deadline: Instant) {
+    pub fn wake_by(&self, deadline: Instant) {
         if self.thread_sleeps {
             self.reactor.wake_by(deadline);
         }
@@ -61,7 +61,7 @@ impl Lookout {
 
     /// Puts the socket in the thread's set or takes it out, as is now due.
     #[inline]
-    pub(super) fn apply(&mut self, socket: impl AsFd) {
+    pub fn apply(&mut self, socket: impl AsFd) {
         match (self.armed, self.thread_sleeps || self.poller_left) {
             (false, true) => self.armed = self.reactor.add(socket, PACKETS, Interest::IN).is_ok(),
             (true, false) => {
