@@ -22,10 +22,8 @@ pub(super) enum Assembly {
 
 pub(super) enum Placed {
     Part,
-    /// The end of a WRITE that the program is not told of.
-    Silently,
-    /// The end of a message that completed a receive.
-    Delivered,
+    /// The last packet of a message.
+    Message,
     /// Nothing has changed, because no receive is posted.
     NoReceive,
 }
@@ -82,11 +80,11 @@ impl Assembly {
             return Ok(Placed::Part);
         }
         if written && tag == Tag::None {
-            return Ok(Placed::Silently);
+            return Ok(Placed::Message);
         }
         let (solicited, origin) = (packet.header.marks.solicited, Origin { qp: at.peer, ..Origin::default() });
         verbs.finish_receive(at.id, Arrival { written, length: total, tag, solicited, origin })?;
-        Ok(Placed::Delivered)
+        Ok(Placed::Message)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use nicless_core::{Psn, QpId, QpState, Service, Verbs};
+use nicless_core::{Caller, Psn, QpId, QpState, Service, Verbs};
 
 use super::budget::Budget;
 use super::requester::Requester;
@@ -160,7 +160,7 @@ impl Endpoint {
             requester.look_again();
         }
         if let Some(Inbound::Reliable(responder)) = &mut self.inbound {
-            responder.replies.posted(now);
+            responder.replies.habit.posted(now);
         }
     }
 
@@ -195,10 +195,10 @@ impl Endpoint {
     }
 
     /// Returns whether responses are left that did not fit into `turn`.
-    pub(super) fn answer(&mut self, world: &mut World<'_, impl Link>, turn: &mut Turn, may_hold: bool) -> bool {
+    pub(super) fn answer(&mut self, world: &mut World<'_, impl Link>, turn: &mut Turn, caller: Option<Caller>) -> bool {
         match &mut self.inbound {
             Some(Inbound::Reliable(responder)) => {
-                return responder.replies.send(world, &self.connection, turn, may_hold);
+                return responder.replies.send(world, &self.connection, turn, caller);
             }
             Some(Inbound::Unreliable(receiver)) => receiver.answer(world, turn),
             None => {}

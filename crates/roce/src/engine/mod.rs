@@ -8,6 +8,7 @@
 mod assembly;
 mod budget;
 mod endpoint;
+mod habit;
 mod replies;
 mod requester;
 mod responder;
@@ -21,6 +22,7 @@ use std::collections::{BinaryHeap, VecDeque};
 use std::time::Instant;
 
 use nicless_core::{Caller, Fault, Notice, QpId, Qpn, Service, Verbs};
+use nicless_host::bytes::{Sink, Source};
 
 use crate::wire::{self, Envelope, Header, Malformed, Path, icrc};
 use budget::Budget;
@@ -41,6 +43,14 @@ pub trait Link {
         length: u32,
         fill: impl FnOnce(&mut [u8]) -> Result<(), Fault>,
     ) -> Result<(), Fault>;
+
+    /// The same for a payload that lies in one piece, which a link may have a faster way for.
+    fn send_contiguous(&mut self, path: &Path, header: &Header, payload: Source<'_>) {
+        let _always_filled = self.send(path, header, payload.len() as u32, |room| {
+            Sink::from(room).copy_from(payload);
+            Ok(())
+        });
+    }
 
     /// Whether packets are piling up, so that only acknowledgements should be added.
     fn is_backed_up(&self) -> bool;
@@ -113,7 +123,7 @@ impl Engine {
             self.lists.enter(endpoint, world.verbs);
         }
         self.send_requests(world);
-        self.answer(world, false, Turn::new(PACKETS_PER_CALL));
+        self.answer(world, None, Turn::new(PACKETS_PER_CALL));
     }
 
     /// Takes the payload of one UDP datagram. `envelope.id` need only be a guess.
@@ -147,16 +157,16 @@ impl Engine {
 
     /// Runs the timers that are due and sends what can be sent. Returns whether anything was.
     ///
-    /// For a [`Caller::Poller`] it may hold an ACK back, to travel with the program's reply.
+    /// It may hold an ACK back, to travel with the program's reply.
     pub fn advance(&mut self, world: &mut World<'_, impl Link>, caller: Caller) -> bool {
         let expired = self.expire(world);
-        let answered = self.answer(world, caller == Caller::Poller, Turn::new(PACKETS_PER_CALL));
+        let answered = self.answer(world, Some(caller), Turn::new(PACKETS_PER_CALL));
         self.send_requests(world) || answered || expired
     }
 
     /// Sends every acknowledgement that was held.
     pub fn release_acks(&mut self, world: &mut World<'_, impl Link>) {
-        self.answer(world, false, Turn::new(0));
+        self.answer(world, None, Turn::new(0));
     }
 
     /// Whether acknowledgements wait for [`Self::release_acks`].
@@ -204,12 +214,12 @@ impl Engine {
         turn.was_used()
     }
 
-    fn answer(&mut self, world: &mut World<'_, impl Link>, may_hold: bool, mut turn: Turn) -> bool {
+    fn answer(&mut self, world: &mut World<'_, impl Link>, caller: Option<Caller>, mut turn: Turn) -> bool {
         self.lists.answers_left = false;
         for _ in 0..self.lists.answering.len() {
             if let Some(endpoint) = self.lists.answering.pop_front().and_then(|id| self.roster.get(id)) {
                 endpoint.listed.answering = false;
-                self.lists.answers_left |= endpoint.answer(world, &mut turn, may_hold);
+                self.lists.answers_left |= endpoint.answer(world, &mut turn, caller);
                 self.lists.enter(endpoint, world.verbs);
             }
         }

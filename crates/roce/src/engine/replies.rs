@@ -4,20 +4,15 @@
 //! has arrived, since a requester takes an ACK that overtakes a response as the loss of it.
 
 use std::collections::VecDeque;
-use std::time::{Duration, Instant};
 
-use nicless_core::{Fault, Mtu, Psn, limits};
-use nicless_host::bytes::Sink;
+use nicless_core::{Caller, Fault, Mtu, Psn, limits};
 
 use super::endpoint::Turn;
+use super::habit::Habit;
 use super::segment::Connection;
 use super::{Link, World};
 use crate::wire::{Aeth, Body, Marks, Part, Reth, Syndrome};
 
-/// A post this soon after a receive counts as the reply to it.
-const PROMPT: Duration = Duration::from_micros(100);
-/// An ACK is held only for a program that has replied promptly this often in a row.
-const HABIT: u8 = 8;
 /// The deepest that a requester may go, and as many duplicates.
 const MOST_RESPONSES: usize = 2 * limits::MAX_READ_DEPTH as usize;
 
@@ -48,26 +43,13 @@ pub(super) struct Replies {
     responses: VecDeque<(Psn, Response)>,
     ack: bool,
     nak: Option<Syndrome>,
-    /// When a receive completed that the program has not replied to.
-    delivered: Option<Instant>,
-    prompt_replies: u8,
-    /// The ACK that is owed may wait, this once, for the reply.
-    reply_is_near: bool,
+    pub(super) habit: Habit,
 }
 
 impl Replies {
     pub(super) fn new(expected: Psn) -> Self {
         let responses = VecDeque::new();
-        Self {
-            expected,
-            messages: 0,
-            responses,
-            ack: false,
-            nak: None,
-            delivered: None,
-            prompt_replies: 0,
-            reply_is_near: false,
-        }
+        Self { expected, messages: 0, responses, ack: false, nak: None, habit: Habit::default() }
     }
 
     /// The expected request has been served, and has used `packets` PSNs.
@@ -119,37 +101,20 @@ impl Replies {
         }
     }
 
-    #[inline]
-    pub(super) fn delivered(&mut self, now: Instant) {
-        if self.delivered.replace(now).is_some() {
-            self.prompt_replies = 0;
-        }
-        self.reply_is_near = self.prompt_replies >= HABIT;
-    }
-
-    #[inline]
-    pub(super) fn posted(&mut self, now: Instant) {
-        if let Some(delivered) = self.delivered.take() {
-            self.prompt_replies = if now <= delivered + PROMPT { self.prompt_replies.saturating_add(1) } else { 0 };
-        }
-    }
-
     /// Sends what is owed, and returns whether responses are left that did not fit into `turn`.
-    ///
-    /// An ACK on its own doubles the cost of a ping-pong; behind the reply it is nearly free.
     pub(super) fn send(
         &mut self,
         world: &mut World<'_, impl Link>,
         at: &Connection,
         turn: &mut Turn,
-        may_hold: bool,
+        caller: Option<Caller>,
     ) -> bool {
         self.send_responses(world, at, turn);
         if self.has_responses() {
             return true;
         }
-        let reply_is_near = std::mem::take(&mut self.reply_is_near);
-        if !(may_hold && reply_is_near && self.nak.is_none()) && self.acknowledge(world.link, at) {
+        let may_wait = caller.filter(|_| self.nak.is_none());
+        if !self.habit.holds_ack(may_wait, world.now) && self.acknowledge(world.link, at) {
             turn.count();
         }
         false
@@ -200,15 +165,11 @@ impl Replies {
                     let psn = *first + *sent;
                     let body = Body::ReadResponse { part: Part::of(*sent, *packets), aeth };
                     let (offset, length) = at.slice(source.length, *sent);
-                    let filled = world.link.send(&at.path, &at.header(psn, Marks::PLAIN, body), length, |payload| {
-                        if let Some(all) = world.verbs.read_source(at.id, source.at, source.length)? {
-                            Sink::from(payload).copy_from(all.part(offset, length).source());
-                        }
-                        Ok(())
-                    });
-                    if let Err(fault) = filled {
-                        return self.reject(world, at, psn, fault);
-                    }
+                    let payload = match world.verbs.read_source(at.id, source.at, source.length) {
+                        Ok(all) => all.map_or((&[][..]).into(), |all| all.part(offset, length).source()),
+                        Err(fault) => return self.reject(world, at, psn, fault),
+                    };
+                    world.link.send_contiguous(&at.path, &at.header(psn, Marks::PLAIN, body), payload);
                     *sent += 1;
                     if sent < packets {
                         continue;

@@ -102,8 +102,8 @@ impl Responder {
                         self.replies.owe_nak(Syndrome::NotReady { timer: verbs.qp(at.id).attributes().min_rnr_timer });
                         return Ok(());
                     }
-                    Placed::Delivered => self.replies.delivered(world.now),
-                    Placed::Part | Placed::Silently => {}
+                    Placed::Message => self.replies.habit.message_arrived(world.now),
+                    Placed::Part => {}
                 }
                 // Some requesters ask rarely, and count on an ACK for each message all the same.
                 let ends_message = !matches!(placed, Placed::Part);

@@ -74,7 +74,13 @@ impl Connection {
         };
         marks.solicited = part.last && uses_receive && wqe.flags.contains(SendFlags::SOLICITED);
         let (offset, length) = self.slice(wqe.length, index);
-        world.link.send(&self.path, &self.header(psn, marks, body), length, |payload| {
+        let (header, mut first) = (self.header(psn, marks, body), None);
+        world.verbs.gather(self.id, number, offset, length, |piece| _ = first.get_or_insert(piece))?;
+        if let Some(all) = first.filter(|piece| piece.len() == length as usize) {
+            world.link.send_contiguous(&self.path, &header, all);
+            return Ok(());
+        }
+        world.link.send(&self.path, &header, length, |payload| {
             let mut room = Sink::from(payload);
             world.verbs.gather(self.id, number, offset, length, |piece| room = room.copy_from(piece))
         })

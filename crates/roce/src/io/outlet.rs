@@ -5,22 +5,25 @@
 //! IPv4's identification field, which is what lets us compute their ICRCs.
 
 use std::collections::VecDeque;
+use std::convert::Infallible;
 use std::net::{IpAddr, SocketAddr};
 
 use nicless_core::{Fault, Verbs};
 use nicless_host::fork::PrivateFd;
-use nicless_host::log;
+use nicless_host::{bytes, log};
 use rustix::io::{Errno, Result};
 use rustix::net::{self, AddressFamily, SocketType, sockopt};
 
 use super::inlet::SOCKET_BUFFER;
-use super::{Place, slot_of, sys};
+use super::{Place, fold, slot_of, sys};
 use crate::engine::Link;
-use crate::wire::{Encoded, Envelope, Header, Path, icrc};
+use crate::wire::{BTH, Encoded, Envelope, Header, ICRC, Path, icrc};
 
 /// The longest UDP payload, and the most segments that every kernel takes.
 const BLOCK_BYTES: usize = 65_507;
 const BLOCK_PACKETS: u16 = 64;
+/// A shorter payload is checksummed faster after a plain copy.
+const WORTH_FOLDING: usize = 1024;
 /// Blocks kept while the socket is full. Past this they are lost, as in any other queue.
 const MOST_WAITING: usize = 16;
 
@@ -143,6 +146,32 @@ impl Outlet {
         }
     }
 
+    /// Adds the packet that `write` makes in the room that it is given, unless that fails.
+    #[inline]
+    fn append<E>(
+        &mut self,
+        path: &Path,
+        header: &Header,
+        encoded: &Encoded,
+        write: impl FnOnce(&Envelope, &mut [u8]) -> std::result::Result<(), E>,
+    ) -> std::result::Result<(), E> {
+        let (slot, length) = (slot_of(header.destination), encoded.packet_length());
+        if self.block.takes(path, slot, length) || self.open_block(path, slot, length) {
+            let block = &mut self.block;
+            write(&block.envelope, &mut block.bytes[block.filled..][..length])?;
+            block.filled += length;
+            block.envelope.id += 1;
+        }
+        Ok(())
+    }
+
+    /// Sends a datagram that is no RoCE packet to our own port.
+    pub(super) fn send_to_own_port(&mut self, bytes: &[u8]) -> Result<()> {
+        let place = &self.place;
+        let source = source(&mut self.sources, place, place.address)?;
+        sys::send(&source.socket, place.socket_address(place.address, place.port), 0, bytes, None)
+    }
+
     /// Starts an empty block, and returns false if nothing can be sent along `path`.
     fn open_block(&mut self, path: &Path, slot: u8, segment: usize) -> bool {
         self.close_block();
@@ -169,16 +198,33 @@ impl Link for Outlet {
         fill: impl FnOnce(&mut [u8]) -> std::result::Result<(), Fault>,
     ) -> std::result::Result<(), Fault> {
         let encoded = Encoded::new(header, length as usize);
-        let (slot, length) = (slot_of(header.destination), encoded.packet_length());
-        if self.block.takes(path, slot, length) || self.open_block(path, slot, length) {
-            let block = &mut self.block;
-            let packet = &mut block.bytes[block.filled..][..length];
+        self.append(path, header, &encoded, |envelope, packet| {
             fill(encoded.lay_out(packet))?;
-            icrc::seal(&block.envelope, packet);
-            block.filled += length;
-            block.envelope.id += 1;
-        }
-        Ok(())
+            icrc::seal(envelope, packet);
+            Ok(())
+        })
+    }
+
+    #[inline]
+    fn send_contiguous(&mut self, path: &Path, header: &Header, payload: bytes::Source<'_>) {
+        let encoded = Encoded::new(header, payload.len());
+        let Ok(()) = self.append::<Infallible>(path, header, &encoded, |envelope, packet| {
+            if payload.len() < WORTH_FOLDING {
+                bytes::Sink::from(encoded.lay_out(packet)).copy_from(payload);
+                icrc::seal(envelope, packet);
+                return Ok(());
+            }
+            encoded.lay_out(packet);
+            let mut crc = icrc::begin(envelope, packet);
+            let (headers, rest) = packet.split_at_mut(encoded.payload_offset());
+            let (room, rest) = rest.split_at_mut(payload.len());
+            let (padding, end) = rest.split_at_mut(rest.len() - ICRC);
+            crc.update(&headers[BTH..]);
+            fold::copy_and_update(&mut crc, payload, room);
+            crc.update(padding);
+            end.copy_from_slice(&crc.finalize().to_le_bytes());
+            Ok(())
+        });
     }
 
     #[inline]
@@ -247,11 +293,35 @@ impl Source {
     }
 }
 
-impl Outlet {
-    /// Sends a datagram that is no RoCE packet to our own port.
-    pub(super) fn send_to_own_port(&mut self, bytes: &[u8]) -> Result<()> {
-        let place = &self.place;
-        let source = source(&mut self.sources, place, place.address)?;
-        sys::send(&source.socket, place.socket_address(place.address, place.port), 0, bytes, None)
+#[cfg(test)]
+mod tests {
+    use std::net::{Ipv4Addr, UdpSocket};
+
+    use nicless_core::{Psn, Qpn, Service, Tag};
+
+    use super::*;
+    use crate::wire::{Body, Marks, Part};
+
+    #[test]
+    fn a_block_that_the_kernel_will_not_cut_goes_packet_by_packet_with_id_zero() {
+        let address = IpAddr::from(Ipv4Addr::LOCALHOST);
+        let receiver = UdpSocket::bind((address, 0)).unwrap();
+        receiver.set_read_timeout(Some(std::time::Duration::from_secs(20))).unwrap();
+        let port = receiver.local_addr().unwrap().port();
+        let mut outlet = Outlet::new(Place { interface: Default::default(), index: 1, address, port });
+        let path = Path { source: address, destination: address, traffic_class: 0 };
+        let body = Body::Send { part: Part::ONLY, tag: Tag::None };
+        let header =
+            Header { service: Service::Rc, destination: Qpn::new(2), psn: Psn::new(0), marks: Marks::PLAIN, body };
+        (0..3).for_each(|_| outlet.send_contiguous(&path, &header, [7; 1001][..].into()));
+        // Linux refuses to segment for a socket that sends no checksums.
+        sys::set_option(&outlet.sources[0].socket, libc::SOL_SOCKET, libc::SO_NO_CHECK, 1).unwrap();
+        outlet.close_block();
+        assert!(!outlet.sources[0].segments);
+        for _ in 0..3 {
+            let (mut packet, mut envelope) = ([0; 2000], Envelope { id: 0, ..outlet.block.envelope });
+            let length = receiver.recv(&mut packet).unwrap();
+            assert!(icrc::verify(&mut envelope, &packet[..length]) && (envelope.id, length) == (0, 1020));
+        }
     }
 }

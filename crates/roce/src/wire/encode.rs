@@ -38,6 +38,12 @@ impl Encoded {
         self.length + self.payload.next_multiple_of(4) + ICRC
     }
 
+    /// Where in the packet the payload begins.
+    #[inline]
+    pub fn payload_offset(&self) -> usize {
+        self.length
+    }
+
     /// Writes headers and padding into `packet`, which is [`Self::packet_length`] long, and returns
     /// the payload's place. [`super::icrc::seal`] comes last.
     #[inline]

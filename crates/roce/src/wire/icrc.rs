@@ -5,6 +5,8 @@
 
 use std::net::IpAddr;
 
+use crc32fast::Hasher;
+
 use super::envelope::{DONT_FRAGMENT, Envelope, IPV4, PROTOCOL_UDP, UDP, gid_of};
 use super::{BTH, ICRC};
 
@@ -12,9 +14,9 @@ use super::{BTH, ICRC};
 const LRH: usize = 8;
 const IPV6: usize = 40;
 
-/// The ICRC that `packet`, which has a BTH and room for the ICRC, should end with.
+/// The CRC of all up to the end of the BTH. `packet` has its final length.
 #[inline]
-fn compute(envelope: &Envelope, packet: &[u8]) -> u32 {
+pub fn begin(envelope: &Envelope, packet: &[u8]) -> Hasher {
     // Whatever is not written below is variant, and counts as ones.
     let mut masked = [0xff; LRH + IPV6 + UDP + BTH];
     let udp_length = (UDP + packet.len()) as u16;
@@ -43,8 +45,14 @@ fn compute(envelope: &Envelope, packet: &[u8]) -> u32 {
     udp[4..6].copy_from_slice(&udp_length.to_be_bytes());
     udp[UDP..][..BTH].copy_from_slice(&packet[..BTH]);
     udp[UDP + 4] = 0xff;
-    let mut crc = crc32fast::Hasher::new();
+    let mut crc = Hasher::new();
     crc.update(&masked[..LRH + ip_length + UDP + BTH]);
+    crc
+}
+
+#[inline]
+fn compute(envelope: &Envelope, packet: &[u8]) -> u32 {
+    let mut crc = begin(envelope, packet);
     crc.update(&packet[BTH..packet.len() - ICRC]);
     crc.finalize()
 }

@@ -18,8 +18,9 @@ fn each_kind_of_bad_packet_has_its_counter_and_leaves_the_connection_whole() {
         .header(0, Body::Write { part: Part::ONLY, target: Reth { at: remote(target), length: 4 }, immediate: None });
     let packet = encode(&good, b"evil");
     let with = |at: usize, byte: u8| [&packet[..at], &[byte], &packet[at + 1..]].concat();
-    let unharmed: fn(&mut Vec<u8>) = |_| ();
-    let cases: [(&str, Path, Vec<u8>, fn(&mut Vec<u8>)); 10] = [
+    type Spoil = fn(&mut Vec<u8>);
+    let unharmed: Spoil = |_| ();
+    let cases: [(&str, Path, Vec<u8>, Spoil); 10] = [
         ("dropped_bad_length", path, packet.clone(), |packet| packet.truncate(15)),
         ("dropped_bad_length", path, packet[..20].to_vec(), unharmed),
         ("dropped_bad_length", path, encode(&good, &[1; 9000]), unharmed),

@@ -14,6 +14,9 @@ use crate::random::Random;
 const LATENCY: Duration = Duration::from_micros(10);
 const PACKETS_PER_RECEIVE: usize = 16;
 
+/// The packets for one host, by time of arrival and order of sending.
+type Queue = BTreeMap<(Instant, usize), (Envelope, Vec<u8>)>;
+
 /// Chances, in percent.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Weather {
@@ -38,8 +41,7 @@ pub struct Network {
     /// The headers of all that was sent, lost or not.
     pub sent: Vec<Header>,
     random: Random,
-    /// For each host, by time of arrival and order of sending.
-    queues: [BTreeMap<(Instant, usize), (Envelope, Vec<u8>)>; 2],
+    queues: [Queue; 2],
     queued: usize,
     wakes: [Option<Instant>; 2],
     backed_up: bool,

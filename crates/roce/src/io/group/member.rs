@@ -6,10 +6,11 @@ use std::os::fd::{AsFd, BorrowedFd};
 use nicless_core::Gid;
 use nicless_host::fork::PrivateFd;
 use rustix::io::{Errno, Result};
-use rustix::net::{self, RecvFlags, SendAncillaryBuffer, SendFlags, sockopt};
+use rustix::net::{self, RecvFlags, SendAncillaryBuffer, SendFlags};
 use zerocopy::little_endian::U16;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use crate::io::sys;
 use crate::wire::{Envelope, LONGEST_PACKET, Path, gid_of, ip_of};
 
 /// Of these messages, the probes and the steering program. Every message begins with it.
@@ -55,7 +56,7 @@ pub(super) struct Member {
 impl Member {
     /// `None` for another user's process: it cannot share the port, whatever it says.
     pub(super) fn new(socket: PrivateFd, slot: Option<u8>) -> Option<Self> {
-        let same_user = sockopt::socket_peercred(&socket).ok()?.uid == rustix::process::geteuid();
+        let same_user = sys::peer_user(&socket) == Ok(rustix::process::geteuid().as_raw());
         same_user.then_some(Self { socket, slot, index: None, has_spoken: false, is_behind: false })
     }
 

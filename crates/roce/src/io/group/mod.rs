@@ -135,14 +135,14 @@ impl Group {
                 if self.forward(slot, envelope, packet) { Sorted::Forwarded } else { Sorted::Undeliverable }
             }
             _ => match Probe::parse(packet) {
-                Some(probe) if probe.round == self.round.0 => {
+                Some(probe) => {
                     // Probes go out in rising order, and those past the last socket land anywhere.
-                    if !std::mem::replace(&mut self.round.1, true) {
+                    if probe.round == self.round.0 && !std::mem::replace(&mut self.round.1, true) {
                         self.settle_at(probe.index);
                     }
                     Sorted::Probe
                 }
-                _ => Sorted::Ours,
+                None => Sorted::Ours,
             },
         }
     }
