@@ -35,7 +35,7 @@ pub const OPTIONS: &[OptionSpec] = &[
         flag: "transport",
         variable: "NICLESS_TRANSPORT",
         value_name: "NAME",
-        help: "What carries the data: shm (default), or roce, which is RoCEv2 over UDP",
+        help: "What carries the data: shm (default), roce, which is RoCEv2 over UDP, or iwarp, over TCP",
         set: |settings, value| parse(&mut settings.transport, value),
     },
     OptionSpec {
@@ -56,7 +56,7 @@ pub const OPTIONS: &[OptionSpec] = &[
         flag: "interface",
         variable: "NICLESS_INTERFACE",
         value_name: "NAME",
-        help: "On roce, the network interface whose addresses are the GIDs: lo (default) reaches only this host",
+        help: "On roce and iwarp, the network interface whose addresses the device has: lo (default) reaches only this host",
         set: |settings, value| parse(&mut settings.interface, value),
     },
     OptionSpec {

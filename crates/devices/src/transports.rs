@@ -14,15 +14,17 @@ pub enum TransportKind {
     #[default]
     Shm,
     Roce,
+    Iwarp,
 }
 
 impl TransportKind {
-    pub const ALL: &[Self] = &[Self::Shm, Self::Roce];
+    pub const ALL: &[Self] = &[Self::Shm, Self::Roce, Self::Iwarp];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Shm => "shm",
             Self::Roce => "roce",
+            Self::Iwarp => "iwarp",
         }
     }
 }
@@ -47,6 +49,7 @@ pub fn describe(settings: &Settings) -> Result<DeviceInfo, Refusal> {
     match settings.transport {
         TransportKind::Shm => Ok(nicless_shm::describe()),
         TransportKind::Roce => nicless_roce::describe(&settings.interface),
+        TransportKind::Iwarp => nicless_iwarp::describe(&settings.interface),
     }
 }
 
@@ -56,5 +59,6 @@ pub(crate) fn open(settings: &Settings, reactor: Arc<Reactor>) -> Box<dyn Transp
         TransportKind::Roce => {
             Box::new(nicless_roce::Roce::new(settings.interface.clone(), settings.udp_port, reactor))
         }
+        TransportKind::Iwarp => Box::new(nicless_iwarp::Iwarp::new(settings.interface.clone(), reactor)),
     }
 }

@@ -1,0 +1,84 @@
+//! How a stream fails: the Terminate for each of the core's faults, and the reverse.
+
+use nicless_core::{Fault, KeyFault, Rejection, Verbs};
+
+use super::{Broken, End, Stream};
+use crate::wire::{Cause, Header, Opcode, Terminate};
+
+/// DDP checks a WRITE's key, and RDMAP all others (RFC 5040, 7).
+fn cause_of(fault: &Fault, opcode: Opcode) -> Cause {
+    let by_layer = |ddp, rdmap| if opcode == Opcode::Write { ddp } else { rdmap };
+    match fault {
+        Fault::RemoteKey(KeyFault::Unknown { .. }) => by_layer(Cause::TAGGED_STAG, Cause::STAG),
+        Fault::RemoteKey(KeyFault::OutOfRange { .. }) => by_layer(Cause::TAGGED_BOUNDS, Cause::BOUNDS),
+        Fault::RemoteKey(KeyFault::OtherDomain { .. } | KeyFault::OtherQueuePair { .. }) => {
+            by_layer(Cause::TAGGED_OTHER_STREAM, Cause::OTHER_STREAM)
+        }
+        Fault::RemoteKey(KeyFault::NotInvalidatable { .. }) => Cause::NOT_INVALIDATABLE,
+        Fault::RemoteKey(KeyFault::MissingRight { .. }) | Fault::NotPermitted { .. } => Cause::RIGHTS,
+        Fault::NoReceive | Fault::NoResponderDepth | Fault::TooManyReads { .. } => Cause::NO_BUFFER,
+        Fault::ReceiveTooSmall { .. } => Cause::TOO_LONG,
+        Fault::LocalKey(_) => Cause::DDP_LOCAL,
+        _ => Cause::STREAM,
+    }
+}
+
+fn blaming(cause: Cause, culprit: Option<&Header>) -> End {
+    End(Some(Terminate { cause, culprit: culprit.copied(), read: None }))
+}
+
+impl Stream {
+    /// The verbs refuse the peer's request.
+    #[cold]
+    pub(super) fn deny(&self, verbs: &mut Verbs, request: &Header, fault: Fault) -> End {
+        let cause = cause_of(&fault, request.opcode);
+        verbs.fail_request(self.qp, fault);
+        blaming(cause, Some(request))
+    }
+
+    #[cold]
+    pub(super) fn fail_placing(&self, verbs: &mut Verbs, header: &Header, fault: Fault) -> End {
+        match (header.opcode, self.oldest_fetch()) {
+            (Opcode::ReadResponse | Opcode::AtomicResponse, Some(number)) => {
+                verbs.fail_send(self.qp, number, fault);
+                blaming(Cause::DDP_LOCAL, None)
+            }
+            _ => self.deny(verbs, header, fault),
+        }
+    }
+
+    /// The peer has broken the protocol.
+    #[cold]
+    pub(super) fn violation(&self, verbs: &mut Verbs, cause: Cause, culprit: Option<&Header>) -> End {
+        verbs.count("dropped_malformed");
+        verbs.fail_qp(self.qp, Fault::Connection(format!("what the peer sent is not valid iWARP: {cause}")));
+        blaming(cause, culprit)
+    }
+
+    /// Only a READ or an atomic can still be blamed: a SEND or WRITE has completed by now.
+    #[cold]
+    pub(super) fn terminated(&self, verbs: &mut Verbs, payload: &[u8]) -> End {
+        let Terminate { cause, culprit, .. } = Terminate::parse(payload).unwrap_or(Cause::STREAM.into());
+        let request = culprit.filter(|header| matches!(header.opcode, Opcode::ReadRequest | Opcode::AtomicRequest));
+        let awaited = request.and_then(|request| self.awaited.iter().find(|awaited| awaited.msn == request.msn));
+        if let Some(number) = awaited.and_then(|awaited| awaited.number) {
+            let rejection = match cause {
+                _ if cause.denies_access() => Rejection::Access,
+                _ if cause.is_local() => Rejection::Operational,
+                _ => Rejection::InvalidRequest,
+            };
+            verbs.fail_send(self.qp, number, Fault::Rejected { rejection, reason: cause.to_string() });
+        }
+        verbs.fail_qp(self.qp, Fault::Connection(format!("the peer sent Terminate: {cause}")));
+        End(None)
+    }
+
+    #[cold]
+    pub(super) fn lose(&self, verbs: &mut Verbs, broken: Broken) -> End {
+        match broken {
+            Broken::Closed => verbs.close_qp(self.qp),
+            Broken::Failed(reason) => verbs.fail_qp(self.qp, Fault::Connection(reason)),
+        }
+        End(None)
+    }
+}

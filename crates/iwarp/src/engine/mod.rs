@@ -1,0 +1,113 @@
+//! One queue pair's RDMAP stream. It has no socket, clock or thread: bytes pass through a [`Pipe`].
+//!
+//! [`negotiate`] turns MPA's two frames into [`Terms`], from which a [`Stream`] starts. Call
+//! [`Stream::receive`] when bytes may have come, and [`Stream::transmit`] after that, after a post
+//! and when a full pipe has room again. Once either returns an [`End`], only
+//! [`Stream::last_bytes`] is left to call.
+
+mod batch;
+mod deframe;
+mod deliver;
+mod failure;
+pub mod negotiate;
+mod outbox;
+mod requests;
+
+use std::collections::VecDeque;
+
+use nicless_core::{QpId, Remote};
+use nicless_host::bytes::{Sink, Source};
+
+use self::deframe::Deframer;
+use self::deliver::Sequence;
+pub use self::negotiate::Terms;
+use self::outbox::Outbox;
+pub use self::outbox::Sending;
+use self::requests::Awaited;
+use crate::wire::{MAX_FRAME, ReadyKinds, Role, Terminate};
+
+/// The most parts that one call of a [`Pipe`] is given.
+pub const MAX_PARTS: usize = 2 * batch::MAX_LENT + 1;
+
+/// What nicless puts in the fields that an empty WRITE or READ leaves unused, and that no peer
+/// checks (RFC 5041, 7.1). MPA cannot negotiate RFC 7306, so this is how two ends learn that both
+/// have it: "nicless", then the version of this greeting.
+const GREETING: Remote = Remote { key: u32::from_be_bytes(*b"nicl"), address: u64::from_be_bytes(*b"ess\0\0\0\0\x01") };
+
+/// A reliable byte stream that never blocks. `Ok(0)` means "not now".
+pub trait Pipe {
+    fn send(&mut self, parts: &[Source<'_>]) -> Result<usize, Broken>;
+    fn receive(&mut self, parts: &[Sink<'_>]) -> Result<usize, Broken>;
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Broken {
+    /// The peer has disconnected, or is gone.
+    Closed,
+    Failed(String),
+}
+
+/// The stream is over, and its queue pair is in the error state.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct End(pub Option<Terminate>);
+
+/// Working space that all streams share, so that an idle one holds no buffer.
+pub struct Scratch(Box<[u8]>);
+
+impl Default for Scratch {
+    fn default() -> Self {
+        Self(vec![0; 3 * MAX_FRAME].into())
+    }
+}
+
+pub struct Stream {
+    qp: QpId,
+    terms: Terms,
+    /// Whether the peer greeted us, and so has RFC 7306; `None` until its first frame.
+    greeted: Option<bool>,
+    deframer: Deframer,
+    sequence: Sequence,
+    outbox: Outbox,
+    /// A started request that cannot be queued yet, and holds back those behind it.
+    held: Option<u64>,
+    /// Our READs and atomics, in the order in which they are answered.
+    awaited: VecDeque<Awaited>,
+}
+
+impl Stream {
+    pub fn new(qp: QpId, terms: Terms) -> Self {
+        let mut stream = Self {
+            qp,
+            terms,
+            greeted: None,
+            deframer: Deframer::default(),
+            sequence: Sequence::default(),
+            outbox: Outbox::default(),
+            held: None,
+            awaited: VecDeque::new(),
+        };
+        match (terms.role, terms.ready) {
+            (Role::Initiator, Some(ReadyKinds::READ)) => stream.probe(),
+            (Role::Initiator, Some(_)) => stream.greet(),
+            _ => {}
+        }
+        stream
+    }
+
+    pub fn qp(&self) -> QpId {
+        self.qp
+    }
+
+    /// The responder must hear a frame first (RFC 5044, 7.1.2).
+    #[inline]
+    pub fn may_send(&self) -> bool {
+        self.terms.role == Role::Initiator || self.greeted.is_some()
+    }
+
+    /// What has yet to be sent before the pipe closes: the rest of a frame, and a Terminate.
+    pub fn last_bytes(&mut self, End(terminate): End) -> Vec<u8> {
+        let mut bytes = self.outbox.take_unsent();
+        bytes.extend(terminate.iter().flat_map(|terminate| terminate.frame(self.terms.crc)));
+        bytes
+    }
+}

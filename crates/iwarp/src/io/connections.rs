@@ -1,0 +1,191 @@
+//! All TCP connections, whatever their phase: which are ready, and whose time is up.
+//!
+//! Their sockets are in one epoll set of their own. A poller asks it about all of them in one
+//! call, and one call puts them all in the progress thread's way, or takes them out.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::mem::MaybeUninit;
+use std::net::SocketAddr;
+use std::ops::{Index, IndexMut};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use nicless_core::{CmId, Id, Offer, Table};
+use nicless_host::fork::PrivateFd;
+use nicless_host::lookout::Lookout;
+use nicless_host::reactor::{Interest, Reactor};
+use rustix::event::Timespec;
+use rustix::event::epoll::{self, CreateFlags, EventData};
+
+use super::socket::Socket;
+use crate::engine::negotiate::Path;
+use crate::engine::{Stream, Terms};
+use crate::wire::Setup;
+
+/// The most connections that are served in one turn.
+const READY_AT_ONCE: usize = 32;
+
+pub(super) enum Phase {
+    /// We are connecting, and sending our request or reading the reply.
+    Asking { ours: Offer, peer: SocketAddr, unsent: Vec<u8>, received: Vec<u8> },
+    /// The core is readying the queue pair.
+    Replied(Terms),
+    /// Somebody has connected, and we are reading the request.
+    Stranger { listener: CmId, local: SocketAddr, peer: SocketAddr, received: Vec<u8> },
+    /// The program is deciding.
+    Requested(Setup),
+    /// `established` once the core has been told.
+    Open { stream: Box<Stream>, established: bool },
+    /// We send our last bytes and read to the peer's end: a close with bytes unread would reset the
+    /// connection, and lose what is still in the send buffer. It `lingers` once nobody waits for that.
+    Closing { unsent: Vec<u8>, lingers: bool },
+}
+
+pub(super) struct Connection {
+    pub(super) socket: Socket,
+    pub(super) path: Path,
+    pub(super) phase: Phase,
+    /// While it has yet to hear the end.
+    pub(super) endpoint: Option<CmId>,
+    deadline: Option<Instant>,
+    awaits_room: bool,
+}
+
+pub(super) type ConnectionId = Id<Connection>;
+
+impl Connection {
+    #[inline]
+    pub(super) fn awaits_room(&self) -> bool {
+        self.awaits_room
+    }
+}
+
+pub(super) struct Connections {
+    all: Table<Connection>,
+    set: Option<PrivateFd>,
+    deadlines: BTreeSet<(Instant, u32)>,
+    pub(super) lookout: Lookout,
+}
+
+impl Connections {
+    pub(super) fn new(reactor: Arc<Reactor>) -> Self {
+        Self { all: Table::default(), set: None, deadlines: BTreeSet::new(), lookout: Lookout::new(reactor) }
+    }
+
+    pub(super) fn reactor(&self) -> &Reactor {
+        self.lookout.reactor()
+    }
+
+    #[inline]
+    pub(super) fn len(&self) -> usize {
+        self.all.len()
+    }
+
+    /// Opens the set, if this is the first need of it.
+    pub(super) fn open(&mut self) -> io::Result<&PrivateFd> {
+        let set = match self.set.take() {
+            Some(set) => set,
+            None => PrivateFd::open(|| epoll::create(CreateFlags::CLOEXEC))?,
+        };
+        self.lookout.apply(&set);
+        Ok(self.set.insert(set))
+    }
+
+    /// Acts on what the lookout has been told.
+    #[inline]
+    pub(super) fn apply_lookout(&mut self) {
+        if let Some(set) = &self.set {
+            self.lookout.apply(set);
+        }
+    }
+
+    pub(super) fn add(&mut self, socket: Socket, path: Path, phase: Phase) -> io::Result<ConnectionId> {
+        self.open()?;
+        let id =
+            self.all.insert(Connection { socket, path, phase, endpoint: None, deadline: None, awaits_room: false });
+        if let Some(set) = &self.set {
+            let added = epoll::add(set, &self.all[id].socket, EventData::new_u64(id.index().into()), Interest::IN);
+            added.inspect_err(|_| _ = self.all.remove(id))?;
+        }
+        Ok(id)
+    }
+
+    pub(super) fn remove(&mut self, id: ConnectionId) -> Option<Connection> {
+        self.all.get(id)?;
+        self.set_deadline(id, None);
+        // Closing is not enough while a child between `vfork` and `exec` holds the socket too.
+        let _ = epoll::delete(self.set.as_ref()?, &self.all[id].socket);
+        self.all.remove(id)
+    }
+
+    #[inline]
+    pub(super) fn get_mut(&mut self, id: ConnectionId) -> Option<&mut Connection> {
+        self.all.get_mut(id)
+    }
+
+    pub(super) fn ids_where(&self, wanted: impl Fn(&Phase) -> bool) -> Vec<ConnectionId> {
+        self.all.ids_where(|connection| wanted(&connection.phase))
+    }
+
+    /// Whether room in its send buffer makes it ready too.
+    #[inline]
+    pub(super) fn await_room(&mut self, id: ConnectionId, wanted: bool) {
+        let connection = &mut self.all[id];
+        if std::mem::replace(&mut connection.awaits_room, wanted) != wanted
+            && let Some(set) = &self.set
+        {
+            let interest = if wanted { Interest::IN | Interest::OUT } else { Interest::IN };
+            let _ = epoll::modify(set, &connection.socket, EventData::new_u64(id.index().into()), interest);
+        }
+    }
+
+    /// Lists those that are ready, and whether each has anything to read.
+    #[inline]
+    pub(super) fn find_ready(&self, ready: &mut Vec<(ConnectionId, bool)>) {
+        let mut events = [MaybeUninit::uninit(); READY_AT_ONCE];
+        let Some(set) = &self.set else { return };
+        if let Ok((events, _)) = epoll::wait(set, &mut events, Some(&Timespec::default())) {
+            ready.extend(events.iter().filter_map(|event| {
+                Some((self.all.id_at(event.data.u64() as u32)?, { event.flags } != Interest::OUT))
+            }));
+        }
+    }
+
+    pub(super) fn set_deadline(&mut self, id: ConnectionId, within: Option<Duration>) {
+        let deadline = within.map(|span| Instant::now() + span);
+        if let Some(old) = std::mem::replace(&mut self.all[id].deadline, deadline) {
+            self.deadlines.remove(&(old, id.index()));
+        }
+        if let Some(deadline) = deadline {
+            self.deadlines.insert((deadline, id.index()));
+            self.reactor().wake_by(deadline);
+        }
+    }
+
+    /// Takes one whose time is up, or else sets the alarm for the next.
+    pub(super) fn take_overdue(&mut self) -> Option<ConnectionId> {
+        let &(deadline, index) = self.deadlines.first()?;
+        if deadline > Instant::now() {
+            self.reactor().wake_by(deadline);
+            return None;
+        }
+        self.all.id_at(index).inspect(|&id| self.set_deadline(id, None))
+    }
+}
+
+impl Index<ConnectionId> for Connections {
+    type Output = Connection;
+
+    #[inline]
+    fn index(&self, id: ConnectionId) -> &Connection {
+        &self.all[id]
+    }
+}
+
+impl IndexMut<ConnectionId> for Connections {
+    #[inline]
+    fn index_mut(&mut self, id: ConnectionId) -> &mut Connection {
+        &mut self.all[id]
+    }
+}

@@ -1,0 +1,144 @@
+//! The device that a network interface makes, and which addresses it can use and reach.
+
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+
+use nicless_core::{
+    Address, Capabilities, DeviceInfo, Gid, GidEntry, GidKind, GlobalRoute, LinkLayer, Mtu, Protocol, Refusal,
+    RefusalKind, Route, limits, refuse,
+};
+use nicless_host::interface::{Interface, as_ipv6};
+use rustix::io::Errno;
+
+/// Marks the addresses that the connection manager made. It is InfiniBand's permissive LID, which
+/// no program gives a connected queue pair.
+const MANAGED: u16 = 0xffff;
+
+fn gid_of(address: IpAddr) -> Gid {
+    Gid(as_ipv6(address).octets())
+}
+
+/// The device as `interface` is now. Nothing stays open.
+pub fn describe(interface: &Interface) -> Result<DeviceInfo, Refusal> {
+    let link = interface.look_up()?;
+    let entry = |&address| GidEntry { gid: gid_of(address), kind: GidKind::InfiniBand, interface_index: link.index };
+    Ok(DeviceInfo {
+        name: "nicless_iwarp",
+        guid: link.guid(),
+        protocol: Protocol::Iwarp,
+        link_layer: LinkLayer::Ethernet,
+        capabilities: Capabilities::ATOMICS | Capabilities::WRITE_WITH_IMMEDIATE,
+        lid: 0,
+        gids: link.addresses.iter().map(entry).collect(),
+        // TCP cuts the segments, so the verbs' MTU means nothing.
+        active_mtu: Mtu::B4096,
+        port_active: link.running,
+        max_qp: 1 << 16,
+    })
+}
+
+pub(super) fn addresses(device: &DeviceInfo) -> impl Iterator<Item = IpAddr> {
+    device.gids.iter().map(|entry| Ipv6Addr::from(entry.gid.0).to_canonical())
+}
+
+fn is_loopback(device: &DeviceInfo) -> bool {
+    addresses(device).any(|address| address.is_loopback())
+}
+
+/// Loopback has all of 127.0.0.0/8.
+fn has(device: &DeviceInfo, address: IpAddr) -> bool {
+    addresses(device).any(|ours| ours == address || ours.is_loopback() && address.is_loopback())
+}
+
+fn is_link_local(address: IpAddr) -> bool {
+    matches!(address, IpAddr::V6(address) if address.is_unicast_link_local())
+}
+
+/// The form that a socket takes: IPv4 unmapped, and link-local with the device's scope.
+pub(super) fn socket_address(device: &DeviceInfo, address: SocketAddr) -> SocketAddr {
+    let mut address = SocketAddr::new(address.ip().to_canonical(), address.port());
+    if let SocketAddr::V6(address) = &mut address
+        && address.ip().is_unicast_link_local()
+    {
+        address.set_scope_id(device.gids[0].interface_index);
+    }
+    address
+}
+
+fn refusal(errno: Errno, reason: String) -> Refusal {
+    Refusal::new(RefusalKind::System(errno.raw_os_error()), reason)
+}
+
+pub(super) fn check_local(device: &DeviceInfo, interface: &Interface, address: IpAddr) -> Result<(), Refusal> {
+    if has(device, address.to_canonical()) {
+        return Ok(());
+    }
+    let cure = "use `nicless run --transport iwarp --interface NAME` with the interface that has it (`ip address`)";
+    Err(refusal(
+        Errno::ADDRNOTAVAIL,
+        format!("{address} is not an address of {interface}, the device's interface; {cure}"),
+    ))
+}
+
+pub(super) fn find_route(
+    device: &DeviceInfo,
+    interface: &Interface,
+    local: Option<IpAddr>,
+    peer: IpAddr,
+) -> Result<Route, Refusal> {
+    let target = peer.to_canonical();
+    let unreachable = |reason| Err(refusal(Errno::NETUNREACH, reason));
+    if is_loopback(device) && !has(device, target) {
+        return unreachable(format!(
+            "the device is tied to {interface}, and loopback reaches no other address, container or host; at both \
+             ends use `nicless run --transport iwarp --interface NAME` (`ip route get {target}` shows the name)"
+        ));
+    }
+    if target.is_loopback() && !is_loopback(device) {
+        return unreachable(format!(
+            "the device is tied to {interface}, which does not reach loopback; connect to an address of \
+             {interface}, or use `nicless run --transport iwarp --interface lo`"
+        ));
+    }
+    let shared_prefix = |ours: &IpAddr| (as_ipv6(*ours).to_bits() ^ as_ipv6(target).to_bits()).leading_zeros();
+    let fits = |ours: &IpAddr| ours.is_ipv4() == target.is_ipv4() && is_link_local(*ours) == is_link_local(target);
+    let nearest = addresses(device).filter(fits).min_by_key(|ours| std::cmp::Reverse(shared_prefix(ours)));
+    let in_peers_form = |ours| if peer.is_ipv6() { as_ipv6(ours).into() } else { ours };
+    match local.or(nearest.map(in_peers_form)) {
+        Some(local) => Ok(route(local, peer)),
+        None => unreachable(format!("{interface} has no address of the kind that reaches {target}; see `ip address`")),
+    }
+}
+
+pub(super) fn route(local: IpAddr, peer: IpAddr) -> Route {
+    let (local_gid, peer_gid) = (gid_of(local), gid_of(peer));
+    let route = Some(GlobalRoute { gid: peer_gid, ..GlobalRoute::default() });
+    let address = Address { route, lid: MANAGED, port: limits::PORT, ..Address::default() };
+    Route { local, local_gid, peer_gid, address, mtu: Mtu::B4096 }
+}
+
+pub(super) fn check_address(address: &Address) -> Result<(), Refusal> {
+    if address.lid != MANAGED {
+        refuse!(
+            Invalid,
+            "iWARP has no LIDs or GIDs to send to: a queue pair connects only through rdma_cm (perftest takes -R). \
+             For this program, use --transport shm or roce"
+        );
+    }
+    Ok(())
+}
+
+/// Why nothing answered at `peer`, as far as we can tell.
+pub(super) fn explain_no_listener(peer: SocketAddr) -> String {
+    let port = peer.port();
+    if peer.ip().is_loopback() {
+        format!(
+            "nothing listens on TCP port {port} there. If the server is in another container, loopback does not reach \
+             it: use its address, and `nicless run --transport iwarp --interface NAME` at both ends"
+        )
+    } else {
+        format!(
+            "nothing listens on TCP port {port} there. A nicless server listens only on loopback, unless it is \
+             started with `nicless run --transport iwarp --interface NAME`"
+        )
+    }
+}

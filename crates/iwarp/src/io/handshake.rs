@@ -1,0 +1,257 @@
+//! The connection manager's messages as a TCP connection and MPA's request and reply.
+
+use std::fmt::Display;
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+use nicless_core::{CmId, Connector, Heard, Offer, PortSpace, PrivateDataRoom, Refusal, Route, Say, Verbs, refuse};
+use nicless_host::interface::as_ipv6;
+use nicless_host::log;
+use rustix::io::Errno;
+
+use super::connections::{ConnectionId, Phase};
+use super::socket::Socket;
+use super::{Iwarp, device};
+use crate::engine::{Stream, Terms, negotiate};
+use crate::wire::{BadSetup, MAX_PRIVATE_DATA, Parsed, Role, Setup};
+
+/// How long the peer has for its next step, which may include its program's `rdma_accept`.
+pub(super) const ANSWER: Duration = Duration::from_secs(20);
+
+#[derive(Debug, thiserror::Error)]
+enum Mishap {
+    #[error(transparent)]
+    Socket(#[from] Errno),
+    #[error(transparent)]
+    Frame(#[from] BadSetup),
+}
+
+/// Reads no further than the end of the frame, behind which FPDUs may follow at once.
+fn read_setup(socket: &Socket, sender: Role, received: &mut Vec<u8>) -> Result<Option<Setup>, Mishap> {
+    let mut buffer = [0; 512];
+    loop {
+        let needed = match Setup::parse(sender, received)? {
+            Parsed::Whole(setup) => return Ok(Some(setup)),
+            Parsed::Needs(bytes) => bytes.min(buffer.len()),
+        };
+        match socket.receive_some(&[(&mut buffer[..needed]).into()])? {
+            0 => return Ok(None),
+            count => received.extend(&buffer[..count]),
+        }
+    }
+}
+
+/// With the event and status that Linux's iWARP connection manager gives for `error`.
+pub(super) fn failure(error: Errno, reason: impl Display) -> Heard {
+    let (status, reason) = (-error.raw_os_error(), reason.to_string());
+    match error {
+        Errno::CONNREFUSED | Errno::CONNRESET => {
+            Heard::Rejected { status, private_data: Vec::new(), reason: Some(reason) }
+        }
+        _ => Heard::Unreachable { status, reason },
+    }
+}
+
+fn connect_failure(error: Errno, peer: SocketAddr) -> Heard {
+    match error {
+        Errno::CONNREFUSED => failure(error, device::explain_no_listener(peer)),
+        Errno::CONNRESET | Errno::PIPE => failure(
+            Errno::CONNRESET,
+            "it closed the connection without a reply: it has exited, or is no iWARP listener",
+        ),
+        other => failure(other, other),
+    }
+}
+
+impl Connector for Iwarp {
+    fn private_data_room(&self, space: PortSpace) -> Result<PrivateDataRoom, Refusal> {
+        if space != PortSpace::Tcp {
+            refuse!(Unsupported, "iWARP has no datagrams, and so no RDMA_PS_UDP; use --transport shm or roce");
+        }
+        Ok(PrivateDataRoom { request: MAX_PRIVATE_DATA, reply: MAX_PRIVATE_DATA, reject: MAX_PRIVATE_DATA })
+    }
+
+    fn route(&mut self, verbs: &Verbs, local: Option<IpAddr>, peer: IpAddr) -> Result<Route, Refusal> {
+        device::find_route(verbs.device(), &self.interface, local, peer)
+    }
+
+    fn bind(&mut self, verbs: &Verbs, id: CmId, address: SocketAddr, _implicit: bool) -> Result<u16, Refusal> {
+        self.bind_port(verbs, id, address)
+    }
+
+    fn listen(&mut self, verbs: &Verbs, id: CmId) -> Result<(), Refusal> {
+        self.start_listening(verbs, id)
+    }
+
+    fn say(&mut self, verbs: &mut Verbs, endpoint: CmId, message: Say) {
+        match (message, self.by_endpoint.get(endpoint).copied()) {
+            (Say::Request(ours), _) => match self.dial(verbs, endpoint, ours) {
+                Ok(id) => self.ask(verbs, id),
+                Err(news) => verbs.heard(endpoint, news),
+            },
+            (_, None) => verbs.heard(endpoint, Heard::Disconnected),
+            (Say::Reply(ours), Some(id)) => self.reply(verbs, id, ours),
+            (Say::Ready, Some(id)) => {
+                if let Phase::Replied(terms) = self.connections[id].phase {
+                    self.open_stream(verbs, id, terms);
+                }
+            }
+            (Say::Reject(private_data), Some(id)) => {
+                self.detach(id);
+                self.reject(verbs, id, private_data);
+            }
+            (Say::Disconnect, Some(id)) => self.disconnect(verbs, id),
+        }
+    }
+
+    fn release(&mut self, _: &mut Verbs, endpoint: CmId) {
+        self.release_port(endpoint);
+        if let Some(&id) = self.by_endpoint.get(endpoint) {
+            self.detach(id);
+        }
+    }
+}
+
+impl Iwarp {
+    fn attach(&mut self, id: ConnectionId, endpoint: CmId) {
+        self.connections[id].endpoint = Some(endpoint);
+        self.by_endpoint.insert(endpoint, id);
+    }
+
+    fn dial(&mut self, verbs: &Verbs, endpoint: CmId, ours: Offer) -> Result<ConnectionId, Heard> {
+        let wanted = verbs.endpoint(endpoint);
+        let place = |address: Option<_>| address.map(|address| device::socket_address(verbs.device(), address));
+        let source = place(wanted.local()).map(|local| local.ip());
+        let bound = self
+            .ports
+            .remove(endpoint)
+            .and_then(|port| port.sockets.into_iter().find(|(at, _)| Some(at.ip()) == source));
+        let (Some((local, socket)), Some(peer)) = (bound, place(wanted.peer())) else {
+            return Err(failure(Errno::ADDRNOTAVAIL, "the source address is not ready for use; see `ip address`"));
+        };
+        socket.prepare(local, wanted.options().type_of_service);
+        socket.connect(peer).map_err(|error| connect_failure(error, peer))?;
+        let path = socket.path(local, peer);
+        let unsent = negotiate::request(&ours, path).encode(Role::Initiator);
+        let id = self.connections.add(socket, path, Phase::Asking { ours, peer, unsent, received: Vec::new() });
+        let id = id.map_err(|error| failure(Errno::NOMEM, format_args!("cannot watch the socket: {error}")))?;
+        self.connections.set_deadline(id, Some(ANSWER));
+        self.attach(id, endpoint);
+        Ok(id)
+    }
+
+    /// Goes on with [`Phase::Asking`].
+    pub(super) fn ask(&mut self, verbs: &mut Verbs, id: ConnectionId) {
+        let connection = &mut self.connections[id];
+        let Phase::Asking { ours, peer, unsent, received } = &mut connection.phase else { return };
+        let sent = if unsent.is_empty() { Ok(()) } else { connection.socket.send_some(unsent) };
+        let reply = sent.map_err(Mishap::from).and_then(|()| read_setup(&connection.socket, Role::Responder, received));
+        let news = match reply {
+            Ok(None) => {
+                let has_more = !unsent.is_empty();
+                return self.connections.await_room(id, has_more);
+            }
+            Ok(Some(Setup { rejected: true, private_data, .. })) => {
+                Heard::Rejected { status: -Errno::CONNREFUSED.raw_os_error(), private_data, reason: None }
+            }
+            Ok(Some(reply)) => {
+                // Only now is the segment size known.
+                connection.path =
+                    connection.socket.local().map_or(connection.path, |local| connection.socket.path(local, *peer));
+                match (negotiate::conclude(&reply, ours, connection.path), connection.endpoint) {
+                    (Ok(terms), Some(endpoint)) => {
+                        verbs.heard(endpoint, Heard::Reply(negotiate::offer(&reply, Some(ours))));
+                        connection.phase = Phase::Replied(terms);
+                        return self.connections.set_deadline(id, None);
+                    }
+                    (Ok(_), None) => Heard::Disconnected,
+                    (Err(reason), _) => failure(Errno::CONNRESET, reason),
+                }
+            }
+            Err(Mishap::Socket(error)) => connect_failure(error, *peer),
+            Err(Mishap::Frame(bad)) => failure(Errno::CONNRESET, bad),
+        };
+        self.abandon(verbs, id, news);
+    }
+
+    /// Goes on with [`Phase::Stranger`].
+    pub(super) fn hear_stranger(&mut self, verbs: &mut Verbs, id: ConnectionId) {
+        let connection = &mut self.connections[id];
+        let Phase::Stranger { listener, local, peer, ref mut received } = connection.phase else { return };
+        let request = match read_setup(&connection.socket, Role::Initiator, received) {
+            Ok(Some(request)) => request,
+            Ok(None) => return,
+            Err(mishap) => return self.turn_away(verbs, id, mishap),
+        };
+        let (offer, needs_markers) = (negotiate::offer(&request, None), request.markers);
+        connection.phase = Phase::Requested(request);
+        self.connections.set_deadline(id, None);
+        self.strangers.retain(|&stranger| stranger != id);
+        if needs_markers {
+            log!(
+                Warn,
+                "rejected {peer}: it needs MPA markers, which nicless does not send; turn them off on its adapter"
+            );
+            return self.reject(verbs, id, Vec::new());
+        }
+        // An IPv6 listener sees IPv4 peers as mapped addresses.
+        let maps = verbs.endpoint(listener).local().is_some_and(|bound| bound.is_ipv6());
+        let [local, peer] =
+            [local, peer].map(|at| if maps && at.is_ipv4() { (as_ipv6(at.ip()), at.port()).into() } else { at });
+        match verbs.connection_requested(listener, local, peer, device::route(local.ip(), peer.ip()), offer) {
+            Some(endpoint) => self.attach(id, endpoint),
+            None => self.reject(verbs, id, Vec::new()),
+        }
+    }
+
+    pub(super) fn turn_away(&mut self, verbs: &mut Verbs, id: ConnectionId, why: impl Display) {
+        if let Phase::Stranger { local, peer, .. } = self.connections[id].phase {
+            log!(Info, "closed the connection from {peer} to {local}: {why}");
+        }
+        verbs.count("dropped_stranger");
+        self.discard(id);
+    }
+
+    fn reply(&mut self, verbs: &mut Verbs, id: ConnectionId, ours: Offer) {
+        let connection = &self.connections[id];
+        let Phase::Requested(request) = &connection.phase else { return };
+        let (reply, terms) = negotiate::accept(request, ours, connection.path);
+        // The send buffer is empty, and has room for many of these.
+        let mut unsent = reply.encode(Role::Responder);
+        if connection.socket.send_some(&mut unsent).is_ok() && unsent.is_empty() {
+            self.open_stream(verbs, id, terms);
+        } else {
+            self.abandon(verbs, id, failure(Errno::CONNRESET, "it left before our reply"));
+        }
+    }
+
+    fn reject(&mut self, verbs: &mut Verbs, id: ConnectionId, private_data: Vec<u8>) {
+        match &self.connections[id].phase {
+            Phase::Requested(request) => {
+                let reply = negotiate::reject(request, private_data).encode(Role::Responder);
+                self.close(verbs, id, reply);
+            }
+            Phase::Open { .. } => self.disconnect(verbs, id),
+            Phase::Closing { .. } => {}
+            _ => self.discard(id),
+        }
+    }
+
+    fn open_stream(&mut self, verbs: &mut Verbs, id: ConnectionId, terms: Terms) {
+        let Some(endpoint) = self.connections[id].endpoint else { return };
+        let is_free = |&qp: &_| verbs.find_qp(qp).is_some_and(|qp| qp.state().sends()) && self.by_qp.get(qp).is_none();
+        let Some(qp) = verbs.endpoint(endpoint).qp().filter(is_free) else {
+            let reason = "the queue pair was destroyed meanwhile, or has a connection already";
+            return self.abandon(verbs, id, failure(Errno::INVAL, reason));
+        };
+        let awaits_ready = terms.role == Role::Responder && terms.ready.is_some();
+        self.connections[id].phase =
+            Phase::Open { stream: Box::new(Stream::new(qp, terms)), established: !awaits_ready };
+        self.by_qp.insert(qp, id);
+        self.connections.set_deadline(id, awaits_ready.then_some(ANSWER));
+        if !awaits_ready {
+            verbs.heard(endpoint, Heard::Ready);
+        }
+        self.send(verbs, id);
+    }
+}

@@ -1,0 +1,263 @@
+//! The transport: each queue pair's stream on a TCP connection of its own.
+
+mod connections;
+mod device;
+mod ending;
+mod handshake;
+mod pace;
+mod ports;
+mod socket;
+mod sys;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+pub use device::describe;
+use nicless_core::{
+    Address, Caller, CmId, Connector, Endpoint, Heard, Notice, Qp, QpId, Qpn, Refusal, SideTable, Transport, Verbs,
+};
+use nicless_host::interface::Interface;
+use nicless_host::reactor::Reactor;
+use rustix::io::Errno;
+
+use self::connections::{ConnectionId, Connections, Phase};
+use self::pace::{Burst, Favourite};
+use self::ports::Port;
+use crate::engine::{End, Scratch, Sending};
+use crate::wire::Cause;
+
+/// A longer request is worth a system call of its own.
+const SMALL: u32 = 16 * 1024;
+/// How long a responder may be kept from sending before the user is told why.
+const HELD_TOO_LONG: Duration = Duration::from_secs(3);
+
+pub struct Iwarp {
+    interface: Interface,
+    ports: SideTable<Endpoint, Port>,
+    /// By the token of their sockets in the reactor.
+    listeners: BTreeMap<u32, CmId>,
+    resting_until: Option<Instant>,
+    /// Oldest first.
+    strangers: VecDeque<ConnectionId>,
+    connections: Connections,
+    by_endpoint: SideTable<Endpoint, ConnectionId>,
+    by_qp: SideTable<Qp, ConnectionId>,
+    scratch: Option<Scratch>,
+    ready: Vec<(ConnectionId, bool)>,
+    favourite: Favourite,
+    burst: Burst,
+    /// The latest request was a READ or an atomic, whose program will go on polling.
+    fetched_last: bool,
+}
+
+impl Iwarp {
+    /// For the device that [`describe`] gave for `interface`. Nothing opens yet.
+    pub fn new(interface: Interface, reactor: Arc<Reactor>) -> Self {
+        Self {
+            interface,
+            ports: SideTable::default(),
+            listeners: BTreeMap::new(),
+            resting_until: None,
+            strangers: VecDeque::new(),
+            connections: Connections::new(reactor),
+            by_endpoint: SideTable::default(),
+            by_qp: SideTable::default(),
+            scratch: None,
+            ready: Vec::new(),
+            favourite: Favourite::default(),
+            burst: Burst::default(),
+            fetched_last: false,
+        }
+    }
+
+    /// Does what a connection's socket is ready for, whatever its phase.
+    fn serve(&mut self, verbs: &mut Verbs, id: ConnectionId) {
+        let Some(connection) = self.connections.get_mut(id) else { return };
+        match connection.phase {
+            Phase::Open { .. } => {
+                self.receive(verbs, id);
+                self.send(verbs, id);
+            }
+            Phase::Asking { .. } => self.ask(verbs, id),
+            Phase::Stranger { .. } => self.hear_stranger(verbs, id),
+            Phase::Closing { .. } => self.go_on_closing(verbs, id),
+            // The peer has nothing to say until we have.
+            Phase::Requested(_) | Phase::Replied(_) => self.abandon(
+                verbs,
+                id,
+                handshake::failure(Errno::CONNRESET, "it gave up, or did not wait for our reply"),
+            ),
+        }
+    }
+
+    /// Reads a connection if it is open, and says whether anything came.
+    #[inline]
+    fn receive(&mut self, verbs: &mut Verbs, id: ConnectionId) -> bool {
+        let Some(connection) = self.connections.get_mut(id) else { return false };
+        let Phase::Open { stream, established } = &mut connection.phase else { return false };
+        let result = stream.receive(verbs, &mut connection.socket, self.scratch.get_or_insert_default());
+        if result == Ok(false) {
+            return false;
+        }
+        if !*established && stream.may_send() {
+            *established = true;
+            connection.endpoint.into_iter().for_each(|endpoint| verbs.heard(endpoint, Heard::Ready));
+            self.connections.set_deadline(id, None);
+        }
+        self.favourite.heard_from(id);
+        self.burst.end();
+        if let Err(end) = result {
+            self.end_stream(verbs, id, end);
+        }
+        true
+    }
+
+    /// Sends what a connection has, if it is open.
+    #[inline]
+    fn send(&mut self, verbs: &mut Verbs, id: ConnectionId) {
+        let Some(connection) = self.connections.get_mut(id) else { return };
+        let Phase::Open { stream, .. } = &mut connection.phase else { return };
+        match stream.transmit(verbs, &mut connection.socket, self.scratch.get_or_insert_default()) {
+            Ok(sending) => self.connections.await_room(id, sending == Sending::Backlog),
+            Err(end) => self.end_stream(verbs, id, end),
+        }
+    }
+
+    #[inline]
+    fn send_delayed(&mut self, verbs: &mut Verbs) -> bool {
+        if self.burst.delayed.is_empty() {
+            return false;
+        }
+        while let Some(id) = self.burst.delayed.pop() {
+            self.send(verbs, id);
+        }
+        self.burst.resume();
+        true
+    }
+
+    /// Serves every connection that is ready.
+    fn survey(&mut self, verbs: &mut Verbs) -> bool {
+        self.connections.find_ready(&mut self.ready);
+        let any = !self.ready.is_empty();
+        while let Some((id, is_readable)) = self.ready.pop() {
+            match self.connections.get_mut(id).map(|connection| &connection.phase) {
+                Some(Phase::Open { .. }) if !is_readable => self.send(verbs, id),
+                _ => self.serve(verbs, id),
+            }
+        }
+        any
+    }
+}
+
+impl Transport for Iwarp {
+    /// The number never goes on the wire; 0 and 1 are special to programs that know InfiniBand.
+    fn add_qp(&mut self, _: &Verbs, qp: QpId) -> Result<Qpn, Refusal> {
+        Ok(Qpn::new(qp.index() + 2))
+    }
+
+    fn check_address(&self, _: &Verbs, address: &Address) -> Result<(), Refusal> {
+        device::check_address(address)
+    }
+
+    #[inline]
+    fn notice(&mut self, verbs: &mut Verbs, notice: Notice) {
+        match notice {
+            Notice::PollerMayLeave if !self.fetched_last => {
+                self.connections.lookout.poller_may_leave();
+                self.connections.apply_lookout();
+            }
+            Notice::Moved { qp, to, .. } if !to.sends() => {
+                if let Some(&id) = self.by_qp.get(qp) {
+                    let has_failed = verbs.find_qp(qp).is_some_and(|qp| qp.cause().is_some());
+                    self.end_stream(verbs, id, End(has_failed.then(|| Cause::LOCAL.into())));
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn transmit(&mut self, verbs: &mut Verbs, qp: QpId) {
+        let (Some(&id), sends) = (self.by_qp.get(qp), verbs.qp(qp).sends()) else { return };
+        let connection = &self.connections[id];
+        if sends.started() == sends.tail() || connection.awaits_room() {
+            return;
+        }
+        if matches!(&connection.phase, Phase::Open { stream, established: true } if !stream.may_send()) {
+            return self.connections.set_deadline(id, Some(HELD_TOO_LONG));
+        }
+        let latest = sends.wqe(sends.tail() - 1);
+        self.fetched_last = latest.operation.fetches();
+        if latest.length > SMALL || !self.burst.continues() {
+            self.send(verbs, id);
+            self.burst.resume();
+        } else if self.burst.delayed.last() != Some(&id) {
+            if self.burst.delayed.is_empty() {
+                self.connections.reactor().wake_by(Instant::now() + pace::LONGEST_DELAY);
+            }
+            self.burst.delayed.push(id);
+        }
+    }
+
+    fn progress(&mut self, verbs: &mut Verbs, caller: Caller) -> bool {
+        let mut worked = self.send_delayed(verbs);
+        if caller == Caller::Thread {
+            self.end_rest();
+            while let Some(id) = self.connections.take_overdue() {
+                self.time_is_up(verbs, id);
+                worked = true;
+            }
+        }
+        if self.connections.len() == 0 {
+            return worked;
+        }
+        if caller == Caller::Poller {
+            self.connections.lookout.polled();
+            self.connections.apply_lookout();
+        }
+        if let Some(id) = self.favourite.pick()
+            && self
+                .connections
+                .get_mut(id)
+                .is_some_and(|it| matches!(it.phase, Phase::Open { .. }) && !it.awaits_room())
+        {
+            if self.receive(verbs, id) {
+                self.send(verbs, id);
+                return true;
+            }
+            // The thread may sleep after this call, and must miss nothing.
+            if caller == Caller::Poller {
+                return worked;
+            }
+        }
+        self.survey(verbs) | worked
+    }
+
+    fn descriptor_ready(&mut self, verbs: &mut Verbs, token: u64) {
+        if let Some(&listener) = u32::try_from(token).ok().and_then(|token| self.listeners.get(&token)) {
+            self.accept_strangers(verbs, listener);
+        }
+    }
+
+    fn watch(&mut self, on: bool) {
+        self.connections.lookout.set_thread_sleeps(on);
+        // Otherwise the next poll does it: a thread that is only busy would put them back at once.
+        if on {
+            self.connections.apply_lookout();
+        }
+    }
+
+    fn flush(&mut self, _: &mut Verbs) {
+        self.wait_for_delivery();
+    }
+
+    fn connector(&mut self) -> Option<&mut dyn Connector> {
+        Some(self)
+    }
+}
+
+impl Drop for Iwarp {
+    fn drop(&mut self) {
+        self.wait_for_delivery();
+    }
+}
