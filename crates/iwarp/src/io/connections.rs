@@ -11,13 +11,14 @@ use std::ops::{Index, IndexMut};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use nicless_core::{CmId, Id, Offer, Table};
+use nicless_core::{CmId, Id, Table};
 use nicless_host::fork::PrivateFd;
 use nicless_host::lookout::Lookout;
 use nicless_host::reactor::{Interest, Reactor};
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData};
 
+use super::dialling::Call;
 use super::socket::Socket;
 use crate::engine::negotiate::Path;
 use crate::engine::{Stream, Terms};
@@ -28,7 +29,7 @@ const READY_AT_ONCE: usize = 32;
 
 pub(super) enum Phase {
     /// We are connecting, and sending our request or reading the reply.
-    Asking { ours: Offer, peer: SocketAddr, unsent: Vec<u8>, received: Vec<u8> },
+    Asking { call: Call, unsent: Vec<u8>, received: Vec<u8> },
     /// The core is readying the queue pair.
     Replied(Terms),
     /// Somebody has connected, and we are reading the request.

@@ -10,6 +10,7 @@ use nicless_host::log;
 use rustix::io::Errno;
 
 use super::connections::{ConnectionId, Phase};
+use super::dialling::Call;
 use super::socket::Socket;
 use super::{Iwarp, device};
 use crate::engine::{Stream, Terms, negotiate};
@@ -19,7 +20,7 @@ use crate::wire::{BadSetup, MAX_PRIVATE_DATA, Parsed, Role, Setup};
 pub(super) const ANSWER: Duration = Duration::from_secs(20);
 
 #[derive(Debug, thiserror::Error)]
-enum Mishap {
+pub(super) enum Mishap {
     #[error(transparent)]
     Socket(#[from] Errno),
     #[error(transparent)]
@@ -27,7 +28,7 @@ enum Mishap {
 }
 
 /// Reads no further than the end of the frame, behind which FPDUs may follow at once.
-fn read_setup(socket: &Socket, sender: Role, received: &mut Vec<u8>) -> Result<Option<Setup>, Mishap> {
+pub(super) fn read_setup(socket: &Socket, sender: Role, received: &mut Vec<u8>) -> Result<Option<Setup>, Mishap> {
     let mut buffer = [0; 512];
     loop {
         let needed = match Setup::parse(sender, received)? {
@@ -49,17 +50,6 @@ pub(super) fn failure(error: Errno, reason: impl Display) -> Heard {
             Heard::Rejected { status, private_data: Vec::new(), reason: Some(reason) }
         }
         _ => Heard::Unreachable { status, reason },
-    }
-}
-
-fn connect_failure(error: Errno, peer: SocketAddr) -> Heard {
-    match error {
-        Errno::CONNREFUSED => failure(error, device::explain_no_listener(peer)),
-        Errno::CONNRESET | Errno::PIPE => failure(
-            Errno::CONNRESET,
-            "it closed the connection without a reply: it has exited, or is no iWARP listener",
-        ),
-        other => failure(other, other),
     }
 }
 
@@ -85,10 +75,7 @@ impl Connector for Iwarp {
 
     fn say(&mut self, verbs: &mut Verbs, endpoint: CmId, message: Say) {
         match (message, self.by_endpoint.get(endpoint).copied()) {
-            (Say::Request(ours), _) => match self.dial(verbs, endpoint, ours) {
-                Ok(id) => self.ask(verbs, id),
-                Err(news) => verbs.heard(endpoint, news),
-            },
+            (Say::Request(ours), _) => self.dial(verbs, Call { endpoint, ours, refusals: 0 }),
             (_, None) => verbs.heard(endpoint, Heard::Disconnected),
             (Say::Reply(ours), Some(id)) => self.reply(verbs, id, ours),
             (Say::Ready, Some(id)) => {
@@ -106,6 +93,7 @@ impl Connector for Iwarp {
 
     fn release(&mut self, _: &mut Verbs, endpoint: CmId) {
         self.release_port(endpoint);
+        self.redials.retain(|(_, call)| call.endpoint != endpoint);
         if let Some(&id) = self.by_endpoint.get(endpoint) {
             self.detach(id);
         }
@@ -113,65 +101,9 @@ impl Connector for Iwarp {
 }
 
 impl Iwarp {
-    fn attach(&mut self, id: ConnectionId, endpoint: CmId) {
+    pub(super) fn attach(&mut self, id: ConnectionId, endpoint: CmId) {
         self.connections[id].endpoint = Some(endpoint);
         self.by_endpoint.insert(endpoint, id);
-    }
-
-    fn dial(&mut self, verbs: &Verbs, endpoint: CmId, ours: Offer) -> Result<ConnectionId, Heard> {
-        let wanted = verbs.endpoint(endpoint);
-        let place = |address: Option<_>| address.map(|address| device::socket_address(verbs.device(), address));
-        let source = place(wanted.local()).map(|local| local.ip());
-        let bound = self
-            .ports
-            .remove(endpoint)
-            .and_then(|port| port.sockets.into_iter().find(|(at, _)| Some(at.ip()) == source));
-        let (Some((local, socket)), Some(peer)) = (bound, place(wanted.peer())) else {
-            return Err(failure(Errno::ADDRNOTAVAIL, "the source address is not ready for use; see `ip address`"));
-        };
-        socket.prepare(local, wanted.options().type_of_service);
-        socket.connect(peer).map_err(|error| connect_failure(error, peer))?;
-        let path = socket.path(local, peer);
-        let unsent = negotiate::request(&ours, path).encode(Role::Initiator);
-        let id = self.connections.add(socket, path, Phase::Asking { ours, peer, unsent, received: Vec::new() });
-        let id = id.map_err(|error| failure(Errno::NOMEM, format_args!("cannot watch the socket: {error}")))?;
-        self.connections.set_deadline(id, Some(ANSWER));
-        self.attach(id, endpoint);
-        Ok(id)
-    }
-
-    /// Goes on with [`Phase::Asking`].
-    pub(super) fn ask(&mut self, verbs: &mut Verbs, id: ConnectionId) {
-        let connection = &mut self.connections[id];
-        let Phase::Asking { ours, peer, unsent, received } = &mut connection.phase else { return };
-        let sent = if unsent.is_empty() { Ok(()) } else { connection.socket.send_some(unsent) };
-        let reply = sent.map_err(Mishap::from).and_then(|()| read_setup(&connection.socket, Role::Responder, received));
-        let news = match reply {
-            Ok(None) => {
-                let has_more = !unsent.is_empty();
-                return self.connections.await_room(id, has_more);
-            }
-            Ok(Some(Setup { rejected: true, private_data, .. })) => {
-                Heard::Rejected { status: -Errno::CONNREFUSED.raw_os_error(), private_data, reason: None }
-            }
-            Ok(Some(reply)) => {
-                // Only now is the segment size known.
-                connection.path =
-                    connection.socket.local().map_or(connection.path, |local| connection.socket.path(local, *peer));
-                match (negotiate::conclude(&reply, ours, connection.path), connection.endpoint) {
-                    (Ok(terms), Some(endpoint)) => {
-                        verbs.heard(endpoint, Heard::Reply(negotiate::offer(&reply, Some(ours))));
-                        connection.phase = Phase::Replied(terms);
-                        return self.connections.set_deadline(id, None);
-                    }
-                    (Ok(_), None) => Heard::Disconnected,
-                    (Err(reason), _) => failure(Errno::CONNRESET, reason),
-                }
-            }
-            Err(Mishap::Socket(error)) => connect_failure(error, *peer),
-            Err(Mishap::Frame(bad)) => failure(Errno::CONNRESET, bad),
-        };
-        self.abandon(verbs, id, news);
     }
 
     /// Goes on with [`Phase::Stranger`].

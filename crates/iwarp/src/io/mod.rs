@@ -2,6 +2,7 @@
 
 mod connections;
 mod device;
+mod dialling;
 mod ending;
 mod handshake;
 mod pace;
@@ -22,6 +23,7 @@ use nicless_host::reactor::Reactor;
 use rustix::io::Errno;
 
 use self::connections::{ConnectionId, Connections, Phase};
+use self::dialling::Call;
 use self::pace::{Burst, Favourite};
 use self::ports::Port;
 use crate::engine::{End, Scratch, Sending};
@@ -40,6 +42,8 @@ pub struct Iwarp {
     resting_until: Option<Instant>,
     /// Oldest first.
     strangers: VecDeque<ConnectionId>,
+    /// Refused calls, and when each is tried again.
+    redials: Vec<(Instant, Call)>,
     connections: Connections,
     by_endpoint: SideTable<Endpoint, ConnectionId>,
     by_qp: SideTable<Qp, ConnectionId>,
@@ -60,6 +64,7 @@ impl Iwarp {
             listeners: BTreeMap::new(),
             resting_until: None,
             strangers: VecDeque::new(),
+            redials: Vec::new(),
             connections: Connections::new(reactor),
             by_endpoint: SideTable::default(),
             by_qp: SideTable::default(),
@@ -203,6 +208,7 @@ impl Transport for Iwarp {
         let mut worked = self.send_delayed(verbs);
         if caller == Caller::Thread {
             self.end_rest();
+            self.redial(verbs);
             while let Some(id) = self.connections.take_overdue() {
                 self.time_is_up(verbs, id);
                 worked = true;

@@ -1,0 +1,128 @@
+//! The initiator's half of the handshake: connecting, sending the request and reading the reply.
+
+use std::net::SocketAddr;
+use std::time::{Duration, Instant};
+
+use nicless_core::{CmId, Heard, Offer, Verbs};
+use rustix::io::Errno;
+
+use super::connections::{ConnectionId, Phase};
+use super::handshake::{ANSWER, Mishap, failure, read_setup};
+use super::ports::Port;
+use super::socket::Socket;
+use super::{Iwarp, device};
+use crate::engine::negotiate;
+use crate::wire::{Role, Setup};
+
+/// A refused connection is tried again after 1, 2, 4 ... ms, for half a second in all. On a card a
+/// client needs milliseconds to get this far, and servers count on that head start to listen.
+const REDIALS: u32 = 9;
+
+#[derive(Clone)]
+pub(super) struct Call {
+    pub(super) endpoint: CmId,
+    pub(super) ours: Offer,
+    pub(super) refusals: u32,
+}
+
+/// The local address and the peer's, for a socket.
+fn ends(verbs: &Verbs, id: CmId) -> [SocketAddr; 2] {
+    let endpoint = verbs.endpoint(id);
+    [endpoint.local(), endpoint.peer()]
+        .map(|address| device::socket_address(verbs.device(), address.expect("only a resolved endpoint connects")))
+}
+
+impl Iwarp {
+    pub(super) fn dial(&mut self, verbs: &mut Verbs, call: Call) {
+        let (endpoint, [local, peer]) = (call.endpoint, ends(verbs, call.endpoint));
+        let mut bound = self.ports.remove(endpoint).into_iter().flat_map(|port| port.sockets);
+        let socket = bound.find(|(at, _)| at.ip() == local.ip()).ok_or(Errno::ADDRNOTAVAIL).and_then(|(_, socket)| {
+            socket.prepare(local, verbs.endpoint(endpoint).options().type_of_service);
+            socket.connect(peer).map(|()| socket)
+        });
+        let socket = match socket {
+            Ok(socket) => socket,
+            Err(error) => return self.call_failed(verbs, call, error),
+        };
+        let path = socket.path(local, peer);
+        let unsent = negotiate::request(&call.ours, path).encode(Role::Initiator);
+        match self.connections.add(socket, path, Phase::Asking { call, unsent, received: Vec::new() }) {
+            Ok(id) => {
+                self.connections.set_deadline(id, Some(ANSWER));
+                self.attach(id, endpoint);
+                self.ask(verbs, id);
+            }
+            Err(error) => verbs.heard(endpoint, failure(Errno::NOMEM, format_args!("cannot watch a socket: {error}"))),
+        }
+    }
+
+    /// The call's socket is closed by now.
+    fn call_failed(&mut self, verbs: &mut Verbs, call: Call, error: Errno) {
+        let [local, peer] = ends(verbs, call.endpoint);
+        if error == Errno::CONNREFUSED
+            && call.refusals < REDIALS
+            && let Ok(socket) = Socket::bound(local, false)
+        {
+            let due = Instant::now() + Duration::from_millis(1 << call.refusals);
+            self.ports.insert(call.endpoint, Port { sockets: vec![(local, socket)] });
+            self.redials.push((due, Call { refusals: call.refusals + 1, ..call }));
+            return self.connections.reactor().wake_by(due);
+        }
+        let news = match error {
+            Errno::CONNREFUSED => failure(error, device::explain_no_listener(peer)),
+            Errno::CONNRESET | Errno::PIPE => failure(
+                Errno::CONNRESET,
+                "it closed the connection without a reply: it has exited, or is no iWARP peer",
+            ),
+            other => failure(other, other),
+        };
+        verbs.heard(call.endpoint, news);
+    }
+
+    pub(super) fn redial(&mut self, verbs: &mut Verbs) {
+        for (due, call) in std::mem::take(&mut self.redials) {
+            if due <= Instant::now() {
+                self.dial(verbs, call);
+            } else {
+                self.connections.reactor().wake_by(due);
+                self.redials.push((due, call));
+            }
+        }
+    }
+
+    /// Goes on with [`Phase::Asking`].
+    pub(super) fn ask(&mut self, verbs: &mut Verbs, id: ConnectionId) {
+        let connection = &mut self.connections[id];
+        let Phase::Asking { call, unsent, received } = &mut connection.phase else { return };
+        let sent = if unsent.is_empty() { Ok(()) } else { connection.socket.send_some(unsent) };
+        let reply = sent.map_err(Mishap::from).and_then(|()| read_setup(&connection.socket, Role::Responder, received));
+        let news = match reply {
+            Ok(None) => {
+                let has_more = !unsent.is_empty();
+                return self.connections.await_room(id, has_more);
+            }
+            Ok(Some(Setup { rejected: true, private_data, .. })) => {
+                Heard::Rejected { status: -Errno::CONNREFUSED.raw_os_error(), private_data, reason: None }
+            }
+            Ok(Some(reply)) => {
+                // Only now is the segment size known.
+                let [local, peer] = ends(verbs, call.endpoint);
+                match negotiate::conclude(&reply, &call.ours, connection.socket.path(local, peer)) {
+                    Ok(terms) => {
+                        verbs.heard(call.endpoint, Heard::Reply(negotiate::offer(&reply, Some(&call.ours))));
+                        connection.phase = Phase::Replied(terms);
+                        return self.connections.set_deadline(id, None);
+                    }
+                    Err(reason) => failure(Errno::CONNRESET, reason),
+                }
+            }
+            Err(Mishap::Socket(error)) => {
+                let call = call.clone();
+                self.discard(id);
+                return self.call_failed(verbs, call, error);
+            }
+            Err(Mishap::Frame(bad)) => failure(Errno::CONNRESET, bad),
+        };
+        self.abandon(verbs, id, news);
+    }
+}
