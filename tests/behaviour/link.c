@@ -48,7 +48,7 @@ struct link *new_link(struct side *side)
     /* The region first: the kernel tears a dead process down newest first, and the QP should go first. */
     link->buffer = new_buffer(side, options->buffer_size, options->mr_access);
     link->data = link->buffer->data;
-    link->qp = own(side, KIND_QP, create_qp(link));
+    link->qp = link->receiver = own(side, KIND_QP, create_qp(link));
     link->header = side->type == IBV_QPT_UD ? GRH_SIZE : 0;
     link->self = (struct endpoint){side->gid, side->port.lid, link->qp->qp_num, options->psn, remote_of(link->buffer)};
     learn_peer(link, link->self);
@@ -64,11 +64,13 @@ struct link *introduce_link(struct side *side)
     return link;
 }
 
-/* Every two-sided test without MANUAL_STATES connects here, so this is the place for rdma_cm. */
 struct link *connect_link(struct side *side)
 {
     struct link *link = introduce_link(side);
-    advance(link, IBV_QPS_RTS);
+    if (is_iwarp(side))
+        connect_by_address(link);
+    else
+        advance(link, IBV_QPS_RTS);
     meet(side);
     return link;
 }
@@ -77,6 +79,8 @@ void join_links(struct link *one, struct link *other)
 {
     learn_peer(one, other->self);
     learn_peer(other, one->self);
+    if (is_iwarp(one->side))
+        return join_by_address(one, other);
     advance(one, IBV_QPS_RTS);
     advance(other, IBV_QPS_RTS);
 }
@@ -84,7 +88,13 @@ void join_links(struct link *one, struct link *other)
 struct link *loop_link(struct side *side)
 {
     struct link *link = new_link(side);
-    advance(link, IBV_QPS_RTS);
+    if (!is_iwarp(side)) {
+        advance(link, IBV_QPS_RTS);
+        return link;
+    }
+    struct link twin = *link;
+    link->receiver = twin.qp = own(side, KIND_QP, create_qp(&twin));
+    join_by_address(link, &twin);
     return link;
 }
 
@@ -127,8 +137,6 @@ int required_mask(enum ibv_qp_type type, enum ibv_qp_state state)
 void advance(struct link *link, enum ibv_qp_state state)
 {
     struct side *side = link->side;
-    if (side->context->device->transport_type == IBV_TRANSPORT_IWARP)
-        skip("iWARP connects through rdma_cm, which the suite does not use");
     for (enum ibv_qp_state next = link->qp->state + 1; next <= state; next++) {
         struct ibv_qp_attr attributes = qp_attributes(link, next);
         REQUIRE_EQ(ibv_modify_qp(link->qp, &attributes, required_mask(side->type, next)), 0);

@@ -12,6 +12,7 @@ static const char usage[] =
     "  --skip NAME             leave these out; may be repeated\n"
     "  --device NAME           default: the first\n"
     "  --port N, --gid N       port and GID index; default: 1 and 0\n"
+    "  --address IP            the device's IPv4 address, on iWARP; default: the one in the GID\n"
     "  --expect-failures FILE  the device's known departures\n"
     "  --patience SECONDS      how long to wait for what must happen; default: 20\n"
     "  --small-memory          build huge buffers from one block mapped many times\n"
@@ -203,7 +204,7 @@ static void parse_arguments(int count, char **arguments)
         {"patience", 1, NULL, 't'},   {"small-memory", 0, NULL, 'm'}, {"stop-peer", 0, NULL, 'S'},
         {"peer-netns", 1, NULL, 'N'}, {"peer-env", 1, NULL, 'E'},     {"peer-device", 1, NULL, 'D'},
         {"peer-gid", 1, NULL, 'G'},   {"listen", 1, NULL, 'L'},       {"connect", 1, NULL, 'C'},
-        {"help", 0, NULL, 'h'},       {NULL, 0, NULL, 0},
+        {"address", 1, NULL, 'a'},    {"help", 0, NULL, 'h'},         {NULL, 0, NULL, 0},
     };
     struct peer_settings *peer = &peer_settings;
     for (int option; (option = getopt_long(count, arguments, "", options, NULL)) != -1;)
@@ -211,6 +212,7 @@ static void parse_arguments(int count, char **arguments)
         case 'l': list_only = true; break;
         case 's': unwanted.patterns[next_slot(&unwanted.count, LIMIT, "names")] = optarg; break;
         case 'd': settings.device = optarg; break;
+        case 'a': settings.address = optarg; break;
         case 'p': settings.port = number(optarg, 1); break;
         case 'g': settings.gid_index = number(optarg, 0); break;
         case 'x': read_departures(optarg); break;

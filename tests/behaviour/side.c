@@ -23,10 +23,23 @@ static struct ibv_context *open_device(void)
     return context;
 }
 
-static void skip_unless_capable(const struct side *side, unsigned needs)
+/* No capability flag tells, but an extended QP is refused if it asks for what the device lacks. */
+static bool has_operation(struct side *side, uint64_t operation)
+{
+    struct ibv_cq *cq = new_cq(side, 1, NULL);
+    struct ibv_qp_init_attr_ex init = {.send_cq = cq, .recv_cq = cq, .cap = {1, 1, 1, 1, 0}, .qp_type = IBV_QPT_RC,
+                                       .comp_mask = IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS,
+                                       .pd = side->pd, .send_ops_flags = operation};
+    struct ibv_qp *qp = ibv_create_qp_ex(side->context, &init);
+    REQUIRE(!qp || ibv_destroy_qp(qp) == 0);
+    REQUIRE_EQ(destroy(side, cq), 0);
+    return qp;
+}
+
+static void skip_unless_capable(struct side *side, unsigned needs)
 {
     unsigned flags = side->device.device_cap_flags;
-    bool infiniband = side->context->device->transport_type == IBV_TRANSPORT_IB;
+    bool infiniband = !is_iwarp(side);
     const struct {
         bool needed, present;
         const char *name;
@@ -36,10 +49,12 @@ static void skip_unless_capable(const struct side *side, unsigned needs)
         {needs & WINDOWS, side->device.max_mw > 0, "memory windows"},
         {needs & (SRQ | SRQ_RESIZE), side->device.max_srq > 0, "shared receive queues"},
         {needs & SRQ_RESIZE, flags & IBV_DEVICE_SRQ_RESIZE, "SRQ resizing"},
-        {needs & IMMEDIATE, infiniband, "immediate data"},
+        {needs & SEND_IMMEDIATE, infiniband, "SEND with immediate data"},
+        {needs & WRITE_IMMEDIATE, infiniband || has_operation(side, IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM),
+         "WRITE with immediate data"},
         {needs & RNR, flags & IBV_DEVICE_RC_RNR_NAK_GEN, "RNR NAKs"},
         {needs & MANUAL_STATES, infiniband, "manual QP state changes"},
-        {needs & NAKS, infiniband, "negative acknowledgements"},
+        {needs & IWARP, !infiniband, "iWARP"},
     };
     for (size_t i = 0; i < COUNT(features); i++)
         if (features[i].needed && !features[i].present)
@@ -52,9 +67,10 @@ void open_side(struct side *side, unsigned needs)
     REQUIRE_EQ(ibv_query_device(side->context, &side->device), 0);
     REQUIRE_EQ(ibv_query_port(side->context, settings.port, &side->port), 0);
     REQUIRE_EQ(ibv_query_gid(side->context, settings.port, settings.gid_index, &side->gid), 0);
-    skip_unless_capable(side, needs | (strstr(side->case_name, "_imm") ? IMMEDIATE : 0) |
-                                  (strstr(side->case_name, "atomic") ? ATOMICS : 0));
     side->pd = new_pd(side);
+    skip_unless_capable(side, needs | (strstr(side->case_name, "send_imm") ? SEND_IMMEDIATE : 0) |
+                                  (strstr(side->case_name, "write_imm") ? WRITE_IMMEDIATE : 0) |
+                                  (strstr(side->case_name, "atomic") ? ATOMICS : 0));
     side->options = (struct options){
         .cap = {.max_send_wr = 64, .max_recv_wr = 64, .max_send_sge = 4, .max_recv_sge = 4, .max_inline_data = 64},
         .pd = side->pd,
@@ -89,6 +105,8 @@ static int destroy_object(enum kind kind, void *object)
     switch (kind) {
     case KIND_MW: return ibv_dealloc_mw(object);
     case KIND_QP: return ibv_destroy_qp(object);
+    case KIND_ID:
+    case KIND_ID_CHANNEL: return destroy_managed(kind, object);
     case KIND_AH: return ibv_destroy_ah(object);
     case KIND_SRQ: return ibv_destroy_srq(object);
     case KIND_CQ: return ibv_destroy_cq(object);
@@ -130,6 +148,8 @@ void close_side(struct side *side)
     }
     REQUIRE_EQ(ibv_close_device(side->context), 0);
 }
+
+bool is_iwarp(const struct side *side) { return side->context->device->transport_type == IBV_TRANSPORT_IWARP; }
 
 bool is_case(const struct side *side, const char *name) { return strncmp(side->case_name, name, strlen(name)) == 0; }
 

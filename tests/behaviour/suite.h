@@ -30,12 +30,13 @@ enum need {
     WINDOWS = 1 << 1,
     SRQ = 1 << 2,
     SRQ_RESIZE = 1 << 3,
-    IMMEDIATE = 1 << 4,
+    SEND_IMMEDIATE = 1 << 4,
     RNR = 1 << 5,
     MANUAL_STATES = 1 << 6, /* ibv_modify_qp, and the PSNs, MTU and retry counts that it sets */
-    NAKS = 1 << 7,          /* the responder's verdict comes back as the request's status */
+    WRITE_IMMEDIATE = 1 << 7,
     HUGE = 1 << 8,          /* gigabytes of address space */
     STOPPED_PEER = 1 << 9,
+    IWARP = 1 << 10,
 };
 
 enum shape { ONE_SIDE, TWO_SIDES, TWO_PROCESSES };
@@ -69,7 +70,7 @@ void register_test(const struct test *test);
 #define PROCESS_PAIR(name, ...) TEST(name, TWO_PROCESSES, __VA_ARGS__)
 
 struct settings {
-    const char *device;
+    const char *device, *address;
     int port, gid_index;
     double patience;       /* seconds to wait for something that must happen */
     double event_patience; /* the same, for asynchronous events */
@@ -138,7 +139,8 @@ struct options {
 
 /* In the order in which a side destroys what is left. */
 enum kind {
-    KIND_MW, KIND_QP, KIND_AH, KIND_SRQ, KIND_CQ, KIND_CHANNEL, KIND_MR, KIND_PD, KIND_BUFFER, KIND_HEAP, KINDS
+    KIND_MW, KIND_QP, KIND_ID, KIND_ID_CHANNEL, KIND_AH, KIND_SRQ, KIND_CQ, KIND_CHANNEL, KIND_MR, KIND_PD,
+    KIND_BUFFER, KIND_HEAP, KINDS
 };
 
 struct side {
@@ -159,6 +161,7 @@ struct side {
 
 void open_side(struct side *side, unsigned needs);
 void close_side(struct side *side);
+bool is_iwarp(const struct side *side);
 bool is_case(const struct side *side, const char *name);
 void exchange(struct side *side, const void *mine, void *theirs, size_t size);
 void meet(struct side *side); /* returns once both sides have called it */
@@ -217,6 +220,8 @@ struct link {
     struct side *side;
     struct options options;
     struct ibv_qp *qp;
+    struct ibv_qp *receiver; /* the same, but for a loop on iWARP, which takes two */
+    struct rdma_cm_id *id;
     struct ibv_cq *send_cq, *recv_cq;
     struct ibv_ah *ah;
     struct buffer *buffer;
@@ -239,6 +244,14 @@ void advance(struct link *link, enum ibv_qp_state state);          /* step by st
 void set_state(struct link *link, enum ibv_qp_state state);
 enum ibv_qp_state state_of(const struct link *link);
 size_t mtu_bytes(const struct link *link);
+
+/* Connections on iWARP (manager.c) */
+
+void connect_by_address(struct link *link); /* both sides call it */
+void join_by_address(struct link *caller, struct link *called);
+void disconnect(struct link *link);
+void await_disconnection(struct link *link);
+int destroy_managed(enum kind kind, void *object);
 
 /* Work requests and completions (work.c) */
 
@@ -264,6 +277,8 @@ int try_receive(struct link *link, uint64_t id, struct ibv_sge sge);
 int try_shared_receive(struct ibv_srq *srq, uint64_t id, struct ibv_sge sge);
 struct ibv_wc next_completion(struct ibv_cq *cq);
 struct ibv_wc expect_completion(struct ibv_cq *cq, uint64_t id, enum ibv_wc_status status);
+bool is_terminated(const struct link *link, enum ibv_wc_status status); /* iWARP ends the connection instead */
+void expect_termination(struct link *link, struct request request, enum ibv_wc_status status);
 struct ibv_wc expect_receive(struct link *link, uint64_t id, size_t length);
 void expect_empty(struct ibv_cq *cq);
 void expect_flushed(struct ibv_cq *cq, uint64_t first_id, uint64_t last_id);

@@ -38,7 +38,7 @@ static void expect_done(struct link *link, uint64_t id, enum ibv_wc_opcode opcod
 
 SOLO(plain_qp_has_no_builder) { CHECK(!ibv_qp_to_qp_ex(new_link(side)->qp)); }
 
-SOLO(sends, .types = RC | UC | UD, .needs = IMMEDIATE, .cases = "sge sge_list inline_one inline_list")
+SOLO(sends, .types = RC | UC | UD, .needs = SEND_IMMEDIATE, .cases = "sge sge_list inline_one inline_list")
 {
     struct link *link = extended_loop(side, IBV_QP_EX_WITH_SEND_WITH_IMM);
     struct ibv_sge list[] = {part(link->buffer, 0, 7), part(link->buffer, 7, 53)};
@@ -65,7 +65,7 @@ SOLO(sends, .types = RC | UC | UD, .needs = IMMEDIATE, .cases = "sge sge_list in
     expect_pattern(link->data + KIB + link->header, 60, 1);
 }
 
-SOLO(batch_of_one_sided_operations, .needs = ATOMICS | IMMEDIATE)
+SOLO(batch_of_one_sided_operations, .needs = ATOMICS | WRITE_IMMEDIATE)
 {
     struct link *link = extended_loop(side, IBV_QP_EX_WITH_RDMA_WRITE | IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM |
                                                 IBV_QP_EX_WITH_RDMA_READ | IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD |
@@ -98,7 +98,8 @@ SOLO(batch_of_one_sided_operations, .needs = ATOMICS | IMMEDIATE)
     CHECK(words[0] == 99 && words[1] == 10 && words[2] == 15);
 }
 
-SOLO(bind_and_invalidate, .needs = WINDOWS)
+/* A type 2 window is invalidated through the QP that bound it, so that must be its own peer. */
+SOLO(bind_and_invalidate, .needs = WINDOWS | MANUAL_STATES)
 {
     side->options.mr_access |= IBV_ACCESS_MW_BIND;
     struct link *link =

@@ -31,6 +31,12 @@ static struct link *loop_with_channel(struct side *side)
     return loop_link(side);
 }
 
+static void destroy_loop(struct link *link)
+{
+    CHECK_OK(destroy(link->side, link->qp));
+    CHECK(link->receiver == link->qp || destroy(link->side, link->receiver) == 0);
+}
+
 SOLO(creation)
 {
     struct ibv_cq *cq = new_cq(side, 100, NULL);
@@ -135,7 +141,7 @@ SOLO(destroy_withdraws_unread_events)
     CHECK_OK(ibv_req_notify_cq(link->recv_cq, 0));
     send_to_self(link, 0);
     CHECK(readable(channel->fd, settings.patience));
-    CHECK_OK(destroy(side, link->qp));
+    destroy_loop(link);
     CHECK_OK(destroy(side, link->recv_cq));
     CHECK(!readable(channel->fd, 0));
 }
@@ -193,7 +199,7 @@ SOLO(destroy_waits_for_acknowledgement, .cases = "cq_event async_event", .needs 
         CHECK_OK(ibv_req_notify_cq(link->recv_cq, 0));
         send_to_self(link, 0);
         destruction.object = cq = take_event(link->recv_cq->channel);
-        CHECK_OK(destroy(side, link->qp));
+        destroy_loop(link);
     } else {
         side->options.srq = new_srq(side, 4);
         struct link *link = loop_link(side);
@@ -253,7 +259,7 @@ SOLO(resize_keeps_completions)
         expect_receive(link, id, 0);
 }
 
-SOLO(extended_polling, .types = RC | UD, .needs = IMMEDIATE)
+SOLO(extended_polling, .types = RC | UD, .needs = SEND_IMMEDIATE)
 {
     struct ibv_cq_init_attr_ex init = {.cqe = 16,
                                        .wc_flags = IBV_WC_EX_WITH_BYTE_LEN | IBV_WC_EX_WITH_IMM |

@@ -54,6 +54,11 @@ static struct stream open_stream(struct side *side, enum ibv_wr_opcode opcode, b
     return stream;
 }
 
+static bool ends_as(const struct link *link, enum ibv_wc_status status, enum ibv_wc_status expected)
+{
+    return status == expected || (status == IBV_WC_WR_FLUSH_ERR && is_terminated(link, expected));
+}
+
 static void flow_until(struct stream *stream, enum ibv_wc_status expected)
 {
     enum ibv_wc_status status;
@@ -61,7 +66,7 @@ static void flow_until(struct stream *stream, enum ibv_wc_status expected)
         keep_waiting(&wait, "the stream to fail");
         post_next(stream);
     }
-    if (status != expected)
+    if (!ends_as(stream->link, status, expected))
         fail("the stream ended with \"%s\", not \"%s\"", ibv_wc_status_str(status), ibv_wc_status_str(expected));
     expect_flushed(stream->link->send_cq, stream->completed, stream->posted - 1);
 }
@@ -73,7 +78,7 @@ static void withdraw(struct link *link, void *object)
     blank(link->data, SIZE);
 }
 
-PAIR(dereg_ends_remote_access_at_once, .needs = NAKS, .cases = "write read")
+PAIR(dereg_ends_remote_access_at_once, .cases = "write read")
 {
     for (int round = 0; round < 6; round++) {
         struct stream stream = open_stream(side, case_opcode(side), side->requester);
@@ -95,7 +100,7 @@ static void retry_for_a_second(struct side *side)
     side->options.retry_count = 6; /* rxe takes 7 to mean for ever */
 }
 
-PAIR(destroying_the_target_qp_ends_remote_access_at_once, .needs = MANUAL_STATES, .cases = "write read")
+PAIR(destroying_the_target_qp_ends_remote_access_at_once, .cases = "write read")
 {
     retry_for_a_second(side);
     struct stream stream = open_stream(side, case_opcode(side), side->requester);
@@ -126,7 +131,7 @@ static void signal_peer(struct side *side, int signal)
     side->peer_killed = signal == SIGKILL;
 }
 
-PROCESS_PAIR(killed_peer_fails_a_stream, .needs = MANUAL_STATES, .cases = "write read")
+PROCESS_PAIR(killed_peer_fails_a_stream, .cases = "write read")
 {
     retry_for_a_second(side);
     struct stream stream = open_stream(side, case_opcode(side), side->requester);
@@ -169,7 +174,7 @@ PROCESS_PAIR(killed_initiator_does_not_hold_up_the_target, .cases = "write read"
 }
 
 /* An adapter goes on acknowledging while its process sits at a breakpoint. */
-PROCESS_PAIR(stopped_peer_is_waited_for_and_blocks_nothing, .needs = STOPPED_PEER | MANUAL_STATES)
+PROCESS_PAIR(stopped_peer_is_waited_for_and_blocks_nothing, .needs = STOPPED_PEER)
 {
     const enum ibv_wr_opcode opcodes[] = {IBV_WR_RDMA_WRITE, IBV_WR_RDMA_READ};
     struct stream towards[2], from[2], abandoned[2];
@@ -187,7 +192,7 @@ PROCESS_PAIR(stopped_peer_is_waited_for_and_blocks_nothing, .needs = STOPPED_PEE
             post_next(&from[ended]);
             ended ^= 1;
         }
-        CHECK_EQ(status, IBV_WC_REM_ACCESS_ERR);
+        CHECK(ends_as(from[ended].link, status, IBV_WC_REM_ACCESS_ERR));
         flow_until(&from[!ended], IBV_WC_REM_ACCESS_ERR);
         meet(side);
         return;

@@ -5,9 +5,19 @@ enum { SIZE = 64 };
 
 static size_t size_for(enum ibv_wr_opcode opcode) { return is_atomic(opcode) ? 8 : SIZE; }
 
+/* No SEND waits for the peer's verdict on iWARP, so there `doomed` comes last. */
+static void expect_fatal(struct link *link, struct request doomed, enum ibv_wc_status status)
+{
+    PERFORM(link, IBV_WR_SEND, .id = 1);
+    perform_request(link, doomed, status);
+    PERFORM_FAILS(IBV_WC_WR_FLUSH_ERR, link, IBV_WR_SEND, .id = 4);
+}
+
 /* Posts `doomed` between a good request and two more. An error completes even when unsignalled. */
 static void expect_failure(struct link *link, struct request doomed, enum ibv_wc_status status)
 {
+    if (is_terminated(link, status))
+        return expect_fatal(link, doomed, status);
     struct request requests[] = {REQUEST(IBV_WR_SEND, .id = 1), doomed,
                                  REQUEST(IBV_WR_SEND, .id = 3, .unsignalled = true), REQUEST(IBV_WR_SEND, .id = 4)};
     struct ibv_send_wr chain[COUNT(requests)], *bad;
@@ -88,7 +98,9 @@ static void fail_locally(struct side *side)
     }
     meet(side);
     /* Requests behind a READ or atomic may be on their way before its answer finds the bad key. */
-    if (right_for(opcode) == IBV_ACCESS_REMOTE_WRITE)
+    if (!side->requester && is_iwarp(side))
+        expect_flushed(link->recv_cq, 2, 3);
+    else if (right_for(opcode) == IBV_ACCESS_REMOTE_WRITE)
         expect_empty(link->recv_cq);
 }
 
@@ -152,7 +164,7 @@ static void expect_refusal(struct link *link, struct request doomed, const struc
     expect_event(side, event, link->qp);
 }
 
-PAIR(bad_remote_range, .needs = NAKS,
+PAIR(bad_remote_range,
      .cases = "key-write stale-write other_pd-write before-write after-write wrapping-write right-write "
               "key-read stale-read other_pd-read before-read after-read wrapping-read right-read "
               "key-atomic_add after-atomic_add right-atomic_add right-atomic_swap")
@@ -167,7 +179,7 @@ PAIR(bad_remote_range, .needs = NAKS,
     expect_refusal(link, doomed, target, IBV_WC_REM_ACCESS_ERR, IBV_EVENT_QP_ACCESS_ERR);
 }
 
-PAIR(long_write_past_the_end_stays_inside, .needs = NAKS)
+PAIR(long_write_past_the_end_stays_inside)
 {
     side->options.buffer_size = MIB;
     struct link *link = connect_link(side);
@@ -180,7 +192,7 @@ PAIR(long_write_past_the_end_stays_inside, .needs = NAKS)
     expect_blank(link->data + MIB, 1);
 }
 
-PAIR(invalid_request, .needs = NAKS | MANUAL_STATES,
+PAIR(invalid_request, .needs = MANUAL_STATES,
      .cases = "qp_right-write qp_right-read qp_right-atomic_add no_resources-read no_resources-atomic_add "
               "misaligned-atomic_add misaligned-atomic_swap")
 {
@@ -213,7 +225,7 @@ static void expect_receive_failure(struct link *link, struct ibv_sge room, size_
     }
 }
 
-PAIR(receive_too_small, .needs = NAKS, .cases = "empty short long")
+PAIR(receive_too_small, .cases = "empty short long")
 {
     size_t room = is_case(side, "empty") ? 0 : is_case(side, "short") ? SIZE : 300 * KIB;
     side->options.buffer_size = room + KIB;
@@ -223,7 +235,7 @@ PAIR(receive_too_small, .needs = NAKS, .cases = "empty short long")
         expect_blank(link->data + room, KIB);
 }
 
-PAIR(bad_receive_range, .needs = NAKS, .cases = "key stale other_pd before after right")
+PAIR(bad_receive_range, .cases = "key stale other_pd before after right")
 {
     struct link *link = connect_link(side);
     struct ibv_sge room;
@@ -256,7 +268,7 @@ SOLO(datagram_above_the_mtu, .types = UD)
     CHECK_EQ(state_of(link), IBV_QPS_SQE);
 }
 
-PAIR(failure_spares_other_qps_on_the_same_cq, .needs = NAKS)
+PAIR(failure_spares_other_qps_on_the_same_cq)
 {
     side->options.send_cq = side->options.recv_cq = new_cq(side, 64, NULL);
     struct link *broken = connect_link(side), *sound = connect_link(side);

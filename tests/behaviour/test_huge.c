@@ -49,7 +49,7 @@ SOLO(message_too_long, .needs = HUGE, .cases = "by_one_byte by_wrapping_32_bits"
     expect_flushed(link->recv_cq, 1, 1);
 }
 
-PAIR(offsets_past_4_gib, .needs = HUGE | NAKS)
+PAIR(offsets_past_4_gib, .needs = HUGE)
 {
     enum { SIZE = 100 * KIB };
     const size_t across = 4 * GIB - 1000, beyond = 4 * GIB + MIB + 1, end = 4 * GIB + 2 * MIB;

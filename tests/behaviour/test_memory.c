@@ -70,7 +70,7 @@ SOLO(domain_in_use_is_busy, .cases = "mr qp srq")
 }
 
 /* Local and remote addresses both count from the iova. */
-PAIR(region_with_its_own_addresses, .cases = "iova iova_zero zero_based", .needs = NAKS)
+PAIR(region_with_its_own_addresses, .cases = "iova iova_zero zero_based")
 {
     enum { SIZE = 10000 };
     size_t page = sysconf(_SC_PAGESIZE);

@@ -164,7 +164,7 @@ PAIR(psn_behind_the_responder_is_never_delivered, .needs = MANUAL_STATES)
     expect_empty(link->recv_cq);
 }
 
-PAIR(unequal_mtus_carry_only_what_fits_both, .needs = MANUAL_STATES | NAKS,
+PAIR(unequal_mtus_carry_only_what_fits_both, .needs = MANUAL_STATES,
      .cases = "larger-write smaller-write larger-send")
 {
     side->options.mtu = side->requester == is_case(side, "larger") ? IBV_MTU_512 : IBV_MTU_256;

@@ -194,6 +194,8 @@ PAIR(short_lists, .types = RC | UC | UD, .cases = "send") { scatter_and_gather(s
 
 PAIR(long_lists, .cases = "send write read")
 {
+    if (is_case(side, "read") && side->device.max_sge_rd < PIECES)
+        skip("the device has no READ with that many SGEs");
     const size_t sizes[] = {99, 20 * KIB + 1, MIB + 7};
     for (size_t i = 0; i < COUNT(sizes); i++) {
         note("%zu bytes", sizes[i]);

@@ -83,7 +83,7 @@ static void expect_shut(struct link *link, enum ibv_wr_opcode opcode, struct rem
     expect_only(link->buffer, 0, link->side->requester ? 8 : 0, 1);
 }
 
-PAIR(grants_its_range_and_no_more, .needs = WINDOWS | NAKS,
+PAIR(grants_its_range_and_no_more, .needs = WINDOWS,
      .cases = "type1-before type1-after type1-region_key type2-before type2-after")
 {
     struct window window = new_window(side);
@@ -96,7 +96,7 @@ PAIR(grants_its_range_and_no_more, .needs = WINDOWS | NAKS,
     expect_shut(window.link, IBV_WR_RDMA_WRITE, remote);
 }
 
-PAIR(grants_only_its_rights, .needs = WINDOWS | NAKS, .cases = "type1-write type1-read type2-write type2-atomic_add")
+PAIR(grants_only_its_rights, .needs = WINDOWS, .cases = "type1-write type1-read type2-write type2-atomic_add")
 {
     enum ibv_wr_opcode opcode = case_opcode(side);
     struct window window = new_window(side);
@@ -110,14 +110,14 @@ PAIR(zero_based, .needs = WINDOWS, .cases = "type2")
     expect_open(window.link, offer(&window, START, READ_WRITE | IBV_ACCESS_ZERO_BASED), START);
 }
 
-PAIR(unbound_grants_nothing, .needs = WINDOWS | NAKS, .cases = "type1 type2")
+PAIR(unbound_grants_nothing, .needs = WINDOWS, .cases = "type1 type2")
 {
     struct window window = new_window(side);
     expect_shut(window.link, IBV_WR_RDMA_WRITE,
                 swap_remote(side, (struct remote){(uintptr_t)window.link->data, window.rkey}));
 }
 
-PAIR(rebinding_retires_the_old_key, .needs = WINDOWS | NAKS, .cases = "type1 type2")
+PAIR(rebinding_retires_the_old_key, .needs = WINDOWS, .cases = "type1 type2")
 {
     struct window window = new_window(side);
     struct remote old = offer(&window, START, READ_WRITE);
@@ -128,7 +128,7 @@ PAIR(rebinding_retires_the_old_key, .needs = WINDOWS | NAKS, .cases = "type1 typ
     expect_shut(window.link, IBV_WR_RDMA_WRITE, (struct remote){moved.address, old.rkey});
 }
 
-PAIR(revoked, .needs = WINDOWS | NAKS, .cases = "type1-empty_bind type1-dealloc type2-dealloc type2-local type2-remote")
+PAIR(revoked, .needs = WINDOWS, .cases = "type1-empty_bind type1-dealloc type2-dealloc type2-local type2-remote")
 {
     struct window window = new_window(side);
     struct link *link = window.link;
@@ -153,7 +153,7 @@ PAIR(revoked, .needs = WINDOWS | NAKS, .cases = "type1-empty_bind type1-dealloc 
     CHECK_OK(destroy(side, link->buffer->mr));
 }
 
-PAIR(only_type_2_is_tied_to_its_qp, .needs = WINDOWS | NAKS, .cases = "type1 type2")
+PAIR(only_type_2_is_tied_to_its_qp, .needs = WINDOWS, .cases = "type1 type2")
 {
     struct window window = new_window(side);
     struct link *other = connect_link(side);

@@ -66,9 +66,29 @@ int try_request(struct link *link, struct request request)
     return result;
 }
 
+bool is_terminated(const struct link *link, enum ibv_wc_status status)
+{
+    return is_iwarp(link->side) && (status == IBV_WC_REM_ACCESS_ERR || status == IBV_WC_REM_INV_REQ_ERR ||
+                                    status == IBV_WC_REM_OP_ERR || status == IBV_WC_RETRY_EXC_ERR);
+}
+
+/* The request is blamed or flushed; or, if nothing was to come back, it has succeeded by then. */
+void expect_termination(struct link *link, struct request request, enum ibv_wc_status status)
+{
+    bool fetches = request.opcode == IBV_WR_RDMA_READ || is_atomic(request.opcode);
+    struct ibv_wc wc = next_completion(link->send_cq);
+    REQUIRE_EQ(wc.wr_id, request.id);
+    if (wc.status != IBV_WC_WR_FLUSH_ERR && (fetches || wc.status != IBV_WC_SUCCESS))
+        REQUIRE_EQ(wc.status, status);
+    for (struct wait wait = {0}; state_of(link) != IBV_QPS_ERR;)
+        keep_waiting(&wait, "the connection to end");
+}
+
 void perform_request(struct link *link, struct request request, enum ibv_wc_status status)
 {
     check_equal("ibv_post_send", try_request(link, request), 0);
+    if (is_terminated(link, status))
+        return expect_termination(link, request, status);
     struct ibv_wc wc = expect_completion(link->send_cq, request.id, status);
     REQUIRE_EQ(wc.qp_num, link->qp->qp_num);
     if (status != IBV_WC_SUCCESS)
@@ -81,7 +101,7 @@ void perform_request(struct link *link, struct request request, enum ibv_wc_stat
 int try_receive(struct link *link, uint64_t id, struct ibv_sge sge)
 {
     struct ibv_recv_wr wr = {.wr_id = id, .sg_list = &sge, .num_sge = sge.length > 0}, *bad = NULL;
-    int result = ibv_post_recv(link->qp, &wr, &bad);
+    int result = ibv_post_recv(link->receiver, &wr, &bad);
     REQUIRE(result == 0 || bad == &wr);
     return result;
 }
@@ -117,7 +137,7 @@ struct ibv_wc expect_receive(struct link *link, uint64_t id, size_t length)
 {
     struct ibv_wc wc = expect_completion(link->recv_cq, id, IBV_WC_SUCCESS);
     REQUIRE(wc.opcode & IBV_WC_RECV);
-    REQUIRE_EQ(wc.qp_num, link->qp->qp_num);
+    REQUIRE_EQ(wc.qp_num, link->receiver->qp_num);
     REQUIRE_EQ(wc.byte_len, link->header + length);
     return wc;
 }
@@ -162,4 +182,7 @@ void send_to_self(struct link *link, unsigned flags)
 {
     receive_empty_message(link);
     perform_request(link, REQUEST(IBV_WR_SEND, .id = MARKER_ID, .flags = flags), IBV_WC_SUCCESS);
+    /* On iWARP only a later READ shows that it has arrived. */
+    if (is_iwarp(link->side))
+        perform_request(link, REQUEST(IBV_WR_RDMA_READ, .remote = link->remote), IBV_WC_SUCCESS);
 }
