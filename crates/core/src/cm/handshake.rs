@@ -8,6 +8,10 @@ use crate::qp::{QpAttributes, QpId, QpMask, QpState, Service};
 use crate::refusal::Refusal;
 use crate::refuse;
 
+/// A look-up has status codes of its own.
+const LOOK_UP_UNSUPPORTED: i32 = 1;
+const LOOK_UP_REJECTED: i32 = 2;
+
 impl Nic {
     /// Hands a new queue pair to the connection manager: it goes to INIT, or if it is UD, to RTS.
     /// Destroying the queue pair takes it back.
@@ -125,6 +129,9 @@ impl Nic {
 
     /// A connection later reports `Established`, or how it failed. A look-up is over with this.
     pub fn accept(&mut self, id: CmId, options: ConnectOptions) -> Result<(), Refusal> {
+        if self.query_endpoint(id)?.state == CmState::Closed {
+            refuse!(Invalid, "the request is over: it has been answered, or its sender has given up or died");
+        }
         let space = self.endpoint_in(id, &[CmState::Requested], "accept")?.space;
         let room = self.room(id)?.reply;
         let offer = self.make_offer(id, options, room)?;
@@ -176,8 +183,12 @@ impl Nic {
                 self.verbs.report(id, CmEventKind::Established, |_| ());
             }
             (Heard::Rejected { status, private_data, reason }, _) if shaking_hands => {
-                let kind =
-                    if endpoint.space == PortSpace::Udp { CmEventKind::Unreachable } else { CmEventKind::Rejected };
+                let (kind, status) = match (endpoint.space, status) {
+                    (PortSpace::Tcp, _) => (CmEventKind::Rejected, status),
+                    (PortSpace::Udp, Heard::NO_LISTENER) => (CmEventKind::Unreachable, LOOK_UP_UNSUPPORTED),
+                    (PortSpace::Udp, Heard::BY_PROGRAM) => (CmEventKind::Unreachable, LOOK_UP_REJECTED),
+                    (PortSpace::Udp, _) => (CmEventKind::Unreachable, status),
+                };
                 self.fail(id, kind, status, private_data, reason);
             }
             (Heard::Unreachable { status, reason }, _) if shaking_hands => {
@@ -196,8 +207,14 @@ impl Nic {
     }
 
     fn fail(&mut self, id: CmId, kind: CmEventKind, status: i32, private_data: Vec<u8>, reason: Option<String>) {
+        let is_undecided = self.verbs.endpoints[id].state == CmState::Requested;
         self.enter(id, CmState::Closed);
         self.stop_qp(id);
+        // As on Linux, an id has no events until it is accepted: it still bears its listener's
+        // context, which programs would take for a connection's. Accepting it will fail.
+        if is_undecided {
+            return;
+        }
         self.verbs.report(id, kind, |event| {
             (event.status, event.offer.private_data, event.reason) = (status, private_data, reason)
         });
