@@ -32,8 +32,14 @@ impl Consumer {
         self.note
     }
 
+    /// A cheap look at whether [`Self::open`] may find anything.
+    #[inline(always)]
+    pub fn has_news(&self, ring: Ring<'_>) -> bool {
+        self.is_open() || ring.head(self.at).load(Ordering::Relaxed) != 0
+    }
+
     /// Opens the next block unless one is open, and returns whether there is a record to read.
-    #[inline]
+    #[inline(always)]
     pub fn open(&mut self, ring: Ring<'_>) -> Result<bool, Corrupt> {
         if self.is_open() {
             return Ok(true);
@@ -55,7 +61,7 @@ impl Consumer {
     }
 
     /// The next record of the open block. It stays there until it is popped.
-    #[inline]
+    #[inline(always)]
     pub fn peek<'a>(&self, ring: Ring<'a>) -> Result<Source<'a>, Corrupt> {
         let mut length = [0; LENGTH as usize];
         let rest = ring.bytes(self.at, self.end.saturating_sub(self.at) as usize);
@@ -65,7 +71,7 @@ impl Consumer {
     }
 
     /// Is done with the `record` that was peeked. After a block's last, its room is given back.
-    #[inline]
+    #[inline(always)]
     pub fn pop(&mut self, ring: Ring<'_>, record: Source<'_>) {
         self.at += stride(record.len());
         if !self.is_open() {

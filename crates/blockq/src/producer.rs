@@ -41,7 +41,7 @@ impl Producer {
     }
 
     /// Whether a block may end at `end`. Two more lines are needed: the heads that may follow.
-    #[inline]
+    #[inline(always)]
     fn may_reach(&mut self, ring: Ring<'_>, end: u64) -> bool {
         let needed = end.next_multiple_of(LINE) + 2 * LINE;
         if needed > self.limit {
@@ -60,7 +60,7 @@ impl Producer {
 
     /// The place for a record of `length` bytes, or `None` if the ring is too full for it.
     /// At the end of the ring this publishes the open block.
-    #[inline]
+    #[inline(always)]
     pub fn reserve<'a>(&mut self, ring: Ring<'a>, length: usize) -> Option<Sink<'a>> {
         if length > ring.max_record()
             || self.end + stride(length) > ring.next_lap(self.start) && !self.wrap(ring, length)
@@ -96,7 +96,7 @@ impl Producer {
     }
 
     /// Shows the open block to the consumer, and returns whether it had any record.
-    #[inline]
+    #[inline(always)]
     pub fn publish(&mut self, ring: Ring<'_>) -> bool {
         let size = self.unpublished() as u64;
         if size > 0 {
@@ -105,7 +105,7 @@ impl Producer {
         size > 0
     }
 
-    #[inline]
+    #[inline(always)]
     fn advance(&mut self, ring: Ring<'_>, head: u64, next: u64) {
         if self.cleared != Some(next) {
             ring.head(next).store(0, Ordering::Relaxed);

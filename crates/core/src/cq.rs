@@ -76,7 +76,7 @@ impl Cq {
     }
 
     /// Adds an entry, or returns false: once it has overflowed, the queue takes no more.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn push(&mut self, id: CqId, entry: Entry, solicited: bool) -> bool {
         if self.overrun || self.entries.len() >= self.capacity as usize {
             self.overflow(id);

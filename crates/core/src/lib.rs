@@ -13,6 +13,7 @@ mod completion;
 mod cq;
 mod device;
 mod events;
+mod express;
 mod fault;
 pub mod limits;
 mod memory;

@@ -9,9 +9,15 @@ use crate::table::Id;
 use crate::verbs::PdId;
 use crate::work::Sge;
 
+struct Posted {
+    wr_id: u64,
+    first: Sge,
+    sge_count: u32,
+}
+
 pub(crate) struct ReceiveQueue {
-    /// The id and SGE count of each receive, oldest first.
-    requests: VecDeque<(u64, u32)>,
+    requests: VecDeque<Posted>,
+    /// The SGEs after each receive's first.
     sges: VecDeque<Sge>,
     /// Slots in use: posted, being filled, or completed and not yet polled.
     occupied: u32,
@@ -29,7 +35,7 @@ impl ReceiveQueue {
     pub(crate) fn resize(&mut self, max_wr: u32) {
         self.max_wr = max_wr;
         self.requests.reserve_exact(max_wr as usize - self.requests.len());
-        self.sges.reserve_exact((max_wr * self.max_sge) as usize - self.sges.len());
+        self.sges.reserve_exact((max_wr * self.max_sge.saturating_sub(1)) as usize - self.sges.len());
     }
 
     #[inline]
@@ -41,7 +47,7 @@ impl ReceiveQueue {
         self.occupied
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn post(&mut self, wr_id: u64, list: &[Sge]) -> Result<(), Refusal> {
         if self.occupied >= self.max_wr {
             refuse!(QueueFull, "all {} receive slots are in use; polling a completion frees its slot", self.max_wr);
@@ -50,20 +56,37 @@ impl ReceiveQueue {
             refuse!(Invalid, "the receive has {} SGEs, but its queue was created for {}", list.len(), self.max_sge);
         }
         self.occupied += 1;
-        self.requests.push_back((wr_id, list.len() as u32));
-        list.iter().for_each(|&sge| self.sges.push_back(sge));
+        let first = list.first().copied().unwrap_or_default();
+        self.requests.push_back(Posted { wr_id, first, sge_count: list.len() as u32 });
+        if let [_, rest @ ..] = list
+            && !rest.is_empty()
+        {
+            self.sges.extend(rest);
+        }
         Ok(())
     }
 
     /// Takes the oldest receive: returns its id, and leaves its buffers in `list`.
     #[inline]
     pub(crate) fn take(&mut self, list: &mut Vec<Sge>) -> Option<u64> {
-        let (wr_id, count) = self.requests.pop_front()?;
+        let Posted { wr_id, first, sge_count } = self.requests.pop_front()?;
         list.clear();
-        for _ in 0..count {
-            list.extend(self.sges.pop_front());
+        list.push(first);
+        if sge_count > 1 {
+            list.extend(self.sges.drain(..sge_count as usize - 1));
         }
         Some(wr_id)
+    }
+
+    /// The id and buffer of the oldest receive, if it has just one.
+    #[inline(always)]
+    pub(crate) fn peek_simple(&self) -> Option<(u64, &Sge)> {
+        self.requests.front().filter(|posted| posted.sge_count == 1).map(|posted| (posted.wr_id, &posted.first))
+    }
+
+    #[inline(always)]
+    pub(crate) fn pop_simple(&mut self) {
+        self.requests.pop_front();
     }
 
     #[inline]

@@ -28,16 +28,16 @@ pub enum RefusalKind {
 
 /// A refused call: the kind gives the errno, the reason gives the numbers and the cure.
 #[derive(Clone, Debug, thiserror::Error)]
-#[error("{reason}")]
-pub struct Refusal {
-    kind: RefusalKind,
-    reason: Box<str>,
-}
+#[error("{}", .0.1)]
+pub struct Refusal(
+    /// Boxed, so that the data path's results fit in a register.
+    Box<(RefusalKind, String)>,
+);
 
 impl Refusal {
     #[cold]
     pub fn new(kind: RefusalKind, reason: impl Display) -> Self {
-        Self { kind, reason: reason.to_string().into() }
+        Self(Box::new((kind, reason.to_string())))
     }
 
     #[cold]
@@ -48,11 +48,11 @@ impl Refusal {
     }
 
     pub fn kind(&self) -> RefusalKind {
-        self.kind
+        self.0.0
     }
 
     pub fn errno(&self) -> i32 {
-        let errno = match self.kind {
+        let errno = match self.kind() {
             RefusalKind::Invalid | RefusalKind::BeyondLimit => Errno::INVAL,
             RefusalKind::Exhausted | RefusalKind::QueueFull => Errno::NOMEM,
             RefusalKind::Busy => Errno::BUSY,
@@ -68,7 +68,7 @@ impl Refusal {
     /// Correct programs probe for limits and features, so those are not warnings.
     #[cold]
     pub fn explain(&self, call: &str) {
-        match self.kind {
+        match self.kind() {
             RefusalKind::BeyondLimit | RefusalKind::QueueFull | RefusalKind::Unsupported => {
                 log!(Info, "{call}: {self}")
             }

@@ -17,6 +17,8 @@ pub struct Wqe {
     pub flags: SendFlags,
     /// Of the whole message. No request longer than the largest message is ever started.
     pub length: u32,
+    /// The buffer, if there is just one. Longer lists are stored apart.
+    only: Sge,
     sge_count: u8,
     inline: bool,
     /// Done, but waiting for earlier requests: completions keep the order of posting.
@@ -127,17 +129,21 @@ impl SendQueue {
         &self.datagrams[self.slot(number)]
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn payload(&self, number: u64) -> Stored<'_> {
         let (slot, wqe) = (self.slot(number), self.wqe(number));
-        if wqe.inline {
+        if wqe.sge_count == 1 {
+            Stored::Registered(std::slice::from_ref(&wqe.only))
+        } else if wqe.sge_count == 0 && !wqe.inline {
+            Stored::Registered(&[])
+        } else if wqe.inline {
             Stored::Inline(&self.inline[slot * self.max_inline..][..wqe.length as usize])
         } else {
             Stored::Registered(&self.sges[slot * self.max_sge..][..wqe.sge_count.into()])
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn post(
         &mut self,
         request: &SendRequest<'_>,
@@ -153,33 +159,52 @@ impl SendQueue {
         }
         let slot = self.slot(self.tail);
         let (wr_id, operation) = (request.wr_id, request.operation);
-        let mut wqe = Wqe { wr_id, operation, flags, length: 0, sge_count: 0, inline: false, finished: false };
-        match request.payload {
-            _ if operation.is_local() => _ = self.store_list(slot, &[])?,
-            Payload::Registered(list) => (wqe.length, wqe.sge_count) = (self.store_list(slot, list)?, list.len() as u8),
+        let (mut only, mut sge_count, mut inline) = (Sge::default(), 0, false);
+        let length = match request.payload {
+            _ if operation.is_local() => 0,
+            Payload::Registered(&[sge]) => {
+                (only, sge_count) = (sge, 1);
+                sge.length
+            }
+            Payload::Registered(list) => {
+                sge_count = list.len() as u8;
+                self.store_list(slot, list)?
+            }
             Payload::Inline(_) if operation.fetches() => {
                 refuse!(Invalid, "only a SEND or a WRITE can carry inline data")
             }
-            Payload::Inline(parts) => (wqe.length, wqe.inline) = (self.store_inline(slot, parts)?, true),
-        }
+            Payload::Inline(parts) => {
+                inline = true;
+                self.store_inline(slot, parts)?
+            }
+        };
         if let Some(datagram) = datagram {
             cell(&mut self.datagrams, slot, 1, datagram)[0] = datagram;
         }
-        cell(&mut self.wqes, slot, 1, wqe)[0] = wqe;
+        if slot >= self.wqes.len() {
+            self.grow_to(slot);
+        }
+        self.wqes[slot] = Wqe { wr_id, operation, flags, length, only, sge_count, inline, finished: false };
         self.occupied += 1;
         self.tail += 1;
         Ok(())
     }
 
-    #[inline]
+    #[cold]
+    fn grow_to(&mut self, slot: usize) {
+        let (operation, flags, only) = (Operation::Invalidate { key: 0 }, SendFlags::empty(), Sge::default());
+        self.wqes.resize(
+            slot + 1,
+            Wqe { wr_id: 0, operation, flags, length: 0, only, sge_count: 0, inline: false, finished: false },
+        );
+    }
+
+    #[inline(never)]
     fn store_list(&mut self, slot: usize, list: &[Sge]) -> Result<u32, Refusal> {
         if list.len() > self.max_sge {
             refuse!(Invalid, "the request has {} SGEs, but max_send_sge is {}", list.len(), self.max_sge);
         }
-        match (cell(&mut self.sges, slot, self.max_sge, Sge::default()), list) {
-            ([first, ..], [only]) => *first = *only,
-            (stored, _) => stored[..list.len()].copy_from_slice(list),
-        }
+        cell(&mut self.sges, slot, self.max_sge, Sge::default())[..list.len()].copy_from_slice(list);
         Ok(u32::try_from(total_length(list)).unwrap_or(u32::MAX))
     }
 
@@ -203,6 +228,26 @@ impl SendQueue {
     pub(crate) fn mark_started(&mut self) {
         self.fetching += u8::from(self.wqe(self.started).operation.fetches());
         self.started += 1;
+    }
+
+    /// The same, for a request that is known not to fetch.
+    #[inline]
+    pub(crate) fn mark_plain_started(&mut self) {
+        self.started += 1;
+    }
+
+    /// Removes started requests before `end` that need no completion entry, and returns whether
+    /// it stopped at one that does.
+    #[inline]
+    pub(crate) fn pop_unsignaled_before(&mut self, end: u64) -> bool {
+        while self.head < end.min(self.started) {
+            if self.wqe(self.head).flags.contains(SendFlags::SIGNALED) {
+                return true;
+            }
+            self.pop();
+            self.unreported += 1;
+        }
+        false
     }
 
     #[inline]

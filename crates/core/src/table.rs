@@ -48,7 +48,7 @@ impl<T> fmt::Debug for Id<T> {
     }
 }
 
-/// Owns objects and hands out their ids. Indexing with a stale id panics; `get` does not.
+/// Owns objects and hands out their ids. Index only with an id that is known to be live.
 pub struct Table<T> {
     slots: Vec<(NonZeroU32, Option<T>)>,
     free: Vec<u32>,
@@ -123,16 +123,18 @@ impl<T> Table<T> {
 impl<T> Index<Id<T>> for Table<T> {
     type Output = T;
 
-    #[inline]
+    #[inline(always)]
     fn index(&self, id: Id<T>) -> &T {
-        self.get(id).expect("the object outlives its id")
+        debug_assert!(self.get(id).is_some());
+        self.slots[id.index as usize].1.as_ref().expect("the object outlives its id")
     }
 }
 
 impl<T> IndexMut<Id<T>> for Table<T> {
-    #[inline]
+    #[inline(always)]
     fn index_mut(&mut self, id: Id<T>) -> &mut T {
-        self.get_mut(id).expect("the object outlives its id")
+        debug_assert!(self.get(id).is_some());
+        self.slots[id.index as usize].1.as_mut().expect("the object outlives its id")
     }
 }
 

@@ -103,17 +103,22 @@ impl Verbs {
         &self.counters
     }
 
-    #[inline]
-    fn push_completion(&mut self, cq: CqId, entry: Entry, solicited: bool) {
+    #[inline(always)]
+    pub(crate) fn push_completion(&mut self, cq: CqId, entry: Entry, solicited: bool) {
         let (qp, frees) = (entry.qp, entry.frees);
         self.completions += 1;
         if !self.cqs[cq].push(cq, entry, solicited) {
-            self.free_slots(qp, frees);
-            self.overrun.push(qp);
+            self.lose_completion(qp, frees);
         }
     }
 
-    #[inline]
+    #[cold]
+    fn lose_completion(&mut self, qp: QpId, frees: Frees) {
+        self.free_slots(qp, frees);
+        self.overrun.push(qp);
+    }
+
+    #[inline(always)]
     pub(crate) fn free_slots(&mut self, id: QpId, frees: Frees) {
         let qp = &mut self.qps[id];
         match (frees, qp.options.srq) {

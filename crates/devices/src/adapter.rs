@@ -132,7 +132,7 @@ impl Adapter {
 
     /// Hands over up to `most` completions, and returns how many. If the queue is empty, the
     /// caller does the transport's work first. `take` runs under the device's lock.
-    #[inline]
+    #[inline(always)]
     pub fn poll(&self, cq: CqId, most: usize, take: impl FnMut(Completion)) -> Result<usize, Refusal> {
         let Guard(mut state) = self.lock()?;
         let mut worked = false;

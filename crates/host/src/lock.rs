@@ -8,6 +8,7 @@
 
 use std::cell::UnsafeCell;
 use std::marker::PhantomData;
+
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering, compiler_fence};
 use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
@@ -44,25 +45,35 @@ pub struct Lock<T> {
     seats: [Seat; SEATS],
     can_favour: bool,
     mutex: Mutex<Streak>,
+    /// The mutex's guard, kept here so that ours stays small. Only its holder touches this.
+    held: UnsafeCell<Option<MutexGuard<'static, Streak>>>,
     value: UnsafeCell<T>,
 }
 
 // SAFETY: `lock` lets one thread at a time reach the value.
 unsafe impl<T: Send> Sync for Lock<T> {}
+// SAFETY: `held` is empty unless a `Guard`, which stays on its thread, borrows the lock.
+unsafe impl<T: Send> Send for Lock<T> {}
 
 pub struct Guard<'a, T> {
     lock: &'a Lock<T>,
-    entry: Entry<'a>,
+    /// The seat that it came in by, unless it holds the real mutex.
+    seat: Option<&'a Seat>,
     /// Destructors lock during a panic that has nothing to do with the value.
     began_in_panic: bool,
-    value: PhantomData<&'a mut T>,
+    value: PhantomData<(&'a mut T, MutexGuard<'a, ()>)>,
 }
 
-enum Entry<'a> {
-    Favoured(&'a Seat),
-    Locked(MutexGuard<'a, Streak>),
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+fn this_thread() -> usize {
+    let block;
+    // SAFETY: by the x86-64 TLS ABI, the first word at `fs` is the thread block's own address.
+    unsafe { std::arch::asm!("mov {}, fs:0", out(reg) block, options(nostack, preserves_flags, readonly, pure)) };
+    block
 }
 
+#[cfg(not(target_arch = "x86_64"))]
 #[inline]
 fn this_thread() -> usize {
     // SAFETY: it has no preconditions.
@@ -96,6 +107,7 @@ impl<T> Lock<T> {
             seats: Default::default(),
             can_favour: membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok(),
             mutex: Mutex::default(),
+            held: UnsafeCell::new(None),
             value: UnsafeCell::new(value),
         }
     }
@@ -112,21 +124,21 @@ impl<T> Lock<T> {
             // With the barrier in `end_favour`: it sees us inside, or we see that the favour is over.
             compiler_fence(Ordering::SeqCst);
             if self.favoured.load(Ordering::Acquire) == favoured {
-                return Some(self.guard(Entry::Favoured(seat)));
+                return Some(self.guard(Some(seat)));
             }
             seat.inside.store(false, Ordering::Release);
         }
-        Some(self.guard(Entry::Locked(self.lock_slowly(None)?)))
+        self.lock_slowly(None).map(|()| self.guard(None))
     }
 
     /// Gives up at `deadline`, for a caller that may have interrupted its own thread inside.
     pub fn lock_by(&self, deadline: Instant) -> Option<Guard<'_, T>> {
-        Some(self.guard(Entry::Locked(self.lock_slowly(Some(deadline))?)))
+        self.lock_slowly(Some(deadline)).map(|()| self.guard(None))
     }
 
     #[inline(always)]
-    fn guard<'a>(&'a self, entry: Entry<'a>) -> Guard<'a, T> {
-        Guard { lock: self, entry, began_in_panic: std::thread::panicking(), value: PhantomData }
+    fn guard<'a>(&'a self, seat: Option<&'a Seat>) -> Guard<'a, T> {
+        Guard { lock: self, seat, began_in_panic: std::thread::panicking(), value: PhantomData }
     }
 
     /// Whether other threads are waiting. A thread that polls should then let them in.
@@ -136,7 +148,7 @@ impl<T> Lock<T> {
     }
 
     #[inline(never)]
-    fn lock_slowly(&self, deadline: Option<Instant>) -> Option<MutexGuard<'_, Streak>> {
+    fn lock_slowly(&self, deadline: Option<Instant>) -> Option<()> {
         let try_lock = || match self.mutex.try_lock() {
             Ok(streak) => Some(streak),
             Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
@@ -153,7 +165,10 @@ impl<T> Lock<T> {
         }
         let thread = this_thread();
         *streak = Streak { thread, length: if streak.thread == thread { streak.length.wrapping_add(1) } else { 0 } };
-        (!self.poisoned.load(Ordering::Relaxed)).then_some(streak)
+        // SAFETY: we hold the mutex, and the `Guard` that borrows `self` takes this out again.
+        (!self.poisoned.load(Ordering::Relaxed)).then(|| unsafe {
+            *self.held.get() = Some(std::mem::transmute::<MutexGuard<'_, Streak>, MutexGuard<'static, Streak>>(streak))
+        })
     }
 
     fn while_waiting<R>(&self, wait: impl FnOnce() -> R) -> R {
@@ -177,6 +192,23 @@ impl<T> Lock<T> {
         left
     }
 
+    #[inline(never)]
+    fn unlock_slowly(&self, seat: Option<&Seat>, panicked: bool) {
+        if panicked {
+            self.poisoned.store(true, Ordering::Relaxed);
+        }
+        if let Some(seat) = seat {
+            // Giving up the seat sends our next entry the slow way, which sees the poison.
+            seat.thread.store(usize::MAX, Ordering::Relaxed);
+            return seat.inside.store(false, Ordering::Release);
+        }
+        // SAFETY: a guard without a seat holds the mutex.
+        let streak = unsafe { (*self.held.get()).take() };
+        if let Some(streak) = streak.filter(|streak| streak.length == STREAK) {
+            self.favour(streak.thread);
+        }
+    }
+
     /// Called with the real mutex held, as the last thing before it is released.
     #[cold]
     fn favour(&self, thread: usize) {
@@ -193,18 +225,9 @@ impl<T> Lock<T> {
 impl<T> Drop for Guard<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
-        let lock = self.lock;
-        if std::thread::panicking() && !self.began_in_panic {
-            lock.poisoned.store(true, Ordering::Relaxed);
-            // Our next entry then takes the slow way, which sees the poison.
-            if let Entry::Favoured(seat) = self.entry {
-                seat.thread.store(usize::MAX, Ordering::Relaxed);
-            }
-        }
-        match &self.entry {
-            Entry::Favoured(seat) => seat.inside.store(false, Ordering::Release),
-            Entry::Locked(streak) if streak.length == STREAK => lock.favour(streak.thread),
-            Entry::Locked(_) => {}
+        match (self.seat, std::thread::panicking() && !self.began_in_panic) {
+            (Some(seat), false) => seat.inside.store(false, Ordering::Release),
+            (seat, panicked) => self.lock.unlock_slowly(seat, panicked),
         }
     }
 }
@@ -238,7 +261,7 @@ mod tests {
     fn increment(lock: &Lock<u64>) -> bool {
         let mut guard = lock.lock().unwrap();
         *guard = black_box(*guard) + 1;
-        matches!(guard.entry, Entry::Favoured(_))
+        guard.seat.is_some()
     }
 
     #[test]

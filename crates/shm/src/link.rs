@@ -47,7 +47,7 @@ pub(crate) struct Memory(Mapping);
 pub(crate) struct Layout<'a>(Sink<'a>);
 
 impl Memory {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn layout(&self) -> Layout<'_> {
         // Checked once here, so that the compiler can drop the checks in the accessors.
         Layout(self.0.bytes().get(0, SIZE).filter(|all| all.atomic_u64(0).is_some()).expect("the size was checked"))
@@ -60,7 +60,7 @@ impl<'a> Layout<'a> {
         self.0.atomic_u64(offset).expect("the offset is an aligned constant")
     }
 
-    #[inline]
+    #[inline(always)]
     fn ring(self, offset: usize) -> Ring<'a> {
         self.0.get(offset, RING).and_then(Ring::new).expect("the rings are part of the layout")
     }
@@ -80,6 +80,12 @@ impl<'a> Layout<'a> {
     #[inline]
     pub(crate) fn handled(self) -> &'a AtomicU64 {
         self.word(APART)
+    }
+
+    /// Starts to fetch that count's cache line, which the requester has been reading.
+    #[inline]
+    pub(crate) fn prepare_to_count(self) {
+        self.0.split_at(APART).1.prefetch();
     }
 
     /// Set while the responder waits for room among the responses.

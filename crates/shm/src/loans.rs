@@ -22,7 +22,7 @@ use crate::records::{BORROWS_MAPPED, BORROWS_PULLED, Loan};
 /// Loans that each end of a link can have out at once.
 pub(crate) const LOAN_SLOTS: usize = 64;
 /// Below this, two overlapping copies through the ring beat one by system call.
-pub(crate) const SMALLEST_LOAN: u32 = 16 << 10;
+pub(crate) const SMALLEST_LOAN: u32 = 64 << 10;
 /// Allocations of one peer that we keep mapped.
 const MOST_MAPPED: usize = 1024;
 

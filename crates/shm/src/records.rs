@@ -12,7 +12,7 @@ pub(crate) const LARGEST_FRAGMENT: u32 = 1 << 20;
 pub(crate) const LONGEST_REASON: usize = 256;
 
 /// Copies a `T` out of the front of `record`, and leaves the rest there.
-#[inline]
+#[inline(always)]
 pub(crate) fn take<T: FromBytes + IntoBytes>(record: &mut Source<'_>) -> Result<T, Malformed> {
     let mut value = T::new_zeroed();
     *record = record.read_prefix(value.as_mut_bytes()).ok_or(Malformed("a record is too short"))?;
@@ -20,7 +20,7 @@ pub(crate) fn take<T: FromBytes + IntoBytes>(record: &mut Source<'_>) -> Result<
 }
 
 /// Copies `value` to the front of `room`, and leaves the rest there.
-#[inline]
+#[inline(always)]
 pub(crate) fn put<T: IntoBytes + Immutable>(room: &mut Sink<'_>, value: &T) {
     // With the length known to fit, the copy has a constant size and needs no call.
     let front = room.get(0, size_of::<T>()).expect("the room was reserved for it");

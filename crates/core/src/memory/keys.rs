@@ -1,9 +1,5 @@
 //! Keys: a random 24-bit index that names a region or window, and an 8-bit tag.
 
-use std::collections::HashMap;
-use std::collections::hash_map::Entry;
-use std::hash::{BuildHasherDefault, Hasher};
-
 use nicless_host::random;
 
 use super::{MrId, MwId};
@@ -14,49 +10,54 @@ pub(super) enum Holder {
     Window(MwId),
 }
 
-/// The indices are random already; this only carries them to the bits that the map uses.
-#[derive(Default)]
-struct Spread(u64);
+/// The low bits of an index are its place here. We choose the indices, so no two share a place,
+/// and doubling the table cannot make them.
+pub(super) struct Keys {
+    places: Vec<Option<(u32, Holder)>>,
+    issued: usize,
+}
 
-impl Hasher for Spread {
-    fn write(&mut self, bytes: &[u8]) {
-        bytes.iter().for_each(|&byte| self.write_u32(byte.into()));
-    }
-
-    #[inline]
-    fn write_u32(&mut self, value: u32) {
-        self.0 = (self.0 ^ u64::from(value)).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-    }
-
-    #[inline]
-    fn finish(&self) -> u64 {
-        self.0
+impl Default for Keys {
+    fn default() -> Self {
+        Self { places: vec![None; 16], issued: 0 }
     }
 }
 
-#[derive(Default)]
-pub(super) struct Keys(HashMap<u32, Holder, BuildHasherDefault<Spread>>);
-
 impl Keys {
-    /// The limits keep the indices at most one eighth full, so this ends soon.
+    #[inline]
+    fn place(&self, index: u32) -> usize {
+        index as usize & (self.places.len() - 1)
+    }
+
     pub(super) fn issue(&mut self, holder: Holder) -> u32 {
+        self.issued += 1;
+        if self.issued > self.places.len() / 2 {
+            let larger = vec![None; 2 * self.places.len()];
+            for (index, holder) in std::mem::replace(&mut self.places, larger).into_iter().flatten() {
+                let place = self.place(index);
+                self.places[place] = Some((index, holder));
+            }
+        }
         loop {
             let key = random::u32();
+            let place = self.place(key >> 8);
             // Programs use 0 and all ones for "no key".
-            if let (1..0x00ff_ffff, Entry::Vacant(free)) = (key >> 8, self.0.entry(key >> 8)) {
-                free.insert(holder);
+            if let (1..0x00ff_ffff, None) = (key >> 8, self.places[place]) {
+                self.places[place] = Some((key >> 8, holder));
                 return key;
             }
         }
     }
 
-    /// Who has the key's index. The holder checks the tag.
+    /// Who has the key's place. The holder checks that the key is its own.
     #[inline]
     pub(super) fn holder(&self, key: u32) -> Option<Holder> {
-        self.0.get(&(key >> 8)).copied()
+        self.places.get(self.place(key >> 8))?.map(|(_, holder)| holder)
     }
 
     pub(super) fn retire(&mut self, key: u32) {
-        self.0.remove(&(key >> 8));
+        let place = self.place(key >> 8);
+        self.places[place] = None;
+        self.issued -= 1;
     }
 }

@@ -56,19 +56,21 @@ struct Extent {
 }
 
 impl Extent {
-    /// Checks a request against this extent, and returns its offset in it.
-    #[inline]
+    /// A request's offset in this extent, if it is allowed.
+    #[inline(always)]
+    fn offset_of(&self, pd: PdId, address: u64, length: u64, needed: Access) -> Option<u64> {
+        let offset = address.checked_sub(self.start)?;
+        (self.pd == pd && self.access.contains(needed) && length <= self.size.checked_sub(offset)?).then_some(offset)
+    }
+
+    /// The same, or else which check failed.
     fn admit(&self, pd: PdId, address: u64, length: u64, needed: Access) -> Result<u64, KeyFault> {
         let Self { key, start, size, .. } = *self;
-        let offset = address.wrapping_sub(start);
-        if self.pd != pd {
-            Err(KeyFault::OtherDomain { key })
-        } else if !self.access.contains(needed) {
-            Err(KeyFault::MissingRight { key, missing: needed - self.access })
-        } else if address < start || offset > size || length > size - offset {
-            Err(KeyFault::OutOfRange { key, address, length, start, size })
-        } else {
-            Ok(offset)
+        match self.offset_of(pd, address, length, needed) {
+            Some(offset) => Ok(offset),
+            None if self.pd != pd => Err(KeyFault::OtherDomain { key }),
+            None if !self.access.contains(needed) => Err(KeyFault::MissingRight { key, missing: needed - self.access }),
+            None => Err(KeyFault::OutOfRange { key, address, length, start, size }),
         }
     }
 }
@@ -81,7 +83,7 @@ pub(crate) struct Memory {
 }
 
 impl Memory {
-    #[inline]
+    #[inline(always)]
     fn region_with(&self, key: u32) -> Option<&Region> {
         match self.keys.holder(key)? {
             Holder::Region(id) => Some(&self.regions[id]).filter(|region| region.extent.key == key),
@@ -89,11 +91,24 @@ impl Memory {
         }
     }
 
+    /// The memory that a region's own key opens.
+    #[inline(always)]
+    pub(crate) fn try_local(&self, pd: PdId, sge: &Sge, needed: Access) -> Option<Piece<'_>> {
+        let region = self.region_with(sge.key)?;
+        Some(region.piece(sge.key, region.extent.offset_of(pd, sge.address, sge.length.into(), needed)?, sge.length))
+    }
+
     #[inline]
-    pub(crate) fn local(&self, pd: PdId, sge: &Sge, needed: Access) -> Result<Piece<'_>, KeyFault> {
-        let region = self.region_with(sge.key).ok_or(KeyFault::Unknown { key: sge.key })?;
-        let offset = region.extent.admit(pd, sge.address, sge.length.into(), needed)?;
-        Ok(region.piece(sge.key, offset, sge.length))
+    fn local(&self, pd: PdId, sge: &Sge, needed: Access) -> Result<Piece<'_>, KeyFault> {
+        self.try_local(pd, sge, needed).ok_or_else(|| self.why_not(pd, sge, needed))
+    }
+
+    #[cold]
+    fn why_not(&self, pd: PdId, sge: &Sge, needed: Access) -> KeyFault {
+        let fault = self
+            .region_with(sge.key)
+            .and_then(|region| region.extent.admit(pd, sge.address, sge.length.into(), needed).err());
+        fault.unwrap_or(KeyFault::Unknown { key: sge.key })
     }
 
     /// Checks the `length` bytes at `at` for a request that arrived on `qp`.

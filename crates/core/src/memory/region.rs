@@ -87,7 +87,7 @@ impl Region {
     }
 
     /// The `length` bytes at `offset`, which the caller has admitted under `key`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn piece(&self, key: u32, offset: u64, length: u32) -> Piece<'_> {
         let start = std::ptr::with_exposed_provenance_mut(self.host_address);
         // SAFETY: the maker of the `Registration` vouched for this memory until deregistration,

@@ -23,7 +23,7 @@ pub struct SendBatch<'a> {
 
 impl SendBatch<'_> {
     /// Adds a request. A refusal leaves the earlier ones in the batch.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, request: &SendRequest<'_>) -> Result<(), Refusal> {
         let verbs = &mut self.nic.verbs;
         let qp = &verbs.qps[self.qp];
@@ -40,13 +40,13 @@ impl SendBatch<'_> {
 }
 
 impl Drop for SendBatch<'_> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         self.nic.ring_doorbell(self.qp);
     }
 }
 
-#[inline]
+#[inline(always)]
 fn check_operation(service: Service, capabilities: Capabilities, request: &SendRequest<'_>) -> Result<(), Refusal> {
     let operation = &request.operation;
     let (in_service, needed) = match operation {
@@ -78,6 +78,7 @@ fn check_operation(service: Service, capabilities: Capabilities, request: &SendR
     Ok(())
 }
 
+#[inline(never)]
 fn datagram(verbs: &Verbs, qp: &Qp, request: &SendRequest<'_>) -> Result<Datagram, Refusal> {
     let Some(destination) = request.destination else {
         refuse!(Invalid, "a request on a UD queue pair needs an address handle");
@@ -93,7 +94,7 @@ fn datagram(verbs: &Verbs, qp: &Qp, request: &SendRequest<'_>) -> Result<Datagra
 
 impl Nic {
     /// Begins to post. In SQE and ERR requests are taken, and flushed at once.
-    #[inline]
+    #[inline(always)]
     pub fn send_batch(&mut self, id: QpId) -> Result<SendBatch<'_>, Refusal> {
         let qp = self.query_qp(id)?;
         if matches!(qp.state(), QpState::Reset | QpState::Init | QpState::Rtr) {
@@ -102,7 +103,7 @@ impl Nic {
         Ok(SendBatch { first: qp.sends.tail(), qp: id, nic: self })
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn ring_doorbell(&mut self, id: QpId) {
         match self.verbs.qps[id].state() {
             QpState::Rts => self.transport.transmit(&mut self.verbs, id),
@@ -112,7 +113,7 @@ impl Nic {
         self.settle();
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn post_receive(&mut self, id: QpId, wr_id: u64, list: &[Sge]) -> Result<(), Refusal> {
         let qp = existing("queue pair", self.verbs.qps.get_mut(id))?;
         if qp.options.srq.is_some() {
@@ -140,7 +141,7 @@ impl Nic {
     }
 
     /// Hands over up to `most` completions that are already there, and returns how many.
-    #[inline]
+    #[inline(always)]
     pub fn take_completions(&mut self, id: CqId, most: usize, mut take: impl FnMut(Completion)) -> usize {
         let mut last_sender = None;
         let mut taken = 0;

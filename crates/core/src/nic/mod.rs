@@ -100,7 +100,7 @@ impl Nic {
 
     /// Follows up on what a call has set off. Every call that can change a state or revoke a key
     /// ends here, so the transport knows before the program does.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn settle(&mut self) {
         if !(self.verbs.notices.is_empty() && self.verbs.overrun.is_empty() && self.verbs.news.is_empty()) {
             self.deliver_notices();

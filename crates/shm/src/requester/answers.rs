@@ -49,10 +49,13 @@ impl Outbound {
             Step::Wait => self.noted.take(),
             Step::Look | Step::LookAndNudge => Some(self.link.memory.layout().handled().load(Ordering::Acquire) as u32),
         };
-        let worked = self.take_answers(site, verbs, flows, handled).unwrap_or_else(|malformed| {
-            self.link.line.condemn(malformed);
-            true
-        });
+        let news = handled.is_some_and(|handled| handled != self.answered)
+            || self.responses.has_news(self.link.memory.layout().responses());
+        let worked = news
+            && self.take_answers(site, verbs, flows, handled).unwrap_or_else(|malformed| {
+                self.link.line.condemn(malformed);
+                true
+            });
         if worked {
             self.pace.answered();
             self.stalled = false;
@@ -74,7 +77,7 @@ impl Outbound {
         }
     }
 
-    #[inline]
+    #[inline(never)]
     fn take_answers(
         &mut self,
         site: &Site,
@@ -101,12 +104,14 @@ impl Outbound {
     /// The oldest `count` requests have succeeded without a response.
     #[inline]
     fn acknowledge(&mut self, verbs: &mut Verbs, flows: &mut Flows, count: u32) -> Result<(), Malformed> {
-        for _ in 0..count {
-            match self.in_flight.front().map(|sent| sent.kind) {
-                Some(Request::SEND | Request::WRITE | Request::DATAGRAM) => {}
-                _ => return Err(Malformed("an acknowledgement fits no request")),
-            }
-            if let Some(sent) = self.retire() {
+        for left in (0..count).rev() {
+            let sent =
+                self.retire().filter(|sent| matches!(sent.kind, Request::SEND | Request::WRITE | Request::DATAGRAM));
+            let sent = sent.ok_or(Malformed("an acknowledgement fits no request"))?;
+            // A connected queue pair's request speaks for those before it.
+            let spoken_for =
+                |next: &Sent| next.qp == sent.qp && next.epoch == sent.epoch && sent.kind != Request::DATAGRAM;
+            if left == 0 || !self.in_flight.front().is_some_and(spoken_for) {
                 succeed(verbs, flows, &sent);
             }
         }
@@ -185,6 +190,7 @@ impl Outbound {
 
     /// A datagram's completion waits for the responder, which keeps a fast sender from flooding
     /// it. But a stopped process must not hold up datagrams to the others.
+    #[inline(never)]
     fn release_datagrams_if_stalled(&mut self, site: &Site, verbs: &mut Verbs) -> bool {
         let Some((due, answered_before)) = self.datagram_check else { return false };
         let now = Instant::now();
@@ -228,8 +234,10 @@ fn succeed(verbs: &mut Verbs, flows: &mut Flows, sent: &Sent) {
     let Some(flow) = flows.awaiting(verbs, sent) else { return };
     flow.succeeded();
     flow.borrowing -= u32::from(sent.on_loan && sent.kind == Request::READ);
-    if sent.last {
+    if sent.kind == Request::DATAGRAM {
         verbs.finish_send(sent.qp, sent.number);
+    } else {
+        verbs.finish_sends_before(sent.qp, sent.number + u64::from(sent.last));
     }
     if flow.is_free() && flow.next < verbs.qp(sent.qp).sends().tail() && flows.resumable.last() != Some(&sent.qp) {
         flows.resumable.push(sent.qp);

@@ -196,6 +196,7 @@ impl Flows {
     }
 
     /// Ends the holds that are due, and returns whether there were any.
+    #[inline(never)]
     pub(super) fn expire(&mut self, site: &Site, verbs: &mut Verbs, now: Instant, caller: Caller) -> bool {
         let mut worked = false;
         while let Some(&Reverse(Timer { due, qp, epoch })) = self.timers.peek() {

@@ -94,10 +94,17 @@ impl Requester {
 
     #[inline]
     pub(crate) fn transmit(&mut self, site: &Site, verbs: &mut Verbs, qp: QpId) {
+        if let Some(flow) = self.flows.table.get_mut(qp).filter(|flow| flow.is_free())
+            && let Some(outbound) = flow.link.and_then(|link| self.links.get_mut(link))
+            && outbound.send_short(verbs, qp, flow)
+        {
+            return;
+        }
         self.transmit_in_turn(site, verbs, qp, None);
     }
 
     /// Sends what `qp` has ready. On any link but `turn` it lines up behind those that wait.
+    #[inline(never)]
     fn transmit_in_turn(&mut self, site: &Site, verbs: &mut Verbs, qp: QpId, turn: Option<OutboundId>) {
         while let Some(flow) = self.flows.table.get_mut(qp)
             && flow.is_free()
@@ -183,13 +190,16 @@ impl Requester {
 
     #[inline]
     pub(crate) fn progress(&mut self, site: &Site, verbs: &mut Verbs, caller: Caller) -> bool {
-        let mut worked = false;
-        for index in 0..self.links.index_bound() {
-            let Some(id) = self.links.id_at(index) else { continue };
-            let outbound = &mut self.links[id];
-            if outbound.is_busy() && outbound.collect(site, verbs, &mut self.flows, caller) {
+        let (mut worked, mut more_to_do) = (false, false);
+        for outbound in self.links.values_mut().filter(|outbound| outbound.is_busy()) {
+            if outbound.collect(site, verbs, &mut self.flows, caller) {
                 worked = true;
-                self.follow_up(site, verbs, id);
+                more_to_do |= !outbound.waiting.is_empty() || outbound.link.line.closed.is_some();
+            }
+        }
+        if more_to_do {
+            for index in 0..self.links.index_bound() {
+                self.links.id_at(index).into_iter().for_each(|id| self.follow_up(site, verbs, id));
             }
         }
         if self.flows.has_timers() {
@@ -200,7 +210,7 @@ impl Requester {
     }
 
     /// After answers have come in: closes the link if it is over, or uses the room that they made.
-    #[inline]
+    #[inline(never)]
     fn follow_up(&mut self, site: &Site, verbs: &mut Verbs, id: OutboundId) {
         if self.links[id].link.line.closed.is_some() {
             self.close(site, verbs, id);
@@ -216,7 +226,7 @@ impl Requester {
     #[inline]
     fn resume(&mut self, site: &Site, verbs: &mut Verbs) {
         while let Some(qp) = self.flows.resumable.pop() {
-            self.transmit(site, verbs, qp);
+            self.transmit_in_turn(site, verbs, qp, None);
         }
     }
 

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use nicless_blockq::{Consumer, Producer};
-use nicless_core::{Atomic, Fault, Grh, Operation, Psn, Qp, QpId, Remote, SendFlags, Service, Tag, Verbs};
+use nicless_core::{Atomic, Fault, Grh, Operation, Psn, Qp, QpId, Remote, SendFlags, Service, Tag, Verbs, Wqe};
 use nicless_host::bytes::Sink;
 use zerocopy::{Immutable, IntoBytes};
 
@@ -19,9 +19,11 @@ use crate::records::{BORROWS_MAPPED, BORROWS_PULLED, COPIED_FRAGMENT, Fetch, LAR
 
 const MOST_IN_FLIGHT: usize = 1024;
 /// Bytes lent or asked for at once: enough to keep the copier busy, and no long wait for others.
-const MOST_ON_LOAN: u32 = 4 * LARGEST_FRAGMENT;
+const MOST_ON_LOAN: u32 = 8 * LARGEST_FRAGMENT;
 /// A block is published at this size, so that the reader can start on it.
 const BLOCK: usize = 4096;
+/// The longest message that takes the short way.
+const SHORT_MESSAGE: u32 = 8 << 10;
 /// Requests that a queue pair may send in its turn while others wait.
 const TURN: usize = 32;
 /// How long datagrams wait for a stopped process before they count as lost.
@@ -53,6 +55,42 @@ pub(super) enum Stop {
     Full,
     /// Its next datagram is for another process.
     OtherLink,
+}
+
+/// What all of a connected queue pair's requests have in common.
+#[inline(always)]
+fn addressed(qp: &Qp) -> Request {
+    let attributes = qp.attributes();
+    Request {
+        kind: Request::SEND,
+        path: (qp.service() as u8) << 4 | attributes.path_mtu as u8,
+        service_level: attributes.address.service_level,
+        to: index_of(attributes.peer_qp),
+        from: index_of(qp.number()),
+        ..Request::default()
+    }
+}
+
+/// The head of the flow's next fragment of `wqe`.
+#[inline(always)]
+fn describe(addressed: Request, wqe: &Wqe, flow: &Flow) -> Request {
+    let mut request = Request { psn: flow.psn.get(), length: wqe.length, offset: flow.offset, ..addressed };
+    request.flags |= if wqe.flags.contains(SendFlags::SOLICITED) { Request::SOLICITED } else { 0 };
+    request.flags |= if flow.under_way { 0 } else { Request::FRESH_START };
+    match wqe.operation {
+        Operation::Send { tag } => request.set_tag(tag),
+        Operation::Write { immediate, .. } => {
+            request.kind = Request::WRITE;
+            request.set_tag(immediate.map_or(Tag::None, Tag::Immediate));
+        }
+        _ => {}
+    }
+    request
+}
+
+#[inline(always)]
+fn target(remote: Remote) -> Target {
+    Target { address: remote.address, key: remote.key }
 }
 
 pub(crate) struct Outbound {
@@ -135,15 +173,82 @@ impl Outbound {
         Some(qp)
     }
 
-    /// The line moves only when whoever is first can send, so small requests cannot starve large.
+    /// The line moves only when whoever is first can send, so small requests cannot starve large;
+    /// and can send several, so that one bell serves them all.
     fn has_room_for_any(&mut self) -> bool {
         self.in_flight.len() < MOST_IN_FLIGHT
-            && self.may_lend()
+            && self.loans_out <= LOAN_SLOTS / 2
+            && self.bytes_on_loan <= MOST_ON_LOAN / 2
             && self.requests.has_room(self.link.memory.layout().requests(), COPIED_FRAGMENT as usize + 128)
     }
 
     fn may_lend(&self) -> bool {
         self.loans_out < LOAN_SLOTS && self.bytes_on_loan < MOST_ON_LOAN
+    }
+
+    /// Sends a connected queue pair's short SENDs and WRITEs, if nothing is ahead of them.
+    /// Returns whether that was all that it had.
+    #[inline(always)]
+    pub(super) fn send_short(&mut self, verbs: &mut Verbs, id: QpId, flow: &mut Flow) -> bool {
+        let qp = verbs.qp(id);
+        if !(flow.next == qp.sends().started()
+            && flow.offset == 0
+            && flow.borrowing == 0
+            && flow.under_way
+            && self.waiting.is_empty())
+        {
+            return false;
+        }
+        let (addressed, mtu, reliable, tail) =
+            (addressed(qp), qp.attributes().path_mtu, qp.service() == Service::Rc, qp.sends().tail());
+        let layout = self.link.memory.layout();
+        let (ring, first) = (layout.requests(), flow.next);
+        verbs.start_short_sends(
+            id,
+            SHORT_MESSAGE,
+            #[inline(always)]
+            |number, wqe, payload| {
+                let request = describe(addressed, wqe, flow);
+                let to = if let Operation::Write { to, .. } = wqe.operation { Some(target(to)) } else { None };
+                let size = size_of::<Request>() + to.map_or(0, |_| size_of::<Target>()) + payload.len();
+                if self.in_flight.len() == MOST_IN_FLIGHT {
+                    return false;
+                }
+                let Some(mut room) = self.requests.reserve(ring, size) else { return false };
+                put(&mut room, &request);
+                to.iter().for_each(|to| put(&mut room, to));
+                room.copy_from(payload);
+                self.requests.push(size);
+                if number + 1 == tail || self.requests.unpublished() >= BLOCK {
+                    self.requests.publish(ring);
+                }
+                let (Flow { epoch, psn, .. }, Request { kind, length, .. }) = (&*flow, request);
+                self.in_flight.push_back(Sent {
+                    qp: id,
+                    number,
+                    epoch: *epoch,
+                    psn: *psn,
+                    offset: 0,
+                    length,
+                    kind,
+                    reliable,
+                    last: true,
+                    on_loan: false,
+                });
+                (flow.next, flow.psn) = (number + 1, flow.psn + mtu.packets(length));
+                true
+            },
+        );
+        if flow.next != first {
+            self.finish_sending();
+        }
+        flow.next == tail
+    }
+
+    #[inline(always)]
+    fn finish_sending(&mut self) {
+        let rang = self.publish();
+        self.pace.sent(self.in_flight.len() == 1 && self.in_flight[0].kind == Request::WRITE, rang);
     }
 
     /// Sends the flow's current request, and those after it that take this link.
@@ -184,8 +289,7 @@ impl Outbound {
             }
         };
         if self.in_flight.len() > before {
-            let rang = self.publish();
-            self.pace.sent(self.in_flight.len() == 1 && self.in_flight[0].kind == Request::WRITE, rang);
+            self.finish_sending();
         }
         if stop == Stop::Full {
             flow.in_line = true;
@@ -245,34 +349,13 @@ impl Outbound {
         if flow.borrowing > 0 && !matches!(wqe.operation, Operation::Read { .. }) {
             return Ok(Some(Stop::Idle));
         }
-        let mut request = Request {
-            kind: Request::SEND,
-            flags: if wqe.flags.contains(SendFlags::SOLICITED) { Request::SOLICITED } else { 0 },
-            path: (qp.service() as u8) << 4 | attributes.path_mtu as u8,
-            service_level: attributes.address.service_level,
-            to: index_of(attributes.peer_qp),
-            from: index_of(qp.number()),
-            psn: flow.psn.get(),
-            length: wqe.length,
-            offset: flow.offset,
-            tag: 0,
-        };
-        request.flags |= if flow.under_way { 0 } else { Request::FRESH_START };
-        let target = |remote: Remote| Target { address: remote.address, key: remote.key };
+        let mut request = describe(addressed(qp), wqe, flow);
         let written = match wqe.operation {
-            Operation::Send { tag } if qp.service() == Service::Ud => {
-                request.set_tag(tag);
+            Operation::Send { .. } if qp.service() == Service::Ud => {
                 self.write_datagram(verbs, id, flow.next, &mut request)?
             }
-            Operation::Send { tag } => {
-                request.set_tag(tag);
-                self.write_payload(verbs, id, flow, &mut request, &())?
-            }
-            Operation::Write { to, immediate } => {
-                request.kind = Request::WRITE;
-                request.set_tag(immediate.map_or(Tag::None, Tag::Immediate));
-                self.write_payload(verbs, id, flow, &mut request, &target(to))?
-            }
+            Operation::Send { .. } => self.write_payload(verbs, id, flow, &mut request, &())?,
+            Operation::Write { to, .. } => self.write_payload(verbs, id, flow, &mut request, &target(to))?,
             Operation::Read { from } => self.write_read(flow, &mut request, target(from)),
             Operation::Atomic { at, atomic } => self.write_atomic(&mut request, target(at), atomic),
             Operation::Bind(_) | Operation::Invalidate { .. } => unreachable!("the core ends local requests itself"),

@@ -54,7 +54,7 @@ impl Pace {
     pub(super) fn idle(&mut self, nudge_after: impl FnOnce() -> Duration) -> Step {
         self.idle_polls = self.idle_polls.wrapping_add(1);
         // The clock costs as much as a poll, so it is read rarely; but early, for slow pollers.
-        let due = self.idle_polls == 1 || self.idle_polls == 4 || self.idle_polls.is_multiple_of(32);
+        let due = self.awaiting_reply && matches!(self.idle_polls, 1 | 4) || self.idle_polls.is_multiple_of(32);
         if due && (self.awaiting_reply || !self.nudged) {
             let now = Instant::now();
             let waited = now - *self.idle_since.get_or_insert(now);

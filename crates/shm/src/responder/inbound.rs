@@ -21,11 +21,14 @@ pub(super) struct Inbound {
     pub(super) link: Link,
     /// The multicast group whose datagrams it carries, if that is what it is for.
     pub(super) group: Option<Gid>,
+    pub(super) corrupt: bool,
     requests: Consumer,
     session: Session,
     /// The last round found work, so the next block is probably there too.
     streaming: bool,
     starved: bool,
+    /// The last round had a WRITE, whose sender may be waiting for a note.
+    wrote: bool,
     opposite: Option<OutboundId>,
     /// The link that the latest block's note reports on.
     note_is_for: u64,
@@ -36,17 +39,27 @@ impl Inbound {
         Self {
             link,
             group,
+            corrupt: false,
             note_is_for: 0,
             requests: Consumer::default(),
             session: Session::default(),
             streaming: false,
             starved: false,
+            wrote: false,
             opposite: None,
         }
     }
 
+    /// A cheap look at whether there may be anything to serve.
+    #[inline(always)]
+    pub(super) fn has_news(&mut self) -> bool {
+        let news = self.requests.has_news(self.link.memory.layout().requests());
+        self.streaming &= news;
+        news
+    }
+
     /// Serves a round of requests, and returns whether there was anything to do.
-    #[inline]
+    #[inline(never)]
     pub(super) fn serve(
         &mut self,
         site: &Site,
@@ -55,7 +68,6 @@ impl Inbound {
         caller: Caller,
     ) -> Result<bool, Malformed> {
         if !self.requests.open(self.link.memory.layout().requests())? {
-            self.streaming = false;
             return Ok(false);
         }
         // Looking for a second block costs a cache miss, which a lone message should not wait for.
@@ -63,6 +75,7 @@ impl Inbound {
         self.serve_round(site, verbs, numbers, several_blocks)
     }
 
+    #[inline(always)]
     fn serve_round(
         &mut self,
         site: &Site,
@@ -72,6 +85,7 @@ impl Inbound {
     ) -> Result<bool, Malformed> {
         let layout = self.link.memory.layout();
         let ring = layout.requests();
+        layout.prepare_to_count();
         let first = self.session.handled;
         // Read while a request is in flight, which is when it cannot change.
         self.note_is_for = layout.reports_on().load(Ordering::Relaxed);
@@ -83,10 +97,12 @@ impl Inbound {
             group: self.group,
             session: &mut self.session,
             bytes: 0,
+            wrote: false,
         };
         let served = loop {
             let record = self.requests.peek(ring)?;
-            let served = server.serve(verbs, numbers, record)?;
+            let served =
+                server.serve_short(verbs, numbers, record).map_or_else(|| server.serve(verbs, numbers, record), Ok)?;
             if served != Served::Done {
                 break served;
             }
@@ -98,6 +114,7 @@ impl Inbound {
                 break served;
             }
         };
+        self.wrote = server.wrote;
         let worked = server.bytes > 0 || self.session.handled != first;
         if worked {
             self.session.responses.publish(layout.responses());
@@ -127,7 +144,7 @@ impl Inbound {
 
     #[inline]
     pub(super) fn trade_notes(&mut self, requester: &mut Requester) {
-        if self.group.is_none()
+        if self.wrote
             && let Some(outbound) = requester.link_to(self.link.peer, &mut self.opposite)
         {
             outbound.trade_notes((self.note_is_for, self.requests.note()), (self.link.identity, self.session.handled));

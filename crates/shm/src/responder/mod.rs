@@ -167,21 +167,33 @@ impl Responder {
         requester: &mut Requester,
         caller: Caller,
     ) -> bool {
-        let mut worked = false;
-        for index in 0..self.links.index_bound() {
-            let Some(id) = self.links.id_at(index) else { continue };
-            let inbound = &mut self.links[id];
+        let (mut worked, mut broken) = (false, false);
+        for inbound in self.links.values_mut() {
+            if !inbound.has_news() {
+                continue;
+            }
             match inbound.serve(site, verbs, &mut self.numbers, caller) {
                 Ok(false) => continue,
                 Ok(true) => inbound.trade_notes(requester),
                 Err(malformed) => {
                     inbound.link.line.condemn(malformed);
-                    verbs.count("links_corrupt");
-                    self.close(site, index);
+                    inbound.corrupt = true;
+                    broken = true;
                 }
             }
             worked = true;
         }
+        if broken {
+            self.close_corrupt(site, verbs);
+        }
         worked
+    }
+
+    #[cold]
+    fn close_corrupt(&mut self, site: &Site, verbs: &mut Verbs) {
+        for id in self.links.ids_where(|inbound| inbound.corrupt) {
+            verbs.count("links_corrupt");
+            self.close(site, id.index());
+        }
     }
 }

@@ -1,6 +1,6 @@
 //! Our queue pairs by the low bits of their numbers, and what each expects next.
 
-use nicless_core::{Notice, Psn, QpId, QpState, Verbs};
+use nicless_core::{Notice, Psn, QpId, QpState, Qpn, Verbs};
 
 use crate::fabric::{QPS_PER_PROCESS, index_of};
 
@@ -12,6 +12,8 @@ pub(super) struct Expectation {
     pub(super) offset: u32,
     /// A UC fragment has been asked for again, and nothing behind it may go first.
     pub(super) awaits_copy: bool,
+    /// The sender and `path` of the last message, if it passed every check of the connection.
+    pub(super) trusted: Option<(Qpn, u8)>,
 }
 
 #[derive(Default)]
@@ -31,7 +33,8 @@ impl Numbers {
                 self.by_index.push(None);
             }
             if self.by_index[index].is_none() {
-                self.by_index[index] = Some(Expectation { qp, psn: Psn::default(), offset: 0, awaits_copy: false });
+                self.by_index[index] =
+                    Some(Expectation { qp, psn: Psn::default(), offset: 0, awaits_copy: false, trusted: None });
                 return index as u16;
             }
         }
@@ -46,8 +49,17 @@ impl Numbers {
         match notice {
             Notice::Moved { qp: id, to: QpState::Rtr, .. } => {
                 let qp = verbs.qp(id);
-                let fresh = Expectation { qp: id, psn: qp.attributes().receive_psn, offset: 0, awaits_copy: false };
+                let fresh = Expectation {
+                    qp: id,
+                    psn: qp.attributes().receive_psn,
+                    offset: 0,
+                    awaits_copy: false,
+                    trusted: None,
+                };
                 self.by_index[usize::from(index_of(qp.number()))] = Some(fresh);
+            }
+            Notice::Moved { qp, .. } => {
+                self.get(index_of(verbs.qp(qp).number())).into_iter().for_each(|expected| expected.trusted = None)
             }
             Notice::Destroyed { number, .. } => self.by_index[usize::from(index_of(number))] = None,
             _ => {}

@@ -79,10 +79,47 @@ pub(super) struct Server<'a> {
     pub(super) session: &'a mut Session,
     /// Payload moved so far.
     pub(super) bytes: u32,
+    /// One of the requests was a WRITE.
+    pub(super) wrote: bool,
 }
 
 impl Server<'_> {
-    #[inline]
+    /// Serves a whole SEND or WRITE that is next on a connection that has just worked, or else
+    /// changes nothing and returns `None`.
+    #[inline(always)]
+    pub(super) fn serve_short(
+        &mut self,
+        verbs: &mut Verbs,
+        numbers: &mut Numbers,
+        mut body: Source<'_>,
+    ) -> Option<Served> {
+        let request: Request = take(&mut body).ok()?;
+        let expected = numbers.get(request.to)?;
+        let next =
+            expected.trusted == Some((self.peer.qp(request.from), request.path)) && request.psn == expected.psn.get();
+        if !next || request.offset | expected.offset != 0 || request.has(Request::LENT) {
+            return None;
+        }
+        let served = match request.kind {
+            Request::SEND => {
+                body.len() == request.length as usize
+                    && verbs.receive_short_send(expected.qp, body, self.arrival(&request))
+            }
+            Request::WRITE if request.tag() == Tag::None => {
+                let to = take_remote(&mut body).ok()?;
+                self.wrote = true;
+                body.len() == request.length as usize && verbs.place_short_write(expected.qp, to, body)
+            }
+            _ => false,
+        };
+        served.then(|| {
+            expected.psn = expected.psn + verbs.qp(expected.qp).attributes().path_mtu.packets(request.length);
+            self.bytes += request.length;
+            Served::Done
+        })
+    }
+
+    #[inline(never)]
     pub(super) fn serve(
         &mut self,
         verbs: &mut Verbs,
@@ -133,10 +170,12 @@ impl Server<'_> {
         }
         let repeated = self.check_connection(qp, expected, request)?;
         let (packets, reliable) = (qp.attributes().path_mtu.packets(request.length), qp.service() == Service::Rc);
+        let same_mtu = request.path & 15 == qp.attributes().path_mtu as u8;
+        expected.trusted = None;
         verbs.note_request(id);
         let length = match request.kind {
             Request::SEND => self.receive_send(verbs, id, request, body)?,
-            Request::WRITE => self.receive_write(verbs, id, request, body)?,
+            Request::WRITE => self.receive_write(verbs, id, request, body).inspect(|_| self.wrote = true)?,
             Request::READ if reliable => {
                 let (source, fetch) = (take_remote(&mut body)?, take(&mut body)?);
                 if !self.answer_read(verbs, id, request, source, fetch)? {
@@ -152,6 +191,7 @@ impl Server<'_> {
             let psn = Psn::new(request.psn);
             (expected.psn, expected.offset) = if end == request.length { (psn + packets, 0) } else { (psn, end) };
             expected.awaits_copy = false;
+            expected.trusted = same_mtu.then_some((self.peer.qp(request.from), request.path));
         }
         Ok(Served::Done)
     }
@@ -207,7 +247,7 @@ impl Server<'_> {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn arrival(&self, request: &Request) -> Arrival {
         Arrival {
             written: request.kind == Request::WRITE,
