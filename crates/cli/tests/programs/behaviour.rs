@@ -5,16 +5,16 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
-use crate::support::{Launch, SHM, Sandbox, in_repository, is_root, skip, take_the_cores};
+use crate::support::{KernelPeer, Launch, ROCE, SHM, Sandbox, in_repository, take_the_cores};
 
-fn compile(sandbox: &Sandbox) -> PathBuf {
+pub fn compile(sandbox: &Sandbox) -> PathBuf {
     let files = in_repository("tests/behaviour").read_dir().unwrap().map(|entry| entry.unwrap().path());
     let sources: Vec<_> = files.filter(|file| file.extension().is_some_and(|extension| extension == "c")).collect();
-    sandbox.compile("behaviour", &sources, &["-libverbs"])
+    sandbox.compile("behaviour", &sources, &["-libverbs", "-lrdmacm"])
 }
 
 /// Runs the suite, and returns how many tests passed and how many it skipped.
-fn tally(suite: &mut Command) -> (u32, u32) {
+pub fn tally(suite: &mut Command) -> (u32, u32) {
     let _cores = take_the_cores();
     let report = suite.start().finish_within(Duration::from_secs(1200)).expect_status(0);
     assert!(!report.stderr.contains("panicked"), "{}", report.stderr);
@@ -27,7 +27,7 @@ fn tally(suite: &mut Command) -> (u32, u32) {
 }
 
 /// A device that reported no capability would skip nearly everything, and so pass.
-fn expect_nearly_all((passed, skipped): (u32, u32)) {
+pub fn expect_nearly_all((passed, skipped): (u32, u32)) {
     assert!(passed > 20 * skipped, "{passed} passed, {skipped} skipped");
 }
 
@@ -45,37 +45,20 @@ fn on_shm_without_vm_read() {
     expect_nearly_all(tally(sandbox.run(compile(&sandbox)).args(["--small-memory", "--stop-peer"])));
 }
 
-/// A QEMU guest of this test's own.
-struct KernelPeer {
-    state: PathBuf,
-}
-
-impl KernelPeer {
-    fn command(&self, verb: &str) -> Command {
-        let mut command = Command::new(in_repository("scripts/kernel-peer"));
-        command.env("KERNEL_PEER_DIR", &self.state).arg(verb);
-        command
-    }
-}
-
-impl Drop for KernelPeer {
-    fn drop(&mut self) {
-        self.command("down").finish();
-    }
+/// A stopped peer is left out: it cannot acknowledge, so its peer rightly gives up.
+#[test]
+fn on_roce() {
+    need!("infiniband/verbs.h");
+    let sandbox = Sandbox::new(ROCE);
+    expect_nearly_all(tally(sandbox.run(compile(&sandbox)).arg("--small-memory")));
 }
 
 #[test]
 fn on_the_kernels_rxe() {
-    need!("infiniband/verbs.h", "qemu-system-x86_64", "busybox", "rdma", "apt-get");
-    if !is_root() && !Command::new("unshare").args(["--map-root-user", "--net", "true"]).finish().status.success() {
-        return skip("the guest needs root or user namespaces");
-    }
+    need!("infiniband/verbs.h");
     let sandbox = Sandbox::new(SHM);
     let suite = compile(&sandbox);
-    let peer = KernelPeer { state: sandbox.path("guest") };
-    let booting = take_the_cores();
-    peer.command("up").start().finish_within(Duration::from_secs(600)).expect_status(0);
-    drop(booting);
+    let Some(peer) = KernelPeer::boot(&sandbox, "rxe") else { return };
     let mut guest = peer.command("guest");
     guest.arg(suite).args(["--gid", "1", "--small-memory", "--expect-failures"]);
     let (passed, skipped) = tally(guest.arg(in_repository("tests/behaviour/rxe-departures.txt")));

@@ -1,19 +1,34 @@
 //! rdma-core's and perftest's own programs, unmodified.
 
-use crate::support::{Launch, SHM, Sandbox, free_tcp_port, take_the_cores};
+use crate::support::{Launch, ROCE, SHM, Sandbox, free_tcp_port, take_the_cores};
+
+/// Where a server and its client run.
+#[derive(Clone, Copy)]
+pub struct Ends<'a> {
+    pub server: &'a Sandbox,
+    pub client: &'a Sandbox,
+    /// The server's.
+    pub address: &'a str,
+}
+
+impl<'a> Ends<'a> {
+    fn within(sandbox: &'a Sandbox) -> Self {
+        Self { server: sandbox, client: sandbox, address: "127.0.0.1" }
+    }
+}
 
 /// Runs a server and its client to the end, and returns what the client printed.
-fn converse(sandbox: &Sandbox, program: &str, options: &[&str]) -> String {
+pub fn converse(ends: Ends<'_>, program: &str, options: &[&str]) -> String {
     let _cores = take_the_cores();
     let port = free_tcp_port();
-    let command = || {
+    let command = |sandbox: &Sandbox| {
         let mut command = sandbox.run(program);
         command.args(options).args(["-p", &port.to_string()]);
         command
     };
-    let server = command().start();
+    let server = command(ends.server).start();
     server.wait_until_listening(port);
-    let client = command().arg("127.0.0.1").succeed();
+    let client = command(ends.client).arg(ends.address).succeed();
     let server = server.finish().expect_status(0);
     for said in [&client.stdout, &client.stderr, &server.stdout, &server.stderr] {
         assert!(!said.contains("nicless: ") && !said.contains("invalid data"), "{program} {options:?}:\n{said}");
@@ -30,18 +45,19 @@ fn devinfo(sandbox: &Sandbox) {
     assert!(!report.to_lowercase().contains("invalid") && !report.contains("Unknown"), "{report}");
 }
 
-fn pingpongs(sandbox: &Sandbox) {
+pub fn pingpongs(ends: Ends<'_>) {
     need!("ibv_rc_pingpong");
     let variants =
         ["rc", "uc", "ud", "srq"].into_iter().flat_map(|kind| [(kind, &[][..]), (kind, &["-c"]), (kind, &["-e"])]);
     // -N posts through the extended queue pair.
     for (kind, options) in variants.chain([("rc", &["-N", "-c"][..])]) {
-        let report = converse(sandbox, &format!("ibv_{kind}_pingpong"), options);
+        let gid = if ends.server.needs_gid() { &["-g", "0"][..] } else { &[] };
+        let report = converse(ends, &format!("ibv_{kind}_pingpong"), &[options, gid].concat());
         assert!(report.contains("1000 iters in"), "{report}");
     }
 }
 
-fn perftest(sandbox: &Sandbox) {
+pub fn perftest(ends: Ends<'_>, every_size: bool) {
     need!("ib_send_bw");
     // A row of results begins with the size and the number of iterations.
     let rows = |report: &str| {
@@ -50,13 +66,13 @@ fn perftest(sandbox: &Sandbox) {
     for operation in ["send", "write", "read", "atomic"] {
         for measure in ["bw", "lat"] {
             let program = format!("ib_{operation}_{measure}");
-            let report = converse(sandbox, &program, &[]);
+            let report = converse(ends, &program, &[]);
             assert_eq!(rows(&report), 1, "{report}");
             // Atomics have one size, and perftest refuses -a for them.
-            if operation != "atomic" {
+            if every_size && operation != "atomic" {
                 // Reporting in cycles spares a second of clock calibration at each size.
                 let in_cycles = if measure == "lat" { &["-C"][..] } else { &[] };
-                let report = converse(sandbox, &program, &[&["-a", "-n", "5"], in_cycles].concat());
+                let report = converse(ends, &program, &[&["-a", "-n", "5"], in_cycles].concat());
                 assert_eq!(rows(&report), 23, "{report}");
             }
         }
@@ -75,16 +91,17 @@ macro_rules! suite {
 
             #[test]
             fn pingpongs_finish() {
-                pingpongs(&$sandbox);
+                pingpongs(Ends::within(&$sandbox));
             }
 
             #[test]
             fn perftest_finishes() {
-                perftest(&$sandbox);
+                perftest(Ends::within(&$sandbox), true);
             }
         }
     };
 }
 
+suite!(roce, Sandbox::new(ROCE));
 suite!(shm, Sandbox::new(SHM));
 suite!(shm_without_vm_read, Sandbox::new(SHM).refusing_vm_read());

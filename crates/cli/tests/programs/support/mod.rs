@@ -2,17 +2,23 @@
 
 #[macro_use]
 mod needs;
+mod kernel_peer;
+mod network;
 mod process;
 mod sandbox;
 
-use std::net::TcpListener;
+use std::net::{TcpListener, UdpSocket};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+pub use kernel_peer::KernelPeer;
 pub use needs::{is_present, skip, system_library};
+pub use network::TwoHosts;
 pub use process::{Launch, Running, wait_until};
 pub use sandbox::{Sandbox, is_root};
 
+pub const ROCE: &str = "roce";
 pub const SHM: &str = "shm";
 
 pub fn in_repository(path: &str) -> PathBuf {
@@ -21,6 +27,13 @@ pub fn in_repository(path: &str) -> PathBuf {
 
 pub fn free_tcp_port() -> u16 {
     TcpListener::bind("127.0.0.1:0").and_then(|listener| listener.local_addr()).unwrap().port()
+}
+
+/// Below the ports that the kernel hands out, and not given twice, since it is bound only later.
+fn free_udp_port() -> u16 {
+    static GIVEN: AtomicU32 = AtomicU32::new(0);
+    let next = || 20_000 + ((std::process::id() * 397 + GIVEN.fetch_add(1, Ordering::Relaxed)) % 12_000) as u16;
+    std::iter::repeat_with(next).find(|&port| UdpSocket::bind(("127.0.0.1", port)).is_ok()).unwrap()
 }
 
 /// Held by a test whose processes spin. Two such pairs on two cores need a time slice per message.

@@ -9,7 +9,7 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
-use super::{Launch, in_repository};
+use super::{Launch, ROCE, free_udp_port, in_repository};
 
 const NOBODY: u32 = 65534;
 
@@ -29,12 +29,14 @@ pub struct Sandbox {
     transport: &'static str,
     /// Stands before `nicless run` and its program: a filter, or entry to a network namespace.
     wrapper: Vec<OsString>,
+    interface: &'static str,
+    udp_port: u16,
 }
 
 impl Sandbox {
     pub fn new(transport: &'static str) -> Self {
         let home = tempfile::Builder::new().prefix("test").rand_bytes(10).tempdir_in("/tmp").unwrap();
-        let sandbox = Self { home, transport, wrapper: Vec::new() };
+        let sandbox = Self { home, transport, wrapper: Vec::new(), interface: "lo", udp_port: free_udp_port() };
         sandbox.make_dir("");
         sandbox.make_dir(".cache");
         sandbox.install(Path::new(env!("CARGO_BIN_EXE_nicless")), "nicless", "755");
@@ -45,6 +47,26 @@ impl Sandbox {
         let filter = self.compile("refuse_vm_read", &[in_repository("tests/guest/refuse_vm_read.c")], &[]);
         self.wrapper.push(filter.into());
         self
+    }
+
+    /// Adds to the words that stand before `nicless run`.
+    pub fn behind(mut self, words: impl IntoIterator<Item = impl Into<OsString>>) -> Self {
+        self.wrapper.extend(words.into_iter().map(Into::into));
+        self
+    }
+
+    /// For a network namespace of the test's own, where the standard port is free.
+    pub fn on_interface(self, interface: &'static str) -> Self {
+        Self { interface, udp_port: 4791, ..self }
+    }
+
+    pub fn udp_port(&self) -> u16 {
+        self.udp_port
+    }
+
+    /// Whether the pingpongs need `-g 0`.
+    pub fn needs_gid(&self) -> bool {
+        self.transport == ROCE
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -127,7 +149,8 @@ impl Sandbox {
     pub fn run(&self, program: impl AsRef<OsStr>) -> Command {
         let mut words = self.wrapper.iter().cloned().chain([self.path("nicless").into()]);
         let mut command = self.command(words.next().unwrap());
-        command.args(words).args(["run", "--transport", self.transport, "--fabric", self.fabric(), "--"]).arg(program);
+        command.args(words).args(["run", "--transport", self.transport, "--fabric", self.fabric()]);
+        command.args(["--interface", self.interface, "--udp-port", &self.udp_port.to_string(), "--"]).arg(program);
         command
     }
 

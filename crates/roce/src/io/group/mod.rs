@@ -243,18 +243,19 @@ impl Group {
         }
         self.program_is_stale = true;
         // Only a socket that stood past the group's new end has moved.
-        if self.index.is_some_and(|index| usize::from(index) >= self.table().len()) {
+        if self.index.is_some_and(|index| usize::from(index) >= self.table().count()) {
             self.doubt_index();
         }
     }
 
     /// Each slot whose index is known, ours included.
-    fn table(&self) -> Vec<(u8, u8)> {
-        let others = self.members().filter_map(|member| member.slot.zip(member.index));
-        let mut table: Vec<_> = self.index.map(|index| (self.slot, index)).into_iter().chain(others).collect();
-        table.sort_by_key(|&(slot, _)| slot);
-        table.dedup_by_key(|&mut (slot, _)| slot);
-        table
+    fn table(&self) -> impl Iterator<Item = (u8, u8)> {
+        let mut indices = [None; 256];
+        for (slot, index) in self.members().filter_map(|member| member.slot.zip(member.index)) {
+            indices[usize::from(slot)] = Some(index);
+        }
+        indices[usize::from(self.slot)] = self.index;
+        SLOTS.filter_map(move |slot| Some((slot, indices[usize::from(slot)]?)))
     }
 
     fn doubt_index(&mut self) {
@@ -290,7 +291,7 @@ impl Group {
             self.settle_at(0);
         }
         self.program_is_stale = false;
-        if let Err(error) = steering::steer(inlet, self.table().into_iter(), self.index.unwrap_or(0)) {
+        if let Err(error) = steering::steer(inlet, self.table(), self.index.unwrap_or(0)) {
             log!(Info, "the kernel does not steer packets ({error}), so processes on one port forward them");
         }
         let Some((_, done)) = check else { return };

@@ -10,6 +10,8 @@ use crate::io::sys;
 use crate::wire::DESTINATION_OFFSET;
 
 const BPF_A: u32 = 0x10;
+/// Two instructions for each slot, and a few around them.
+const LONGEST_PROGRAM: usize = 2 * 256 + 8;
 const UDP_HEADER: u32 = 8;
 
 /// A datagram that is steered to the socket at `index`, whoever's that is. Only the process in
@@ -58,16 +60,20 @@ fn give(value: u32) -> sock_filter {
 
 /// Replaces the program of the whole group. `table` has the index of each slot's socket.
 pub(super) fn steer(socket: impl AsFd, table: impl Iterator<Item = (u8, u8)>, otherwise: u8) -> Result<()> {
-    let mut program = vec![
+    let start = [
         load_byte(0),
         skip_unless(BPF_JEQ, Probe::OPCODE.into(), 2),
         load_byte(std::mem::offset_of!(Probe, index)),
         statement(BPF_RET | BPF_A, 0),
         load_byte(DESTINATION_OFFSET),
     ];
-    program.extend(table.flat_map(|(slot, index)| [skip_unless(BPF_JEQ, slot.into(), 1), give(index.into())]));
-    program.push(give(otherwise.into()));
-    sys::attach(socket, libc::SO_ATTACH_REUSEPORT_CBPF, &program)
+    let cases = table.flat_map(|(slot, index)| [skip_unless(BPF_JEQ, slot.into(), 1), give(index.into())]);
+    let (mut program, mut length) = ([give(otherwise.into()); LONGEST_PROGRAM], 0);
+    for step in start.into_iter().chain(cases) {
+        program[length] = step;
+        length += 1;
+    }
+    sys::attach(socket, libc::SO_ATTACH_REUSEPORT_CBPF, &program[..=length])
 }
 
 /// Keeps the probes of others out of a socket, so that they neither wake its owner nor fill it.

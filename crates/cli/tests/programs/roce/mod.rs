@@ -1,0 +1,11 @@
+//! The `roce` transport on real sockets. The C programs are in `tests/interop`.
+
+mod hosts;
+mod rxe;
+mod sockets;
+
+/// The sum of a counter over the processes that wrote `log` under `NICLESS_LOG=info`.
+fn total(log: &str, counter: &str) -> u64 {
+    let number = |rest: &str| rest.split([',', '}']).next().unwrap().parse::<u64>().unwrap();
+    log.split(&format!("\"{counter}\": ")).skip(1).map(number).sum()
+}

@@ -1,0 +1,56 @@
+//! A QEMU guest of one test's own, with the kernel's drivers (see `scripts/kernel-peer`).
+
+use std::path::PathBuf;
+use std::process::Command;
+use std::time::Duration;
+
+use super::{Launch, Sandbox, in_repository, is_present, is_root, skip, take_the_cores, wait_until};
+
+pub struct KernelPeer {
+    state: PathBuf,
+}
+
+impl KernelPeer {
+    /// `None`, after saying so, on a machine that cannot.
+    pub fn boot(sandbox: &Sandbox, device: &str) -> Option<Self> {
+        if let Some(missing) =
+            ["qemu-system-x86_64", "busybox", "rdma", "apt-get"].iter().find(|tool| !is_present(tool))
+        {
+            skip(&format!("{missing} is not installed"));
+            return None;
+        }
+        if !is_root() && !Command::new("unshare").args(["--map-root-user", "--net", "true"]).finish().status.success() {
+            skip("the guest needs root or user namespaces");
+            return None;
+        }
+        let peer = Self { state: sandbox.path("guest") };
+        let _cores = take_the_cores();
+        peer.command("up").arg(device).start().finish_within(Duration::from_secs(600)).expect_status(0);
+        Some(peer)
+    }
+
+    pub fn command(&self, verb: &str) -> Command {
+        let mut command = Command::new(in_repository("scripts/kernel-peer"));
+        command.env("KERNEL_PEER_DIR", &self.state).arg(verb);
+        command
+    }
+
+    /// `nicless run` at this machine's end of the link named after `transport`, with no capability.
+    pub fn facing(&self, sandbox: &Sandbox, transport: &str) -> Command {
+        let mut command = self.command("host");
+        command.args(["setpriv", "--bounding-set=-all"]).arg(sandbox.path("nicless"));
+        command.args(["run", "--transport", transport, "--interface", transport, "--"]);
+        command
+    }
+
+    pub fn wait_until_listening(&self, port: u16) {
+        let listeners = || self.command("guest").args(["ss", "-Hltn", &format!("sport = :{port}")]).succeed().stdout;
+        wait_until("the guest listens", || !listeners().is_empty());
+    }
+}
+
+impl Drop for KernelPeer {
+    fn drop(&mut self) {
+        self.command("down").finish();
+    }
+}
