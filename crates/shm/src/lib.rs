@@ -17,6 +17,8 @@ mod records;
 mod rendezvous;
 mod requester;
 mod responder;
+#[cfg(test)]
+mod tests;
 mod token;
 
 use std::sync::Arc;
@@ -83,6 +85,9 @@ impl Transport for Shm {
     }
 
     fn progress(&mut self, verbs: &mut Verbs, caller: Caller) -> bool {
+        if caller == Caller::Thread {
+            self.switchboard.redial(verbs);
+        }
         let served = self.responder.progress(&self.site, verbs, &mut self.requester, caller);
         self.requester.progress(&self.site, verbs, caller) | served
     }

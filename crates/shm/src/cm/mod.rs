@@ -9,6 +9,7 @@ use std::collections::HashMap;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use nicless_core::{
     Address, CmId, CmState, Connector, Endpoint, Heard, Id, Offer, PortSpace, PrivateDataRoom, Refusal, Route, Say,
@@ -26,6 +27,10 @@ use crate::fabric::{Fabric, Slot};
 use crate::rendezvous::{self, Door, Name};
 use crate::token::Token;
 
+/// A port without a listener is tried again after 1, 2, 4 ... ms, for half a second in all. perftest
+/// listens only after telling its client to connect, and counts on a card's slowness to be in time.
+const REDIALS: u32 = 9;
+
 /// What an endpoint holds.
 #[derive(Default)]
 struct Holdings {
@@ -33,6 +38,7 @@ struct Holdings {
     claims: Vec<PrivateFd>,
     doors: Vec<Id<(CmId, Door)>>,
     place: Option<(TrunkId, u64)>,
+    refusals: u32,
 }
 
 pub(crate) struct Switchboard {
@@ -42,6 +48,7 @@ pub(crate) struct Switchboard {
     doors: Table<(CmId, Door)>,
     trunks: Table<Trunk>,
     dialed: HashMap<Name, TrunkId>,
+    redials: Vec<(Instant, CmId, Offer)>,
     last_number: u64,
 }
 
@@ -117,8 +124,8 @@ impl Connector for Switchboard {
 
 impl Switchboard {
     pub(crate) fn new(fabric: Fabric, reactor: Arc<Reactor>) -> Self {
-        let (holdings, doors, trunks, dialed) = Default::default();
-        Self { fabric, reactor, holdings, doors, trunks, dialed, last_number: 0 }
+        let (holdings, doors, trunks, dialed, redials) = Default::default();
+        Self { fabric, reactor, holdings, doors, trunks, dialed, redials, last_number: 0 }
     }
 
     fn send(&mut self, id: TrunkId, number: u64, call: &Call) {
@@ -157,9 +164,7 @@ impl Switchboard {
         let old = self.dialed.get(&name).copied();
         let trunk = match old.map_or_else(|| self.dial(name), Ok) {
             Ok(trunk) => trunk,
-            Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
-                return verbs.heard(id, self.no_listener());
-            }
+            Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => return self.refused(verbs, id, offer),
             Err(error) => {
                 let status = -error.raw_os_error().unwrap_or(Errno::HOSTUNREACH.raw_os_error());
                 return verbs.heard(id, Heard::Unreachable { status, reason: error.to_string() });
@@ -172,6 +177,27 @@ impl Switchboard {
             holdings.place = Some((trunk, self.last_number));
         }
         self.send(trunk, self.last_number, &Call::Request { from, to, offer });
+    }
+
+    fn refused(&mut self, verbs: &mut Verbs, id: CmId, offer: Offer) {
+        let Some(holdings) = self.holdings.get_mut(id).filter(|holdings| holdings.refusals < REDIALS) else {
+            return verbs.heard(id, self.no_listener());
+        };
+        let due = Instant::now() + Duration::from_millis(1 << holdings.refusals);
+        holdings.refusals += 1;
+        self.redials.push((due, id, offer));
+        self.reactor.wake_by(due);
+    }
+
+    pub(crate) fn redial(&mut self, verbs: &mut Verbs) {
+        for (due, id, offer) in std::mem::take(&mut self.redials) {
+            if due > Instant::now() {
+                self.reactor.wake_by(due);
+                self.redials.push((due, id, offer));
+            } else if self.holdings.get(id).is_some() {
+                self.request(verbs, id, offer, true);
+            }
+        }
     }
 
     fn no_listener(&self) -> Heard {
