@@ -1,0 +1,123 @@
+//! Connecting by IP address, on every transport: stock programs, and the suite in `tests/cm`.
+
+use std::process::Command;
+use std::time::Duration;
+
+use crate::support::{Launch, Sandbox, free_tcp_port, in_repository, take_the_cores, wait_until};
+
+/// How the library begins its explanation when a connection finds nobody.
+const NOBODY_THERE: &str = "nicless: no connection with";
+
+fn command(sandbox: &Sandbox, words: &str, port: u16) -> Command {
+    let words = words.replace("PORT", &port.to_string());
+    let mut words = words.split_whitespace();
+    let mut command = sandbox.run(words.next().unwrap());
+    command.args(words);
+    command
+}
+
+/// Runs a server and its client to the end, and returns what the client printed. `PORT` in their
+/// words stands for a free one.
+fn converse(sandbox: &Sandbox, server: &str, client: &str) -> String {
+    let _cores = take_the_cores();
+    let port = free_tcp_port();
+    let server = command(sandbox, server, port).start();
+    // No table lists these listeners, and a probe would use up the server's one connection.
+    let mut attempt = None;
+    wait_until("the server listens", || {
+        let client = attempt.insert(command(sandbox, client, port).finish());
+        client.status.success() || !client.stderr.contains(NOBODY_THERE)
+    });
+    let (client, server) = (attempt.unwrap().expect_status(0), server.finish().expect_status(0));
+    assert!(!client.stderr.contains("nicless: ") && !server.stderr.contains("nicless: "), "{client:?}\n{server:?}");
+    client.stdout
+}
+
+fn ping(sandbox: &Sandbox, options: &str) {
+    let [server, client] = ["-s", "-c -v"].map(|role| format!("rping {role} -p PORT -V -C 20 {options}"));
+    assert_eq!(converse(sandbox, &server, &client).matches("ping data: rdma-ping-").count(), 20);
+}
+
+fn rping(sandbox: &Sandbox) {
+    need!("rping");
+    ping(sandbox, "-a 127.0.0.1");
+    ping(sandbox, "-a ::1 -S 65535");
+}
+
+/// Its client waits for a connect response, which iWARP does not have.
+fn rping_with_external_queue_pairs(sandbox: &Sandbox) {
+    need!("rping");
+    ping(sandbox, "-a 127.0.0.1 -q");
+}
+
+fn examples(sandbox: &Sandbox) {
+    need!("ucmatose", "rdma_server");
+    // With -m the ids migrate to another channel.
+    for options in ["-p PORT", "-p PORT -m -c 20 -S 5000"] {
+        let report = converse(sandbox, &format!("ucmatose {options}"), &format!("ucmatose {options} -s 127.0.0.1"));
+        assert!(report.contains("data transfers complete"), "{report}");
+    }
+    assert!(converse(sandbox, "rdma_server -p PORT", "rdma_client -p PORT").contains("rdma_client: end 0"));
+}
+
+fn perftest(sandbox: &Sandbox) {
+    need!("ib_send_bw");
+    for operation in ["send", "write", "read"] {
+        for measure in ["bw", "lat"] {
+            let server = format!("ib_{operation}_{measure} -R -p PORT -s 4096 -n 200");
+            let report = converse(sandbox, &server, &format!("{server} 127.0.0.1"));
+            assert!(report.lines().any(|row| row.split_whitespace().take(2).eq(["4096", "200"])), "{report}");
+        }
+    }
+}
+
+fn datagrams(sandbox: &Sandbox) {
+    need!("udaddy", "mckey", "stdbuf");
+    assert!(converse(sandbox, "udaddy -c 3", "udaddy -c 3 -s 127.0.0.1").contains("data transfers complete"));
+
+    let mckey = |role: &[&str]| {
+        let mut command = sandbox.run("stdbuf");
+        command.args(["-oL", "mckey", "-b", "127.0.0.1", "-m", "239.1.2.3"]).args(role).start()
+    };
+    let receivers = [mckey(&[]), mckey(&[])];
+    wait_until("both have joined", || receivers.iter().all(|receiver| receiver.stdout().contains("joined")));
+    for member in [mckey(&["-s", "-o"])].into_iter().chain(receivers) {
+        assert!(member.finish().expect_status(0).stdout.contains("data transfers complete"));
+    }
+}
+
+fn suite(sandbox: &Sandbox, skipped: usize) {
+    need!("rdma/rdma_cma.h");
+    let files = in_repository("tests/cm").read_dir().unwrap().map(|entry| entry.unwrap().path());
+    let mut sources: Vec<_> = files.filter(|file| file.extension().is_some_and(|extension| extension == "c")).collect();
+    sources.push(in_repository("tests/guest/endpoint.c"));
+    let program = sandbox.compile("cm", &sources, &["-lrdmacm", "-libverbs"]);
+    let _cores = take_the_cores();
+    let report = sandbox.run(program).start().finish_within(Duration::from_secs(600)).expect_status(0);
+    assert!(!report.stderr.contains("panicked"), "{}", report.stderr);
+    assert!(report.stdout.ends_with(&format!(" 0 failed, {skipped} skipped\n")), "{}", report.stdout);
+}
+
+/// For each transport: how many of the suite's tests it rules out, and the programs that run on it.
+macro_rules! transports {
+    ($($transport:ident skips $skipped:literal, runs $($programs:ident)+;)+) => {$(
+        mod $transport {
+            use crate::support::Sandbox;
+
+            #[test]
+            fn suite() {
+                super::suite(&Sandbox::new(stringify!($transport)), $skipped);
+            }
+
+            $(#[test]
+            fn $programs() {
+                super::$programs(&Sandbox::new(stringify!($transport)));
+            })+
+        }
+    )+};
+}
+
+transports! {
+    shm skips 0, runs rping rping_with_external_queue_pairs examples perftest datagrams;
+    iwarp skips 7, runs rping examples perftest;
+}
