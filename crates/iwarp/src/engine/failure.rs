@@ -58,9 +58,11 @@ impl Stream {
     /// Only a READ or an atomic can still be blamed: a SEND or WRITE has completed by now.
     #[cold]
     pub(super) fn terminated(&self, verbs: &mut Verbs, payload: &[u8]) -> End {
-        let Terminate { cause, culprit, .. } = Terminate::parse(payload).unwrap_or(Cause::STREAM.into());
+        let Terminate { cause, culprit, read } = Terminate::parse(payload).unwrap_or(Cause::STREAM.into());
         let request = culprit.filter(|header| matches!(header.opcode, Opcode::ReadRequest | Opcode::AtomicRequest));
-        let awaited = request.and_then(|request| self.awaited.iter().find(|awaited| awaited.msn == request.msn));
+        // siw garbles the header's number, but not the request.
+        let msn = read.map(|read| read.sink_stag.get()).or(request.map(|request| request.msn));
+        let awaited = self.awaited.iter().find(|awaited| Some(awaited.msn) == msn);
         if let Some(number) = awaited.and_then(|awaited| awaited.number) {
             let rejection = match cause {
                 _ if cause.denies_access() => Rejection::Access,

@@ -78,7 +78,7 @@ impl fmt::Display for Cause {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Terminate {
     pub cause: Cause,
-    /// The segment to blame, and its payload if it was a READ request.
+    /// The segment to blame, whose length means nothing once parsed, and the READ request in it.
     pub culprit: Option<Header>,
     pub read: Option<ReadRequest>,
 }
@@ -96,7 +96,9 @@ impl Terminate {
         if flags & 7 != 0 && flags >> 5 == 0 {
             (kind, flags) = (kind.rotate_left(4), flags.reverse_bits());
         }
-        let culprit = Header::parse(rest).ok().flatten().filter(|_| flags & HAS_DDP_HEADER != 0);
+        // The length before the header need not be valid, and siw's is not.
+        let with_any_length = [&[0, Header::MAX as u8], rest.get(2..).unwrap_or_default()].concat();
+        let culprit = Header::parse(&with_any_length).ok().flatten().filter(|_| flags & HAS_DDP_HEADER != 0);
         let read = rest.get(Header::MAX..).filter(|_| flags & HAS_READ_REQUEST != 0);
         let read = read.and_then(|bytes| ReadRequest::read_from_prefix(bytes).ok()).map(|(request, _)| request);
         Some(Self { cause: Cause(u16::from_be_bytes([kind, code])), culprit, read })
