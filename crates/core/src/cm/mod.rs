@@ -62,6 +62,8 @@ pub struct CmOptions {
     /// An IPv6 wildcard does not stand for IPv4 too.
     pub only_own_family: bool,
     pub ack_timeout: Option<u8>,
+    /// As `rdma_set_min_rnr_timer` in the kernel. The default is Linux's: 0, which is 655 ms.
+    pub min_rnr_timer: u8,
 }
 
 /// The way to a peer.

@@ -121,7 +121,7 @@ impl Endpoint {
         Ok((attributes, mask | QpMask::STATE))
     }
 
-    /// As on Linux, the reply settles the depths, and `min_rnr_timer` stays 0, which is 655 ms.
+    /// As on Linux, the reply settles the depths.
     fn apply_terms(&self, attributes: &mut QpAttributes, theirs: &Offer) {
         let (request, reply) = match (self.listener, &self.ours) {
             (None, Some(ours)) => (ours, None),
@@ -137,6 +137,7 @@ impl Endpoint {
         }
         (attributes.peer_qp, attributes.receive_psn, attributes.rnr_retry) =
             (theirs.qp, theirs.psn, theirs.rnr_retry.min(7));
+        attributes.min_rnr_timer = self.options.min_rnr_timer;
         attributes.retry_count = request.retry_count.min(7);
         attributes.timeout = self.options.ack_timeout.unwrap_or(request.ack_timeout).min(31);
     }
