@@ -105,8 +105,9 @@ impl Outbound {
     #[inline]
     fn acknowledge(&mut self, verbs: &mut Verbs, flows: &mut Flows, count: u32) -> Result<(), Malformed> {
         for left in (0..count).rev() {
-            let sent =
-                self.retire().filter(|sent| matches!(sent.kind, Request::SEND | Request::WRITE | Request::DATAGRAM));
+            let needs_no_response =
+                |sent: &Sent| matches!(sent.kind, Request::SEND | Request::WRITE | Request::DATAGRAM);
+            let sent = if self.in_flight.front().is_some_and(needs_no_response) { self.retire() } else { None };
             let sent = sent.ok_or(Malformed("an acknowledgement fits no request"))?;
             // A connected queue pair's request speaks for those before it.
             let spoken_for =
