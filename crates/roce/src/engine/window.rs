@@ -10,6 +10,8 @@ const INITIAL: u32 = 16;
 const LARGEST: u32 = 2048;
 /// A peer may hold an ACK, or wait for a processor, about this long.
 const SHORTEST_SILENCE: Duration = Duration::from_millis(2);
+/// A window that trouble has made small loses its last packet often, and then only a probe helps.
+const SHORTEST_TROUBLED_SILENCE: Duration = Duration::from_micros(250);
 
 pub(super) struct Window {
     packets: u32,
@@ -80,6 +82,7 @@ impl Window {
     /// How long a silence must last to be suspect.
     #[inline]
     pub(super) fn patience(&self) -> Duration {
-        (self.round_trip * 3).max(SHORTEST_SILENCE)
+        let is_troubled = self.shrunk_at > 0 && self.packets <= 2 * INITIAL;
+        (self.round_trip * 3).max(if is_troubled { SHORTEST_TROUBLED_SILENCE } else { SHORTEST_SILENCE })
     }
 }

@@ -49,6 +49,9 @@ mod x86 {
     /// They carry the two halves of a lane forward by one stride.
     const FORWARD: (i64, i64) = (0x1_5444_2bd4, 0x1_c6e4_1596);
 
+    /// The processor's own prefetcher stops at each page, and a packet is about a page.
+    const LOOKAHEAD: usize = 1024;
+
     /// # Safety
     /// `length` is a positive multiple of [`STRIDE`], readable at `from` and writable at `to`.
     #[target_feature(enable = "pclmulqdq,avx")]
@@ -64,6 +67,8 @@ mod x86 {
         let mut lanes = [carry(0), carry(16), carry(32), carry(48)];
         lanes[0] = _mm_xor_si128(lanes[0], _mm_cvtsi32_si128(register.cast_signed()));
         for stride in (STRIDE..length).step_by(STRIDE) {
+            _mm_prefetch::<_MM_HINT_T0>(from.wrapping_add(stride + LOOKAHEAD).cast());
+            _mm_prefetch::<_MM_HINT_T0>(to.wrapping_add(stride + LOOKAHEAD).cast());
             for (index, lane) in lanes.iter_mut().enumerate() {
                 let (low, high) =
                     (_mm_clmulepi64_si128::<0>(*lane, forward), _mm_clmulepi64_si128::<0x11>(*lane, forward));

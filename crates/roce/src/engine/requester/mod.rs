@@ -22,7 +22,7 @@ use silence::Silence;
 /// The most packets that one READ request asks for.
 const LONGEST_READ: u32 = 64;
 /// The most packets between two that ask for an ACK.
-const LONGEST_UNASKED: u32 = 64;
+const LONGEST_UNASKED: u32 = 128;
 
 /// A request that has been started and has not finished.
 #[derive(Clone, Copy)]
@@ -57,6 +57,8 @@ pub(super) struct Requester {
     /// READ requests and atomics between `acked` and `next`.
     fetching: u32,
     unasked: u32,
+    /// A fraction of the budget, so that ACKs come back before all of it is spent.
+    longest_unasked: u32,
     window: Window,
     /// What the packets in flight have taken from the device's budget.
     spent: u64,
@@ -83,6 +85,7 @@ impl Requester {
             read_part: share.min(LONGEST_READ),
             fetching: 0,
             unasked: 0,
+            longest_unasked: share.min(LONGEST_UNASKED),
             window: Window::new(),
             spent: 0,
             stuck: false,
@@ -131,7 +134,7 @@ impl Requester {
             self.unasked += 1;
             goes_on = turn.may_send(world.link) && budget.has_room();
             let ends_request = self.next == request.end();
-            let ask_every = (self.window.packets() / 2).min(LONGEST_UNASKED);
+            let ask_every = (self.window.packets() / 2).min(self.longest_unasked);
             let asks = request.fetches || ends_request || !goes_on || !self.fits(1) || self.unasked >= ask_every;
             if let Err(fault) = self.send_packet(world, at, &request, packet, asks) {
                 return world.verbs.fail_send(at.id, request.number, fault);
