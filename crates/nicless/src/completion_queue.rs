@@ -1,13 +1,14 @@
 //! Polling and waiting for completions.
 
 use std::fmt;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use crate::device::queue_size;
 use crate::error::fail;
 use crate::ledger::Ledger;
 use crate::provider::{Cq, Finished};
+use crate::watch::{Watch, lock};
 use crate::{Completion, Device, Result};
 
 /// How many completions one call to the provider fetches.
@@ -18,8 +19,8 @@ struct Inner {
     cq: Box<dyn Cq>,
     ledger: Mutex<Ledger>,
     /// One notification may stand for many completions, so one thread at a time sleeps on it.
-    has_sleeper: Mutex<bool>,
-    sleeper_left: Condvar,
+    /// Whoever may have used one up wakes the other threads and tasks.
+    has_sleeper: Watch<bool>,
     device: Device,
 }
 
@@ -35,8 +36,7 @@ impl CompletionQueue {
     pub(crate) fn new(device: &Device, capacity: usize) -> Result<Self> {
         let cq = device.context().create_cq(queue_size("capacity", capacity, device.info().max_completions)?)?;
         let ledger = Mutex::new(Ledger::new(device, capacity));
-        let (has_sleeper, sleeper_left) = Default::default();
-        Ok(Self(Arc::new(Inner { cq, ledger, has_sleeper, sleeper_left, device: device.clone() })))
+        Ok(Self(Arc::new(Inner { cq, ledger, has_sleeper: Watch::default(), device: device.clone() })))
     }
 
     /// The device that made it.
@@ -102,10 +102,10 @@ impl CompletionQueue {
 
     /// Sleeps once: on the provider, or until the thread that does so leaves.
     fn sleep(&self, timeout: Duration) -> Result<Option<Completion>> {
-        let Inner { cq, has_sleeper, sleeper_left, .. } = &*self.0;
-        let mut taken = lock(has_sleeper);
+        let Inner { cq, has_sleeper, .. } = &*self.0;
+        let mut taken = has_sleeper.lock();
         if std::mem::replace(&mut *taken, true) {
-            drop(sleeper_left.wait_timeout(taken, timeout));
+            has_sleeper.sleep(taken, timeout);
             return Ok(None);
         }
         drop(taken);
@@ -114,9 +114,46 @@ impl CompletionQueue {
             None => cq.sleep(timeout).map(|()| None),
             found => Ok(found),
         });
-        *lock(has_sleeper) = false;
-        sleeper_left.notify_all();
+        has_sleeper.update(|taken| *taken = false);
         result
+    }
+
+    /// [`wait`](Self::wait) for tokio, on a runtime with I/O enabled. Cancelling it loses no
+    /// completion. Any number of tasks and threads may wait at once.
+    #[cfg(feature = "tokio")]
+    pub async fn wait_async(&self) -> Result<Completion> {
+        use std::pin::pin;
+        use std::task::Poll;
+
+        let Inner { cq, has_sleeper, .. } = &*self.0;
+        // A queue that is never empty must not starve the runtime's other tasks.
+        tokio::task::coop::consume_budget().await;
+        loop {
+            let mut woken = pin!(has_sleeper.woken());
+            if let Some(completion) = self.poll()? {
+                return Ok(completion);
+            }
+            // A task never becomes the sleeper, since nothing says that it will be polled again.
+            let found = {
+                let taken = has_sleeper.lock();
+                (!*taken).then(|| cq.arm().and_then(|()| self.poll()).transpose())
+            };
+            match found {
+                None => woken.await,
+                Some(Some(result)) => {
+                    has_sleeper.wake_all();
+                    return result;
+                }
+                Some(None) => {
+                    let mut notified = pin!(crate::provider::readable(cq.descriptor()));
+                    std::future::poll_fn(|context| match woken.as_mut().poll(context) {
+                        Poll::Ready(()) => Poll::Ready(Ok(())),
+                        Poll::Pending => notified.as_mut().poll(context),
+                    })
+                    .await?;
+                }
+            }
+        }
     }
 
     pub(crate) fn provider(&self) -> &dyn Cq {
@@ -127,11 +164,6 @@ impl CompletionQueue {
     pub(crate) fn ledger(&self) -> MutexGuard<'_, Ledger> {
         lock(&self.0.ledger)
     }
-}
-
-#[inline]
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl fmt::Debug for CompletionQueue {

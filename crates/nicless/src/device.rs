@@ -1,11 +1,12 @@
 //! Opening a device, and asking what it can do.
 
 use std::fmt;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use crate::error::fail;
 use crate::provider::{self, Context};
-use crate::{Access, Buffer, CompletionQueue, Destination, Endpoint, QueuePair, Region, Result, Service};
+use crate::{Access, Buffer, CompletionQueue, Destination, Endpoint, Listener, QueuePair, Region, Result, Service};
 
 /// Something that a device may lack. SEND and receive are always there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -27,6 +28,9 @@ pub enum Capability {
     Immediate,
     /// On RC, a message that finds no receive waits for one. Without this it fails the connection.
     RnrRetry,
+    /// On RC, a SEND or WRITE completes once the peer's device has it. Without this it completes once
+    /// its memory is free again, and only a reply or a later READ shows that it has arrived.
+    Acknowledgements,
 }
 
 /// A device's name and limits.
@@ -37,6 +41,8 @@ pub struct DeviceInfo {
     pub name: String,
     /// What carries its data, such as `shm`.
     pub transport: String,
+    /// The IP addresses at which it can [`listen`](Device::listen), the usual one first.
+    pub addresses: Vec<IpAddr>,
     /// The most bytes in one request.
     pub max_message: usize,
     /// The most bytes in one message on [`Service::Ud`].
@@ -160,6 +166,12 @@ impl Device {
     pub fn queue_pair(&self, service: Service, cq: &CompletionQueue) -> Result<QueuePair> {
         self.check_owns("completion queue", cq.device())?;
         QueuePair::builder(service).build(cq)
+    }
+
+    /// Takes requests for connections at `address`, which is the device's or a wildcard.
+    /// Port 0 stands for any free one; [`Listener::local_addr`] says which.
+    pub fn listen(&self, address: SocketAddr) -> Result<Listener> {
+        Listener::new(self, address)
     }
 
     /// Prepares to send datagrams to the UD queue pair at `peer`.

@@ -27,7 +27,10 @@ impl Format {
                 Unsupported,
                 "this is {name} in format {theirs}, but this nicless reads format {version}; use one release at both ends"
             ),
-            [_, _, fields @ ..] if fields.len() == length => Ok(Fields(fields)),
+            // Private data comes padded with zeros.
+            [_, _, fields @ ..] if fields.get(length..).is_some_and(|rest| rest.iter().all(|&byte| byte == 0)) => {
+                Ok(Fields(fields))
+            }
             _ => fail!(Invalid, "{name} takes {} bytes, not {}", length + 2, bytes.len()),
         }
     }

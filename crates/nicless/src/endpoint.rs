@@ -50,7 +50,7 @@ impl Endpoint {
         FORMAT.encode(&[&small, &qp, &psn, &qkey, &self.lid.to_be_bytes(), &self.gid])
     }
 
-    /// Reads what [`Self::to_bytes`] wrote.
+    /// Reads what [`Self::to_bytes`] wrote. Zeros may follow, as they do in private data.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         let mut fields = FORMAT.decode(bytes)?;
         let [service, mtu, read_depth] = fields.take();

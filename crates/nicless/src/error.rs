@@ -2,6 +2,8 @@
 
 use std::{fmt, io};
 
+use crate::connection::PrivateData;
+
 /// The result of most calls.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -19,6 +21,8 @@ pub enum ErrorKind {
     QueueFull,
     /// The object is still in use.
     Busy,
+    /// Somebody listens at that address already.
+    AddressInUse,
     /// Nothing happened in the time allowed.
     TimedOut,
     /// The operating system or the device failed.
@@ -29,9 +33,9 @@ pub enum ErrorKind {
     TooLong,
     /// The peer denied access to its memory: the region is revoked, or lacks that [`Access`](crate::Access).
     RemoteAccess,
-    /// The peer turned the request down for another reason.
+    /// The peer turned down a connection, or a request for another reason.
     Rejected,
-    /// The peer does not answer: it is gone, or has not connected its end.
+    /// The peer does not answer: it is gone, does not listen, or has not connected its end.
     Unreachable,
     /// The request failed in a way that has no kind of its own.
     Other,
@@ -39,17 +43,42 @@ pub enum ErrorKind {
 
 /// A failure. Its text names the cause and, where there is one, the cure.
 #[derive(Clone, PartialEq, Eq)]
-pub struct Error(Box<(ErrorKind, String)>);
+pub struct Error(Box<Failure>);
+
+#[derive(Clone, PartialEq, Eq)]
+struct Failure {
+    kind: ErrorKind,
+    reason: String,
+    rejection: Option<Vec<u8>>,
+}
 
 impl Error {
     #[cold]
     pub(crate) fn new(kind: ErrorKind, reason: impl fmt::Display) -> Self {
-        Self(Box::new((kind, reason.to_string())))
+        Self(Box::new(Failure { kind, reason: reason.to_string(), rejection: None }))
+    }
+
+    pub(crate) fn rejected(private_data: Vec<u8>) -> Self {
+        let mut error = Self::new(ErrorKind::Rejected, "its program rejected the request");
+        error.0.rejection = Some(PrivateData::REJECTION.pad(private_data));
+        error
+    }
+
+    /// Puts `context` before the reason.
+    pub(crate) fn within(mut self, context: impl fmt::Display) -> Self {
+        self.0.reason = format!("{context}: {self}");
+        self
     }
 
     /// The kind, for programs to act on. The text is for people, and may change.
     pub fn kind(&self) -> ErrorKind {
-        self.0.0
+        self.0.kind
+    }
+
+    /// If the peer's program rejected a connection, what it gave
+    /// [`Incoming::reject`](crate::Incoming::reject), padded with zeros to 148 bytes.
+    pub fn rejection(&self) -> Option<&[u8]> {
+        self.0.rejection.as_deref()
     }
 }
 
@@ -63,7 +92,7 @@ pub(crate) use fail;
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0.1)
+        f.write_str(&self.0.reason)
     }
 }
 
@@ -82,6 +111,8 @@ impl From<Error> for io::Error {
             ErrorKind::Unsupported => io::ErrorKind::Unsupported,
             ErrorKind::QueueFull => io::ErrorKind::WouldBlock,
             ErrorKind::Busy => io::ErrorKind::ResourceBusy,
+            ErrorKind::AddressInUse => io::ErrorKind::AddrInUse,
+            ErrorKind::Rejected if error.rejection().is_some() => io::ErrorKind::ConnectionRefused,
             ErrorKind::TimedOut => io::ErrorKind::TimedOut,
             ErrorKind::RemoteAccess => io::ErrorKind::PermissionDenied,
             ErrorKind::Flushed | ErrorKind::Unreachable => io::ErrorKind::ConnectionAborted,

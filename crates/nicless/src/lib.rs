@@ -21,8 +21,15 @@
 //! ```
 //!
 //! A [`Device`] makes everything else. A [`QueuePair`] takes [`Request`]s, and each of them ends as
-//! one [`Completion`] in a [`CompletionQueue`]. Between processes, send the peer an [`Endpoint`]
-//! and any [`RemoteRegion`]s by whatever means you have; both convert to bytes and to text.
+//! one [`Completion`] in a [`CompletionQueue`].
+//!
+//! # Connecting
+//!
+//! One end calls [`Device::listen`], [`Listener::incoming`] and [`Incoming::accept`], and the other
+//! [`QueuePair::connect_to`]. That works on every transport. Where there is no iWARP, you can
+//! instead send the peer an [`Endpoint`] by whatever means you have, as above.
+//!
+//! With the `tokio` feature, every call that sleeps has a twin whose name ends in `_async`.
 //!
 //! # Memory
 //!
@@ -46,23 +53,27 @@
 
 mod completion;
 mod completion_queue;
+mod connection;
 mod device;
 mod encoding;
 mod endpoint;
 mod error;
 mod ledger;
+mod listener;
 mod memory;
 mod provider;
 mod queue_pair;
 mod region;
 mod remote;
 mod request;
+mod watch;
 
 pub use completion::{Completion, Operation};
 pub use completion_queue::CompletionQueue;
 pub use device::{Capability, Device, DeviceBuilder, DeviceInfo};
 pub use endpoint::{Destination, Endpoint};
 pub use error::{Error, ErrorKind, Refused, Result};
+pub use listener::{Incoming, Listener};
 pub use memory::Buffer;
 pub use queue_pair::{QueuePair, QueuePairBuilder, Service};
 pub use region::{Access, Region, Span};

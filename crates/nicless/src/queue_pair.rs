@@ -1,7 +1,7 @@
 //! Queue pairs: creating them, connecting them and posting to them.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use std::{fmt, slice};
 
@@ -9,7 +9,8 @@ use crate::completion::failure;
 use crate::device::queue_size;
 use crate::error::fail;
 use crate::ledger::WorkQueue;
-use crate::provider::{Posted, Qp, QpOptions};
+use crate::provider::{Link, Posted, Qp, QpOptions};
+use crate::watch::lock;
 use crate::{CompletionQueue, Device, Endpoint, Error, ErrorKind, Refused, Request, Result};
 
 /// The kind of a queue pair.
@@ -100,6 +101,7 @@ impl QueuePairBuilder {
             qp,
             endpoint,
             ack_timeout_code: (1..31).find(|code| 4096 << code >= self.ack_timeout.as_nanos()).unwrap_or(31),
+            link: Mutex::default(),
             can_send: AtomicBool::new(self.service == Service::Ud),
         })
     }
@@ -107,19 +109,20 @@ impl QueuePairBuilder {
 
 /// A send queue and a receive queue.
 ///
-/// Receives can be posted at once. On RC and UC, both ends [`connect`](Self::connect) before either
-/// sends. A request that fails stops the queue pair for good: the others complete as
+/// Receives can be posted at once. On RC and UC, both ends connect before either sends: by
+/// [address](Self::connect_to), or by [endpoint](Self::connect). A request that fails stops the queue pair for good: the others complete as
 /// [`Flushed`](ErrorKind::Flushed), and so do later ones.
 ///
-/// Dropping it cancels its requests and frees their buffers, also of completions not yet taken.
-/// To have them back, [`flush`](Self::flush) and take the completions first.
+/// Dropping it disconnects, cancels its requests and frees their buffers, also of completions not
+/// yet taken. To have them back, [`flush`](Self::flush) and take the completions first.
 pub struct QueuePair {
-    qp: Arc<dyn Qp>,
+    pub(crate) qp: Arc<dyn Qp>,
+    pub(crate) link: Mutex<Option<Arc<Link>>>,
     /// A completion queue, and the lane in its ledger.
     sends: (CompletionQueue, usize),
     receives: (CompletionQueue, usize),
     endpoint: Endpoint,
-    ack_timeout_code: u8,
+    pub(crate) ack_timeout_code: u8,
     can_send: AtomicBool,
 }
 
@@ -153,7 +156,7 @@ impl QueuePair {
     }
 
     /// Connects this end to `peer`, once. Nothing is sent, so an absent peer shows only when the
-    /// first request fails.
+    /// first request fails. An iWARP device cannot do this: use [`connect_to`](Self::connect_to).
     pub fn connect(&self, peer: &Endpoint) -> Result<()> {
         let service = self.endpoint.service;
         if service == Service::Ud {
@@ -162,12 +165,21 @@ impl QueuePair {
         if peer.service != service {
             fail!(Invalid, "this queue pair is {service} and the peer's is {}; they must be alike", peer.service);
         }
-        if self.can_send.load(Ordering::Relaxed) {
+        self.check_unused(lock(&self.link).is_some())?;
+        self.qp.connect(&self.endpoint, peer, self.ack_timeout_code)?;
+        self.allow_sending();
+        Ok(())
+    }
+
+    pub(crate) fn check_unused(&self, has_other_peer: bool) -> Result<()> {
+        if has_other_peer || self.can_send.load(Ordering::Relaxed) {
             fail!(Invalid, "queue pair {} has been connected or flushed already; create a new one", self.number());
         }
-        self.qp.connect(&self.endpoint, peer, self.ack_timeout_code)?;
-        self.can_send.store(true, Ordering::Relaxed);
         Ok(())
+    }
+
+    pub(crate) fn allow_sending(&self) {
+        self.can_send.store(true, Ordering::Relaxed);
     }
 
     /// Hands a request to the device. A refused one comes back, and harms nothing.
@@ -205,7 +217,7 @@ impl QueuePair {
     /// [`Flushed`](ErrorKind::Flushed), with their buffers.
     pub fn flush(&self) -> Result<()> {
         self.qp.flush()?;
-        self.can_send.store(true, Ordering::Relaxed);
+        self.allow_sending();
         Ok(())
     }
 
@@ -218,6 +230,7 @@ impl QueuePair {
 
 impl Drop for QueuePair {
     fn drop(&mut self) {
+        self.hang_up();
         let destroyed = self.qp.destroy().is_ok();
         for (cq, lane) in [&self.sends, &self.receives] {
             cq.ledger().close_lane(*lane, destroyed);

@@ -59,7 +59,7 @@ impl RemoteRegion {
         FORMAT.encode(&[&self.address.to_be_bytes(), &self.key.to_be_bytes(), &self.len.to_be_bytes()])
     }
 
-    /// Reads what [`Self::to_bytes`] wrote.
+    /// Reads what [`Self::to_bytes`] wrote. Zeros may follow, as they do in private data.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         let mut fields = FORMAT.decode(bytes)?;
         let (address, key) = (u64::from_be_bytes(fields.take()), u32::from_be_bytes(fields.take()));

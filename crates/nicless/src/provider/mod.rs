@@ -5,15 +5,22 @@
 //! context, and a call is only ever given objects of its own context.
 #![allow(unsafe_code)]
 
+mod connection;
+#[cfg(feature = "tokio")]
+mod readiness;
 #[cfg(target_os = "linux")]
 mod software;
 
 use std::any::Any;
+use std::net::SocketAddr;
 use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub(crate) use self::connection::{Backlog, Call, ConnectionId, History, Link, Port, Terms};
+#[cfg(feature = "tokio")]
+pub(crate) use self::readiness::readable;
 use crate::{Access, DeviceInfo, Endpoint, ErrorKind, RemoteRegion, Result, Service};
 
 /// Opens the device that `options` (flag names and values) and then the environment select.
@@ -44,6 +51,12 @@ pub(crate) trait Context: Send + Sync {
     fn create_qp(&self, options: &QpOptions<'_>) -> Result<(Arc<dyn Qp>, Endpoint)>;
 
     fn create_ah(&self, peer: &Endpoint) -> Result<Box<dyn Ah>>;
+
+    /// Also returns the address with the port that it got.
+    fn listen(&self, address: SocketAddr, backlog: Arc<Backlog>) -> Result<(Box<dyn Port>, SocketAddr)>;
+
+    /// Starts to connect a new RC queue pair.
+    fn connect(&self, qp: &dyn Qp, peer: SocketAddr, terms: &Terms<'_>) -> Result<Link>;
 }
 
 /// Zeroed memory in whole pages, which is freed on drop.
@@ -75,12 +88,16 @@ pub(crate) trait Cq: Any + Send + Sync {
 
     /// Returns at a notification, at the timeout, or sooner.
     fn sleep(&self, timeout: Duration) -> Result<()>;
+
+    /// Readable from a notification until the next [`Self::arm`].
+    #[cfg(feature = "tokio")]
+    fn descriptor(&self) -> std::os::fd::BorrowedFd<'_>;
 }
 
 /// How many requests of a list were taken, and why the next was not.
 pub(crate) type Posted = (usize, Result<()>);
 
-pub(crate) trait Qp: Send + Sync {
+pub(crate) trait Qp: Any + Send + Sync {
     fn connect(&self, own: &Endpoint, peer: &Endpoint, ack_timeout_code: u8) -> Result<()>;
 
     /// Posts requests, all signalled and all of which [`Action::is_receive`] as `receives` says.

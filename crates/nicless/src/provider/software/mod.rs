@@ -1,16 +1,20 @@
 //! The provider for nicless's own devices: opening one, its memory and its address handles.
 
+mod connections;
 mod queues;
 
 use std::any::Any;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::ops::Range;
 use std::ptr::NonNull;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use nicless_core::{self as core, Allocation, Capabilities, LinkLayer, Nic, Refusal, RefusalKind, limits};
 use nicless_devices::{Adapter, OPTIONS, Settings};
+use rustix::io::Errno;
 
-use super::{Ah, Context, Cq, Pages, Qp, QpOptions, Registration};
+use self::connections::Manager;
+use super::{Ah, Backlog, Context, Cq, Link, Pages, Port, Qp, QpOptions, Registration, Terms};
 use crate::error::fail;
 use crate::{Access, Capability, DeviceInfo, Endpoint, Error, ErrorKind, Result};
 
@@ -28,6 +32,7 @@ impl<T> OrError<T> for Result<T, Refusal> {
                 RefusalKind::QueueFull => ErrorKind::QueueFull,
                 RefusalKind::Busy => ErrorKind::Busy,
                 RefusalKind::Unsupported => ErrorKind::Unsupported,
+                RefusalKind::System(errno) if errno == Errno::ADDRINUSE.raw_os_error() => ErrorKind::AddressInUse,
                 RefusalKind::System(_) => ErrorKind::System,
                 _ => ErrorKind::Invalid,
             };
@@ -63,7 +68,7 @@ pub(super) fn open(options: &[(String, String)]) -> Result<(Box<dyn Context>, De
         (context, nic.allocate_pd(context).inspect_err(|_| _ = nic.close_context(context)).or_error()?)
     };
     let info = describe(adapter.device(), settings.transport.name());
-    Ok((Box::new(Arc::new(Domain { adapter, context, pd })), info))
+    Ok((Box::new(Arc::new(Domain { adapter, context, pd, manager: OnceLock::new() })), info))
 }
 
 fn describe(device: &core::DeviceInfo, transport: &str) -> DeviceInfo {
@@ -77,15 +82,24 @@ fn describe(device: &core::DeviceInfo, transport: &str) -> DeviceInfo {
         (Capability::Immediate, Capabilities::IMMEDIATE_DATA),
         (Capability::RnrRetry, Capabilities::RNR_RETRY),
     ];
+    let mut capabilities: Vec<_> =
+        needs.iter().filter(|need| device.capabilities.contains(need.1)).map(|need| need.0).collect();
+    capabilities.extend((device.protocol != core::Protocol::Iwarp).then_some(Capability::Acknowledgements));
+    let addresses = if device.link_layer == LinkLayer::Ethernet {
+        device.gids.iter().map(|entry| Ipv6Addr::from(entry.gid.0).to_canonical()).collect()
+    } else {
+        vec![Ipv4Addr::LOCALHOST.into()]
+    };
     DeviceInfo {
         name: device.name.into(),
         transport: transport.into(),
+        addresses,
         max_message: limits::MAX_MESSAGE as usize,
         max_datagram: device.active_mtu.bytes() as usize,
         max_queue_depth: limits::MAX_WR as usize,
         max_completions: limits::MAX_CQE as usize,
         max_queue_pairs: device.max_qp,
-        capabilities: needs.iter().filter(|need| device.capabilities.contains(need.1)).map(|need| need.0).collect(),
+        capabilities,
     }
 }
 
@@ -93,12 +107,21 @@ struct Domain {
     adapter: Arc<Adapter>,
     context: core::ContextId,
     pd: core::PdId,
+    manager: OnceLock<Manager>,
 }
 
 impl Domain {
     #[inline]
     fn with<T>(&self, call: impl FnOnce(&mut Nic) -> Result<T, Refusal>) -> Result<T> {
         self.adapter.lock().and_then(|mut nic| call(&mut nic)).or_error()
+    }
+
+    /// Started on first need.
+    fn manager(&self) -> Result<&Manager> {
+        match self.manager.get() {
+            Some(manager) => Ok(manager),
+            None => Manager::start(&self.adapter).map(|started| self.manager.get_or_init(|| started)),
+        }
     }
 
     fn address_of(&self, peer: &Endpoint) -> core::Address {
@@ -149,6 +172,14 @@ impl Context for Arc<Domain> {
     fn create_ah(&self, peer: &Endpoint) -> Result<Box<dyn Ah>> {
         let id = self.with(|nic| nic.create_ah(self.pd, self.address_of(peer)))?;
         Ok(Box::new(AddressHandle { domain: Arc::clone(self), id }))
+    }
+
+    fn listen(&self, address: SocketAddr, backlog: Arc<Backlog>) -> Result<(Box<dyn Port>, SocketAddr)> {
+        self.manager()?.listen(address, backlog)
+    }
+
+    fn connect(&self, qp: &dyn Qp, peer: SocketAddr, terms: &Terms<'_>) -> Result<Link> {
+        self.manager()?.connect(qp, peer, terms)
     }
 }
 

@@ -1,6 +1,6 @@
 //! Completion queues and queue pairs on nicless's own devices.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use nicless_core::{
@@ -11,11 +11,13 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 
 use super::{AddressHandle, Domain, OrError, ours};
+use crate::error::fail;
 use crate::provider::{Action, Cq, Finished, Posted, Qp, QpOptions, Segment, Work};
 use crate::{Endpoint, ErrorKind, RemoteRegion, Result, Service};
 
 /// 80 us: a receiver that has fallen behind is usually about to post.
-const RNR_TIMER: u8 = 6;
+pub(super) const RNR_TIMER: u8 = 6;
+pub(super) const RETRY_COUNT: u8 = 7;
 
 struct CompletionQueue {
     domain: Arc<Domain>,
@@ -54,6 +56,11 @@ impl Cq for CompletionQueue {
             Err(error) => Err(Refusal::system("wait for a completion", error)).or_error(),
         }
     }
+
+    #[cfg(feature = "tokio")]
+    fn descriptor(&self) -> std::os::fd::BorrowedFd<'_> {
+        std::os::fd::AsFd::as_fd(&*self.channel)
+    }
 }
 
 impl Drop for CompletionQueue {
@@ -86,9 +93,11 @@ fn translate(completion: core::Completion) -> Finished {
     }
 }
 
-struct QueuePair {
+pub(super) struct QueuePair {
     domain: Arc<Domain>,
-    id: core::QpId,
+    pub id: core::QpId,
+    /// Set if it was connected by address.
+    pub connection: OnceLock<core::CmId>,
 }
 
 pub(super) fn create_qp(domain: &Arc<Domain>, options: &QpOptions<'_>) -> Result<(Arc<dyn Qp>, Endpoint)> {
@@ -120,7 +129,7 @@ pub(super) fn create_qp(domain: &Arc<Domain>, options: &QpOptions<'_>) -> Result
         mtu: device.active_mtu as u8,
         read_depth: limits::MAX_READ_DEPTH,
     };
-    Ok((Arc::new(QueuePair { domain: Arc::clone(domain), id }), endpoint))
+    Ok((Arc::new(QueuePair { domain: Arc::clone(domain), id, connection: OnceLock::new() }), endpoint))
 }
 
 fn enter(nic: &mut Nic, id: core::QpId, state: QpState, with: &QpAttributes, mask: QpMask) -> Result<(), Refusal> {
@@ -146,6 +155,9 @@ fn start(nic: &mut Nic, id: core::QpId, qkey: u32, send_psn: Psn) -> Result<Qpn,
 
 impl Qp for QueuePair {
     fn connect(&self, own: &Endpoint, peer: &Endpoint, ack_timeout_code: u8) -> Result<()> {
+        if self.domain.adapter.device().protocol == core::Protocol::Iwarp {
+            fail!(Unsupported, "iWARP connects only by address; use Device::listen and QueuePair::connect_to");
+        }
         let with = QpAttributes {
             address: self.domain.address_of(peer),
             path_mtu: Mtu::from_code(own.mtu.min(peer.mtu).into()).unwrap_or_default(),
@@ -156,7 +168,7 @@ impl Qp for QueuePair {
             responder_depth: own.read_depth,
             min_rnr_timer: RNR_TIMER,
             timeout: ack_timeout_code,
-            retry_count: 7,
+            retry_count: RETRY_COUNT,
             rnr_retry: QpAttributes::RNR_RETRY_FOR_EVER,
             ..Default::default()
         };
@@ -203,7 +215,12 @@ impl Qp for QueuePair {
     }
 
     fn cause(&self) -> Option<String> {
-        self.domain.with(|nic| Ok(nic.query_qp(self.id)?.cause().map(ToString::to_string))).ok()?
+        let nic = self.domain.adapter.lock().ok()?;
+        nic.query_qp(self.id).ok()?.cause().map(ToString::to_string).or_else(|| {
+            let connection = nic.query_endpoint(*self.connection.get()?).ok()?;
+            let peer = connection.peer().filter(|_| connection.state() == core::CmState::Closed)?;
+            Some(format!("{peer} has disconnected or died"))
+        })
     }
 
     fn destroy(&self) -> Result<()> {

@@ -1,0 +1,168 @@
+//! A queue pair's connection by address: asking for one, and its end.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::error::fail;
+use crate::provider::{History, Link, Qp, Terms};
+use crate::watch::lock;
+use crate::{Error, ErrorKind, QueuePair, Result, Service};
+
+/// The room in a message of the handshake. InfiniBand's is the least, and carries no length. Every
+/// device is made to look so, lest a program work on one and fail on another.
+#[derive(Clone, Copy)]
+pub(crate) struct PrivateData(&'static str, usize);
+
+impl PrivateData {
+    pub const REQUEST: Self = Self("request", 56);
+    pub const REPLY: Self = Self("reply", 196);
+    pub const REJECTION: Self = Self("rejection", 148);
+
+    pub fn check(self, data: &[u8]) -> Result<()> {
+        let (Self(message, room), len) = (self, data.len());
+        if len > room {
+            fail!(Limit, "the private data has {len} bytes, but a {message} holds at most {room}; send the rest later");
+        }
+        Ok(())
+    }
+
+    /// Keeps all of what a foreign iWARP peer sends beyond the room.
+    pub fn pad(self, mut data: Vec<u8>) -> Vec<u8> {
+        data.resize(data.len().max(self.1), 0);
+        data
+    }
+}
+
+/// Connecting by address, which every device with RC can do.
+impl QueuePair {
+    /// Connects a new RC queue pair to the [`Listener`](crate::Listener) at `address`, and sleeps
+    /// until both ends may send. Post the first receives before this: the peer may send at once.
+    ///
+    /// Up to 56 bytes of `private_data` go with the request. The reply's are returned, padded with
+    /// zeros to 196.
+    ///
+    /// [`Rejected`](ErrorKind::Rejected) is the peer program's answer, and
+    /// [`Unreachable`](ErrorKind::Unreachable) says why there was none. Both stop the queue pair,
+    /// so its receives come back. After [`TimedOut`](ErrorKind::TimedOut) the attempt goes on: call
+    /// again with the same address to wait longer, or drop the queue pair to give up.
+    pub fn connect_to(&self, address: SocketAddr, private_data: &[u8], timeout: Duration) -> Result<Vec<u8>> {
+        self.wait_established(self.request(address, private_data)?, timeout)
+    }
+
+    /// [`connect_to`](Self::connect_to) for tokio. Cancelling it is the same as a timeout there.
+    #[cfg(feature = "tokio")]
+    pub async fn connect_to_async(&self, address: SocketAddr, private_data: &[u8]) -> Result<Vec<u8>> {
+        self.established(self.request(address, private_data)?).await
+    }
+
+    /// The peer's address, if it was connected by one.
+    pub fn peer_addr(&self) -> Option<SocketAddr> {
+        lock(&self.link).as_ref().map(|link| link.peer)
+    }
+
+    /// [`flush`](Self::flush)es the queue pair, and tells a peer that is connected by address, as
+    /// dropping it does. Take the completions of requests that must arrive first.
+    pub fn disconnect(&self) -> Result<()> {
+        self.hang_up();
+        self.flush()
+    }
+
+    /// Sleeps until either end has ended a connection by address.
+    ///
+    /// The queue pair is flushed by then, so a program with a receive posted learns the same from
+    /// its completion queue. A peer whose host is lost tells nobody, and shows when a request fails.
+    pub fn wait_disconnected(&self, timeout: Duration) -> Result<()> {
+        let link = self.link()?;
+        match link.history.wait(timeout, has_ended) {
+            Some(()) => Ok(()),
+            None => fail!(TimedOut, "the connection with {} did not end within {timeout:?}", link.peer),
+        }
+    }
+
+    /// [`wait_disconnected`](Self::wait_disconnected) for tokio. It can be cancelled at any time.
+    #[cfg(feature = "tokio")]
+    pub async fn wait_disconnected_async(&self) -> Result<()> {
+        self.link()?.history.wait_async(has_ended).await;
+        Ok(())
+    }
+
+    fn link(&self) -> Result<Arc<Link>> {
+        let none = || Error::new(ErrorKind::Invalid, "the queue pair was not connected by address");
+        lock(&self.link).clone().ok_or_else(none)
+    }
+
+    fn request(&self, address: SocketAddr, private_data: &[u8]) -> Result<Arc<Link>> {
+        PrivateData::REQUEST.check(private_data)?;
+        let context = self.device().context();
+        self.attach(
+            private_data,
+            |link| link.peer == address,
+            |qp, terms| context.connect(qp, address, terms).map(Arc::new),
+        )
+    }
+
+    /// Starts a handshake, or returns the one that an earlier call began if that `is_same`.
+    pub(crate) fn attach(
+        &self,
+        private_data: &[u8],
+        is_same: impl FnOnce(&Arc<Link>) -> bool,
+        start: impl FnOnce(&dyn Qp, &Terms<'_>) -> Result<Arc<Link>>,
+    ) -> Result<Arc<Link>> {
+        let service = self.endpoint().service;
+        if service != Service::Rc {
+            fail!(Invalid, "only an RC queue pair connects by address, and this one is {service}; use its Endpoint");
+        }
+        let mut slot = lock(&self.link);
+        self.check_unused(slot.as_ref().is_some_and(|link| !is_same(link)))?;
+        if let Some(link) = &*slot {
+            return Ok(Arc::clone(link));
+        }
+        let link = start(&*self.qp, &Terms { private_data, ack_timeout_code: self.ack_timeout_code })?;
+        Ok(Arc::clone(slot.insert(link)))
+    }
+
+    pub(crate) fn wait_established(&self, link: Arc<Link>, timeout: Duration) -> Result<Vec<u8>> {
+        match link.history.wait(timeout, outcome) {
+            Some(outcome) => self.conclude(&link, outcome),
+            None => fail!(TimedOut, "{} did not finish connecting within {timeout:?}", link.peer),
+        }
+    }
+
+    #[cfg(feature = "tokio")]
+    pub(crate) async fn established(&self, link: Arc<Link>) -> Result<Vec<u8>> {
+        self.conclude(&link, link.history.wait_async(outcome).await)
+    }
+
+    fn conclude(&self, link: &Link, outcome: Result<Vec<u8>>) -> Result<Vec<u8>> {
+        match outcome {
+            Ok(reply) => {
+                self.allow_sending();
+                Ok(PrivateData::REPLY.pad(reply))
+            }
+            Err(error) => {
+                self.disconnect()?;
+                Err(error.within(format_args!("no connection with {}", link.peer)))
+            }
+        }
+    }
+
+    pub(crate) fn hang_up(&self) {
+        if let Ok(link) = self.link() {
+            link.id.close();
+            // Whoever wakes must find the queue pair flushed.
+            let _ = self.qp.flush();
+            let end = Error::new(ErrorKind::Flushed, "this end has disconnected");
+            link.history.update(|history| _ = history.ended.get_or_insert(end));
+        }
+    }
+}
+
+/// A connection that has come and gone was still made, and may have delivered messages.
+fn outcome(history: &mut History) -> Option<Result<Vec<u8>>> {
+    history.established.clone().map(Ok).or_else(|| history.ended.clone().map(Err))
+}
+
+fn has_ended(history: &mut History) -> Option<()> {
+    history.ended.as_ref().map(drop)
+}

@@ -1,0 +1,51 @@
+//! The seam's connection manager. No call blocks: a provider reports into a [`Watch`], and does so
+//! whether or not the program is in any call.
+
+use std::collections::VecDeque;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use super::Qp;
+use crate::watch::Watch;
+use crate::{Error, Result};
+
+/// A listening port, which closes on drop.
+pub(crate) trait Port: Send + Sync {}
+
+/// The requests that a port has had, oldest first.
+pub(crate) type Backlog = Watch<VecDeque<Call>>;
+
+pub(crate) struct Call {
+    pub link: Link,
+    pub private_data: Vec<u8>,
+}
+
+/// One end of a connection, from the request on.
+pub(crate) struct Link {
+    pub id: Box<dyn ConnectionId>,
+    pub peer: SocketAddr,
+    pub history: Arc<Watch<History>>,
+}
+
+#[derive(Default)]
+pub(crate) struct History {
+    /// The queue pair has been ready to send. With the reply's private data, if we connected.
+    pub established: Option<Vec<u8>>,
+    /// Why it ended. By then the provider has flushed the queue pair, if the peer ever heard of it.
+    pub ended: Option<Error>,
+}
+
+/// An `rdma_cm_id`, which closes on drop.
+pub(crate) trait ConnectionId: Send + Sync {
+    fn accept(&self, qp: &dyn Qp, terms: &Terms<'_>) -> Result<()>;
+
+    fn reject(&self, private_data: &[u8]) -> Result<()>;
+
+    /// Ends the handshake or the connection, and tells the peer. It may be called again.
+    fn close(&self);
+}
+
+pub(crate) struct Terms<'a> {
+    pub private_data: &'a [u8],
+    pub ack_timeout_code: u8,
+}

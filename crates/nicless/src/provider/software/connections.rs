@@ -1,0 +1,234 @@
+//! Connecting by address on nicless's own devices.
+//!
+//! A device's ids share one event channel, so a connection costs no descriptor. A thread sleeps on
+//! it and hands each event to its owner: the receives of a program that waits only for completions
+//! must flush when its peer goes.
+
+use std::collections::HashMap;
+use std::net::SocketAddr;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle};
+
+use nicless_core::{
+    Caller, CmChannel, CmEvent, CmEventKind, CmId, CmOptions, CmState, ConnectOptions, Heard, Nic, PortSpace,
+    QpAttributes, Refusal,
+};
+use nicless_devices::Adapter;
+use rustix::io::Errno;
+
+use super::queues::{QueuePair, RETRY_COUNT, RNR_TIMER};
+use super::{OrError, ours};
+use crate::provider::{Backlog, Call, ConnectionId, History, Link, Port, Qp, Terms};
+use crate::watch::{Watch, lock};
+use crate::{Error, ErrorKind, Result};
+
+#[derive(Clone)]
+enum Owner {
+    Port(Arc<Backlog>),
+    Link(Arc<Watch<History>>),
+}
+
+struct Switchboard {
+    adapter: Arc<Adapter>,
+    channel: Arc<CmChannel>,
+    owners: Mutex<HashMap<CmId, Owner>>,
+    closing: AtomicBool,
+}
+
+/// A device's switchboard, and the thread that attends it.
+pub(super) struct Manager {
+    board: Arc<Switchboard>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Manager {
+    pub fn start(adapter: &Arc<Adapter>) -> Result<Self> {
+        let (adapter, channel) = (Arc::clone(adapter), CmChannel::new().or_error()?);
+        let board = Arc::new(Switchboard { adapter, channel, owners: Mutex::default(), closing: false.into() });
+        let attended = Arc::clone(&board);
+        let thread = nicless_host::signals::spawn_deaf("nicless-cm", move || attended.attend());
+        let thread = thread.map_err(|error| Refusal::system("start the connection thread", error)).or_error()?;
+        Ok(Self { board, thread: Some(thread) })
+    }
+
+    pub fn listen(&self, address: SocketAddr, backlog: Arc<Backlog>) -> Result<(Box<dyn Port>, SocketAddr)> {
+        let port = self.create(Owner::Port(backlog))?;
+        let bound = self.board.with(|nic| {
+            // A server that restarts must not wait for its old TCP connections to time out.
+            nic.set_endpoint_options(port.id, CmOptions { reuse_address: true, ..CmOptions::default() })?;
+            nic.bind(port.id, address)?;
+            nic.listen(port.id)?;
+            Ok(nic.query_endpoint(port.id)?.local().unwrap_or(address))
+        })?;
+        Ok((Box::new(port), bound))
+    }
+
+    pub fn connect(&self, qp: &dyn Qp, peer: SocketAddr, terms: &Terms<'_>) -> Result<Link> {
+        let history = Arc::default();
+        let own = self.create(Owner::Link(Arc::clone(&history)))?;
+        self.board.with(|nic| {
+            nic.resolve_address(own.id, None, peer)?;
+            if nic.query_endpoint(own.id)?.state() != CmState::AddressResolved {
+                // An event says why.
+                return Ok(());
+            }
+            nic.resolve_route(own.id)?;
+            own.shake_hands(nic, qp, terms, Nic::connect)
+        })?;
+        Ok(Link { id: Box::new(own), peer, history })
+    }
+
+    fn create(&self, owner: Owner) -> Result<Id> {
+        let id = self.board.adapter.create_endpoint(PortSpace::Tcp, Arc::clone(&self.board.channel)).or_error()?;
+        Ok(self.board.enrol(id, owner))
+    }
+}
+
+impl Drop for Manager {
+    fn drop(&mut self) {
+        let Some(thread) = self.thread.take() else { return };
+        if self.board.adapter.is_inherited() {
+            return std::mem::forget(thread);
+        }
+        self.board.closing.store(true, Ordering::Release);
+        // A token without an event only wakes the thread, which may be this one if a waker has
+        // dropped the device.
+        let woken = rustix::io::write(&*self.board.channel, &1u64.to_ne_bytes()).is_ok();
+        if woken && thread.thread().id() != thread::current().id() {
+            let _ = thread.join();
+        }
+    }
+}
+
+impl Switchboard {
+    fn with<T>(&self, call: impl FnOnce(&mut Nic) -> Result<T, Refusal>) -> Result<T> {
+        self.adapter.lock().and_then(|mut nic| call(&mut nic)).or_error()
+    }
+
+    fn enrol(self: &Arc<Self>, id: CmId, owner: Owner) -> Id {
+        lock(&self.owners).insert(id, owner);
+        Id { board: Arc::clone(self), id }
+    }
+
+    fn owner(&self, id: CmId) -> Option<Owner> {
+        lock(&self.owners).get(&id).cloned()
+    }
+
+    fn attend(self: &Arc<Self>) {
+        while matches!(rustix::io::read(&*self.channel, &mut [0; 8]), Ok(_) | Err(Errno::INTR))
+            && !self.closing.load(Ordering::Acquire)
+        {
+            let Some(event) = self.channel.redeem_token() else { continue };
+            if let Some(listener) = event.listener {
+                self.take_request(listener, event);
+            } else if let Some(Owner::Link(history)) = self.owner(event.id) {
+                self.take_news(&history, event);
+            }
+        }
+    }
+
+    fn take_request(self: &Arc<Self>, listener: CmId, event: CmEvent) {
+        let history = Arc::default();
+        // Dropping this rejects the request, should its listener have gone meanwhile.
+        let id = Box::new(self.enrol(event.id, Owner::Link(Arc::clone(&history))));
+        let peer = self.with(|nic| Ok(nic.query_endpoint(event.id)?.peer()));
+        if let (Some(Owner::Port(backlog)), Ok(Some(peer))) = (self.owner(listener), peer) {
+            let call = Call { link: Link { id, peer, history }, private_data: event.offer.private_data };
+            backlog.update(|calls| calls.push_back(call));
+        }
+    }
+
+    fn take_news(&self, history: &Watch<History>, event: CmEvent) {
+        let end = match (event.kind, event.reason) {
+            (CmEventKind::AddressResolved | CmEventKind::RouteResolved, _) => return,
+            (CmEventKind::Established, _) => {
+                return history.update(|history| history.established = Some(event.offer.private_data));
+            }
+            (CmEventKind::Disconnected, _) => {
+                let _ = self.with(|nic| {
+                    // What the peer sent before it left counts, its acknowledgements too.
+                    nic.progress(Caller::Thread);
+                    nic.disconnect(event.id)
+                });
+                Error::new(ErrorKind::Unreachable, "it has disconnected or died")
+            }
+            (CmEventKind::Rejected, None) if event.status != Heard::NO_LISTENER => {
+                Error::rejected(event.offer.private_data)
+            }
+            (kind, reason) => {
+                let reason = reason.unwrap_or_else(|| format!("{kind:?} with status {}", event.status));
+                Error::new(ErrorKind::Unreachable, reason)
+            }
+        };
+        history.update(|history| _ = history.ended.get_or_insert(end));
+    }
+}
+
+struct Id {
+    board: Arc<Switchboard>,
+    id: CmId,
+}
+
+impl Id {
+    /// Gives the queue pair to the core, and takes `step`, which is to connect or to accept.
+    fn shake_hands(
+        &self,
+        nic: &mut Nic,
+        qp: &dyn Qp,
+        terms: &Terms<'_>,
+        step: fn(&mut Nic, CmId, ConnectOptions) -> Result<(), Refusal>,
+    ) -> Result<(), Refusal> {
+        let qp: &QueuePair = ours(qp);
+        let (ack_timeout, current) = (Some(terms.ack_timeout_code), nic.query_endpoint(self.id)?.options());
+        nic.set_endpoint_options(self.id, CmOptions { ack_timeout, min_rnr_timer: RNR_TIMER, ..current })?;
+        nic.adopt_qp(self.id, qp.id)?;
+        let options = ConnectOptions {
+            private_data: terms.private_data.to_vec(),
+            retry_count: RETRY_COUNT,
+            rnr_retry: QpAttributes::RNR_RETRY_FOR_EVER,
+            ..ConnectOptions::default()
+        };
+        step(nic, self.id, options).inspect_err(|_| _ = nic.disown_qp(self.id))?;
+        let _ = qp.connection.set(self.id);
+        Ok(())
+    }
+}
+
+impl Port for Id {}
+
+impl ConnectionId for Id {
+    fn accept(&self, qp: &dyn Qp, terms: &Terms<'_>) -> Result<()> {
+        let mut nic = self.board.adapter.lock().or_error()?;
+        if nic.query_endpoint(self.id).or_error()?.state() == CmState::Closed {
+            return Err(Error::new(ErrorKind::Unreachable, "the peer has given up its request, or died"));
+        }
+        self.shake_hands(&mut nic, qp, terms, Nic::accept).or_error()
+    }
+
+    fn reject(&self, private_data: &[u8]) -> Result<()> {
+        self.board.with(|nic| match nic.query_endpoint(self.id)?.state() {
+            CmState::Closed => Ok(()),
+            _ => nic.reject(self.id, private_data.to_vec()),
+        })
+    }
+
+    fn close(&self) {
+        let _ = self.board.with(|nic| {
+            // Acknowledgements that are held back must leave before the farewell.
+            nic.progress(Caller::Thread);
+            nic.destroy_endpoint(self.id)
+        });
+    }
+}
+
+impl Drop for Id {
+    fn drop(&mut self) {
+        self.close();
+        if !self.board.adapter.is_inherited() {
+            // A backlog holds ids of its own, so it must drop after the lock.
+            let owner = lock(&self.board.owners).remove(&self.id);
+            drop(owner);
+        }
+    }
+}
