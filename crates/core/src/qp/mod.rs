@@ -153,6 +153,11 @@ impl Qp {
         self.state() == QpState::Sqd && self.sends.head() < self.sends.started()
     }
 
+    /// Whether a request has arrived since it was reset.
+    pub fn has_received(&self) -> bool {
+        self.established
+    }
+
     /// What put it in the error state, unless the program did.
     pub fn cause(&self) -> Option<&Fault> {
         self.cause.as_deref()

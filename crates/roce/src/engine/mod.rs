@@ -129,11 +129,8 @@ impl Engine {
     /// Takes the payload of one UDP datagram. `envelope.id` need only be a guess.
     #[inline]
     pub fn handle_packet(&mut self, world: &mut World<'_, impl Link>, mut envelope: Envelope, packet: &[u8]) {
-        if !(wire::BTH + wire::ICRC..=wire::LONGEST_PACKET).contains(&packet.len()) {
-            return world.verbs.count(Malformed::Length.counter());
-        }
-        if !icrc::verify(&mut envelope, packet) {
-            return world.verbs.count("dropped_bad_icrc");
+        if let Err(counter) = check_integrity(&mut envelope, packet) {
+            return world.verbs.count(counter);
         }
         let decoded = wire::decode(packet);
         let (destination, service) = match decoded {
@@ -247,6 +244,15 @@ impl Lists {
             self.timers.push(Reverse((deadline, id.index())));
         }
     }
+}
+
+/// Checks a packet's length and ICRC, and corrects `envelope.id`. An error names the counter of the drop.
+#[inline]
+pub(crate) fn check_integrity(envelope: &mut Envelope, packet: &[u8]) -> Result<(), &'static str> {
+    if !(wire::BTH + wire::ICRC..=wire::LONGEST_PACKET).contains(&packet.len()) {
+        return Err(Malformed::Length.counter());
+    }
+    if icrc::verify(envelope, packet) { Ok(()) } else { Err("dropped_bad_icrc") }
 }
 
 /// A packet that has passed every check that needs no state.

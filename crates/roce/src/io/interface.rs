@@ -44,6 +44,7 @@ pub fn describe(interface: &Interface) -> Result<DeviceInfo, Refusal> {
         link_layer: LinkLayer::Ethernet,
         capabilities: Capabilities::UNRELIABLE_CONNECTED
             | Capabilities::DATAGRAMS
+            | Capabilities::MULTICAST
             | Capabilities::ATOMICS
             | Capabilities::IMMEDIATE_DATA
             | Capabilities::SCATTERED_READ
@@ -72,13 +73,10 @@ pub(super) fn check_address(device: &DeviceInfo, address: &Address) -> Result<()
     if destination.is_unspecified() {
         refuse!(Invalid, "grh.dgid is zero; the peer must send its GID too (the pingpongs take -g 0 at both ends)");
     }
-    if destination.is_multicast() {
-        refuse!(Unsupported, "{destination} is a multicast address, and the device has no multicast");
-    }
     if source.is_ipv4() != destination.is_ipv4() {
         refuse!(Invalid, "GID {index} is {source}, which cannot reach {destination}; pick GIDs of one IP version");
     }
-    if source.is_loopback() && !destination.is_loopback() {
+    if source.is_loopback() && !(destination.is_loopback() || destination.is_ipv4() && destination.is_multicast()) {
         return Err(Refusal::new(
             RefusalKind::System(Errno::NETUNREACH.raw_os_error()),
             format_args!("{destination} cannot be reached from loopback; name the interface with --interface"),

@@ -1,9 +1,11 @@
 //! The engine joined to sockets and the clock.
 
+mod cm;
 mod fold;
 mod group;
 mod inlet;
 mod interface;
+mod multicast;
 mod outlet;
 mod sys;
 
@@ -11,17 +13,19 @@ use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use nicless_core::{Address, Caller, Notice, QpId, Qpn, Refusal, Service, Transport, Verbs};
+use nicless_core::{Address, Caller, Connector, Gid, Notice, QpId, Qpn, Refusal, Service, Transport, Verbs};
 use nicless_host::interface::Interface;
 use nicless_host::lookout::{self, Lookout};
 use nicless_host::reactor::Reactor;
 use nicless_host::{log, random};
 
-use crate::engine::{Engine, Link, World};
-use crate::wire::ip_of;
+use crate::engine::{Engine, Link, World, check_integrity};
+use crate::wire::{self, Body, ip_of, mad};
+use cm::{Delivery, Switchboard};
 use group::{Group, Sorted};
 use inlet::Inlet;
 pub use interface::{UdpPort, describe};
+use multicast::Memberships;
 use outlet::Outlet;
 
 /// How long an ACK waits for a reply that does not come.
@@ -55,9 +59,10 @@ fn slot_of(number: Qpn) -> u8 {
     (number.get() >> 16) as u8
 }
 
-/// All that exists from the first queue pair on.
+/// All that exists from the first queue pair or bound id on.
 struct Port {
     engine: Engine,
+    switchboard: Switchboard,
     // Dropped before `group`, so that members who see us go find the socket gone.
     inlet: Inlet,
     outlet: Outlet,
@@ -70,12 +75,13 @@ pub struct Roce {
     udp_port: UdpPort,
     lookout: Lookout,
     port: Option<Port>,
+    memberships: Memberships,
 }
 
 impl Roce {
     /// For the device that [`describe`] gave for `interface`. Nothing opens yet.
     pub fn new(interface: Interface, udp_port: UdpPort, reactor: Arc<Reactor>) -> Self {
-        Self { interface, udp_port, lookout: Lookout::new(reactor), port: None }
+        Self { interface, udp_port, lookout: Lookout::new(reactor), port: None, memberships: Memberships::default() }
     }
 
     fn open(&self, verbs: &Verbs) -> Result<Port, Refusal> {
@@ -84,7 +90,19 @@ impl Roce {
         let place = Place { interface, index: first.interface_index, address: ip_of(first.gid), port };
         let mut outlet = Outlet::new(place.clone());
         let (inlet, group) = Group::join(&place, self.lookout.reactor(), &mut outlet)?;
-        Ok(Port { engine: Engine::new(group.slot(), inlet.capacity()), inlet, outlet, group })
+        let switchboard = Switchboard::new(&place, group.slot(), verbs.device().guid, self.lookout.reactor());
+        Ok(Port { engine: Engine::new(group.slot(), inlet.capacity()), switchboard, inlet, outlet, group })
+    }
+
+    fn opened(&mut self, verbs: &Verbs) -> Result<&mut Port, Refusal> {
+        let port = match self.port.take() {
+            Some(port) => port,
+            None => self.open(verbs)?,
+        };
+        let port = self.port.insert(port);
+        self.lookout.apply(&port.inlet);
+        port.group.deadline().inspect(|&deadline| self.lookout.wake_by(deadline));
+        Ok(port)
     }
 
     /// Runs `work` on the open port, then sends what it has made and sees to the next wake-up.
@@ -94,6 +112,7 @@ impl Roce {
         let now = Instant::now();
         let result = work(port, verbs, now);
         port.outlet.flush(verbs);
+        port.switchboard.advance(verbs, now);
         port.group.maintain(&port.inlet, &mut port.outlet, now);
         self.lookout.apply(&port.inlet);
         if let Some(deadline) = port.deadline(now) {
@@ -113,17 +132,20 @@ impl Port {
         } else {
             self.engine.holds_acks().then(|| now + LONGEST_HOLD)
         };
-        [soon, self.engine.next_deadline(), self.group.deadline()].into_iter().flatten().min()
+        [soon, self.engine.next_deadline(), self.group.deadline(), self.switchboard.deadline()]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     #[inline]
     fn progress(&mut self, verbs: &mut Verbs, now: Instant, caller: Caller) -> bool {
-        let Self { engine, inlet, outlet, group } = self;
+        let Self { engine, switchboard, inlet, outlet, group } = self;
         let received = inlet.fill();
         outlet.overrun = inlet.is_overrun();
         let mut world = World { verbs, link: outlet, now };
         inlet.for_each_packet(|envelope, packet| match group.sort(&envelope, packet) {
-            Sorted::Ours => engine.handle_packet(&mut world, envelope, packet),
+            Sorted::Ours => deliver(&mut world, engine, switchboard, Delivery { envelope, packet, group: Some(group) }),
             Sorted::Forwarded => world.verbs.count("forwarded_packets"),
             Sorted::Undeliverable => world.verbs.count("dropped_unknown_qp"),
             Sorted::Probe => {}
@@ -132,15 +154,38 @@ impl Port {
     }
 }
 
+/// Gives a packet to the engine, unless its queue pair is in no process's slot.
+#[inline]
+fn deliver(world: &mut World<'_, Outlet>, engine: &mut Engine, board: &mut Switchboard, delivery: Delivery<'_>) {
+    match delivery.packet.get(wire::DESTINATION_OFFSET) {
+        Some(slot) if !group::SLOTS.contains(slot) => {
+            deliver_to_well_known_qp(world, board, delivery).unwrap_or_else(|counter| world.verbs.count(counter));
+        }
+        _ => engine.handle_packet(world, delivery.envelope, delivery.packet),
+    }
+}
+
+/// An error names the counter of the drop.
+fn deliver_to_well_known_qp(
+    world: &mut World<'_, Outlet>,
+    board: &mut Switchboard,
+    mut delivery: Delivery<'_>,
+) -> Result<(), &'static str> {
+    let packet = delivery.packet;
+    check_integrity(&mut delivery.envelope, packet)?;
+    let (header, payload) = wire::decode(packet).map_err(wire::Malformed::counter)?;
+    match (header.destination, header.body) {
+        (mad::QP, Body::Datagram { qkey: mad::QKEY, .. }) => board.receive(world.verbs, world.now, payload, delivery),
+        (mad::QP, _) => return Err("dropped_bad_mad"),
+        (Qpn::MULTICAST, _) => multicast::deliver(world.verbs, &delivery.envelope, &header, payload, packet.len()),
+        _ => return Err("dropped_unknown_qp"),
+    }
+    Ok(())
+}
+
 impl Transport for Roce {
     fn add_qp(&mut self, verbs: &Verbs, qp: QpId) -> Result<Qpn, Refusal> {
-        let port = match self.port.take() {
-            Some(port) => port,
-            None => self.open(verbs)?,
-        };
-        let port = self.port.insert(port);
-        self.lookout.apply(&port.inlet);
-        port.group.deadline().inspect(|&deadline| self.lookout.wake_by(deadline));
+        let port = self.opened(verbs)?;
         let service = verbs.qp(qp).service();
         if service == Service::Ud {
             port.inlet.report_whole_headers();
@@ -179,10 +224,14 @@ impl Transport for Roce {
     }
 
     fn descriptor_ready(&mut self, verbs: &mut Verbs, token: u64) {
-        if token != lookout::PACKETS {
-            self.drive(verbs, |Port { engine, outlet, group, .. }, verbs, now| {
+        if token == cm::BOUNCES {
+            self.drive(verbs, |port, _, now| port.switchboard.take_bounces(now));
+        } else if token != lookout::PACKETS {
+            self.drive(verbs, |Port { engine, switchboard, outlet, group, .. }, verbs, now| {
                 let mut world = World { verbs, link: outlet, now };
-                group.serve(token, |envelope, packet| engine.handle_packet(&mut world, envelope, packet));
+                group.serve(token, |envelope, packet| {
+                    deliver(&mut world, engine, switchboard, Delivery { envelope, packet, group: None })
+                });
                 engine.advance(&mut world, Caller::Thread);
             });
         }
@@ -197,7 +246,20 @@ impl Transport for Roce {
 
     fn flush(&mut self, verbs: &mut Verbs) {
         self.drive(verbs, |port, verbs, now| {
-            port.engine.release_acks(&mut World { verbs, link: &mut port.outlet, now })
+            port.engine.release_acks(&mut World { verbs, link: &mut port.outlet, now });
+            port.switchboard.hang_up(now);
         });
+    }
+
+    fn connector(&mut self) -> Option<&mut dyn Connector> {
+        Some(self)
+    }
+
+    fn join_group(&mut self, verbs: &Verbs, group: Gid) -> Result<(), Refusal> {
+        self.memberships.join(verbs, group)
+    }
+
+    fn leave_group(&mut self, _: &mut Verbs, group: Gid) {
+        self.memberships.leave(group);
     }
 }

@@ -56,10 +56,10 @@ impl Block {
 }
 
 /// The socket that sends from one of the interface's addresses.
-struct Source {
-    address: IpAddr,
-    port: u16,
-    socket: PrivateFd,
+pub(super) struct Source {
+    pub(super) address: IpAddr,
+    pub(super) port: u16,
+    pub(super) socket: PrivateFd,
     segments: bool,
 }
 
@@ -276,7 +276,7 @@ fn source<'a>(sources: &'a mut Vec<Source>, place: &Place, address: IpAddr) -> R
 
 impl Source {
     #[cold]
-    fn open(place: &Place, address: IpAddr) -> Result<Self> {
+    pub(super) fn open(place: &Place, address: IpAddr) -> Result<Self> {
         let (family, level, name) = match address {
             IpAddr::V4(_) => (AddressFamily::INET, libc::SOL_IP, libc::IP_MTU_DISCOVER),
             IpAddr::V6(_) => (AddressFamily::INET6, libc::SOL_IPV6, libc::IPV6_MTU_DISCOVER),
@@ -286,6 +286,10 @@ impl Source {
         sockopt::set_socket_send_buffer_size(&socket, SOCKET_BUFFER)?;
         // Nothing is ever read from it.
         sockopt::set_socket_recv_buffer_size(&socket, 0)?;
+        if address.is_ipv6() {
+            // IPv4 takes a group's interface from the source address.
+            let _ = sys::set_option(&socket, level, libc::IPV6_MULTICAST_IF, place.index.cast_signed());
+        }
         net::bind(&socket, &place.socket_address(address, 0))?;
         let port = SocketAddr::try_from(net::getsockname(&socket)?)?.port();
         let segments = sys::set_option(&socket, libc::SOL_UDP, libc::UDP_SEGMENT, 0).is_ok();

@@ -98,6 +98,22 @@ pub(super) fn send(socket: impl AsFd, to: SocketAddr, class: u8, bytes: &[u8], s
     checked(unsafe { libc::syscall(libc::SYS_sendmsg, socket.as_fd().as_raw_fd(), &raw const message, 0) }).map(drop)
 }
 
+/// Takes the oldest report from a socket's error queue, with the start of the datagram that it is about.
+pub(super) fn receive_error(socket: impl AsFd, quoted: &mut [u8]) -> Result<Errno> {
+    // The report begins with the error's number, and the rest is cut off.
+    let mut control = Control::new(0, 0, &[]);
+    let mut data = libc::iovec { iov_base: quoted.as_mut_ptr().cast(), iov_len: quoted.len() };
+    // SAFETY: all zeros is a valid header.
+    let mut message: libc::msghdr = unsafe { zeroed() };
+    (message.msg_iov, message.msg_iovlen) = (&raw mut data, 1);
+    (message.msg_control, message.msg_controllen) = ((&raw mut control).cast(), size_of_val(&control) as _);
+    let fd = socket.as_fd().as_raw_fd();
+    // SAFETY: the header points to `quoted` and `control` with their true lengths, and any bits are valid in both.
+    checked(unsafe { libc::syscall(libc::SYS_recvmsg, fd, &raw mut message, libc::MSG_ERRQUEUE) })?;
+    let error = std::io::Error::from_raw_os_error(c_int::from_ne_bytes(control.data));
+    Ok(Errno::from_io_error(&error).unwrap_or(Errno::IO))
+}
+
 /// What the kernel tells of one received datagram.
 #[repr(C)]
 struct Report {

@@ -6,6 +6,7 @@ mod encode;
 mod envelope;
 mod header;
 pub mod icrc;
+pub mod mad;
 
 pub use decode::{Malformed, decode};
 pub use encode::Encoded;

@@ -31,7 +31,7 @@ use member::{LONGEST_MESSAGE, Member, Message, VERSION};
 use steering::Probe;
 
 /// Slot 0 has the management queue pairs, and 255 the multicast one.
-const SLOTS: RangeInclusive<u8> = 1..=254;
+pub(super) const SLOTS: RangeInclusive<u8> = 1..=254;
 /// The reactor's tokens: a member's is its place in the list.
 const LISTENER: u64 = 1 << 32;
 /// How long a newcomer waits for the members' positions, and then for its own.
@@ -157,6 +157,16 @@ impl Group {
         self.members().filter(|member| member.slot == Some(slot)).any(|member| member.forward(envelope, packet).is_ok())
     }
 
+    /// Whether another process lives in `slot`, stopped or not. In doubt, one does.
+    pub(super) fn has_member(&mut self, slot: u8) -> bool {
+        let is_known = |group: &Self| group.members().any(|member| member.slot == Some(slot));
+        slot != self.slot && (is_known(self) || self.call(slot).is_err() || is_known(self))
+    }
+
+    pub(super) fn other_slots(&self) -> Vec<u8> {
+        self.table().map(|(slot, _)| slot).filter(|&slot| slot != self.slot).collect()
+    }
+
     /// Serves the descriptor that has `token`, and passes on the packets that were forwarded to us.
     pub(super) fn serve(&mut self, token: u64, deliver: impl FnMut(Envelope, &[u8])) {
         if token == LISTENER { self.accept() } else { self.hear(token as usize, deliver) }
@@ -249,7 +259,7 @@ impl Group {
     }
 
     /// Each slot whose index is known, ours included.
-    fn table(&self) -> impl Iterator<Item = (u8, u8)> {
+    fn table(&self) -> impl Iterator<Item = (u8, u8)> + Clone {
         let mut indices = [None; 256];
         for (slot, index) in self.members().filter_map(|member| member.slot.zip(member.index)) {
             indices[usize::from(slot)] = Some(index);

@@ -7,11 +7,11 @@ use rustix::io::Result;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::io::sys;
-use crate::wire::DESTINATION_OFFSET;
+use crate::wire::{DESTINATION_OFFSET, mad};
 
 const BPF_A: u32 = 0x10;
 /// Two instructions for each slot, and a few around them.
-const LONGEST_PROGRAM: usize = 2 * 256 + 8;
+const LONGEST_PROGRAM: usize = 2 * 256 + 16;
 const UDP_HEADER: u32 = 8;
 
 /// A datagram that is steered to the socket at `index`, whoever's that is. Only the process in
@@ -59,17 +59,28 @@ fn give(value: u32) -> sock_filter {
 }
 
 /// Replaces the program of the whole group. `table` has the index of each slot's socket.
-pub(super) fn steer(socket: impl AsFd, table: impl Iterator<Item = (u8, u8)>, otherwise: u8) -> Result<()> {
+pub(super) fn steer(socket: impl AsFd, table: impl Iterator<Item = (u8, u8)> + Clone, otherwise: u8) -> Result<()> {
     let start = [
         load_byte(0),
         skip_unless(BPF_JEQ, Probe::OPCODE.into(), 2),
         load_byte(std::mem::offset_of!(Probe, index)),
         statement(BPF_RET | BPF_A, 0),
         load_byte(DESTINATION_OFFSET),
+        // The connection manager's datagrams have the slot in the receiver's communication id.
+        skip_unless(BPF_JEQ, 0, 1),
+        load_byte(mad::IDS_OFFSET + 4),
     ];
-    let cases = table.flat_map(|(slot, index)| [skip_unless(BPF_JEQ, slot.into(), 1), give(index.into())]);
+    let cases = table.clone().flat_map(|(slot, index)| [skip_unless(BPF_JEQ, slot.into(), 1), give(index.into())]);
+    // The rest of them go to anybody, so that a repeat gets past a stopped process.
+    let end = [
+        load_byte(DESTINATION_OFFSET),
+        skip_unless(BPF_JEQ, 0, 3),
+        statement(BPF_LD | BPF_W | BPF_ABS, (libc::SKF_AD_OFF + libc::SKF_AD_RANDOM).cast_unsigned()),
+        statement(libc::BPF_ALU | libc::BPF_MOD | BPF_K, table.count().max(1) as u32),
+        statement(BPF_RET | BPF_A, 0),
+    ];
     let (mut program, mut length) = ([give(otherwise.into()); LONGEST_PROGRAM], 0);
-    for step in start.into_iter().chain(cases) {
+    for step in start.into_iter().chain(cases).chain(end) {
         program[length] = step;
         length += 1;
     }

@@ -1,0 +1,329 @@
+//! One connection or look-up, from its first message to its last (IBTA vol. 1, 12.9.7).
+
+use std::time::{Duration, Instant};
+
+use nicless_core::{Heard, Offer, Qpn, Say, ack_timeout};
+use rustix::io::Errno;
+
+use super::{Absence, Output};
+use crate::wire::Path;
+use crate::wire::mad::{About, Mad, Message, Request, ServiceId, reason, status};
+
+/// The pause before a message is repeated doubles from the first of these to the second.
+const PAUSES: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(1)];
+/// How long a REQ or a REP is repeated: the 15 times that a REQ can announce.
+pub const PATIENCE: Duration = Duration::from_secs(13);
+const PATIENCE_TO_DISCONNECT: Duration = Duration::from_secs(3);
+/// How long a finished connection is remembered, so that a late copy of its REQ starts no other.
+const TIME_WAIT: Duration = Duration::from_secs(2);
+/// What our MRAs ask for, and the most that a peer's are granted: 69 s, as on Linux.
+const TIME_TO_DECIDE: u8 = 24;
+/// The longest that we take to acknowledge a packet, 134 ms.
+const ACK_DELAY: u8 = 15;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum State {
+    Requesting,
+    /// The request has come, and our program has yet to answer.
+    Requested,
+    Replying,
+    /// The reply has come, and our program readies its queue pair.
+    Replied,
+    Established,
+    Disconnecting,
+    Closed,
+}
+
+/// What a call works with during one step.
+pub(super) struct Step<'a, T> {
+    pub(super) now: Instant,
+    pub(super) guid: u64,
+    pub(super) outputs: &'a mut Vec<Output<T>>,
+}
+
+pub(super) struct Call<T> {
+    /// `None` once it has been released.
+    pub(super) owner: Option<T>,
+    pub(super) path: Path,
+    id: u32,
+    /// The peer's id; 0 until it is known.
+    pub(super) peer: u32,
+    peer_qp: Qpn,
+    transaction: u64,
+    pub(super) is_passive: bool,
+    /// Set for a look-up.
+    look_up: Option<ServiceId>,
+    state: State,
+    /// What is repeated: by the timer until it is answered, or once closed, when the peer asks.
+    words: Option<Message>,
+    pub(super) timer: Option<Instant>,
+    pause: Duration,
+    give_up: Instant,
+    pub(super) last_sent: Instant,
+    /// When it began, or the peer last spoke.
+    pub(super) last_heard: Instant,
+}
+
+pub(super) fn rejection(about: About, reason: u16, private_data: Vec<u8>) -> Message {
+    Message::Reject { about, reason, information: Vec::new(), private_data }
+}
+
+impl<T: Copy> Call<T> {
+    fn new(now: Instant, owner: T, path: Path, id: u32, request: &Request) -> Self {
+        Self {
+            owner: Some(owner),
+            path,
+            id,
+            peer: 0,
+            peer_qp: Qpn::default(),
+            transaction: id.into(),
+            is_passive: false,
+            look_up: request.terms.is_none().then_some(request.service),
+            state: State::Requested,
+            words: None,
+            timer: None,
+            pause: PAUSES[0],
+            give_up: now,
+            last_sent: now,
+            last_heard: now,
+        }
+    }
+
+    pub(super) fn active(step: &mut Step<'_, T>, owner: T, path: Path, id: u32, request: Request) -> Self {
+        let mut call = Self::new(step.now, owner, path, id, &request);
+        call.insist(step, State::Requesting, Message::Request(Box::new(request)), PATIENCE);
+        call
+    }
+
+    pub(super) fn passive(step: &mut Step<'_, T>, owner: T, path: Path, id: u32, mad: &Mad, request: &Request) -> Self {
+        let mut call = Self::new(step.now, owner, path, id, request);
+        (call.peer, call.peer_qp, call.transaction, call.is_passive) =
+            (mad.sender, request.offer.qp, mad.transaction, true);
+        // At once: a repeat of the request would be rejected if the program closed its listener.
+        call.ask_to_wait(step, About::Request);
+        call
+    }
+
+    pub(super) fn is_closed(&self) -> bool {
+        self.state == State::Closed
+    }
+
+    /// Whether nothing that it repeats would show that the peer has died.
+    pub(super) fn needs_probes(&self) -> bool {
+        use State::{Established, Replied, Requested, Requesting};
+        self.look_up.is_none() && self.peer != 0 && matches!(self.state, Requesting | Requested | Replied | Established)
+    }
+
+    fn send(&mut self, step: &mut Step<'_, T>, message: Message) {
+        self.last_sent = step.now;
+        let mad = Mad { transaction: self.transaction, sender: self.id, receiver: self.peer, message };
+        step.outputs.push(Output::Send(self.path, mad));
+    }
+
+    fn tell(&self, step: &mut Step<'_, T>, news: Heard) {
+        step.outputs.extend(self.owner.map(|owner| Output::Heard(owner, news)));
+    }
+
+    fn repeat(&mut self, step: &mut Step<'_, T>) {
+        self.words.clone().into_iter().for_each(|words| self.send(step, words));
+    }
+
+    /// Sends a message until it is answered, or `patience` has run out.
+    fn insist(&mut self, step: &mut Step<'_, T>, state: State, words: Message, patience: Duration) {
+        (self.state, self.words, self.pause) = (state, Some(words), PAUSES[0]);
+        (self.timer, self.give_up) = (Some(step.now + self.pause), step.now + patience);
+        self.repeat(step);
+    }
+
+    fn rest(&mut self, state: State) {
+        (self.state, self.words, self.timer) = (state, None, None);
+    }
+
+    /// Nothing acknowledges `last_words`, so they are kept for as long as the peer may ask again.
+    fn close(&mut self, step: &mut Step<'_, T>, last_words: Option<Message>) {
+        let linger = last_words.as_ref().map(|_| PATIENCE).or(self.is_passive.then_some(TIME_WAIT));
+        (self.state, self.words, self.timer) = (State::Closed, last_words, linger.map(|linger| step.now + linger));
+        self.repeat(step);
+    }
+
+    fn end(&mut self, step: &mut Step<'_, T>, news: Heard) {
+        self.tell(step, news);
+        self.close(step, None);
+    }
+
+    fn ask_to_wait(&mut self, step: &mut Step<'_, T>, about: About) {
+        if self.look_up.is_none() {
+            self.send(step, Message::Wait { about, timeout: TIME_TO_DECIDE });
+        }
+    }
+
+    /// An MRA about no message of the handshake, which a live connection ignores in every state.
+    pub(super) fn probe(&mut self, step: &mut Step<'_, T>) {
+        self.ask_to_wait(step, About::Other);
+    }
+
+    pub(super) fn say(&mut self, step: &mut Step<'_, T>, message: Say) {
+        match (message, self.state, self.look_up) {
+            (Say::Reply(offer), State::Requested, Some(service)) => {
+                self.close(step, Some(Message::LookedUp { status: status::FOUND, service, offer }));
+            }
+            (Say::Reject(private_data), State::Requested, Some(service)) => {
+                let offer = Offer { private_data, ..Offer::default() };
+                self.close(step, Some(Message::LookedUp { status: status::REJECTED, service, offer }));
+            }
+            (Say::Reply(offer), State::Requested, None) => {
+                let reply = Message::Reply { offer, guid: step.guid, ack_delay: ACK_DELAY };
+                self.insist(step, State::Replying, reply, PATIENCE);
+            }
+            (Say::Ready, State::Replied, _) => {
+                self.rest(State::Established);
+                self.send(step, Message::Ready);
+            }
+            (Say::Disconnect, State::Replying | State::Established, _) => {
+                let request = Message::Disconnect { qp: self.peer_qp };
+                self.insist(step, State::Disconnecting, request, PATIENCE_TO_DISCONNECT);
+            }
+            (Say::Disconnect, State::Closed, _) => self.tell(step, Heard::Disconnected),
+            (Say::Reject(_), State::Established, _) => self.say(step, Say::Disconnect),
+            (Say::Reject(private_data), State::Requesting | State::Requested | State::Replying | State::Replied, _) => {
+                self.reject(step, reason::BY_PROGRAM, private_data);
+            }
+            _ => {}
+        }
+    }
+
+    fn reject(&mut self, step: &mut Step<'_, T>, reason: u16, private_data: Vec<u8>) {
+        let words = match self.state {
+            // The peer finds the connection by our GUID and id, as we may not know its own.
+            State::Requesting => {
+                let information = step.guid.to_be_bytes().into();
+                Message::Reject { about: About::Other, reason: reason::TIMEOUT, information, private_data }
+            }
+            State::Requested => rejection(About::Request, reason, private_data),
+            State::Replied => rejection(About::Reply, reason, private_data),
+            _ => rejection(About::Other, reason, private_data),
+        };
+        self.close(step, self.look_up.is_none().then_some(words));
+    }
+
+    /// The RTU has come, or something that can only follow it.
+    pub(super) fn establish(&mut self, step: &mut Step<'_, T>) {
+        if self.state == State::Replying {
+            self.rest(State::Established);
+            self.tell(step, Heard::Ready);
+        }
+    }
+
+    /// Whether a message that names us comes from our peer.
+    pub(super) fn is_from_peer(&self, mad: &Mad) -> bool {
+        self.peer == 0 || self.peer == mad.sender
+    }
+
+    pub(super) fn hear(&mut self, step: &mut Step<'_, T>, mad: &Mad) {
+        let is_for_look_ups = matches!(mad.message, Message::LookedUp { .. });
+        if is_for_look_ups != self.look_up.is_some() && !matches!(mad.message, Message::Request(_)) {
+            return;
+        }
+        self.last_heard = step.now;
+        if !self.is_passive {
+            self.peer = mad.sender;
+        }
+        match (&mad.message, self.state) {
+            (Message::Request(_), State::Requested) => self.ask_to_wait(step, About::Request),
+            (Message::Request(_), State::Replying | State::Closed) => self.repeat(step),
+            (Message::Reply { .. } | Message::Ready | Message::Wait { .. }, State::Closed) => match self.words {
+                Some(_) => self.repeat(step),
+                None => self.send(step, rejection(About::Other, reason::UNKNOWN_CONNECTION, Vec::new())),
+            },
+            (&Message::Wait { about: About::Request, timeout }, State::Requesting) => {
+                let until = step.now + granted(timeout);
+                (self.timer, self.give_up) = (Some(until), until + PATIENCE);
+            }
+            // The REP goes on being repeated, since only that makes up for a lost RTU.
+            (&Message::Wait { about: About::Reply, timeout }, State::Replying) => {
+                self.give_up = self.give_up.max(step.now + granted(timeout));
+            }
+            (Message::Reply { offer, .. }, State::Requesting) => {
+                self.peer_qp = offer.qp;
+                self.rest(State::Replied);
+                self.tell(step, Heard::Reply(offer.clone()));
+            }
+            (Message::Reply { .. }, State::Replied) => self.ask_to_wait(step, About::Reply),
+            (Message::Reply { .. }, State::Established) if !self.is_passive => self.send(step, Message::Ready),
+            (Message::Ready, _) => self.establish(step),
+            (Message::Disconnect { .. }, state) => {
+                let answer = Mad { sender: self.id, receiver: self.peer, message: Message::Disconnected, ..*mad };
+                step.outputs.push(Output::Send(self.path, answer));
+                self.establish(step);
+                match state {
+                    State::Closed => {}
+                    State::Requesting | State::Requested => self.end(step, rejected(reason::BY_PROGRAM, &[])),
+                    _ => self.end(step, Heard::Disconnected),
+                }
+            }
+            (Message::Disconnected, State::Disconnecting) => self.end(step, Heard::Disconnected),
+            (Message::Reject { .. }, State::Closed) => {}
+            (Message::Reject { reason, private_data, .. }, _) => self.end(step, rejected(*reason, private_data)),
+            (Message::LookedUp { status, offer, .. }, State::Requesting) => {
+                let news = match *status {
+                    status::FOUND => Heard::Reply(offer.clone()),
+                    status::NO_LISTENER => rejected(reason::NO_LISTENER, &offer.private_data),
+                    status::REJECTED => rejected(reason::BY_PROGRAM, &offer.private_data),
+                    other => Heard::Unreachable { status: other.into(), reason: format!("look-up status {other}") },
+                };
+                self.end(step, news);
+            }
+            _ => {}
+        }
+    }
+
+    pub(super) fn expire(&mut self, step: &mut Step<'_, T>) {
+        match self.state {
+            State::Requesting | State::Replying | State::Disconnecting if step.now < self.give_up => {
+                self.pause = (self.pause * 2).min(PAUSES[1]);
+                self.timer = Some(step.now + self.pause);
+                step.outputs.push(Output::Count("repeated_cm_messages"));
+                self.repeat(step);
+            }
+            State::Requesting | State::Replying => {
+                let reason = format!("no answer came in {} s", PATIENCE.as_secs());
+                self.tell(step, Heard::Unreachable { status: -Errno::TIMEDOUT.raw_os_error(), reason });
+                self.reject(step, reason::TIMEOUT, Vec::new());
+            }
+            State::Disconnecting => self.end(step, Heard::Disconnected),
+            state => self.rest(state),
+        }
+    }
+
+    /// The network has said that the peer's address cannot be reached.
+    pub(super) fn miss(&mut self, step: &mut Step<'_, T>, absence: Absence) {
+        let is_unanswered = self.state == State::Requesting && self.peer == 0;
+        match absence {
+            _ if self.is_closed() => {}
+            Absence::NoProcess if is_unanswered => self.end(step, rejected(reason::NO_LISTENER, &[])),
+            Absence::NoProcess => self.end(step, rejected(reason::UNKNOWN_CONNECTION, &[])),
+            Absence::NoRoute(errno) if is_unanswered => {
+                self.end(step, Heard::Unreachable { status: -errno.raw_os_error(), reason: errno.to_string() });
+            }
+            // A route may come back, and the connection is none the worse.
+            Absence::NoRoute(_) => {}
+        }
+    }
+}
+
+fn granted(timeout: u8) -> Duration {
+    ack_timeout(timeout.min(TIME_TO_DECIDE)).unwrap_or_default().max(PAUSES[1])
+}
+
+fn rejected(code: u16, private_data: &[u8]) -> Heard {
+    let reason = match code {
+        reason::BY_PROGRAM => None,
+        reason::NO_LISTENER => Some("nothing listens there".into()),
+        reason::NO_RESOURCES => Some("too many requests wait there".into()),
+        reason::TIMEOUT => Some("it has given up".into()),
+        reason::UNKNOWN_CONNECTION => Some("its process has ended".into()),
+        reason::WRONG_MTU => Some("its interface has a smaller MTU; give both ends the same (`ip link`)".into()),
+        _ => Some(format!("it rejects with InfiniBand's reason {code}")),
+    };
+    Heard::Rejected { status: code.into(), private_data: private_data.to_vec(), reason }
+}

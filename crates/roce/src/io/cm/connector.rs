@@ -1,0 +1,94 @@
+//! What the core's connection manager asks of this transport.
+
+use std::net::{IpAddr, SocketAddr};
+
+use nicless_core::{
+    Address, CmId, Connector, Heard, Offer, PortSpace, PrivateDataRoom, Refusal, Route, Say, Verbs, refuse,
+};
+use nicless_host::random;
+
+use super::routes;
+use crate::engine::World;
+use crate::io::Roce;
+use crate::wire::mad::{Request, ServiceId, Terms};
+use crate::wire::{Path, ip_of};
+
+/// Both ends are to answer within 1.07 s, and to repeat themselves as often as a REQ can say.
+const RESPONSE_TIMEOUT: u8 = 18;
+const RETRIES: u8 = 15;
+
+impl Connector for Roce {
+    fn private_data_room(&self, space: PortSpace) -> Result<PrivateDataRoom, Refusal> {
+        Ok(PrivateDataRoom::of_infiniband(space))
+    }
+
+    fn route(&mut self, verbs: &Verbs, local: Option<IpAddr>, peer: IpAddr) -> Result<Route, Refusal> {
+        routes::find(verbs.device(), &self.interface, local, peer)
+    }
+
+    fn bind(&mut self, verbs: &Verbs, id: CmId, address: SocketAddr, implicit: bool) -> Result<u16, Refusal> {
+        routes::check_local(verbs.device(), &self.interface, address.ip())?;
+        self.opened(verbs)?.switchboard.ports.bind(id, verbs.endpoint(id), address, implicit)
+    }
+
+    fn listen(&mut self, verbs: &Verbs, id: CmId) -> Result<(), Refusal> {
+        self.opened(verbs)?.switchboard.ports.listen(id)
+    }
+
+    fn say(&mut self, verbs: &mut Verbs, owner: CmId, message: Say) {
+        self.drive(verbs, |port, verbs, now| {
+            // A DREQ that overtook an ACK would have the peer flush a request that has succeeded.
+            port.engine.release_acks(&mut World { verbs, link: &mut port.outlet, now });
+            let board = &mut port.switchboard;
+            match (message, board.calls.get(owner)) {
+                (Say::Request(offer), _) => {
+                    let Some((path, request)) = compose(verbs, owner, offer) else { return };
+                    let id = board.manager.free_id(random::u32);
+                    board.calls.insert(owner, id);
+                    board.manager.request(now, id, owner, path, request);
+                }
+                (message, Some(&id)) => board.manager.say(now, id, message),
+                (_, None) => verbs.heard(owner, Heard::Disconnected),
+            }
+        });
+    }
+
+    fn release(&mut self, verbs: &mut Verbs, owner: CmId) {
+        self.drive(verbs, |port, _, now| {
+            let board = &mut port.switchboard;
+            board.ports.release(owner);
+            board.calls.remove(owner).inspect(|&id| board.manager.release(now, id));
+        });
+    }
+
+    fn group_address(&mut self, verbs: &Verbs, local: IpAddr, group: IpAddr) -> Result<Address, Refusal> {
+        if !group.to_canonical().is_multicast() {
+            refuse!(Invalid, "on RoCE a group is an IP multicast address, such as 239.1.2.3, and {group} is none");
+        }
+        self.route(verbs, Some(local), group).map(|route| route.address)
+    }
+}
+
+fn compose(verbs: &Verbs, owner: CmId, offer: Offer) -> Option<(Path, Request)> {
+    let endpoint = verbs.endpoint(owner);
+    let (from, to, route) = (endpoint.local()?, endpoint.peer()?, endpoint.route()?);
+    let global = route.address.route?;
+    let terms = Terms {
+        guid: verbs.device().guid,
+        is_reliable: true,
+        timeouts: [RESPONSE_TIMEOUT; 2],
+        retries: RETRIES,
+        gids: [route.local_gid, route.peer_gid],
+        flow_label: global.flow_label,
+        traffic_class: global.traffic_class,
+        hop_limit: global.hop_limit,
+    };
+    let request = Request {
+        service: ServiceId::new(endpoint.space(), to.port()),
+        addresses: Some(((from.ip().to_canonical(), from.port()).into(), to.ip().to_canonical())),
+        offer,
+        terms: (endpoint.space() == PortSpace::Tcp).then_some(terms),
+    };
+    let [source, destination] = terms.gids.map(ip_of);
+    Some((Path { source, destination, traffic_class: terms.traffic_class }, request))
+}

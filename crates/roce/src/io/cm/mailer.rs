@@ -1,0 +1,97 @@
+//! Sending management datagrams, and hearing from ICMP of those that found nobody.
+//!
+//! They have sockets of their own, since a socket that is told of errors fails its next send.
+
+use std::sync::Arc;
+
+use nicless_core::{Psn, Service};
+use nicless_host::reactor::{Interest, Reactor};
+use rustix::io::{Errno, Result};
+use rustix::net::sockopt;
+
+use crate::cm::Absence;
+use crate::io::outlet::Source;
+use crate::io::{Place, sys};
+use crate::wire::mad::{self, Mad};
+use crate::wire::{Body, Encoded, Envelope, Header, Marks, Path, icrc};
+
+/// The reactor's token for these sockets.
+pub(in crate::io) const BOUNCES: u64 = 1 << 34;
+const BOUNCES_PER_CALL: usize = 256;
+const ROOM_FOR_BOUNCES: usize = 1 << 16;
+
+pub(super) struct Mailer {
+    place: Place,
+    reactor: Arc<Reactor>,
+    sources: Vec<Source>,
+    psn: Psn,
+}
+
+impl Mailer {
+    pub(super) fn new(place: Place, reactor: Arc<Reactor>) -> Self {
+        Self { place, reactor, sources: Vec::new(), psn: Psn::default() }
+    }
+
+    /// An error says what it shows of the destination, if anything.
+    pub(super) fn send(&mut self, path: Path, mad: &Mad) -> std::result::Result<(), Option<Absence>> {
+        // The first failure may be the news of an earlier datagram.
+        self.try_send(path, mad).or_else(|_| self.try_send(path, mad)).map_err(|error| {
+            matches!(error, Errno::NETUNREACH | Errno::ADDRNOTAVAIL | Errno::ACCESS).then_some(Absence::NoRoute(error))
+        })
+    }
+
+    fn try_send(&mut self, path: Path, mad: &Mad) -> Result<()> {
+        let index = self.sources.iter().position(|source| source.address == path.source).unwrap_or(self.sources.len());
+        if index == self.sources.len() {
+            self.sources.push(self.open(path)?);
+        }
+        let (source, destination_port) = (&self.sources[index], self.place.port);
+        self.psn = self.psn + 1;
+        let body = Body::Datagram { qkey: mad::QKEY, source: mad::QP, immediate: None };
+        let header = Header { service: Service::Ud, destination: mad::QP, psn: self.psn, marks: Marks::PLAIN, body };
+        let encoded = Encoded::new(&header, mad::LENGTH);
+        let mut packet = vec![0; encoded.packet_length()];
+        encoded.lay_out(&mut packet).copy_from_slice(&mad.encode());
+        icrc::seal(&Envelope { path, source_port: source.port, destination_port, ..Envelope::default() }, &mut packet);
+        let to = self.place.socket_address(path.destination, destination_port);
+        sys::send(&source.socket, to, path.traffic_class, &packet, None)
+    }
+
+    fn open(&self, path: Path) -> Result<Source> {
+        let source = Source::open(&self.place, path.source)?;
+        let (level, name) =
+            if path.source.is_ipv4() { (libc::SOL_IP, libc::IP_RECVERR) } else { (libc::SOL_IPV6, libc::IPV6_RECVERR) };
+        // Without these an absent peer is only noticed later, by its silence.
+        let _ = sys::set_option(&source.socket, level, name, 1);
+        let _ = sockopt::set_socket_recv_buffer_size(&source.socket, ROOM_FOR_BOUNCES);
+        let _ = self.reactor.add(&source.socket, BOUNCES, Interest::IN);
+        Ok(source)
+    }
+
+    /// Reports each datagram that came back, by the communication id of its sender.
+    pub(super) fn take_bounces(&self, mut report: impl FnMut(u32, Absence)) {
+        for Source { socket, .. } in &self.sources {
+            for _ in 0..BOUNCES_PER_CALL {
+                let mut quoted = [0; mad::IDS_OFFSET + 4];
+                let Ok(error) = sys::receive_error(socket, &mut quoted) else { break };
+                let [.., a, b, c, d] = quoted;
+                let id = u32::from_be_bytes([a, b, c, d]);
+                match error {
+                    Errno::CONNREFUSED => report(id, Absence::NoProcess),
+                    Errno::HOSTUNREACH | Errno::NETUNREACH | Errno::ACCESS => report(id, Absence::NoRoute(error)),
+                    _ => {}
+                }
+            }
+            // Strangers' datagrams would leave no room for errors, and an error that found no room
+            // would keep the socket ready. Reading clears both.
+            let read = || rustix::io::read(socket, &mut [0; 1]);
+            (0..BOUNCES_PER_CALL).take_while(|_| read() != Err(Errno::AGAIN)).for_each(drop);
+        }
+    }
+}
+
+impl Drop for Mailer {
+    fn drop(&mut self) {
+        self.sources.iter().for_each(|source| self.reactor.remove(&source.socket));
+    }
+}

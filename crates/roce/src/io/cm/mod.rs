@@ -1,0 +1,184 @@
+//! The connection manager joined to the port: its datagrams, and which process each is for.
+
+mod connector;
+mod mailer;
+mod ports;
+mod routes;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Instant;
+
+use nicless_core::{CmId, CmState, Endpoint, Heard, SideTable, Verbs};
+use nicless_host::random;
+use nicless_host::reactor::Reactor;
+
+use super::Place;
+use super::group::Group;
+use crate::cm::{Manager, Output, prefix_of};
+use crate::wire::mad::{Mad, Message, Request, reason};
+use crate::wire::{Envelope, Path};
+pub(super) use mailer::BOUNCES;
+use mailer::Mailer;
+use ports::Ports;
+
+pub(super) struct Switchboard {
+    place: Place,
+    slot: u8,
+    manager: Manager<CmId>,
+    /// Each endpoint's communication id.
+    calls: SideTable<Endpoint, u32>,
+    ports: Ports,
+    mailer: Mailer,
+}
+
+/// A datagram as it arrived, and the processes to pass it to; none if it was passed to us.
+pub(super) struct Delivery<'a> {
+    pub(super) envelope: Envelope,
+    pub(super) packet: &'a [u8],
+    pub(super) group: Option<&'a mut Group>,
+}
+
+impl Delivery<'_> {
+    /// Returns whether there is another process in `slot`, even one too busy to take it.
+    fn pass_to(&mut self, verbs: &mut Verbs, slot: u8) -> bool {
+        let Some(group) = self.group.as_deref_mut() else { return false };
+        let is_there = group.has_member(slot);
+        if is_there && group.forward(slot, &self.envelope, self.packet) {
+            verbs.count("forwarded_packets");
+        }
+        is_there
+    }
+}
+
+impl Switchboard {
+    pub(super) fn new(place: &Place, slot: u8, guid: u64, reactor: &Arc<Reactor>) -> Self {
+        Self {
+            place: place.clone(),
+            slot,
+            manager: Manager::new(slot, guid),
+            calls: SideTable::default(),
+            ports: Ports::new(place.clone(), slot),
+            mailer: Mailer::new(place.clone(), Arc::clone(reactor)),
+        }
+    }
+
+    /// Takes the payload of a datagram for QP 1.
+    pub(super) fn receive(&mut self, verbs: &mut Verbs, now: Instant, payload: &[u8], mut delivery: Delivery<'_>) {
+        let Some(mad) = Mad::decode(payload) else { return verbs.count("dropped_bad_mad") };
+        let back = delivery.envelope.path.reversed();
+        if routes::own_address(verbs.device(), back.source) != Some(back.source) {
+            return verbs.count("dropped_wrong_address");
+        }
+        if self.manager.handle(now, back.destination, &mad) {
+            return;
+        }
+        let refusal = match &mad.message {
+            Message::Request(request) => self.take_request(verbs, now, &mad, request, delivery).err(),
+            // Its sender gave up before it learnt an id, so nothing says whose it is.
+            Message::Reject { .. } if mad.receiver == 0 => {
+                let others = delivery.group.as_deref().map(Group::other_slots).unwrap_or_default();
+                others.into_iter().for_each(|slot| _ = delivery.pass_to(verbs, slot));
+                Some(reason::UNKNOWN_CONNECTION)
+            }
+            _ => (!delivery.pass_to(verbs, prefix_of(mad.receiver))).then_some(reason::UNKNOWN_CONNECTION),
+        };
+        refusal.into_iter().for_each(|reason| self.manager.refuse(back, &mad, reason));
+    }
+
+    /// Hands a new request to its listener, here or in another process, or says why not.
+    fn take_request(
+        &mut self,
+        verbs: &mut Verbs,
+        now: Instant,
+        mad: &Mad,
+        request: &Request,
+        mut delivery: Delivery<'_>,
+    ) -> Result<(), u16> {
+        let traffic_class = request.terms.map_or(0, |terms| terms.traffic_class);
+        let back = Path { traffic_class, ..delivery.envelope.path.reversed() };
+        let (space, device) = (request.space(), verbs.device());
+        let addresses = request.addresses.filter(|&(_, to)| routes::own_address(device, to) == Some(back.source));
+        let ((from, to), port) = addresses.zip(request.service.port_in(space)).ok_or(reason::NO_LISTENER)?;
+        let to = SocketAddr::new(to, port);
+        let Some(listener) = self.ports.listener(space, to) else {
+            return match self.ports.find_listener(space, to) {
+                Ok(Some(slot)) if slot != self.slot && delivery.pass_to(verbs, slot) => Ok(()),
+                Ok(_) => Err(reason::NO_LISTENER),
+                // Out of descriptors, we cannot tell. The request will come again.
+                Err(_) => Ok(()),
+            };
+        };
+        if !verbs.endpoint(listener).listens_at(to.ip()) {
+            return Err(reason::NO_LISTENER);
+        } else if request.terms.is_some_and(|terms| !terms.is_reliable) {
+            return Err(reason::WRONG_SERVICE_TYPE);
+        } else if request.offer.mtu > device.active_mtu {
+            return Err(reason::WRONG_MTU);
+        }
+        let route = routes::along(device, to.ip(), back);
+        let owner = verbs.connection_requested(listener, to, from, route, request.offer.clone());
+        let (owner, id) = (owner.ok_or(reason::NO_RESOURCES)?, self.manager.free_id(random::u32));
+        self.calls.insert(owner, id);
+        self.manager.admit(now, id, owner, back, mad);
+        Ok(())
+    }
+
+    /// Reads what ICMP has said of our datagrams.
+    pub(super) fn take_bounces(&mut self, now: Instant) {
+        self.mailer.take_bounces(|id, absence| self.manager.handle_absence(now, id, absence));
+    }
+
+    /// The process is exiting.
+    pub(super) fn hang_up(&mut self, now: Instant) {
+        self.manager.hang_up(now);
+    }
+
+    #[inline]
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        self.manager.deadline()
+    }
+
+    /// Sends and reports whatever is due.
+    #[inline]
+    pub(super) fn advance(&mut self, verbs: &mut Verbs, now: Instant) {
+        while self.manager.is_due(now) {
+            self.act(verbs, now);
+        }
+    }
+
+    #[cold]
+    fn act(&mut self, verbs: &mut Verbs, now: Instant) {
+        let is_in_use = |owner| {
+            let endpoint = verbs.endpoint(owner);
+            let has_received = endpoint.qp().and_then(|qp| verbs.find_qp(qp)).is_some_and(|qp| qp.has_received());
+            has_received || endpoint.state() == CmState::Established
+        };
+        for output in self.manager.advance(now, is_in_use) {
+            match output {
+                Output::Send(path, mad) => {
+                    if let Err(absence) = self.mailer.send(path, &mad) {
+                        verbs.count("send_errors");
+                        absence.inspect(|&absence| self.manager.handle_absence(now, mad.sender, absence));
+                    }
+                }
+                Output::Heard(owner, news) => verbs.heard(owner, self.with_cure(verbs.endpoint(owner), news)),
+                Output::Count(counter) => verbs.count(counter),
+            }
+        }
+    }
+
+    /// Adds what to do when a request has found nobody.
+    fn with_cure(&self, endpoint: &Endpoint, mut news: Heard) -> Heard {
+        if let (
+            Heard::Rejected { status: Heard::NO_LISTENER, reason: Some(reason), .. }
+            | Heard::Unreachable { reason, .. },
+            CmState::Connecting,
+            Some(peer),
+        ) = (&mut news, endpoint.state(), endpoint.peer())
+        {
+            *reason = format!("{reason}. {}", routes::cure_for_absence(&self.place, peer.ip()));
+        }
+        news
+    }
+}

@@ -1,0 +1,94 @@
+//! Which IP addresses the device has and reaches, and what to do about the others.
+
+use std::net::IpAddr;
+
+use nicless_core::{Address, DeviceInfo, GlobalRoute, Refusal, RefusalKind, Route, limits};
+use nicless_host::interface::{Interface, as_ipv6};
+use rustix::io::Errno;
+
+use crate::io::Place;
+use crate::wire::{Path, UDP_PORT, gid_of, ip_of};
+
+const HOP_LIMIT: u8 = 64;
+const RUN: &str = "nicless run --transport roce --interface";
+
+fn addresses(device: &DeviceInfo) -> impl DoubleEndedIterator<Item = IpAddr> {
+    device.gids.iter().map(|entry| ip_of(entry.gid))
+}
+
+pub(super) fn refusal(errno: Errno, reason: String) -> Refusal {
+    Refusal::new(RefusalKind::System(errno.raw_os_error()), reason)
+}
+
+/// The GID that carries the packets of a local address. All of 127.0.0.0/8 share loopback's.
+pub(super) fn own_address(device: &DeviceInfo, address: IpAddr) -> Option<IpAddr> {
+    let address = address.to_canonical();
+    let stands_in = |ours: &IpAddr| ours.is_loopback() && address.is_loopback() && ours.is_ipv4() == address.is_ipv4();
+    addresses(device).find(|&ours| ours == address).or_else(|| addresses(device).find(stands_in))
+}
+
+pub(super) fn check_local(device: &DeviceInfo, interface: &Interface, address: IpAddr) -> Result<(), Refusal> {
+    if address.to_canonical().is_unspecified() || own_address(device, address).is_some() {
+        return Ok(());
+    }
+    let reason = format!("the device is tied to {interface}, which does not have {address}");
+    Err(refusal(Errno::ADDRNOTAVAIL, format!("{reason}; use `{RUN} NAME` with the one that has (`ip address`)")))
+}
+
+/// The route of an endpoint at `local` whose packets take `path`, which starts at one of our GIDs.
+pub(super) fn along(device: &DeviceInfo, local: IpAddr, path: Path) -> Route {
+    let global = GlobalRoute {
+        gid: gid_of(path.destination),
+        flow_label: 0,
+        source_gid_index: addresses(device).position(|ours| ours == path.source).unwrap_or(0) as u8,
+        hop_limit: HOP_LIMIT,
+        traffic_class: path.traffic_class,
+    };
+    let address = Address { route: Some(global), port: limits::PORT, ..Address::default() };
+    Route { local, local_gid: gid_of(path.source), peer_gid: global.gid, address, mtu: device.active_mtu }
+}
+
+pub(super) fn find(
+    device: &DeviceInfo,
+    interface: &Interface,
+    local: Option<IpAddr>,
+    peer: IpAddr,
+) -> Result<Route, Refusal> {
+    let own = own_address(device, peer);
+    let destination = own.unwrap_or(peer.to_canonical());
+    // The longest common prefix also pairs link-local addresses. Of equals, the first GID wins.
+    let nearness = |ours: &IpAddr| (as_ipv6(*ours).to_bits() ^ as_ipv6(destination).to_bits()).leading_zeros();
+    let chosen = local.and_then(|local| own_address(device, local));
+    let candidates = addresses(device).rev().filter(|&ours| chosen.is_none_or(|chosen| chosen == ours));
+    let source = candidates.filter(|ours| ours.is_ipv4() == destination.is_ipv4()).max_by_key(nearness);
+    let is_on_loopback = addresses(device).any(|ours| ours.is_loopback());
+    let obstacle = match source {
+        _ if destination.is_multicast() && destination.is_ipv6() && is_on_loopback => {
+            format!("Linux has no IPv6 multicast on loopback; take an IPv4 group, or use `{RUN} NAME`")
+        }
+        _ if own.is_none() && is_on_loopback && !destination.is_multicast() => format!(
+            "loopback reaches no other address, container or host; use `{RUN} NAME` at both ends \
+             (`ip route get {destination}` shows the name)"
+        ),
+        _ if own.is_none() && destination.is_loopback() => {
+            format!("that does not reach loopback; connect to one of its addresses, or use `{RUN} lo`")
+        }
+        None => format!("no address there is of the IP version of {destination} (see `ip address`)"),
+        Some(source) => {
+            let in_peers_form = if peer.is_ipv6() { as_ipv6(source).into() } else { source };
+            return Ok(along(device, local.unwrap_or(in_peers_form), Path { source, destination, traffic_class: 0 }));
+        }
+    };
+    Err(refusal(Errno::NETUNREACH, format!("the device is tied to {interface}, and {obstacle}")))
+}
+
+/// What to check when a request to `peer` has found nobody.
+pub(super) fn cure_for_absence(place: &Place, peer: IpAddr) -> String {
+    let port = place.port;
+    let option = if port == UDP_PORT { String::new() } else { format!(" --udp-port {port}") };
+    if peer.to_canonical().is_loopback() {
+        format!("Loopback reaches no other container: for one, use its address and `{RUN} NAME{option}` at both ends")
+    } else {
+        format!("A nicless server must be started with `{RUN} NAME{option}`, and firewalls must pass UDP port {port}")
+    }
+}

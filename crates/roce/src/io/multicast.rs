@@ -1,0 +1,55 @@
+//! Multicast groups, which on RoCEv2 are IP's.
+//!
+//! Once any socket has joined a group on the interface, the kernel gives every socket on the port
+//! its own copy of each datagram, whatever the steering program says.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+
+use nicless_core::{Arrival, Gid, Origin, Refusal, Tag, Verbs};
+use nicless_host::fork::PrivateFd;
+use rustix::net::{AddressFamily, SocketType, sockopt};
+
+use super::sys;
+use crate::wire::{Body, Envelope, Header, gid_of, ip_of};
+
+/// A socket for each group, since one socket may join only 20.
+#[derive(Default)]
+pub(super) struct Memberships(BTreeMap<Gid, PrivateFd>);
+
+impl Memberships {
+    pub(super) fn join(&mut self, verbs: &Verbs, group: Gid) -> Result<(), Refusal> {
+        let (address, interface) = (ip_of(group), verbs.device().gids[0].interface_index);
+        let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+        let joined = sys::socket(family, SocketType::DGRAM).and_then(|socket| {
+            match address {
+                IpAddr::V4(address) => {
+                    sockopt::set_ip_add_membership_with_ifindex(&socket, &address, &0.into(), interface)?;
+                }
+                IpAddr::V6(address) => sockopt::set_ipv6_add_membership(&socket, &address, interface)?,
+            }
+            Ok(socket)
+        });
+        self.0.insert(group, joined.map_err(|error| Refusal::system(format_args!("join {address}"), error))?);
+        Ok(())
+    }
+
+    pub(super) fn leave(&mut self, group: Gid) {
+        self.0.remove(&group);
+    }
+}
+
+/// Delivers a datagram for the multicast queue pair, whose whole packet had `length` bytes.
+pub(super) fn deliver(verbs: &mut Verbs, envelope: &Envelope, header: &Header, payload: &[u8], length: usize) {
+    let group = gid_of(envelope.path.destination);
+    match header.body {
+        _ if payload.len() > verbs.device().active_mtu.bytes() as usize => verbs.count("dropped_bad_length"),
+        Body::Datagram { qkey, source, immediate } if !verbs.members(group).is_empty() => {
+            let (tag, origin) =
+                (immediate.map_or(Tag::None, Tag::Immediate), Origin { qp: source, ..Origin::default() });
+            let arrival = Arrival { written: false, length: 0, tag, solicited: header.marks.solicited, origin };
+            verbs.receive_multicast(group, qkey, &envelope.grh(length), payload.into(), arrival);
+        }
+        _ => verbs.count("dropped_unknown_qp"),
+    }
+}
