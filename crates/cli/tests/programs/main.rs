@@ -9,5 +9,6 @@ mod command;
 mod exports;
 mod footprint;
 mod guest;
+mod roce;
 mod stock;
 mod unpacking;
