@@ -9,6 +9,8 @@ use rustix::process::{Pid, Signal, kill_process};
 use rustix::thread::{CpuSet, sched_getcpu, sched_setaffinity};
 use serde_json::Value;
 
+const TRANSPORTS: [&str; 3] = ["shm", "roce", "iwarp"];
+
 fn bench(arguments: &[&str]) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_nicless"));
     command.env_clear().arg("bench").args(arguments).stdout(Stdio::piped()).stderr(Stdio::piped());
@@ -42,8 +44,9 @@ fn status(pid: i32) -> Option<(String, u32)> {
 }
 
 /// A long benchmark that is connected, and its peer.
-fn running() -> (Child, i32) {
-    let mut parent = bench(&["send-latency", "send-rate", "--seconds", "60"]).spawn().unwrap();
+fn running(transport: &str) -> (Child, i32) {
+    let mut parent =
+        bench(&["send-latency", "send-rate", "--seconds", "60", "--transport", transport]).spawn().unwrap();
     BufReader::new(parent.stdout.as_mut().unwrap()).read_line(&mut String::new()).unwrap();
     let mut pids = fs::read_dir("/proc").unwrap().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
     let peer = pids.find(|&pid| status(pid).is_some_and(|status| status.1 == parent.id())).unwrap();
@@ -52,12 +55,16 @@ fn running() -> (Child, i32) {
 
 #[test]
 fn json_has_every_test_with_the_fixed_keys() {
-    let rows = rows(&["--transport", "shm"]);
+    TRANSPORTS.into_iter().for_each(check_rows);
+}
+
+fn check_rows(transport: &str) {
+    let rows = rows(&["--transport", transport]);
     assert_eq!(rows.len(), 9);
     for (metric, size, unit) in [("latency", 8, "us"), ("rate", 64, "M/s"), ("bandwidth", 1 << 20, "GB/s")] {
         for verb in ["send", "write", "read"] {
             let row = rows.iter().find(|row| row["test"] == format!("{verb}-{metric}")).unwrap();
-            assert!(row["transport"] == "shm" && row["size"] == size && row["unit"] == unit, "{row}");
+            assert!(row["transport"] == transport && row["size"] == size && row["unit"] == unit, "{row}");
             assert!(row["value"].as_f64().unwrap() > 0.0, "{row}");
             assert_eq!(row["p99"].as_f64() >= row["value"].as_f64(), metric == "latency", "{row}");
         }
@@ -88,7 +95,7 @@ fn bad_arguments_are_explained() {
 
 #[test]
 fn the_peer_dies_with_its_parent() {
-    let (mut parent, peer) = running();
+    let (mut parent, peer) = running("shm");
     parent.kill().unwrap();
     parent.wait().unwrap();
     eventually("the peer's exit", || status(peer).is_none_or(|status| status.0 == "Z"));
@@ -96,8 +103,10 @@ fn the_peer_dies_with_its_parent() {
 
 #[test]
 fn a_dead_peer_is_an_error_and_no_hang() {
-    let (mut parent, peer) = running();
-    kill_process(Pid::from_raw(peer).unwrap(), Signal::KILL).unwrap();
-    eventually("the parent's exit", || parent.try_wait().unwrap().is_some());
-    assert!(complaint(&parent.wait_with_output().unwrap()).contains("nicless bench: send-latency: "));
+    for transport in TRANSPORTS {
+        let (mut parent, peer) = running(transport);
+        kill_process(Pid::from_raw(peer).unwrap(), Signal::KILL).unwrap();
+        eventually("the parent's exit", || parent.try_wait().unwrap().is_some());
+        assert!(complaint(&parent.wait_with_output().unwrap()).contains("nicless bench: send-latency: "));
+    }
 }

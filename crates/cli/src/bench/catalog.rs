@@ -79,5 +79,7 @@ pub fn help() -> &'static str {
   send-latency                                     8 bytes, one way: half of a ping-pong
   write-latency, read-latency                      8 bytes, from post to completion: a round trip
   send-rate, write-rate, read-rate                 64 bytes, in lists of 32
-  send-bandwidth, write-bandwidth, read-bandwidth  1 MiB, 8 in flight"
+  send-bandwidth, write-bandwidth, read-bandwidth  1 MiB, 8 in flight
+
+On iwarp a WRITE completes before it has arrived, so its time includes an empty READ that confirms it."
 }

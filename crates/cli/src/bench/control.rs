@@ -10,11 +10,11 @@ use super::pattern::Burst;
 use super::side::Card;
 
 /// Raised when a message changes. The executable may be replaced between the two starts.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Message {
-    /// To the peer, which answers with `Connected`.
+    /// To the peer, which connects and answers with `Connected`.
     Connect {
         version: u32,
         options: Vec<(String, String)>,

@@ -9,7 +9,7 @@ use nicless::{Device, Request};
 use super::catalog::{Metric, Test, Verb};
 use super::control::{Control, Message, VERSION};
 use super::pattern::Burst;
-use super::side::{Remote, SEND_DEPTH, Side};
+use super::side::{PATIENCE, Remote, SEND_DEPTH, Side};
 
 /// The first burst is short, in case the transport is slow. It warms up, and is not counted.
 const FIRST_BURST: usize = 32;
@@ -46,14 +46,23 @@ pub struct Measured {
 impl Session {
     pub fn start(device: &Device, options: Vec<(String, String)>) -> Result<Self> {
         let mut side = Side::new(device)?;
+        side.listen()?;
         let mut command = Command::new(std::env::current_exe().context("cannot find this executable")?);
         command.args(["bench", "--peer"]).stdin(Stdio::piped()).stdout(Stdio::piped());
         let mut peer = Peer(command.spawn().context("cannot start the peer process")?);
         let (from, to) = peer.0.stdout.take().zip(peer.0.stdin.take()).context("the peer process has no pipes")?;
         let mut control = Control::new(from, to, || ())?;
-        let hello = Message::Connect { version: VERSION, options, card: side.card() };
-        let Message::Connected(card) = ask(&mut control, &mut side, &hello)? else {
-            bail!("the peer process did not connect");
+        control.send(&Message::Connect { version: VERSION, options, card: side.card() })?;
+        let start = Instant::now();
+        let card = loop {
+            if !side.admit(Duration::from_millis(10))? {
+                std::thread::sleep(Duration::from_millis(1));
+            }
+            match control.poll()? {
+                None if start.elapsed() < PATIENCE => {}
+                Some(Message::Connected(card)) => break card,
+                _ => bail!("the peer process did not connect"),
+            }
         };
         Ok(Self { _peer: peer, remote: side.connect(&card)?, control, side, bursts: 0 })
     }
@@ -112,10 +121,14 @@ impl Session {
         let mut last = Instant::now();
         for done in 1..=burst.count {
             self.post(burst, 1)?;
+            self.side.confirm(burst, &self.remote)?;
             if echoes {
                 self.side.post_receives(burst)?;
             }
-            while self.side.counts.sent < done || echoes && self.side.counts.received < done {
+            while self.side.counts.sent < done
+                || self.side.counts.unconfirmed
+                || echoes && self.side.counts.received < done
+            {
                 self.poll()?;
             }
             let now = Instant::now();
@@ -126,14 +139,20 @@ impl Session {
 
     /// Posts in lists of `list`, with at most `window` in flight.
     fn stream(&mut self, burst: &Burst, list: usize, window: usize) -> Result<()> {
+        let needs_credits = self.side.needs_credits(burst);
         while self.side.counts.sent < burst.count {
+            let allowed = if needs_credits { self.side.take_credits(burst)? } else { burst.count };
             let posted = self.side.counts.sends_posted;
             let next = list.min(burst.count - posted);
-            if next > 0 && posted + next <= self.side.counts.sent + window {
+            if next > 0 && posted + next <= allowed.min(self.side.counts.sent + window) {
                 self.post(burst, next)?;
             } else {
                 self.poll()?;
             }
+        }
+        self.side.confirm(burst, &self.remote)?;
+        while self.side.counts.unconfirmed {
+            self.poll()?;
         }
         Ok(())
     }
@@ -162,11 +181,11 @@ impl Session {
 
 /// Gives an order, and polls until the answer comes: a process that slept might wake on the
 /// processor that the other is spinning on.
-fn ask(control: &mut Control, side: &mut Side, order: &Message) -> Result<Message> {
+fn ask(control: &mut Control, side: &mut Side, order: &Message) -> Result<()> {
     control.send(order)?;
     loop {
-        if let Some(answer) = control.poll()? {
-            return Ok(answer);
+        if control.poll()?.is_some() {
+            return Ok(());
         }
         side.poll()?;
         side.be_patient()?;

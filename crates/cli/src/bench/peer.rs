@@ -74,6 +74,9 @@ fn step(side: &mut Side, burst: Option<&Burst>) -> Result<bool> {
             side.post(due, |side, index| Ok(Request::send(side.sink.span(burst.sink(index))?)))?;
         }
         side.post_receives(burst)?;
+        if side.needs_credits(burst) {
+            side.grant_credits(burst)?;
+        }
     }
     Ok(progressed)
 }

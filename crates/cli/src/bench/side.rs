@@ -1,26 +1,33 @@
 //! One end of the connection, as both processes have it.
 
+use std::net::SocketAddr;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use nicless::{
-    Access, Capability, Completion, CompletionQueue, Device, Operation, QueuePair, Region, RemoteRegion, Request,
-    Service,
+    Access, Capability, Completion, CompletionQueue, Device, ErrorKind, Listener, Local, Operation, QueuePair, Region,
+    RemoteRegion, Request, Service,
 };
 use serde::{Deserialize, Serialize};
 
+use super::catalog::Verb;
 use super::pattern::{Burst, REGION};
 
 pub const SEND_DEPTH: usize = 128;
 const RECEIVE_DEPTH: usize = 512;
 /// With no completion for this long, the other end is stuck.
-const PATIENCE: Duration = Duration::from_secs(20);
+pub const PATIENCE: Duration = Duration::from_secs(20);
+/// How many more messages each credit allows; the first `RECEIVE_DEPTH` need none.
+const CREDIT: usize = 128;
+const CONFIRMATION: u64 = 1;
 const POLLS_BETWEEN_LOOKS_AT_THE_CLOCK: u32 = 1024;
 
 /// What one end tells the other about itself.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Card {
+    /// Where the measuring end listens. Without RC there is no such place, and endpoints serve.
+    address: Option<SocketAddr>,
     endpoint: String,
     source: String,
     sink: String,
@@ -38,20 +45,27 @@ pub struct Counts {
     pub sent: usize,
     receives_posted: usize,
     pub received: usize,
+    pub unconfirmed: bool,
 }
 
 pub struct Side {
     pub source: Region,
     pub sink: Region,
     pub counts: Counts,
+    listener: Option<Listener>,
     qp: QueuePair,
     cq: CompletionQueue,
     requests: Vec<Request>,
     completions: Vec<Completion>,
+    must_confirm: bool,
     /// With one processor, the other end runs only while this one does not.
     shares_processor: bool,
     polls_in_vain: u32,
     idle_since: Instant,
+}
+
+fn credits_in(burst: &Burst) -> usize {
+    burst.count.saturating_sub(RECEIVE_DEPTH).div_ceil(CREDIT)
 }
 
 impl Side {
@@ -63,23 +77,50 @@ impl Side {
             source: device.region(REGION, access(Capability::Read, Access::READ))?,
             sink: device.region(REGION, access(Capability::Write, Access::WRITE))?,
             counts: Counts::default(),
+            listener: None,
             qp: QueuePair::builder(service).send_depth(SEND_DEPTH).receive_depth(RECEIVE_DEPTH).build(&cq)?,
             cq,
             requests: Vec::with_capacity(RECEIVE_DEPTH),
             completions: Vec::with_capacity(SEND_DEPTH),
+            must_confirm: device.supports(Capability::Read) && !device.supports(Capability::Acknowledgements),
             shares_processor: thread::available_parallelism().is_ok_and(|processors| processors.get() == 1),
             polls_in_vain: 0,
             idle_since: Instant::now(),
         })
     }
 
+    pub fn listen(&mut self) -> Result<()> {
+        let device = self.qp.device();
+        if device.supports(Capability::Rc) {
+            let address = device.info().addresses.first().context("the device has no IP address")?;
+            self.listener = Some(device.listen((*address, 0).into())?);
+        }
+        Ok(())
+    }
+
+    /// Accepts the peer if it comes within `timeout`, and says whether one is still awaited.
+    pub fn admit(&mut self, timeout: Duration) -> Result<bool> {
+        match self.listener.as_ref().map(|listener| listener.incoming(timeout)) {
+            None => return Ok(false),
+            Some(Err(error)) if error.kind() == ErrorKind::TimedOut => return Ok(true),
+            Some(incoming) => incoming?.accept(&self.qp, &[], PATIENCE)?,
+        }
+        self.listener = None;
+        Ok(false)
+    }
+
     pub fn card(&self) -> Card {
         let [source, sink] = [&self.source, &self.sink].map(|region| region.remote().to_string());
-        Card { endpoint: self.qp.endpoint().to_string(), source, sink }
+        let address = self.listener.as_ref().map(Listener::local_addr);
+        Card { address, endpoint: self.qp.endpoint().to_string(), source, sink }
     }
 
     pub fn connect(&self, other: &Card) -> Result<Remote> {
-        self.qp.connect(&other.endpoint.parse()?)?;
+        if let Some(address) = other.address {
+            self.qp.connect_to(address, &[], PATIENCE)?;
+        } else if self.qp.peer_addr().is_none() {
+            self.qp.connect(&other.endpoint.parse()?)?;
+        }
         Ok(Remote { source: other.source.parse()?, sink: other.sink.parse()? })
     }
 
@@ -100,11 +141,45 @@ impl Side {
     /// Fills the receive queue with the burst's next messages.
     #[inline]
     pub fn post_receives(&mut self, burst: &Burst) -> Result<()> {
-        let wanted = burst.count.min(self.counts.received + RECEIVE_DEPTH);
+        self.receive_up_to(burst.count, |side, index| Ok(side.sink.span(burst.sink(index))?.into()))
+    }
+
+    #[inline]
+    fn receive_up_to(&mut self, total: usize, place: impl Fn(&Self, usize) -> nicless::Result<Local>) -> Result<()> {
+        let wanted = total.min(self.counts.received + RECEIVE_DEPTH);
         for index in std::mem::replace(&mut self.counts.receives_posted, wanted)..wanted {
-            self.requests.push(Request::receive(self.sink.span(burst.sink(index))?));
+            self.requests.push(Request::receive(place(self, index)?));
         }
         Ok(self.qp.post_all(&mut self.requests)?)
+    }
+
+    /// Where a SEND without a receive is fatal, a stream of them runs on credits: empty messages by
+    /// which the receiver says that it has posted more.
+    pub fn needs_credits(&self, burst: &Burst) -> bool {
+        burst.test.verb == Verb::Send && !burst.test.echoes() && !self.qp.device().supports(Capability::RnrRetry)
+    }
+
+    /// Sends the credits for the receives that are posted.
+    pub fn grant_credits(&mut self, burst: &Burst) -> Result<()> {
+        let posted = self.counts.receives_posted;
+        let due = if posted == burst.count { credits_in(burst) } else { posted.saturating_sub(RECEIVE_DEPTH) / CREDIT };
+        self.post(due - self.counts.sends_posted, |_, _| Ok(Request::send(Local::empty())))
+    }
+
+    /// Makes ready for more credits, and returns how many messages those so far allow.
+    pub fn take_credits(&mut self, burst: &Burst) -> Result<usize> {
+        self.receive_up_to(credits_in(burst), |_, _| Ok(Local::empty()))?;
+        Ok(RECEIVE_DEPTH + self.counts.received * CREDIT)
+    }
+
+    /// Where a completion does not mean arrival, posts a READ whose completion does.
+    #[inline]
+    pub fn confirm(&mut self, burst: &Burst, remote: &Remote) -> Result<()> {
+        if self.must_confirm && burst.test.verb != Verb::Read && !burst.test.echoes() {
+            self.qp.post(Request::read(Local::empty(), remote.source).id(CONFIRMATION))?;
+            self.counts.unconfirmed = true;
+        }
+        Ok(())
     }
 
     /// Counts what has completed, and says whether anything had.
@@ -120,6 +195,7 @@ impl Side {
             completion.check()?;
             match completion.operation() {
                 Operation::Receive => self.counts.received += 1,
+                _ if completion.id() == CONFIRMATION => self.counts.unconfirmed = false,
                 _ => self.counts.sent += 1,
             }
         }
