@@ -71,7 +71,8 @@ impl QueuePair {
     /// Sleeps until either end has ended a connection by address.
     ///
     /// The queue pair is flushed by then, so a program with a receive posted learns the same from
-    /// its completion queue. A peer whose host is lost tells nobody, and shows when a request fails.
+    /// its completion queue. A peer that vanishes without a word, as a lost host does, shows only
+    /// when a request fails; and a failed request does not end this wait, so disconnect after one.
     pub fn wait_disconnected(&self, timeout: Duration) -> Result<()> {
         let link = self.link()?;
         match link.history.wait(timeout, has_ended) {

@@ -19,6 +19,7 @@ on_every_transport![
     an_unanswered_request_is_turned_down,
     no_listener_is_explained,
     a_port_is_taken_until_its_listener_drops,
+    a_wildcard_listener_is_reached_at_the_device_s_address,
     a_connect_that_timed_out_can_be_resumed,
     a_request_that_was_given_up_cannot_be_accepted,
     a_disconnect_reaches_the_peer_and_flushes_both_ends,
@@ -107,6 +108,17 @@ fn a_port_is_taken_until_its_listener_drops(network: &DeviceBuilder) {
     join(&listener, &End::new(&device, 0), &End::new(&device, 0));
     drop(listener);
     join(&device.listen(address).unwrap(), &End::new(&device, 0), &End::new(&device, 0));
+}
+
+fn a_wildcard_listener_is_reached_at_the_device_s_address(network: &DeviceBuilder) {
+    let device = network.open().unwrap();
+    let listener = device.listen((Ipv4Addr::UNSPECIFIED, 0).into()).unwrap();
+    let (client, server) = (End::new(&device, 0), End::new(&device, 0));
+    let address = (device.info().addresses[0], listener.local_addr().port()).into();
+    let _ = client.qp.connect_to(address, &[], Duration::ZERO);
+    listener.incoming(PATIENCE).unwrap().accept(&server.qp, &[], PATIENCE).unwrap();
+    client.qp.connect_to(address, &[], PATIENCE).unwrap();
+    assert_eq!(client.qp.peer_addr(), Some(address));
 }
 
 fn a_connect_that_timed_out_can_be_resumed(network: &DeviceBuilder) {

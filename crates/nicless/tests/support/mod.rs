@@ -16,15 +16,24 @@ macro_rules! on_every_transport {
         mod $transport {
             $(#[test]
             fn $test() {
-                super::$test(&crate::support::private_network(stringify!($transport)));
+                super::$test(&crate::support::builder(&crate::support::private_options(stringify!($transport))));
             })+
         }
     };
 }
 
-/// The devices that this opens reach only each other, or on iWARP, ports that they are told of.
-pub fn private_network(transport: &str) -> DeviceBuilder {
+/// Devices with these options reach only each other, or on iWARP, ports that they are told of.
+pub fn private_options(transport: &str) -> [(&'static str, String); 5] {
     let port = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0)).unwrap().local_addr().unwrap().port();
-    let fabric = format!("test-{}-{port}", std::process::id());
-    Device::builder().transport(transport).interface("lo").fabric(&fabric).option("udp-port", port).option("log", "off")
+    [
+        ("transport", transport.into()),
+        ("interface", "lo".into()),
+        ("fabric", format!("test-{}-{port}", std::process::id())),
+        ("udp-port", port.to_string()),
+        ("log", "off".into()),
+    ]
+}
+
+pub fn builder(options: &[(&str, String)]) -> DeviceBuilder {
+    options.iter().fold(Device::builder(), |builder, (name, value)| builder.option(name, value))
 }

@@ -12,7 +12,7 @@ use std::thread::{self, JoinHandle};
 
 use nicless_core::{
     Caller, CmChannel, CmEvent, CmEventKind, CmId, CmOptions, CmState, ConnectOptions, Heard, Nic, PortSpace,
-    QpAttributes, Refusal,
+    QpAttributes, Refusal, limits,
 };
 use nicless_devices::Adapter;
 use rustix::io::Errno;
@@ -135,7 +135,12 @@ impl Switchboard {
         let peer = self.with(|nic| Ok(nic.query_endpoint(event.id)?.peer()));
         if let (Some(Owner::Port(backlog)), Ok(Some(peer))) = (self.owner(listener), peer) {
             let call = Call { link: Link { id, peer, history }, private_data: event.offer.private_data };
-            backlog.update(|calls| calls.push_back(call));
+            // The core bounds the requests that are alive, but not those that were given up.
+            let mut oldest = None;
+            backlog.update(|calls| {
+                calls.push_back(call);
+                oldest = (calls.len() > limits::MAX_UNDECIDED_REQUESTS).then(|| calls.pop_front());
+            });
         }
     }
 

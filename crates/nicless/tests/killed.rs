@@ -1,0 +1,48 @@
+//! A peer in another process, chosen by the `NICLESS_*` variables, that dies without a word.
+
+#[path = "support/end.rs"]
+#[expect(dead_code, reason = "the ends are connected by hand")]
+mod end;
+#[macro_use]
+mod support;
+
+use std::process::{Command, Stdio};
+
+use end::{End, PATIENCE, listening};
+use nicless::{Device, DeviceBuilder, ErrorKind, Request};
+
+on_every_transport![a_killed_peer_is_noticed];
+
+#[test]
+#[ignore = "the other tests run it as their peer"]
+fn peer() {
+    let Ok(address) = std::env::var("LISTENER") else { return };
+    let end = End::new(&Device::open().unwrap(), 1);
+    end.qp.connect_to(address.parse().unwrap(), &[], PATIENCE).unwrap();
+    end.send(b"alive");
+    end.qp.wait_disconnected(PATIENCE).unwrap();
+}
+
+fn a_killed_peer_is_noticed(network: &DeviceBuilder) {
+    let transport = network.open().unwrap().info().transport.clone();
+    let options = support::private_options(&transport);
+    let (device, listener, address) = listening(&support::builder(&options));
+    let variables = options.map(|(name, value)| (format!("NICLESS_{}", name.to_uppercase().replace('-', "_")), value));
+    let mut command = Command::new(std::env::current_exe().unwrap());
+    command.args(["--ignored", "--exact", "peer"]).envs(variables).env("LISTENER", address.to_string());
+    let mut peer = command.stdout(Stdio::null()).spawn().unwrap();
+
+    let server = End::new(&device, 2);
+    listener.incoming(PATIENCE).unwrap().accept(&server.qp, &[], PATIENCE).unwrap();
+    assert_eq!(server.cq.wait(PATIENCE).unwrap().bytes(), b"alive");
+    peer.kill().and_then(|()| peer.wait()).unwrap();
+
+    if transport == "roce" {
+        // No kernel speaks for the dead here.
+        server.qp.post(Request::send(device.buffer(1).unwrap())).unwrap();
+    } else {
+        server.qp.wait_disconnected(PATIENCE).unwrap();
+    }
+    let error = server.cq.wait(PATIENCE).unwrap().check().unwrap_err();
+    assert!(matches!(error.kind(), ErrorKind::Flushed | ErrorKind::Unreachable), "{error:?}");
+}
