@@ -5,10 +5,12 @@
 mod support;
 
 mod behaviour;
+mod cm;
 mod command;
 mod exports;
 mod footprint;
 mod guest;
+mod iwarp;
 mod roce;
 mod stock;
 mod unpacking;

@@ -78,6 +78,10 @@ impl Running {
         text_of(&self.stdout)
     }
 
+    pub fn stderr(&self) -> String {
+        text_of(&self.stderr)
+    }
+
     /// Does not reap it, so that the group's number stays ours.
     fn has_exited(&self) -> bool {
         let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
