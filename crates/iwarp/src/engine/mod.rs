@@ -104,6 +104,11 @@ impl Stream {
         self.terms.role == Role::Initiator || self.greeted.is_some()
     }
 
+    /// Whether the peer has sent frames, and is not nicless.
+    pub fn has_foreign_peer(&self) -> bool {
+        self.greeted == Some(false)
+    }
+
     /// What has yet to be sent before the pipe closes: the rest of a frame, and a Terminate.
     pub fn last_bytes(&mut self, End(terminate): End) -> Vec<u8> {
         let mut bytes = self.outbox.take_unsent();

@@ -19,6 +19,7 @@ use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData};
 
 use super::dialling::Call;
+use super::ending::Stage;
 use super::socket::Socket;
 use crate::engine::negotiate::Path;
 use crate::engine::{Stream, Terms};
@@ -39,8 +40,8 @@ pub(super) enum Phase {
     /// `established` once the core has been told.
     Open { stream: Box<Stream>, established: bool },
     /// We send our last bytes and read to the peer's end: a close with bytes unread would reset the
-    /// connection, and lose what is still in the send buffer. It `lingers` once nobody waits for that.
-    Closing { unsent: Vec<u8>, lingers: bool },
+    /// connection, and lose what is still in the send buffer.
+    Closing { unsent: Vec<u8>, stage: Stage },
 }
 
 pub(super) struct Connection {

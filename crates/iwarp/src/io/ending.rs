@@ -16,17 +16,37 @@ const FAREWELL: Duration = Duration::from_secs(2);
 /// How long the socket then stays, for the peer to read the rest and close.
 const LINGER: Duration = Duration::from_secs(30);
 
+/// How long another adapter gets to close first. siw fails a SEND that has left in full if the
+/// peer's FIN overtakes its completion, and a program that answers and disconnects is that quick.
+const PAUSE: Duration = Duration::from_millis(250);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Stage {
+    /// Our FIN is held back.
+    Pausing,
+    Awaited,
+    /// Nobody waits for the end any longer.
+    Lingering,
+}
+
 impl Connection {
     /// Goes on with [`Phase::Closing`]. Fails once the peer has closed too.
     fn wind_down(&mut self) -> Result<(), Errno> {
-        let Phase::Closing { unsent, .. } = &mut self.phase else { return Ok(()) };
+        let Phase::Closing { unsent, stage } = &mut self.phase else { return Ok(()) };
         if !unsent.is_empty() {
             self.socket.send_some(unsent)?;
         }
-        if unsent.is_empty() {
+        if unsent.is_empty() && *stage != Stage::Pausing {
             self.socket.finish_sending();
         }
         self.socket.discard_input()
+    }
+
+    fn owes_pause(&self) -> bool {
+        match &self.phase {
+            Phase::Open { stream, .. } => stream.has_foreign_peer(),
+            phase => matches!(phase, Phase::Closing { stage: Stage::Pausing, .. }),
+        }
     }
 
     fn has_last_bytes(&self) -> bool {
@@ -87,8 +107,10 @@ impl Iwarp {
     }
 
     pub(super) fn close(&mut self, verbs: &mut Verbs, id: ConnectionId, last_bytes: Vec<u8>) {
-        self.connections[id].phase = Phase::Closing { unsent: last_bytes, lingers: false };
-        self.connections.set_deadline(id, Some(FAREWELL));
+        let (stage, span) =
+            if self.connections[id].owes_pause() { (Stage::Pausing, PAUSE) } else { (Stage::Awaited, FAREWELL) };
+        self.connections[id].phase = Phase::Closing { unsent: last_bytes, stage };
+        self.connections.set_deadline(id, Some(span));
         self.go_on_closing(verbs, id);
     }
 
@@ -114,8 +136,13 @@ impl Iwarp {
                  offers MPA's peer-to-peer model, and this peer did not",
                 verbs.qp(stream.qp()).number()
             ),
-            Phase::Closing { lingers: lingers @ false, .. } => {
-                *lingers = true;
+            Phase::Closing { stage: stage @ Stage::Pausing, .. } => {
+                *stage = Stage::Awaited;
+                self.connections.set_deadline(id, Some(FAREWELL));
+                self.go_on_closing(verbs, id);
+            }
+            Phase::Closing { stage: stage @ Stage::Awaited, .. } => {
+                *stage = Stage::Lingering;
                 self.report(verbs, id, Heard::Disconnected);
                 self.connections.set_deadline(id, Some(LINGER));
             }
@@ -136,7 +163,11 @@ impl Iwarp {
         while !waiting.is_empty() && since.elapsed() < FAREWELL {
             waiting.retain(|&id| {
                 let connection = &mut self.connections[id];
-                connection.wind_down().is_ok() && connection.socket.is_delivering(connection.path)
+                let is_up = connection.wind_down().is_ok();
+                let pauses = connection.owes_pause() && since.elapsed() < PAUSE;
+                is_up
+                    && (pauses && !connection.socket.peer_has_closed()
+                        || connection.socket.is_delivering(connection.path))
             });
         }
     }

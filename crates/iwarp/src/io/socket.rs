@@ -128,6 +128,11 @@ impl Socket {
         self.becomes(PollFlags::IN, 0)
     }
 
+    /// Waits a moment for it.
+    pub(super) fn peer_has_closed(&self) -> bool {
+        self.becomes(PollFlags::RDHUP, 500)
+    }
+
     /// Whether `condition`, an error or a hang-up comes about within the time.
     fn becomes(&self, condition: PollFlags, microseconds: u16) -> bool {
         let patience = Timespec { tv_sec: 0, tv_nsec: (i32::from(microseconds) * 1000).into() };

@@ -93,6 +93,7 @@ fn with_a_crc_no_damaged_byte_is_placed() {
     let mut caught = 0;
     for seed in 0..100 {
         let (Plan { mut pair, contents, .. }, mut random) = (Plan::new(seed, true), Rng::with_seed(seed));
+        pair.cable().piece = 3000;
         for _ in 0..random.u32(1..4) {
             pair.step();
         }
