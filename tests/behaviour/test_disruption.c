@@ -68,6 +68,9 @@ static void flow_until(struct stream *stream, enum ibv_wc_status expected)
     }
     if (!ends_as(stream->link, status, expected))
         fail("the stream ended with \"%s\", not \"%s\"", ibv_wc_status_str(status), ibv_wc_status_str(expected));
+    /* A Terminate overtakes responses that are still to be sent, so the READ that it names may come later. */
+    while (status == IBV_WC_WR_FLUSH_ERR && stream->completed < stream->posted)
+        CHECK(ends_as(stream->link, status = reap(stream), expected));
     expect_flushed(stream->link->send_cq, stream->completed, stream->posted - 1);
 }
 
@@ -223,4 +226,18 @@ PROCESS_PAIR(stopped_peer_is_waited_for_and_blocks_nothing, .needs = STOPPED_PEE
     meet(side);
     for (int i = 0; i < 2; i++)
         expect_blank(from[i].link->data, SIZE);
+}
+
+/* Nothing acknowledges a datagram, so its completion cannot depend on its receiver for long. */
+PROCESS_PAIR(stopped_peer_holds_up_no_datagrams, .types = UD)
+{
+    struct link *link = connect_link(side);
+    if (!side->requester)
+        return;
+    for (int i = 0; i < 3000; i++) {
+        if (i == 1000)
+            signal_peer(side, SIGSTOP);
+        PERFORM(link, IBV_WR_SEND, .id = i, .local = part(link->buffer, 0, 256));
+    }
+    CHECK_OK(kill(side->peer_pid, SIGCONT));
 }
