@@ -1,6 +1,6 @@
 //! Completion queues.
 
-use std::collections::VecDeque;
+use std::collections::{TryReserveError, VecDeque};
 use std::sync::Arc;
 
 use nicless_host::log;
@@ -57,10 +57,12 @@ pub struct Cq {
 }
 
 impl Cq {
-    pub(crate) fn new(context: ContextId, options: CqOptions, reporter: Reporter) -> Self {
-        Self {
+    pub(crate) fn new(context: ContextId, options: CqOptions, reporter: Reporter) -> Result<Self, TryReserveError> {
+        let mut entries = VecDeque::new();
+        entries.try_reserve_exact(options.capacity as usize)?;
+        Ok(Self {
             context,
-            entries: VecDeque::with_capacity(options.capacity as usize),
+            entries,
             capacity: options.capacity,
             users: 0,
             overrun: false,
@@ -68,7 +70,7 @@ impl Cq {
             channel: options.channel,
             notifications: 0,
             reporter,
-        }
+        })
     }
 
     pub(crate) fn arm(&mut self, notify: Notify) {

@@ -1,6 +1,6 @@
 //! Posted receives, of one queue pair or shared.
 
-use std::collections::VecDeque;
+use std::collections::{TryReserveError, VecDeque};
 
 use crate::events::Reporter;
 use crate::refusal::Refusal;
@@ -26,16 +26,17 @@ pub(crate) struct ReceiveQueue {
 }
 
 impl ReceiveQueue {
-    pub(crate) fn new(max_wr: u32, max_sge: u32) -> Self {
+    pub(crate) fn new(max_wr: u32, max_sge: u32) -> Result<Self, TryReserveError> {
         let mut queue = Self { requests: VecDeque::new(), sges: VecDeque::new(), occupied: 0, max_wr, max_sge };
-        queue.resize(max_wr);
-        queue
+        queue.resize(max_wr)?;
+        Ok(queue)
     }
 
-    pub(crate) fn resize(&mut self, max_wr: u32) {
+    pub(crate) fn resize(&mut self, max_wr: u32) -> Result<(), TryReserveError> {
+        self.requests.try_reserve_exact(max_wr as usize - self.requests.len())?;
+        self.sges.try_reserve_exact((max_wr * self.max_sge.saturating_sub(1)) as usize - self.sges.len())?;
         self.max_wr = max_wr;
-        self.requests.reserve_exact(max_wr as usize - self.requests.len());
-        self.sges.reserve_exact((max_wr * self.max_sge.saturating_sub(1)) as usize - self.sges.len());
+        Ok(())
     }
 
     #[inline]

@@ -1,5 +1,6 @@
 //! Why a call was refused.
 
+use std::collections::TryReserveError;
 use std::fmt::Display;
 use std::io;
 
@@ -105,6 +106,16 @@ pub(crate) fn room_for(objects: &str, count: usize, limit: usize) -> Result<(), 
         refuse!(Exhausted, "this process already has {limit} {objects}, the most that the device allows");
     }
     Ok(())
+}
+
+/// A queue reserves all its room when it is made, so that posting never allocates.
+impl From<TryReserveError> for Refusal {
+    fn from(_: TryReserveError) -> Self {
+        Self::new(
+            RefusalKind::Exhausted,
+            "there is no memory for a queue of this size; make it smaller, or raise `ulimit -v`",
+        )
+    }
 }
 
 /// Refuses an id whose object is gone.

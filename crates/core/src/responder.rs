@@ -62,7 +62,8 @@ impl Verbs {
     /// Whether completions wait in the receive CQ, whose buffers the program may soon post again.
     pub fn has_unpolled_receives(&self, id: QpId) -> bool {
         let qp = &self.qps[id];
-        qp.options.srq.map_or(&qp.receives, |srq| &self.srqs[srq].queue).occupied() > 0
+        let queue = qp.options.srq.map_or(&qp.receives, |srq| &self.srqs[srq].queue);
+        queue.occupied() > queue.posted() + u32::from(qp.receiving.is_some())
     }
 
     /// Visits, in order, where `offset..offset + length` of a SEND belongs in the claimed receive.

@@ -1,5 +1,7 @@
 //! Posted send requests, kept until they complete so that a transport can replay them.
 
+use std::collections::TryReserveError;
+
 use nicless_host::bytes::{Sink, Source};
 
 use crate::address::Address;
@@ -61,6 +63,11 @@ pub struct SendQueue {
     datagrams: Vec<Datagram>,
 }
 
+fn reserved<T>(capacity: usize) -> Result<Vec<T>, TryReserveError> {
+    let mut storage = Vec::new();
+    storage.try_reserve_exact(capacity).map(|()| storage)
+}
+
 /// The part of `storage` that belongs to `slot`.
 #[inline]
 fn cell<T: Copy>(storage: &mut Vec<T>, slot: usize, stride: usize, filler: T) -> &mut [T] {
@@ -72,10 +79,10 @@ fn cell<T: Copy>(storage: &mut Vec<T>, slot: usize, stride: usize, filler: T) ->
 }
 
 impl SendQueue {
-    pub(crate) fn new(capacity: &QpCapacity, datagrams: bool) -> Self {
+    pub(crate) fn new(capacity: &QpCapacity, datagrams: bool) -> Result<Self, TryReserveError> {
         let slots = capacity.max_send_wr.next_power_of_two() as usize;
         let (max_sge, max_inline) = (capacity.max_send_sge as usize, capacity.max_inline_data as usize);
-        Self {
+        Ok(Self {
             head: 0,
             started: 0,
             tail: 0,
@@ -86,11 +93,11 @@ impl SendQueue {
             max_sge,
             max_inline,
             slot_mask: slots as u64 - 1,
-            wqes: Vec::with_capacity(slots),
-            sges: Vec::with_capacity(slots * max_sge),
-            inline: Vec::with_capacity(slots * max_inline),
-            datagrams: Vec::with_capacity(if datagrams { slots } else { 0 }),
-        }
+            wqes: reserved(slots)?,
+            sges: reserved(slots * max_sge)?,
+            inline: reserved(slots * max_inline)?,
+            datagrams: reserved(if datagrams { slots } else { 0 })?,
+        })
     }
 
     /// The oldest request that has not completed.

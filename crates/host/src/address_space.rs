@@ -34,7 +34,8 @@ pub fn check(range: Range<usize>, write: bool) -> Result<(), Unusable> {
     if range.is_empty() {
         return Ok(());
     }
-    let Ok(maps) = rustix::fs::open("/proc/self/maps", OFlags::CLOEXEC, Mode::empty()) else {
+    // The process's own entry is empty once its first thread has exited.
+    let Ok(maps) = rustix::fs::open("/proc/thread-self/maps", OFlags::CLOEXEC, Mode::empty()) else {
         return check_without_procfs(range, write);
     };
     match query(&maps, range.start) {

@@ -198,6 +198,20 @@ fn a_count_from_the_future_acknowledges_no_read() {
     assert_eq!(victim.statuses(1), [Status::RetryExceeded]);
 }
 
+#[test]
+fn a_posted_receive_is_not_an_unpolled_one() {
+    let mut victim = Victim::new();
+    victim.nic.post_receive(victim.qp, 0, &[victim.whole]).unwrap();
+    assert!(!victim.nic.verbs().has_unpolled_receives(victim.qp));
+    victim
+        .nic
+        .modify_qp(victim.qp, &QpAttributes { state: QpState::Error, ..QpAttributes::default() }, QpMask::STATE)
+        .unwrap();
+    assert!(victim.nic.verbs().has_unpolled_receives(victim.qp));
+    assert_eq!(victim.statuses(1), [Status::Flushed]);
+    assert!(!victim.nic.verbs().has_unpolled_receives(victim.qp));
+}
+
 fn edgy() -> impl Strategy<Value = u32> {
     prop_oneof![4 => Just(0), 2 => Just(8), 2 => 0..64u32, 1 => Just(REGION as u32), 1 => Just(1 << 31), 1 => Just(u32::MAX), 1 => any::<u32>()]
 }

@@ -104,7 +104,7 @@ impl Nic {
         let reporter = self.reporter(context, options.cookie)?;
         check_depth("cqe", options.capacity, limits::MAX_CQE)?;
         room_for("completion queues", self.verbs.cqs.len(), limits::MAX_CQ)?;
-        Ok(self.verbs.cqs.insert(Cq::new(context, options, reporter)))
+        Ok(self.verbs.cqs.insert(Cq::new(context, options, reporter)?))
     }
 
     pub fn resize_cq(&mut self, id: CqId, capacity: u32) -> Result<(), Refusal> {
@@ -113,7 +113,7 @@ impl Nic {
         let Some(spare) = (capacity as usize).checked_sub(cq.entries.len()) else {
             refuse!(Invalid, "the queue holds {} completions, which do not fit in {capacity}", cq.entries.len());
         };
-        cq.entries.reserve_exact(spare);
+        cq.entries.try_reserve_exact(spare)?;
         cq.capacity = capacity;
         Ok(())
     }
@@ -132,8 +132,8 @@ impl Nic {
         check_depth("max_wr", attributes.max_wr, limits::MAX_WR)?;
         at_most("max_sge", attributes.max_sge, limits::MAX_SGE)?;
         room_for("shared receive queues", self.verbs.srqs.len(), limits::MAX_SRQ)?;
+        let queue = ReceiveQueue::new(attributes.max_wr, attributes.max_sge.max(1))?;
         self.verbs.pds[pd].users += 1;
-        let queue = ReceiveQueue::new(attributes.max_wr, attributes.max_sge.max(1));
         Ok(self.verbs.srqs.insert(Srq { pd, queue, limit: 0, users: 0, reporter }))
     }
 
@@ -148,7 +148,7 @@ impl Nic {
         if limit > max_wr {
             refuse!(Invalid, "srq_limit is {limit}, which is more than max_wr ({max_wr})");
         }
-        srq.queue.resize(max_wr);
+        srq.queue.resize(max_wr)?;
         srq.limit = limit;
         Ok(())
     }

@@ -63,7 +63,7 @@ impl Outbound {
             self.pace.nudged();
             self.link.line.ring();
         }
-        worked || caller == Caller::Thread && self.release_datagrams_if_stalled(site, verbs)
+        worked | (caller == Caller::Thread && self.release_datagrams_if_stalled(site, verbs, flows))
     }
 
     /// The peer is gone, but what it answered before still counts.
@@ -192,7 +192,7 @@ impl Outbound {
     /// A datagram's completion waits for the responder, which keeps a fast sender from flooding
     /// it. But a stopped process must not hold up datagrams to the others.
     #[inline(never)]
-    fn release_datagrams_if_stalled(&mut self, site: &Site, verbs: &mut Verbs) -> bool {
+    fn release_datagrams_if_stalled(&mut self, site: &Site, verbs: &mut Verbs, flows: &mut Flows) -> bool {
         let Some((due, answered_before)) = self.datagram_check else { return false };
         let now = Instant::now();
         if now >= due && answered_before == self.answered {
@@ -200,6 +200,7 @@ impl Outbound {
             for sent in self.in_flight.iter().filter(|sent| sent.kind == Request::DATAGRAM) {
                 if verbs.find_qp(sent.qp).is_some() {
                     verbs.finish_send(sent.qp, sent.number);
+                    flows.resumable.push(sent.qp);
                 }
             }
             return true;

@@ -216,7 +216,10 @@ impl Requester {
             self.close(site, verbs, id);
         } else {
             for _ in 0..self.links[id].waiting.len() {
-                let Some(qp) = self.links[id].next_in_line(&mut self.flows) else { break };
+                // A multicast may find this very link closed, and remove it.
+                let Some(qp) = self.links.get_mut(id).and_then(|link| link.next_in_line(&mut self.flows)) else {
+                    break;
+                };
                 self.transmit_in_turn(site, verbs, qp, Some(id));
             }
         }

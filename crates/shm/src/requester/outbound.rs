@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use nicless_blockq::{Consumer, Producer};
 use nicless_core::{Atomic, Fault, Grh, Operation, Psn, Qp, QpId, Remote, SendFlags, Service, Tag, Verbs, Wqe};
-use nicless_host::bytes::Sink;
+use nicless_host::bytes::{Sink, Source};
 use zerocopy::{Immutable, IntoBytes};
 
 use super::flow::{Flow, Flows};
@@ -93,6 +93,13 @@ fn target(remote: Remote) -> Target {
     Target { address: remote.address, key: remote.key }
 }
 
+#[inline(always)]
+fn fill(mut room: Sink<'_>, request: &Request, to: Option<Target>, payload: Source<'_>) {
+    put(&mut room, request);
+    to.iter().for_each(|to| put(&mut room, to));
+    room.copy_from(payload);
+}
+
 pub(crate) struct Outbound {
     pub(super) link: Link,
     requests: Producer,
@@ -157,8 +164,9 @@ impl Outbound {
         if self.reports_on == Some(ours.0) {
             self.requests.set_note(ours.1);
         }
-        // 0 is also what blocks carry before their link reports on any.
-        if heard.0 == self.link.identity && heard.1 != 0 && self.is_busy() {
+        // Blocks that have no news carry 0.
+        let newly_handled = heard.1.wrapping_sub(self.answered) as usize;
+        if heard.0 == self.link.identity && heard.1 != 0 && (1..=self.in_flight.len()).contains(&newly_handled) {
             self.noted = Some(heard.1);
         }
     }
@@ -214,13 +222,18 @@ impl Outbound {
                 if self.in_flight.len() == MOST_IN_FLIGHT {
                     return false;
                 }
-                let Some(mut room) = self.requests.reserve(ring, size) else { return false };
-                put(&mut room, &request);
-                to.iter().for_each(|to| put(&mut room, to));
-                room.copy_from(payload);
-                self.requests.push(size);
-                if number + 1 == tail || self.requests.unpublished() >= BLOCK {
-                    self.requests.publish(ring);
+                let lone = first + 1 == tail && size <= Producer::LINE_RECORD && {
+                    let mut line = [0; Producer::LINE_RECORD];
+                    fill(Sink::from(&mut line[..]), &request, to, payload);
+                    self.requests.publish_line(ring, &line, size)
+                };
+                if !lone {
+                    let Some(room) = self.requests.reserve(ring, size) else { return false };
+                    fill(room, &request, to, payload);
+                    self.requests.push(size);
+                    if number + 1 == tail || self.requests.unpublished() >= BLOCK {
+                        self.requests.publish(ring);
+                    }
                 }
                 let (Flow { epoch, psn, .. }, Request { kind, length, .. }) = (&*flow, request);
                 self.in_flight.push_back(Sent {
@@ -248,6 +261,8 @@ impl Outbound {
     #[inline(always)]
     fn finish_sending(&mut self) {
         let rang = self.publish();
+        // A note that rode on for ever would look new again when the count wraps.
+        self.requests.set_note(0);
         self.pace.sent(self.in_flight.len() == 1 && self.in_flight[0].kind == Request::WRITE, rang);
     }
 

@@ -1,5 +1,7 @@
 //! Our queue pairs by the low bits of their numbers, and what each expects next.
 
+use std::time::Instant;
+
 use nicless_core::{Notice, Psn, QpId, QpState, Qpn, Verbs};
 
 use crate::fabric::{QPS_PER_PROCESS, index_of};
@@ -12,8 +14,16 @@ pub(super) struct Expectation {
     pub(super) offset: u32,
     /// A UC fragment has been asked for again, and nothing behind it may go first.
     pub(super) awaits_copy: bool,
+    /// Since when its unreliable messages have found no receive.
+    pub(super) short_of_receives: Option<Instant>,
     /// The sender and `path` of the last message, if it passed every check of the connection.
     pub(super) trusted: Option<(Qpn, u8)>,
+}
+
+impl Expectation {
+    fn new(qp: QpId, psn: Psn) -> Self {
+        Self { qp, psn, offset: 0, awaits_copy: false, short_of_receives: None, trusted: None }
+    }
 }
 
 #[derive(Default)]
@@ -33,8 +43,7 @@ impl Numbers {
                 self.by_index.push(None);
             }
             if self.by_index[index].is_none() {
-                self.by_index[index] =
-                    Some(Expectation { qp, psn: Psn::default(), offset: 0, awaits_copy: false, trusted: None });
+                self.by_index[index] = Some(Expectation::new(qp, Psn::default()));
                 return index as u16;
             }
         }
@@ -49,13 +58,7 @@ impl Numbers {
         match notice {
             Notice::Moved { qp: id, to: QpState::Rtr, .. } => {
                 let qp = verbs.qp(id);
-                let fresh = Expectation {
-                    qp: id,
-                    psn: qp.attributes().receive_psn,
-                    offset: 0,
-                    awaits_copy: false,
-                    trusted: None,
-                };
+                let fresh = Expectation::new(id, qp.attributes().receive_psn);
                 self.by_index[usize::from(index_of(qp.number()))] = Some(fresh);
             }
             Notice::Moved { qp, .. } => {

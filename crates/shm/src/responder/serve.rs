@@ -65,8 +65,7 @@ pub(super) struct Session {
     pub(super) handled: u32,
     /// How much of that request's result has been sent.
     result_bytes: u32,
-    /// Since when unreliable messages have found no receive.
-    short_of_receives: Option<Instant>,
+
     carries_reliable: bool,
 }
 
@@ -114,6 +113,7 @@ impl Server<'_> {
         };
         served.then(|| {
             expected.psn = expected.psn + verbs.qp(expected.qp).attributes().path_mtu.packets(request.length);
+            expected.short_of_receives = None;
             self.bytes += request.length;
             Served::Done
         })
@@ -142,6 +142,7 @@ impl Server<'_> {
             return Ok(Served::Done);
         };
         self.carry_out(verbs, expected, &request, record)
+            .inspect(|_| expected.short_of_receives = None)
             .or_else(|decline| self.decline(verbs, expected, &request, decline))
     }
 
@@ -238,15 +239,6 @@ impl Server<'_> {
         Ok((length, loan))
     }
 
-    #[inline]
-    fn claim_receive(&mut self, verbs: &mut Verbs, id: QpId) -> Result<(), Decline> {
-        if !verbs.claim_receive(id) {
-            return Err(Decline::NoReceive);
-        }
-        self.session.short_of_receives = None;
-        Ok(())
-    }
-
     #[inline(always)]
     fn arrival(&self, request: &Request) -> Arrival {
         Arrival {
@@ -271,7 +263,7 @@ impl Server<'_> {
         request: &Request,
         body: Source<'_>,
     ) -> Result<u32, Decline> {
-        self.claim_receive(verbs, id)?;
+        claim_receive(verbs, id)?;
         let (length, loan) = self.payload(request, body)?;
         match loan {
             None => verbs.place_receive(id, request.offset, body)?,
@@ -301,7 +293,7 @@ impl Server<'_> {
         let announced = request.offset + length == request.length && request.tag() != Tag::None;
         if announced {
             verbs.write_target(id, to, request.length)?;
-            self.claim_receive(verbs, id).inspect_err(|_| self.bytes -= length)?;
+            claim_receive(verbs, id).inspect_err(|_| self.bytes -= length)?;
         }
         let sink =
             verbs.write_target(id, to, request.length)?.split_at(request.offset as usize).1.split_at(length as usize).0;
@@ -330,7 +322,7 @@ impl Server<'_> {
     ) -> Result<Served, Decline> {
         let (qkey, grh) = take_datagram(verbs, request, &mut body)?;
         if verbs.admits_qkey(id, qkey) {
-            self.claim_receive(verbs, id)?;
+            claim_receive(verbs, id)?;
             self.bytes += body.len() as u32;
             verbs.receive_datagram(id, grh.as_ref(), body, self.arrival(request));
         }
@@ -427,7 +419,7 @@ impl Server<'_> {
             Decline::NoReceive if is_reliable(request) => {
                 self.respond(Response::NOT_READY, verbs.qp(expected.qp).attributes().min_rnr_timer.into(), 0, nothing);
             }
-            Decline::NoReceive if self.may_await_receive(verbs, expected.qp) => return Ok(Served::Later),
+            Decline::NoReceive if self.may_await_receive(verbs, expected) => return Ok(Served::Later),
             Decline::NoReceive => verbs.count("dropped_no_receive"),
             Decline::MustCopy => {
                 (expected.psn, expected.offset, expected.awaits_copy) = (Psn::new(request.psn), request.offset, true);
@@ -455,17 +447,21 @@ impl Server<'_> {
     }
 
     /// Waiting holds up the whole link, so it is never done where RC requests could be behind.
-    fn may_await_receive(&mut self, verbs: &Verbs, id: QpId) -> bool {
-        if self.session.carries_reliable || self.line.closed.is_some() || !verbs.has_unpolled_receives(id) {
+    fn may_await_receive(&mut self, verbs: &Verbs, expected: &mut Expectation) -> bool {
+        if self.session.carries_reliable || self.line.closed.is_some() || !verbs.has_unpolled_receives(expected.qp) {
             return false;
         }
         let now = Instant::now();
-        let patient = now - *self.session.short_of_receives.get_or_insert(now) < RECEIVE_GRACE;
+        let patient = now - *expected.short_of_receives.get_or_insert(now) < RECEIVE_GRACE;
         if patient {
             self.site.reactor.wake_by(now + GRACE_RECHECK);
         }
         patient
     }
+}
+
+fn claim_receive(verbs: &mut Verbs, id: QpId) -> Result<(), Decline> {
+    if verbs.claim_receive(id) { Ok(()) } else { Err(Decline::NoReceive) }
 }
 
 fn is_reliable(request: &Request) -> bool {
