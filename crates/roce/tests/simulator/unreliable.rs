@@ -56,3 +56,14 @@ fn a_peer_that_gives_no_receipts_is_waited_for_only_once() {
     assert!(!pair.run_until(Duration::from_millis(90), |hosts| hosts[0].sent.len() > 128));
     assert!(pair.run_until(Duration::from_millis(20), |hosts| hosts[0].sent.len() == 500));
 }
+
+#[test]
+fn a_receiver_that_polls_holds_no_receipt_back() {
+    let mut pair = Pair::new(0, Weather::default(), Service::Uc, [attributes(); 2]);
+    let [local, buffer] = [0, 1].map(|side| pair.hosts[side].blank(3000));
+    for id in 0..500 {
+        pair.hosts[1].post_receive(id, buffer);
+        pair.hosts[0].post(id, Operation::Send { tag: Tag::None }, local);
+    }
+    assert!(pair.run_until(Duration::from_millis(80), |hosts| hosts[1].received.len() == 500));
+}
