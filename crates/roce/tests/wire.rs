@@ -3,7 +3,8 @@
 use std::net::IpAddr;
 use std::path::{Path as FilePath, PathBuf};
 
-use nicless_core::{Atomic, Rejection, Service, Tag};
+use nicless_core::{Atomic, Mtu, PortSpace, Rejection, Service, Tag};
+use nicless_roce::wire::mad::{self, Mad, Message};
 use nicless_roce::wire::{Body, Encoded, Envelope, Part, Path, Syndrome, decode, icrc};
 
 struct Frame {
@@ -123,4 +124,42 @@ fn no_prefix_under_any_opcode_yields_more_payload_than_it_has() {
             }
         }
     }
+}
+
+#[test]
+fn management_datagrams_encode_back_to_the_same_bytes() {
+    let frames = all_frames();
+    let packets = frames.iter().map(|frame| decode(&frame.packet).unwrap());
+    let payloads: Vec<_> = packets.filter(|(header, _)| header.destination == mad::QP).map(|packet| packet.1).collect();
+    assert_eq!(payloads.len(), 14);
+    for payload in payloads {
+        assert_eq!(Mad::decode(payload).unwrap().encode(), payload);
+        assert!((0..payload.len()).all(|length| Mad::decode(&payload[..length]).is_none()));
+        // Whatever a changed byte makes of it can be encoded, and then means the same.
+        for (index, value) in (0..payload.len()).flat_map(|index| [0, 0x17, 0x18, 0xff].map(|value| (index, value))) {
+            let mut changed = payload.to_vec();
+            changed[index] = value;
+            Mad::decode(&changed).inspect(|mad| assert_eq!(Mad::decode(&mad.encode()).as_ref(), Some(mad)));
+        }
+    }
+}
+
+#[test]
+fn management_datagrams_mean_what_the_sender_meant() {
+    let message = |name: &str, index: usize| {
+        let frame = frames(&captures().join(format!("roce-cm-{name}.pcap"))).remove(index);
+        Mad::decode(decode(&frame.packet).unwrap().1).unwrap().message
+    };
+    let Message::Request(request) = message("connect", 0) else { panic!("no REQ") };
+    assert_eq!((request.service.port_in(PortSpace::Tcp), request.service.port_in(PortSpace::Udp)), (Some(7471), None));
+    assert_eq!(request.addresses, Some(("10.0.0.1:38988".parse().unwrap(), "10.0.0.2".parse().unwrap())));
+    let offer = request.offer;
+    assert_eq!((offer.qp.get(), offer.mtu, offer.responder_depth, offer.retry_count), (0x1c, Mtu::B1024, 4, 7));
+    assert_eq!((&offer.private_data[..6], offer.private_data.len()), (&b"hello\0"[..], 56));
+    assert!(matches!(message("connect", 1), Message::Reply { offer, .. } if offer.private_data.starts_with(b"world")));
+    assert_eq!([2, 4].map(|index| message("connect", index)), [Message::Ready, Message::Disconnected]);
+    assert!(
+        matches!(message("reject", 1), Message::Reject { reason: 28, private_data, .. } if private_data.starts_with(b"no"))
+    );
+    assert!(matches!(message("no-listener", 1), Message::Reject { reason: 8, .. }));
 }

@@ -11,6 +11,9 @@ use crate::wire::mad::{About, Mad, Message, Request, ServiceId, reason, status};
 
 /// The pause before a message is repeated doubles from the first of these to the second.
 const PAUSES: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(1)];
+/// A request that finds no listener is tried again after each of these, in ms. Programs such as
+/// perftest connect just as their peer begins to listen, and count on a kernel being slower than that.
+const REDIALS: [u64; 5] = [2, 8, 32, 128, 330];
 /// How long a REQ or a REP is repeated: the 15 times that a REQ can announce.
 pub const PATIENCE: Duration = Duration::from_secs(13);
 const PATIENCE_TO_DISCONNECT: Duration = Duration::from_secs(3);
@@ -58,6 +61,9 @@ pub(super) struct Call<T> {
     words: Option<Message>,
     pub(super) timer: Option<Instant>,
     pause: Duration,
+    refusals: usize,
+    /// The timer is a redial's, so further refusals are copies.
+    is_redialing: bool,
     give_up: Instant,
     pub(super) last_sent: Instant,
     /// When it began, or the peer last spoke.
@@ -83,6 +89,8 @@ impl<T: Copy> Call<T> {
             words: None,
             timer: None,
             pause: PAUSES[0],
+            refusals: 0,
+            is_redialing: false,
             give_up: now,
             last_sent: now,
             last_heard: now,
@@ -224,6 +232,9 @@ impl<T: Copy> Call<T> {
         if is_for_look_ups != self.look_up.is_some() && !matches!(mad.message, Message::Request(_)) {
             return;
         }
+        if matches!(mad.message, Message::Reject { reason: reason::NO_LISTENER, .. }) && self.redial(step) {
+            return;
+        }
         self.last_heard = step.now;
         if !self.is_passive {
             self.peer = mad.sender;
@@ -277,7 +288,18 @@ impl<T: Copy> Call<T> {
         }
     }
 
+    /// Returns whether a request that has found no listener will be sent again.
+    fn redial(&mut self, step: &Step<'_, T>) -> bool {
+        let pause = REDIALS.get(self.refusals).filter(|_| self.state == State::Requesting && !self.is_redialing);
+        if let Some(&pause) = pause {
+            (self.timer, self.refusals, self.is_redialing) =
+                (Some(step.now + Duration::from_millis(pause)), self.refusals + 1, true);
+        }
+        self.is_redialing && self.state == State::Requesting
+    }
+
     pub(super) fn expire(&mut self, step: &mut Step<'_, T>) {
+        self.is_redialing = false;
         match self.state {
             State::Requesting | State::Replying | State::Disconnecting if step.now < self.give_up => {
                 self.pause = (self.pause * 2).min(PAUSES[1]);

@@ -124,9 +124,9 @@ impl<T: Copy> Manager<T> {
 
     /// Takes a message from `source`, and returns false if it is for none of our calls.
     pub fn handle(&mut self, now: Instant, source: IpAddr, mad: &Mad) -> bool {
-        let id = match mad.receiver {
-            0 => self.requests.get(&(source, mad.sender)).copied(),
-            id => Some(id),
+        let id = match (mad.receiver, &mad.message) {
+            (0, Message::Request(_) | Message::Reject { .. }) => self.requests.get(&(source, mad.sender)).copied(),
+            (id, _) => Some(id),
         };
         let fits = |call: &Call<T>| call.path.destination == source && call.is_from_peer(mad);
         let Some(id) = id.filter(|id| self.calls.get(id).is_some_and(fits)) else { return false };
