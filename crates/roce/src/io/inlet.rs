@@ -58,6 +58,11 @@ impl Inlet {
         let _ = sys::set_option(self, libc::SOL_IPV6, libc::IPV6_RECVHOPLIMIT, 1);
     }
 
+    /// An IPv6 socket takes the IPv4 groups that other sockets have joined only if it asks.
+    pub(super) fn take_multicast(&self) {
+        let _ = sys::set_option(self, libc::SOL_IP, libc::IP_MULTICAST_ALL, 1);
+    }
+
     /// Reads a batch of datagrams, and returns whether there were any.
     #[inline]
     pub(super) fn fill(&mut self) -> bool {

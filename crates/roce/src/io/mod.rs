@@ -256,6 +256,7 @@ impl Transport for Roce {
     }
 
     fn join_group(&mut self, verbs: &Verbs, group: Gid) -> Result<(), Refusal> {
+        self.opened(verbs)?.inlet.take_multicast();
         self.memberships.join(verbs, group)
     }
 
