@@ -94,10 +94,11 @@ pub fn only_supported<N: Into<u64>>(name: &str, value: N, supported: N) -> Resul
 /// Refuses a negative count.
 #[inline]
 pub fn count(name: &str, value: i32) -> Result<u32> {
-    match value.try_into() {
-        Ok(count) => Ok(count),
-        Err(_) => refuse!(Invalid, "{name} is {value}"),
+    #[cold]
+    fn negative(name: &str, value: i32) -> Result<u32> {
+        refuse!(Invalid, "{name} is {value}")
     }
+    value.try_into().or_else(|_| negative(name, value))
 }
 
 /// A parameter of ours, and the C type that it stands for.

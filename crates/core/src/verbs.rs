@@ -114,18 +114,8 @@ impl Verbs {
 
     #[cold]
     fn lose_completion(&mut self, qp: QpId, frees: Frees) {
-        self.free_slots(qp, frees);
+        self.qps[qp].free_slots(frees, &mut self.srqs);
         self.overrun.push(qp);
-    }
-
-    #[inline(always)]
-    pub(crate) fn free_slots(&mut self, id: QpId, frees: Frees) {
-        let qp = &mut self.qps[id];
-        match (frees, qp.options.srq) {
-            (Frees::Sends(count), _) => qp.sends.free_slots(count),
-            (Frees::Receive, None) => qp.receives.free_slot(),
-            (Frees::Receive, Some(srq)) => self.srqs[srq].queue.free_slot(),
-        }
     }
 
     /// Completes the oldest send request. An error is reported even if it is unsignalled.

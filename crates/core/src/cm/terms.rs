@@ -33,7 +33,7 @@ pub struct ConnectOptions {
 pub struct Offer {
     pub private_data: Vec<u8>,
     pub qp: Qpn,
-    /// The first PSN that this end sends.
+    /// The first PSN that this end expects to receive, as in InfiniBand's REQ and REP.
     pub psn: Psn,
     /// The READs and atomics that this end serves, and that it issues, at once.
     pub responder_depth: u8,
@@ -89,6 +89,7 @@ impl Endpoint {
             port: limits::PORT,
             qkey: CM_QKEY,
             send_psn: self.first_psn,
+            receive_psn: self.first_psn,
             access: Access::REMOTE,
             ..QpAttributes::default()
         };
@@ -135,7 +136,7 @@ impl Endpoint {
         if attributes.responder_depth == 0 {
             attributes.access = Access::REMOTE_WRITE;
         }
-        (attributes.peer_qp, attributes.receive_psn, attributes.rnr_retry) =
+        (attributes.peer_qp, attributes.send_psn, attributes.rnr_retry) =
             (theirs.qp, theirs.psn, theirs.rnr_retry.min(7));
         attributes.min_rnr_timer = self.options.min_rnr_timer;
         attributes.retry_count = request.retry_count.min(7);

@@ -143,14 +143,17 @@ impl Nic {
     /// Hands over up to `most` completions that are already there, and returns how many.
     #[inline(always)]
     pub fn take_completions(&mut self, id: CqId, most: usize, mut take: impl FnMut(Completion)) -> usize {
+        let Verbs { cqs, qps, srqs, .. } = &mut self.verbs;
+        let Some(cq) = cqs.get_mut(id) else { return 0 };
         let mut last_sender = None;
         let mut taken = 0;
         while taken < most
-            && let Some(entry) = self.verbs.cqs.get_mut(id).and_then(|cq| cq.entries.pop_front())
+            && let Some(entry) = cq.entries.front()
         {
-            self.verbs.free_slots(entry.qp, entry.frees);
+            qps[entry.qp].free_slots(entry.frees, srqs);
             last_sender = matches!(entry.frees, Frees::Sends(_)).then_some(entry.qp);
             take(entry.completion);
+            cq.entries.pop_front();
             taken += 1;
         }
         if last_sender.is_some_and(|qp| awaits_only_one_sided(&self.verbs.qps[qp])) {

@@ -8,13 +8,13 @@ use std::fmt;
 pub use attributes::{QpAttributes, QpMask};
 pub(crate) use transitions::check_transition;
 
-use crate::cq::CqId;
+use crate::cq::{CqId, Frees};
 use crate::events::Reporter;
 use crate::fault::Fault;
 use crate::numbers::Qpn;
-use crate::receive_queue::{ReceiveQueue, SrqId};
+use crate::receive_queue::{ReceiveQueue, Srq, SrqId};
 use crate::send_queue::SendQueue;
-use crate::table::Id;
+use crate::table::{Id, Table};
 use crate::verbs::PdId;
 use crate::work::Sge;
 
@@ -146,6 +146,15 @@ impl Qp {
     #[inline]
     pub fn sends(&self) -> &SendQueue {
         &self.sends
+    }
+
+    #[inline(always)]
+    pub(crate) fn free_slots(&mut self, frees: Frees, srqs: &mut Table<Srq>) {
+        match (frees, self.options.srq) {
+            (Frees::Sends(count), _) => self.sends.free_slots(count),
+            (Frees::Receive, None) => self.receives.free_slot(),
+            (Frees::Receive, Some(srq)) => srqs[srq].queue.free_slot(),
+        }
     }
 
     /// In SQD, whether started requests have yet to finish.

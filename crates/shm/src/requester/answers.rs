@@ -104,18 +104,29 @@ impl Outbound {
     /// The oldest `count` requests have succeeded without a response.
     #[inline]
     fn acknowledge(&mut self, verbs: &mut Verbs, flows: &mut Flows, count: u32) -> Result<(), Malformed> {
-        for left in (0..count).rev() {
-            let needs_no_response =
-                |sent: &Sent| matches!(sent.kind, Request::SEND | Request::WRITE | Request::DATAGRAM);
-            let sent = if self.in_flight.front().is_some_and(needs_no_response) { self.retire() } else { None };
-            let sent = sent.ok_or(Malformed("an acknowledgement fits no request"))?;
+        let count = count as usize;
+        let needs_no_response = |sent: &Sent| matches!(sent.kind, Request::SEND | Request::WRITE | Request::DATAGRAM);
+        if count > self.in_flight.len() || !self.in_flight.range(..count).all(needs_no_response) {
+            return Err(Malformed("an acknowledgement fits no request"));
+        }
+        let mut acknowledged = self.in_flight.range(..count).peekable();
+        while let Some(sent) = acknowledged.next() {
+            if sent.on_loan {
+                self.on_loan.give_back(sent);
+            }
             // A connected queue pair's request speaks for those before it.
             let spoken_for =
-                |next: &Sent| next.qp == sent.qp && next.epoch == sent.epoch && sent.kind != Request::DATAGRAM;
-            if left == 0 || !self.in_flight.front().is_some_and(spoken_for) {
-                succeed(verbs, flows, &sent);
+                |next: &&Sent| next.qp == sent.qp && next.epoch == sent.epoch && sent.kind != Request::DATAGRAM;
+            if !acknowledged.peek().is_some_and(spoken_for) {
+                succeed(verbs, flows, sent);
             }
         }
+        if count == self.in_flight.len() {
+            self.in_flight.clear()
+        } else {
+            drop(self.in_flight.drain(..count))
+        }
+        self.answered = self.answered.wrapping_add(count as u32);
         Ok(())
     }
 
@@ -124,8 +135,7 @@ impl Outbound {
         let sent = self.in_flight.pop_front()?;
         self.answered = self.answered.wrapping_add(1);
         if sent.on_loan {
-            self.loans_out -= 1;
-            self.bytes_on_loan -= sent.length;
+            self.on_loan.give_back(&sent);
         }
         Some(sent)
     }

@@ -1,6 +1,7 @@
 //! The sending half: which link a request takes, whose turn it is, and what a broken link means.
 
 mod answers;
+mod encode;
 mod flow;
 mod multicast;
 mod outbound;

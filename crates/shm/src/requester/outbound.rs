@@ -1,21 +1,21 @@
-//! The requester's end of a link: turning work requests into records.
+//! The requester's end of a link: what is in flight, and how much a queue pair may send.
 
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use nicless_blockq::{Consumer, Producer};
-use nicless_core::{Atomic, Fault, Grh, Operation, Psn, Qp, QpId, Remote, SendFlags, Service, Tag, Verbs, Wqe};
-use nicless_host::bytes::{Sink, Source};
-use zerocopy::{Immutable, IntoBytes};
+use nicless_core::{Fault, Operation, Psn, Qp, QpId, Service, Verbs};
+use nicless_host::bytes::Sink;
 
+use super::encode::{addressed, describe, fill, target};
 use super::flow::{Flow, Flows};
 use super::pace::Pace;
 use crate::Site;
-use crate::fabric::{self, Slot, index_of};
+use crate::fabric::{self, Slot};
 use crate::link::Link;
-use crate::loans::{LOAN_SLOTS, SMALLEST_LOAN};
-use crate::records::{BORROWS_MAPPED, BORROWS_PULLED, COPIED_FRAGMENT, Fetch, LARGEST_FRAGMENT, Request, Target, put};
+use crate::loans::LOAN_SLOTS;
+use crate::records::{BORROWS_MAPPED, BORROWS_PULLED, COPIED_FRAGMENT, LARGEST_FRAGMENT, Request, Target};
 
 const MOST_IN_FLIGHT: usize = 1024;
 /// Bytes lent or asked for at once: enough to keep the copier busy, and no long wait for others.
@@ -28,8 +28,6 @@ const SHORT_MESSAGE: u32 = 8 << 10;
 const TURN: usize = 32;
 /// How long datagrams wait for a stopped process before they count as lost.
 pub(super) const DATAGRAM_PATIENCE: Duration = Duration::from_millis(250);
-/// The GRH's next header: InfiniBand transport.
-const NEXT_HEADER: u8 = 0x1b;
 
 /// A fragment that has not been answered yet.
 #[derive(Clone, Copy)]
@@ -47,6 +45,36 @@ pub(super) struct Sent {
     pub(super) on_loan: bool,
 }
 
+/// The fragments in flight that hold a loan slot. Slots come back in the order they were taken.
+#[derive(Default)]
+pub(super) struct OnLoan {
+    pub(super) next_slot: u8,
+    slots: usize,
+    bytes: u32,
+}
+
+impl OnLoan {
+    pub(super) fn has_room(&self) -> bool {
+        self.slots < LOAN_SLOTS && self.bytes < MOST_ON_LOAN
+    }
+
+    fn is_half_free(&self) -> bool {
+        self.slots <= LOAN_SLOTS / 2 && self.bytes <= MOST_ON_LOAN / 2
+    }
+
+    pub(super) fn take(&mut self, length: u32) {
+        *self = Self {
+            next_slot: (self.next_slot + 1) % LOAN_SLOTS as u8,
+            slots: self.slots + 1,
+            bytes: self.bytes + length,
+        };
+    }
+
+    pub(super) fn give_back(&mut self, sent: &Sent) {
+        (self.slots, self.bytes) = (self.slots - 1, self.bytes - sent.length);
+    }
+}
+
 /// Why a queue pair has stopped sending.
 #[derive(PartialEq, Eq)]
 pub(super) enum Stop {
@@ -57,52 +85,9 @@ pub(super) enum Stop {
     OtherLink,
 }
 
-/// What all of a connected queue pair's requests have in common.
-#[inline(always)]
-fn addressed(qp: &Qp) -> Request {
-    let attributes = qp.attributes();
-    Request {
-        kind: Request::SEND,
-        path: (qp.service() as u8) << 4 | attributes.path_mtu as u8,
-        service_level: attributes.address.service_level,
-        to: index_of(attributes.peer_qp),
-        from: index_of(qp.number()),
-        ..Request::default()
-    }
-}
-
-/// The head of the flow's next fragment of `wqe`.
-#[inline(always)]
-fn describe(addressed: Request, wqe: &Wqe, flow: &Flow) -> Request {
-    let mut request = Request { psn: flow.psn.get(), length: wqe.length, offset: flow.offset, ..addressed };
-    request.flags |= if wqe.flags.contains(SendFlags::SOLICITED) { Request::SOLICITED } else { 0 };
-    request.flags |= if flow.under_way { 0 } else { Request::FRESH_START };
-    match wqe.operation {
-        Operation::Send { tag } => request.set_tag(tag),
-        Operation::Write { immediate, .. } => {
-            request.kind = Request::WRITE;
-            request.set_tag(immediate.map_or(Tag::None, Tag::Immediate));
-        }
-        _ => {}
-    }
-    request
-}
-
-#[inline(always)]
-fn target(remote: Remote) -> Target {
-    Target { address: remote.address, key: remote.key }
-}
-
-#[inline(always)]
-fn fill(mut room: Sink<'_>, request: &Request, to: Option<Target>, payload: Source<'_>) {
-    put(&mut room, request);
-    to.iter().for_each(|to| put(&mut room, to));
-    room.copy_from(payload);
-}
-
 pub(crate) struct Outbound {
     pub(super) link: Link,
-    requests: Producer,
+    pub(super) requests: Producer,
     pub(super) responses: Consumer,
     pub(super) in_flight: VecDeque<Sent>,
     /// The number of the oldest request in flight.
@@ -115,9 +100,7 @@ pub(crate) struct Outbound {
     pub(super) pace: Pace,
     /// The loans that the responder is thought to be able to use.
     pub(super) peer_borrows: u8,
-    next_loan_slot: u8,
-    pub(super) loans_out: usize,
-    pub(super) bytes_on_loan: u32,
+    pub(super) on_loan: OnLoan,
     /// When to check that the responder is running, and `answered` as it was before.
     pub(super) datagram_check: Option<(Instant, u32)>,
     /// The responder is not running, so datagrams do not wait for it.
@@ -138,9 +121,7 @@ impl Outbound {
             waiting: VecDeque::new(),
             pace: Pace::default(),
             peer_borrows: BORROWS_MAPPED | BORROWS_PULLED,
-            next_loan_slot: 0,
-            loans_out: 0,
-            bytes_on_loan: 0,
+            on_loan: OnLoan::default(),
             datagram_check: None,
             stalled: false,
             reports_on: None,
@@ -185,13 +166,8 @@ impl Outbound {
     /// and can send several, so that one bell serves them all.
     fn has_room_for_any(&mut self) -> bool {
         self.in_flight.len() < MOST_IN_FLIGHT
-            && self.loans_out <= LOAN_SLOTS / 2
-            && self.bytes_on_loan <= MOST_ON_LOAN / 2
+            && self.on_loan.is_half_free()
             && self.requests.has_room(self.link.memory.layout().requests(), COPIED_FRAGMENT as usize + 128)
-    }
-
-    fn may_lend(&self) -> bool {
-        self.loans_out < LOAN_SLOTS && self.bytes_on_loan < MOST_ON_LOAN
     }
 
     /// Sends a connected queue pair's short SENDs and WRITEs, if nothing is ahead of them.
@@ -353,167 +329,5 @@ impl Outbound {
     fn carries_datagram(&self, qp: &Qp, number: u64) -> bool {
         let datagram = qp.sends().datagram(number);
         Slot::of(datagram.qp) == self.link.peer && fabric::leads_here(&datagram.address)
-    }
-
-    /// Writes the next fragment of the flow's current request, or says what stops it.
-    #[inline]
-    fn send_fragment(&mut self, verbs: &Verbs, id: QpId, flow: &mut Flow) -> Result<Option<Stop>, Fault> {
-        let qp = verbs.qp(id);
-        let (wqe, attributes) = (qp.sends().wqe(flow.next), qp.attributes());
-        // A lent READ is read later than it is served, so nothing that writes may pass it.
-        if flow.borrowing > 0 && !matches!(wqe.operation, Operation::Read { .. }) {
-            return Ok(Some(Stop::Idle));
-        }
-        let mut request = describe(addressed(qp), wqe, flow);
-        let written = match wqe.operation {
-            Operation::Send { .. } if qp.service() == Service::Ud => {
-                self.write_datagram(verbs, id, flow.next, &mut request)?
-            }
-            Operation::Send { .. } => self.write_payload(verbs, id, flow, &mut request, &())?,
-            Operation::Write { to, .. } => self.write_payload(verbs, id, flow, &mut request, &target(to))?,
-            Operation::Read { from } => self.write_read(flow, &mut request, target(from)),
-            Operation::Atomic { at, atomic } => self.write_atomic(&mut request, target(at), atomic),
-            Operation::Bind(_) | Operation::Invalidate { .. } => unreachable!("the core ends local requests itself"),
-        };
-        let Some((length, on_loan)) = written else { return Ok(Some(Stop::Full)) };
-        let Flow { next: number, offset, psn, epoch, .. } = *flow;
-        let (last, reliable) = (offset + length == wqe.length, qp.service() == Service::Rc);
-        self.in_flight.push_back(Sent {
-            qp: id,
-            number,
-            epoch,
-            psn,
-            offset,
-            length,
-            kind: request.kind,
-            reliable,
-            last,
-            on_loan,
-        });
-        flow.under_way = true;
-        if on_loan {
-            self.next_loan_slot = (self.next_loan_slot + 1) % LOAN_SLOTS as u8;
-            self.loans_out += 1;
-            self.bytes_on_loan += length;
-        }
-        if last {
-            (flow.next, flow.offset, flow.psn) = (number + 1, 0, psn + attributes.path_mtu.packets(wqe.length));
-        } else {
-            flow.offset += length;
-        }
-        Ok(None)
-    }
-
-    /// Writes a record of `request`, `more`, and `length` bytes from `fill`, if there is room.
-    #[inline]
-    fn write<T: IntoBytes + Immutable, E>(
-        &mut self,
-        request: &Request,
-        more: &T,
-        length: usize,
-        fill: impl FnOnce(&mut Sink<'_>) -> Result<(), E>,
-    ) -> Result<bool, E> {
-        let size = size_of::<Request>() + size_of::<T>() + length;
-        let Some(mut room) = self.requests.reserve(self.link.memory.layout().requests(), size) else {
-            return Ok(false);
-        };
-        put(&mut room, request);
-        put(&mut room, more);
-        fill(&mut room)?;
-        self.requests.push(size);
-        Ok(true)
-    }
-
-    fn write_fixed<T: IntoBytes + Immutable, U: IntoBytes + Immutable>(
-        &mut self,
-        request: &Request,
-        more: &T,
-        last: &U,
-    ) -> bool {
-        let fill = |room: &mut Sink<'_>| {
-            put(room, last);
-            Ok::<_, ()>(())
-        };
-        self.write(request, more, size_of::<U>(), fill) == Ok(true)
-    }
-
-    // Each of these returns the fragment's length and whether it holds a loan slot, or `None` if
-    // the link is full.
-
-    #[inline]
-    fn write_payload<T: IntoBytes + Immutable>(
-        &mut self,
-        verbs: &Verbs,
-        id: QpId,
-        flow: &Flow,
-        request: &mut Request,
-        target: &T,
-    ) -> Result<Option<(u32, bool)>, Fault> {
-        let left = request.length - flow.offset;
-        if left >= SMALLEST_LOAN
-            && flow.next >= flow.copy_before
-            && let Some(piece) =
-                verbs.contiguous_payload(id, flow.next, flow.offset).map(|piece| piece.part(0, LARGEST_FRAGMENT))
-            && piece.source().len() >= SMALLEST_LOAN as usize
-        {
-            if !self.may_lend() {
-                return Ok(None);
-            }
-            if let Some(loan) =
-                self.link.line.lend(self.link.memory.layout(), self.next_loan_slot, id, piece, self.peer_borrows)
-            {
-                request.flags |= Request::LENT;
-                return Ok(self.write_fixed(request, target, &loan).then_some((loan.length, true)));
-            }
-        }
-        let length = left.min(COPIED_FRAGMENT);
-        let fill =
-            |room: &mut Sink<'_>| verbs.gather(id, flow.next, flow.offset, length, |part| *room = room.copy_from(part));
-        Ok(self.write(request, target, length as usize, fill)?.then_some((length, false)))
-    }
-
-    fn write_datagram(
-        &mut self,
-        verbs: &Verbs,
-        id: QpId,
-        number: u64,
-        request: &mut Request,
-    ) -> Result<Option<(u32, bool)>, Fault> {
-        /// The transport headers and the ICRC, which the GRH's payload length counts.
-        const OVERHEAD: u32 = 24;
-        let datagram = verbs.qp(id).sends().datagram(number);
-        let length = request.length;
-        let counted = OVERHEAD + length.next_multiple_of(4) + if request.tag() == Tag::None { 0 } else { 4 };
-        let grh = datagram.address.route.map(|route| route.header(fabric::GID, counted as u16, NEXT_HEADER));
-        (request.kind, request.to, request.service_level) =
-            (Request::DATAGRAM, index_of(datagram.qp), datagram.address.service_level);
-        request.flags |= grh.map_or(0, |_| Request::HAS_GRH);
-        let fill = |room: &mut Sink<'_>| {
-            grh.iter().for_each(|grh| put(room, grh));
-            verbs.gather(id, number, 0, length, |part| *room = room.copy_from(part))
-        };
-        let size = grh.map_or(0, |_| size_of::<Grh>()) + length as usize;
-        Ok(self.write(request, &datagram.qkey, size, fill)?.then_some((length, false)))
-    }
-
-    fn write_read(&mut self, flow: &mut Flow, request: &mut Request, source: Target) -> Option<(u32, bool)> {
-        let length = (request.length - flow.offset).min(LARGEST_FRAGMENT);
-        let (large, repeated) = (length >= SMALLEST_LOAN, flow.next < flow.copy_before);
-        request.kind = Request::READ;
-        request.flags |= if repeated { Request::REPEATED } else { 0 };
-        let borrows = if large && !repeated { self.link.line.loans.borrows() } else { 0 };
-        let fetch = Fetch { length, borrows, slot: self.next_loan_slot, unused: 0 };
-        let written = (!large || self.may_lend()) && self.write_fixed(request, &source, &fetch);
-        flow.borrowing += u32::from(written && large);
-        written.then_some((length, large))
-    }
-
-    fn write_atomic(&mut self, request: &mut Request, at: Target, atomic: Atomic) -> Option<(u32, bool)> {
-        let operands;
-        (request.kind, operands) = match atomic {
-            Atomic::FetchAdd { add } => (Request::FETCH_ADD, [add, 0]),
-            Atomic::CompareSwap { compare, swap } => (Request::COMPARE_SWAP, [compare, swap]),
-        };
-        self.write_fixed(request, &at, &operands).then_some((8, false))
     }
 }

@@ -1,5 +1,6 @@
 //! The receiving half: our place in the fabric, the links that peers open, and our QP numbers.
 
+mod decline;
 mod inbound;
 mod numbers;
 mod serve;

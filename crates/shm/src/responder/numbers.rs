@@ -2,12 +2,13 @@
 
 use std::time::Instant;
 
-use nicless_core::{Notice, Psn, QpId, QpState, Qpn, Verbs};
+use nicless_core::{Mtu, Notice, Psn, QpId, QpState, Qpn, Verbs};
 
 use crate::fabric::{QPS_PER_PROCESS, index_of};
 
 pub(super) struct Expectation {
     pub(super) qp: QpId,
+    pub(super) mtu: Mtu,
     /// The PSN of the next message, or of the one that has partly arrived.
     pub(super) psn: Psn,
     /// How much of that message has arrived.
@@ -21,8 +22,8 @@ pub(super) struct Expectation {
 }
 
 impl Expectation {
-    fn new(qp: QpId, psn: Psn) -> Self {
-        Self { qp, psn, offset: 0, awaits_copy: false, short_of_receives: None, trusted: None }
+    fn new(qp: QpId, psn: Psn, mtu: Mtu) -> Self {
+        Self { qp, mtu, psn, offset: 0, awaits_copy: false, short_of_receives: None, trusted: None }
     }
 }
 
@@ -43,7 +44,7 @@ impl Numbers {
                 self.by_index.push(None);
             }
             if self.by_index[index].is_none() {
-                self.by_index[index] = Some(Expectation::new(qp, Psn::default()));
+                self.by_index[index] = Some(Expectation::new(qp, Psn::default(), Mtu::default()));
                 return index as u16;
             }
         }
@@ -58,7 +59,7 @@ impl Numbers {
         match notice {
             Notice::Moved { qp: id, to: QpState::Rtr, .. } => {
                 let qp = verbs.qp(id);
-                let fresh = Expectation::new(id, qp.attributes().receive_psn);
+                let fresh = Expectation::new(id, qp.attributes().receive_psn, qp.attributes().path_mtu);
                 self.by_index[usize::from(index_of(qp.number()))] = Some(fresh);
             }
             Notice::Moved { qp, .. } => {

@@ -1,7 +1,5 @@
 //! Serving one request: the checks that a wire would make, then the core's rules.
 
-use std::time::{Duration, Instant};
-
 use nicless_blockq::Producer;
 use nicless_core::{
     Arrival, Atomic, Fault, Gid, Grh, Mtu, Origin, Psn, Qp, QpId, QpState, Remote, Service, Tag, Verbs, limits,
@@ -9,21 +7,17 @@ use nicless_core::{
 use nicless_host::bytes::Source;
 use zerocopy::IntoBytes;
 
+use super::decline::{Decline, is_reliable};
 use super::numbers::{Expectation, Numbers};
 use crate::Site;
 use crate::fabric::{self, Slot};
 use crate::link::{Layout, Line};
 use crate::records::{
-    COPIED_FRAGMENT, Fetch, LARGEST_FRAGMENT, LONGEST_REASON, Loan, Malformed, REJECTIONS, Request, Response, Silence,
-    Target, put, take,
+    COPIED_FRAGMENT, Fetch, LARGEST_FRAGMENT, LONGEST_REASON, Loan, Malformed, Request, Response, Silence, Target, take,
 };
 
 /// Room for any response but a READ's data.
 const SHORT_RESPONSE: usize = size_of::<Response>() + LONGEST_REASON;
-/// How long an unreliable message may wait for a program that is behind with its receives.
-/// A card's sender cannot outrun its receiver by a whole time slice, as ours can.
-const RECEIVE_GRACE: Duration = Duration::from_millis(50);
-const GRACE_RECHECK: Duration = Duration::from_micros(200);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Served {
@@ -34,29 +28,6 @@ pub(super) enum Served {
     Later,
 }
 
-/// Why a request was not carried out.
-enum Decline {
-    Ignored(Silence, u32),
-    NoReceive,
-    /// Its loan fell through.
-    MustCopy,
-    OtherMtu(Mtu),
-    Failed(Fault),
-    Malformed(Malformed),
-}
-
-impl From<Fault> for Decline {
-    fn from(fault: Fault) -> Self {
-        Self::Failed(fault)
-    }
-}
-
-impl From<Malformed> for Decline {
-    fn from(malformed: Malformed) -> Self {
-        Self::Malformed(malformed)
-    }
-}
-
 /// What the responder keeps for a link between requests.
 #[derive(Default)]
 pub(super) struct Session {
@@ -64,9 +35,9 @@ pub(super) struct Session {
     /// The number of the request being served.
     pub(super) handled: u32,
     /// How much of that request's result has been sent.
-    result_bytes: u32,
+    pub(super) result_bytes: u32,
 
-    carries_reliable: bool,
+    pub(super) carries_reliable: bool,
 }
 
 pub(super) struct Server<'a> {
@@ -111,12 +82,11 @@ impl Server<'_> {
             }
             _ => false,
         };
-        served.then(|| {
-            expected.psn = expected.psn + verbs.qp(expected.qp).attributes().path_mtu.packets(request.length);
-            expected.short_of_receives = None;
+        if served {
+            (expected.psn, expected.short_of_receives) = (expected.psn + expected.mtu.packets(request.length), None);
             self.bytes += request.length;
-            Served::Done
-        })
+        }
+        served.then_some(Served::Done)
     }
 
     #[inline(never)]
@@ -381,91 +351,10 @@ impl Server<'_> {
         self.respond(Response::DATA, 0, 0, found.as_bytes().into());
         Ok(8)
     }
-
-    /// Returns whether there was room, which is certain for the first short response.
-    fn respond(&mut self, kind: u16, code: u16, detail: u32, body: Source<'_>) -> bool {
-        let size = size_of::<Response>() + body.len();
-        let Some(mut room) = self.session.responses.reserve(self.layout.responses(), size) else { return false };
-        put(&mut room, &Response { kind, code, request: self.session.handled, detail });
-        room.copy_from(body);
-        self.session.responses.push(size);
-        true
-    }
-
-    fn ignore(&mut self, verbs: &mut Verbs, request: &Request, silence: Silence, detail: u32) {
-        verbs.count(if silence == Silence::OutOfSequence { "dropped_out_of_sequence" } else { "dropped_no_taker" });
-        self.session.result_bytes = 0;
-        if is_reliable(request) {
-            self.respond(Response::IGNORED, silence as u16, detail, (&[][..]).into());
-        }
-    }
-
-    #[cold]
-    fn decline(
-        &mut self,
-        verbs: &mut Verbs,
-        expected: &mut Expectation,
-        request: &Request,
-        decline: Decline,
-    ) -> Result<Served, Malformed> {
-        let nothing = Source::from(&[][..]);
-        self.session.result_bytes = 0;
-        if !is_reliable(request) && !matches!(decline, Decline::Ignored(..)) {
-            expected.awaits_copy = false;
-        }
-        match decline {
-            Decline::Malformed(malformed) => return Err(malformed),
-            Decline::Ignored(silence, detail) => self.ignore(verbs, request, silence, detail),
-            Decline::NoReceive if is_reliable(request) => {
-                self.respond(Response::NOT_READY, verbs.qp(expected.qp).attributes().min_rnr_timer.into(), 0, nothing);
-            }
-            Decline::NoReceive if self.may_await_receive(verbs, expected) => return Ok(Served::Later),
-            Decline::NoReceive => verbs.count("dropped_no_receive"),
-            Decline::MustCopy => {
-                (expected.psn, expected.offset, expected.awaits_copy) = (Psn::new(request.psn), request.offset, true);
-                self.respond(Response::COPY_IT, self.line.loans.borrows().into(), 0, nothing);
-            }
-            Decline::OtherMtu(mtu) => _ = self.respond(Response::OTHER_MTU, mtu as u16, 0, nothing),
-            Decline::Failed(fault) => {
-                if is_reliable(request) {
-                    let code =
-                        REJECTIONS.iter().position(|&rejection| rejection == fault.rejection()).unwrap_or_default();
-                    let reason = fault.to_string();
-                    self.respond(
-                        Response::REJECTED,
-                        code as u16,
-                        0,
-                        Source::from(reason.as_bytes()).split_at(LONGEST_REASON).0,
-                    );
-                }
-                if verbs.qp(expected.qp).state().receives() {
-                    verbs.fail_request(expected.qp, fault);
-                }
-            }
-        }
-        Ok(Served::Done)
-    }
-
-    /// Waiting holds up the whole link, so it is never done where RC requests could be behind.
-    fn may_await_receive(&mut self, verbs: &Verbs, expected: &mut Expectation) -> bool {
-        if self.session.carries_reliable || self.line.closed.is_some() || !verbs.has_unpolled_receives(expected.qp) {
-            return false;
-        }
-        let now = Instant::now();
-        let patient = now - *expected.short_of_receives.get_or_insert(now) < RECEIVE_GRACE;
-        if patient {
-            self.site.reactor.wake_by(now + GRACE_RECHECK);
-        }
-        patient
-    }
 }
 
 fn claim_receive(verbs: &mut Verbs, id: QpId) -> Result<(), Decline> {
     if verbs.claim_receive(id) { Ok(()) } else { Err(Decline::NoReceive) }
-}
-
-fn is_reliable(request: &Request) -> bool {
-    request.path >> 4 == Service::Rc as u8
 }
 
 /// Takes a datagram's Q_Key and GRH, and leaves its payload.

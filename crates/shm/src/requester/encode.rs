@@ -1,0 +1,219 @@
+//! The requester's end of a link: turning work requests into records.
+
+use nicless_core::{Atomic, Fault, Grh, Operation, Qp, QpId, Remote, SendFlags, Service, Tag, Verbs, Wqe};
+use nicless_host::bytes::{Sink, Source};
+use zerocopy::{Immutable, IntoBytes};
+
+use super::flow::Flow;
+use super::outbound::{Outbound, Sent, Stop};
+use crate::fabric::{self, index_of};
+use crate::loans::SMALLEST_LOAN;
+use crate::records::{COPIED_FRAGMENT, Fetch, LARGEST_FRAGMENT, Request, Target, put};
+
+/// The GRH's next header: InfiniBand transport.
+const NEXT_HEADER: u8 = 0x1b;
+
+/// What all of a connected queue pair's requests have in common.
+#[inline(always)]
+pub(super) fn addressed(qp: &Qp) -> Request {
+    let attributes = qp.attributes();
+    Request {
+        kind: Request::SEND,
+        path: (qp.service() as u8) << 4 | attributes.path_mtu as u8,
+        service_level: attributes.address.service_level,
+        to: index_of(attributes.peer_qp),
+        from: index_of(qp.number()),
+        ..Request::default()
+    }
+}
+
+/// The head of the flow's next fragment of `wqe`.
+#[inline(always)]
+pub(super) fn describe(addressed: Request, wqe: &Wqe, flow: &Flow) -> Request {
+    let mut request = Request { psn: flow.psn.get(), length: wqe.length, offset: flow.offset, ..addressed };
+    request.flags |= if wqe.flags.contains(SendFlags::SOLICITED) { Request::SOLICITED } else { 0 };
+    request.flags |= if flow.under_way { 0 } else { Request::FRESH_START };
+    match wqe.operation {
+        Operation::Send { tag } => request.set_tag(tag),
+        Operation::Write { immediate, .. } => {
+            request.kind = Request::WRITE;
+            request.set_tag(immediate.map_or(Tag::None, Tag::Immediate));
+        }
+        _ => {}
+    }
+    request
+}
+
+#[inline(always)]
+pub(super) fn target(remote: Remote) -> Target {
+    Target { address: remote.address, key: remote.key }
+}
+
+#[inline(always)]
+pub(super) fn fill(mut room: Sink<'_>, request: &Request, to: Option<Target>, payload: Source<'_>) {
+    put(&mut room, request);
+    to.iter().for_each(|to| put(&mut room, to));
+    room.copy_from(payload);
+}
+
+impl Outbound {
+    /// Writes the next fragment of the flow's current request, or says what stops it.
+    #[inline]
+    pub(super) fn send_fragment(&mut self, verbs: &Verbs, id: QpId, flow: &mut Flow) -> Result<Option<Stop>, Fault> {
+        let qp = verbs.qp(id);
+        let (wqe, attributes) = (qp.sends().wqe(flow.next), qp.attributes());
+        // A lent READ is read later than it is served, so nothing that writes may pass it.
+        if flow.borrowing > 0 && !matches!(wqe.operation, Operation::Read { .. }) {
+            return Ok(Some(Stop::Idle));
+        }
+        let mut request = describe(addressed(qp), wqe, flow);
+        let written = match wqe.operation {
+            Operation::Send { .. } if qp.service() == Service::Ud => {
+                self.write_datagram(verbs, id, flow.next, &mut request)?
+            }
+            Operation::Send { .. } => self.write_payload(verbs, id, flow, &mut request, &())?,
+            Operation::Write { to, .. } => self.write_payload(verbs, id, flow, &mut request, &target(to))?,
+            Operation::Read { from } => self.write_read(flow, &mut request, target(from)),
+            Operation::Atomic { at, atomic } => self.write_atomic(&mut request, target(at), atomic),
+            Operation::Bind(_) | Operation::Invalidate { .. } => unreachable!("the core ends local requests itself"),
+        };
+        let Some((length, on_loan)) = written else { return Ok(Some(Stop::Full)) };
+        let Flow { next: number, offset, psn, epoch, .. } = *flow;
+        let (last, reliable) = (offset + length == wqe.length, qp.service() == Service::Rc);
+        self.in_flight.push_back(Sent {
+            qp: id,
+            number,
+            epoch,
+            psn,
+            offset,
+            length,
+            kind: request.kind,
+            reliable,
+            last,
+            on_loan,
+        });
+        flow.under_way = true;
+        if on_loan {
+            self.on_loan.take(length);
+        }
+        if last {
+            (flow.next, flow.offset, flow.psn) = (number + 1, 0, psn + attributes.path_mtu.packets(wqe.length));
+        } else {
+            flow.offset += length;
+        }
+        Ok(None)
+    }
+
+    /// Writes a record of `request`, `more`, and `length` bytes from `fill`, if there is room.
+    #[inline]
+    fn write<T: IntoBytes + Immutable, E>(
+        &mut self,
+        request: &Request,
+        more: &T,
+        length: usize,
+        fill: impl FnOnce(&mut Sink<'_>) -> Result<(), E>,
+    ) -> Result<bool, E> {
+        let size = size_of::<Request>() + size_of::<T>() + length;
+        let Some(mut room) = self.requests.reserve(self.link.memory.layout().requests(), size) else {
+            return Ok(false);
+        };
+        put(&mut room, request);
+        put(&mut room, more);
+        fill(&mut room)?;
+        self.requests.push(size);
+        Ok(true)
+    }
+
+    fn write_fixed<T: IntoBytes + Immutable, U: IntoBytes + Immutable>(
+        &mut self,
+        request: &Request,
+        more: &T,
+        last: &U,
+    ) -> bool {
+        let fill = |room: &mut Sink<'_>| {
+            put(room, last);
+            Ok::<_, ()>(())
+        };
+        self.write(request, more, size_of::<U>(), fill) == Ok(true)
+    }
+
+    // Each of these returns the fragment's length and whether it holds a loan slot, or `None` if
+    // the link is full.
+
+    #[inline]
+    fn write_payload<T: IntoBytes + Immutable>(
+        &mut self,
+        verbs: &Verbs,
+        id: QpId,
+        flow: &Flow,
+        request: &mut Request,
+        target: &T,
+    ) -> Result<Option<(u32, bool)>, Fault> {
+        let left = request.length - flow.offset;
+        if left >= SMALLEST_LOAN
+            && flow.next >= flow.copy_before
+            && let Some(piece) =
+                verbs.contiguous_payload(id, flow.next, flow.offset).map(|piece| piece.part(0, LARGEST_FRAGMENT))
+            && piece.source().len() >= SMALLEST_LOAN as usize
+        {
+            if !self.on_loan.has_room() {
+                return Ok(None);
+            }
+            if let Some(loan) =
+                self.link.line.lend(self.link.memory.layout(), self.on_loan.next_slot, id, piece, self.peer_borrows)
+            {
+                request.flags |= Request::LENT;
+                return Ok(self.write_fixed(request, target, &loan).then_some((loan.length, true)));
+            }
+        }
+        let length = left.min(COPIED_FRAGMENT);
+        let fill =
+            |room: &mut Sink<'_>| verbs.gather(id, flow.next, flow.offset, length, |part| *room = room.copy_from(part));
+        Ok(self.write(request, target, length as usize, fill)?.then_some((length, false)))
+    }
+
+    fn write_datagram(
+        &mut self,
+        verbs: &Verbs,
+        id: QpId,
+        number: u64,
+        request: &mut Request,
+    ) -> Result<Option<(u32, bool)>, Fault> {
+        /// The transport headers and the ICRC, which the GRH's payload length counts.
+        const OVERHEAD: u32 = 24;
+        let datagram = verbs.qp(id).sends().datagram(number);
+        let length = request.length;
+        let counted = OVERHEAD + length.next_multiple_of(4) + if request.tag() == Tag::None { 0 } else { 4 };
+        let grh = datagram.address.route.map(|route| route.header(fabric::GID, counted as u16, NEXT_HEADER));
+        (request.kind, request.to, request.service_level) =
+            (Request::DATAGRAM, index_of(datagram.qp), datagram.address.service_level);
+        request.flags |= grh.map_or(0, |_| Request::HAS_GRH);
+        let fill = |room: &mut Sink<'_>| {
+            grh.iter().for_each(|grh| put(room, grh));
+            verbs.gather(id, number, 0, length, |part| *room = room.copy_from(part))
+        };
+        let size = grh.map_or(0, |_| size_of::<Grh>()) + length as usize;
+        Ok(self.write(request, &datagram.qkey, size, fill)?.then_some((length, false)))
+    }
+
+    fn write_read(&mut self, flow: &mut Flow, request: &mut Request, source: Target) -> Option<(u32, bool)> {
+        let length = (request.length - flow.offset).min(LARGEST_FRAGMENT);
+        let (large, repeated) = (length >= SMALLEST_LOAN, flow.next < flow.copy_before);
+        request.kind = Request::READ;
+        request.flags |= if repeated { Request::REPEATED } else { 0 };
+        let borrows = if large && !repeated { self.link.line.loans.borrows() } else { 0 };
+        let fetch = Fetch { length, borrows, slot: self.on_loan.next_slot, unused: 0 };
+        let written = (!large || self.on_loan.has_room()) && self.write_fixed(request, &source, &fetch);
+        flow.borrowing += u32::from(written && large);
+        written.then_some((length, large))
+    }
+
+    fn write_atomic(&mut self, request: &mut Request, at: Target, atomic: Atomic) -> Option<(u32, bool)> {
+        let operands;
+        (request.kind, operands) = match atomic {
+            Atomic::FetchAdd { add } => (Request::FETCH_ADD, [add, 0]),
+            Atomic::CompareSwap { compare, swap } => (Request::COMPARE_SWAP, [compare, swap]),
+        };
+        self.write_fixed(request, &at, &operands).then_some((8, false))
+    }
+}

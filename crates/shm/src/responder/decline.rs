@@ -1,0 +1,121 @@
+//! Responding, above all to a request that was not carried out.
+
+use std::time::{Duration, Instant};
+
+use nicless_core::{Fault, Mtu, Psn, Service, Verbs};
+use nicless_host::bytes::Source;
+
+use super::numbers::Expectation;
+use super::serve::{Served, Server};
+use crate::records::{LONGEST_REASON, Malformed, REJECTIONS, Request, Response, Silence, put};
+
+/// How long an unreliable message may wait for a program that is behind with its receives.
+/// A card's sender cannot outrun its receiver by a whole time slice, as ours can.
+const RECEIVE_GRACE: Duration = Duration::from_millis(50);
+const GRACE_RECHECK: Duration = Duration::from_micros(200);
+
+/// Why a request was not carried out.
+pub(super) enum Decline {
+    Ignored(Silence, u32),
+    NoReceive,
+    /// Its loan fell through.
+    MustCopy,
+    OtherMtu(Mtu),
+    Failed(Fault),
+    Malformed(Malformed),
+}
+
+impl From<Fault> for Decline {
+    fn from(fault: Fault) -> Self {
+        Self::Failed(fault)
+    }
+}
+
+impl From<Malformed> for Decline {
+    fn from(malformed: Malformed) -> Self {
+        Self::Malformed(malformed)
+    }
+}
+
+pub(super) fn is_reliable(request: &Request) -> bool {
+    request.path >> 4 == Service::Rc as u8
+}
+
+impl Server<'_> {
+    /// Returns whether there was room, which is certain for the first short response.
+    pub(super) fn respond(&mut self, kind: u16, code: u16, detail: u32, body: Source<'_>) -> bool {
+        let size = size_of::<Response>() + body.len();
+        let Some(mut room) = self.session.responses.reserve(self.layout.responses(), size) else { return false };
+        put(&mut room, &Response { kind, code, request: self.session.handled, detail });
+        room.copy_from(body);
+        self.session.responses.push(size);
+        true
+    }
+
+    pub(super) fn ignore(&mut self, verbs: &mut Verbs, request: &Request, silence: Silence, detail: u32) {
+        verbs.count(if silence == Silence::OutOfSequence { "dropped_out_of_sequence" } else { "dropped_no_taker" });
+        self.session.result_bytes = 0;
+        if is_reliable(request) {
+            self.respond(Response::IGNORED, silence as u16, detail, (&[][..]).into());
+        }
+    }
+
+    #[cold]
+    pub(super) fn decline(
+        &mut self,
+        verbs: &mut Verbs,
+        expected: &mut Expectation,
+        request: &Request,
+        decline: Decline,
+    ) -> Result<Served, Malformed> {
+        let nothing = Source::from(&[][..]);
+        self.session.result_bytes = 0;
+        if !is_reliable(request) && !matches!(decline, Decline::Ignored(..)) {
+            expected.awaits_copy = false;
+        }
+        match decline {
+            Decline::Malformed(malformed) => return Err(malformed),
+            Decline::Ignored(silence, detail) => self.ignore(verbs, request, silence, detail),
+            Decline::NoReceive if is_reliable(request) => {
+                self.respond(Response::NOT_READY, verbs.qp(expected.qp).attributes().min_rnr_timer.into(), 0, nothing);
+            }
+            Decline::NoReceive if self.may_await_receive(verbs, expected) => return Ok(Served::Later),
+            Decline::NoReceive => verbs.count("dropped_no_receive"),
+            Decline::MustCopy => {
+                (expected.psn, expected.offset, expected.awaits_copy) = (Psn::new(request.psn), request.offset, true);
+                self.respond(Response::COPY_IT, self.line.loans.borrows().into(), 0, nothing);
+            }
+            Decline::OtherMtu(mtu) => _ = self.respond(Response::OTHER_MTU, mtu as u16, 0, nothing),
+            Decline::Failed(fault) => {
+                if is_reliable(request) {
+                    let code =
+                        REJECTIONS.iter().position(|&rejection| rejection == fault.rejection()).unwrap_or_default();
+                    let reason = fault.to_string();
+                    self.respond(
+                        Response::REJECTED,
+                        code as u16,
+                        0,
+                        Source::from(reason.as_bytes()).split_at(LONGEST_REASON).0,
+                    );
+                }
+                if verbs.qp(expected.qp).state().receives() {
+                    verbs.fail_request(expected.qp, fault);
+                }
+            }
+        }
+        Ok(Served::Done)
+    }
+
+    /// Waiting holds up the whole link, so it is never done where RC requests could be behind.
+    fn may_await_receive(&mut self, verbs: &Verbs, expected: &mut Expectation) -> bool {
+        if self.session.carries_reliable || self.line.closed.is_some() || !verbs.has_unpolled_receives(expected.qp) {
+            return false;
+        }
+        let now = Instant::now();
+        let patient = now - *expected.short_of_receives.get_or_insert(now) < RECEIVE_GRACE;
+        if patient {
+            self.site.reactor.wake_by(now + GRACE_RECHECK);
+        }
+        patient
+    }
+}
