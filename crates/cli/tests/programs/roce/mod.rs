@@ -1,5 +1,6 @@
 //! The `roce` transport on real sockets. The C programs are in `tests/interop`.
 
+mod cm;
 mod hosts;
 mod rxe;
 mod sockets;

@@ -2,18 +2,20 @@
 
 use std::process::Command;
 
+use super::cm::{UDADDY_PORT, wait_until_listening};
 use crate::behaviour::compile;
 use crate::support::{KernelPeer, Launch, ROCE, Sandbox, take_the_cores, wait_until};
 
-/// One end of the link: its address, and the indices of its IPv4 and its global IPv6 GID.
+/// One end of the link: its addresses, and the indices of its IPv4 and its global IPv6 GID.
 struct End {
     is_guest: bool,
     address: &'static str,
+    ipv6: &'static str,
     gids: [&'static str; 2],
 }
 
-const OURS: End = End { is_guest: false, address: "192.0.2.1", gids: ["0", "1"] };
-const THEIRS: End = End { is_guest: true, address: "192.0.2.2", gids: ["1", "2"] };
+const OURS: End = End { is_guest: false, address: "192.0.2.1", ipv6: "2001:db8:1::1", gids: ["0", "1"] };
+const THEIRS: End = End { is_guest: true, address: "192.0.2.2", ipv6: "2001:db8:1::2", gids: ["1", "2"] };
 const IPV4: usize = 0;
 const IPV6: usize = 1;
 
@@ -69,6 +71,40 @@ impl Bench {
         })
     }
 
+    /// Runs `line`, then each side's own words, and returns what the client printed.
+    fn managed(&self, [server, client]: [&End; 2], line: &str, port: u16, own: [&str; 2]) -> String {
+        let _cores = take_the_cores();
+        let start = |end, own| self.at(end).args(format!("{line} {own}").split_whitespace()).start();
+        let serving = start(server, own[0]);
+        if server.is_guest {
+            let ids = || self.at(server).args(["rdma", "resource", "show", "cm_id"]).succeed().stdout;
+            wait_until("the guest listens", || ids().contains("LISTEN") && ids().contains(&format!(":{port}")));
+        } else {
+            wait_until_listening(&serving, port);
+        }
+        let (called, served) = (start(client, own[1]).finish().expect_status(0), serving.finish().expect_status(0));
+        assert!(!called.stderr.contains("nicless: ") && !served.stderr.contains("nicless: "), "{called:?}\n{served:?}");
+        called.stdout
+    }
+
+    fn connection_manager(&self, ends: [&End; 2]) {
+        let server = ends[0];
+        for address in [server.address, server.ipv6] {
+            let port = self.port.replace(self.port.get() + 1);
+            let report =
+                self.managed(ends, &format!("rping -V -C 10 -S 5000 -a {address} -p {port}"), port, ["-s", "-c -v"]);
+            assert_eq!(report.matches("ping data: rdma-ping-").count(), 10);
+        }
+        for operation in ["send", "write", "read"] {
+            let port = self.port.replace(self.port.get() + 1);
+            let report =
+                self.managed(ends, &format!("ib_{operation}_bw -R -F -n 50 -p {port}"), port, ["", server.address]);
+            assert!(report.contains("BW average"), "{report}");
+        }
+        let report = self.managed(ends, "udaddy", UDADDY_PORT, ["", &format!("-s {}", server.address)]);
+        assert!(report.contains("data transfers complete"), "{report}");
+    }
+
     fn patterned(&self, ends: [&End; 2], suite: &str, family: usize, names: &[&str]) {
         let report = self.converse(ends, |end, port| {
             let role = if end.is_guest == ends[0].is_guest { "--listen" } else { "--connect" };
@@ -90,7 +126,7 @@ impl Bench {
 
 #[test]
 fn stock_programs_and_patterned_data_cross_in_both_directions() {
-    need!("infiniband/verbs.h", "ibv_rc_pingpong", "ib_send_bw", "tshark", "dumpcap");
+    need!("infiniband/verbs.h", "ibv_rc_pingpong", "ib_send_bw", "rping", "udaddy", "tshark", "dumpcap");
     let sandbox = Sandbox::new(ROCE);
     let suite = compile(&sandbox).into_os_string().into_string().unwrap();
     let Some(peer) = KernelPeer::boot(&sandbox, "rxe") else { return };
@@ -105,6 +141,7 @@ fn stock_programs_and_patterned_data_cross_in_both_directions() {
             let report = bench.stock(ends, &format!("ib_{operation}_bw -F -n 50 -x"), IPV4);
             assert!(report.contains("BW average"), "{report}");
         }
+        bench.connection_manager(ends);
         bench.patterned(ends, &suite, IPV4, PATTERNED);
         bench.patterned(ends, &suite, IPV6, &["transfer.mixed_requests", "transfer.psn_wraps"]);
     }
