@@ -10,7 +10,7 @@ use super::responder::Responder;
 use super::segment::Connection;
 use super::unreliable::{Receiver, Sender};
 use super::{Link, Packet, World};
-use crate::wire::{Body, Path};
+use crate::wire::{Body, Path, gid_of};
 
 /// Packets that a queue pair sends before the next one has its turn.
 const PACKETS_PER_TURN: u32 = 128;
@@ -106,7 +106,10 @@ impl Endpoint {
             (QpState::Rtr, _) if reliable => {
                 self.outbound = Some(Outbound::Reliable(Requester::new(attributes.send_psn, share)));
             }
-            (QpState::Rtr, _) => self.outbound = Some(Outbound::Unreliable(Sender::new(attributes.send_psn, share))),
+            (QpState::Rtr, _) => {
+                let sender = Sender::new(self.connection.service, attributes.send_psn, share);
+                self.outbound = Some(Outbound::Unreliable(sender));
+            }
             _ => {}
         }
     }
@@ -115,13 +118,16 @@ impl Endpoint {
     #[inline]
     pub(super) fn admit(&self, verbs: &Verbs, service: Service, arrived: &Path) -> Result<(), &'static str> {
         let ours = &self.connection;
+        let is_for_us = || match service {
+            // The socket takes more addresses than the device has, such as all of 127.0.0.0/8.
+            Service::Ud => verbs.device().gids.iter().any(|entry| entry.gid == gid_of(arrived.destination)),
+            _ => arrived.source == ours.path.destination && arrived.destination == ours.path.source,
+        };
         if service != ours.service {
             Err("dropped_wrong_service")
         } else if !verbs.qp(ours.id).state().receives() {
             Err("dropped_qp_not_ready")
-        } else if service != Service::Ud
-            && (arrived.source != ours.path.destination || arrived.destination != ours.path.source)
-        {
+        } else if !is_for_us() {
             Err("dropped_wrong_address")
         } else {
             Ok(())
@@ -141,7 +147,7 @@ impl Endpoint {
         );
         match (answers_us, &mut self.outbound, &mut self.inbound) {
             (true, Some(Outbound::Reliable(requester)), _) => requester.receive(world, at, budget, packet),
-            (true, Some(Outbound::Unreliable(sender)), _) => sender.receive_receipt(packet.header.psn),
+            (true, Some(Outbound::Unreliable(sender)), _) => sender.receive_receipt(world.now, packet.header.psn),
             (false, _, Some(Inbound::Reliable(responder))) => responder.receive(world, at, packet),
             (false, _, Some(Inbound::Unreliable(receiver))) => receiver.receive(world, at, packet),
             _ => world.verbs.count("dropped_qp_not_ready"),
@@ -219,7 +225,7 @@ impl Endpoint {
         let due = self.deadline().is_some_and(|deadline| deadline <= world.now);
         match &mut self.outbound {
             Some(Outbound::Reliable(requester)) if due => requester.expire(world, &self.connection, budget),
-            Some(Outbound::Unreliable(sender)) if due => sender.expire(),
+            Some(Outbound::Unreliable(sender)) if due => sender.expire(world.now),
             _ => {}
         }
         due

@@ -43,13 +43,15 @@ pub(super) struct Replies {
     responses: VecDeque<(Psn, Response)>,
     ack: bool,
     nak: Option<Syndrome>,
+    /// A request that was turned down for good, whose NAK waits behind `responses`.
+    rejected: Option<(Psn, Fault)>,
     pub(super) habit: Habit,
 }
 
 impl Replies {
     pub(super) fn new(expected: Psn) -> Self {
         let responses = VecDeque::new();
-        Self { expected, messages: 0, responses, ack: false, nak: None, habit: Habit::default() }
+        Self { expected, messages: 0, responses, ack: false, nak: None, rejected: None, habit: Habit::default() }
     }
 
     /// The expected request has been served, and has used `packets` PSNs.
@@ -77,6 +79,11 @@ impl Replies {
     #[inline]
     pub(super) fn has_responses(&self) -> bool {
         !self.responses.is_empty()
+    }
+
+    #[inline]
+    pub(super) fn has_rejected(&self) -> bool {
+        self.rejected.is_some()
     }
 
     pub(super) fn is_full(&self) -> bool {
@@ -127,12 +134,21 @@ impl Replies {
         }
     }
 
-    /// Turns down the request at `psn` for good, which fails the queue pair.
+    /// Turns down the request at `psn` for good, which fails the queue pair once those before it are answered.
     #[cold]
     pub(super) fn reject(&mut self, world: &mut World<'_, impl Link>, at: &Connection, psn: Psn, fault: Fault) {
+        if self.has_responses() {
+            self.rejected = Some((psn, fault));
+        } else {
+            self.fail(world, at, psn, fault);
+        }
+    }
+
+    #[cold]
+    fn fail(&mut self, world: &mut World<'_, impl Link>, at: &Connection, psn: Psn, fault: Fault) {
         self.send_syndrome(world.link, at, psn, Syndrome::Rejected(fault.rejection()));
         self.responses.clear();
-        (self.ack, self.nak) = (false, None);
+        (self.ack, self.nak, self.rejected) = (false, None, None);
         world.verbs.fail_request(at.id, fault);
     }
 
@@ -167,7 +183,7 @@ impl Replies {
                     let (offset, length) = at.slice(source.length, *sent);
                     let payload = match world.verbs.read_source(at.id, source.at, source.length) {
                         Ok(all) => all.map_or((&[][..]).into(), |all| all.part(offset, length).source()),
-                        Err(fault) => return self.reject(world, at, psn, fault),
+                        Err(fault) => return self.fail(world, at, psn, fault),
                     };
                     world.link.send_contiguous(&at.path, &at.header(psn, Marks::PLAIN, body), payload);
                     *sent += 1;
@@ -177,6 +193,9 @@ impl Replies {
                 }
             }
             self.responses.pop_front();
+        }
+        if let Some((psn, fault)) = self.rejected.take_if(|_| self.responses.is_empty()) {
+            self.fail(world, at, psn, fault);
         }
     }
 }

@@ -34,6 +34,9 @@ impl Responder {
 
     #[inline]
     pub(super) fn receive(&mut self, world: &mut World<'_, impl Link>, at: &Connection, packet: &Packet<'_>) {
+        if self.replies.has_rejected() {
+            return world.verbs.count("dropped_qp_not_ready");
+        }
         let psn = packet.header.psn;
         let served = match psn.ahead_of(self.replies.expected).cmp(&0) {
             Ordering::Equal => self.serve(world, at, packet),
@@ -59,6 +62,9 @@ impl Responder {
         code: u8,
         psn: Psn,
     ) {
+        if self.replies.has_rejected() {
+            return world.verbs.count("dropped_qp_not_ready");
+        }
         if psn != self.replies.expected {
             return world.verbs.count("dropped_bad_header");
         }

@@ -3,6 +3,7 @@
 //! Their programs count on a fabric that pauses a sender rather than drop its packets. Receipts
 //! stand in for that: a sender asks for one now and then, and stays a bounded way ahead of the
 //! last. A peer that gives none, as any other adapter, is waited for once and then no more.
+//! On UD, another peer's receipts bring the waiting back, but later each time.
 
 use std::time::{Duration, Instant};
 
@@ -19,6 +20,8 @@ const LONGEST_LEAD: u32 = 128;
 const RECEIPTS_PER_LEAD: u32 = 4;
 /// How long a sender waits for a receipt.
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
+/// So a sender whose peers are of both kinds ends up paused for a thousandth of its time.
+const LONGEST_HOLD_OFF: Duration = Duration::from_secs(100);
 /// How long a receiver keeps a receipt back while its program has yet to poll.
 const LONGEST_DELAY: Duration = Duration::from_millis(10);
 
@@ -31,14 +34,18 @@ pub(super) struct Sender {
     longest_lead: u32,
     unasked: u32,
     paused_until: Option<Instant>,
-    /// The last pause ended without a receipt.
-    ignored: bool,
+    /// The last pause ended without a receipt. Only one that comes after this time brings pauses back.
+    ignored: Option<Instant>,
+    /// How far off that time will be when a pause next runs out.
+    hold_off: Duration,
 }
 
 impl Sender {
-    pub(super) fn new(psn: Psn, share: u32) -> Self {
+    pub(super) fn new(service: Service, psn: Psn, share: u32) -> Self {
         let longest_lead = (2 * share).clamp(RECEIPTS_PER_LEAD, LONGEST_LEAD);
-        Self { psn, current: None, lead: 0, longest_lead, unasked: 0, paused_until: None, ignored: false }
+        // On UC, a receipt can only come from the peer that was silent.
+        let hold_off = if service == Service::Ud { LONGEST_PAUSE } else { Duration::ZERO };
+        Self { psn, current: None, lead: 0, longest_lead, unasked: 0, paused_until: None, ignored: None, hold_off }
     }
 
     #[inline]
@@ -68,7 +75,7 @@ impl Sender {
             turn.count();
             self.psn = self.psn + 1;
             self.lead = (self.lead + 1).min(self.longest_lead);
-            if self.lead == self.longest_lead && !self.ignored {
+            if self.lead == self.longest_lead && self.ignored.is_none() {
                 self.paused_until = Some(world.now + LONGEST_PAUSE);
             }
             if index + 1 == packets {
@@ -79,11 +86,12 @@ impl Sender {
         }
     }
 
-    pub(super) fn receive_receipt(&mut self, psn: Psn) {
+    pub(super) fn receive_receipt(&mut self, now: Instant, psn: Psn) {
         if let Ok(lead) = u32::try_from(self.psn.ahead_of(psn + 1))
             && lead < self.lead
         {
-            (self.lead, self.paused_until, self.ignored) = (lead, None, false);
+            (self.lead, self.paused_until) = (lead, None);
+            self.ignored.take_if(|until| *until <= now);
         }
     }
 
@@ -91,8 +99,9 @@ impl Sender {
         self.paused_until
     }
 
-    pub(super) fn expire(&mut self) {
-        (self.paused_until, self.ignored) = (None, true);
+    pub(super) fn expire(&mut self, now: Instant) {
+        (self.paused_until, self.ignored) = (None, Some(now + self.hold_off));
+        self.hold_off = (2 * self.hold_off).min(LONGEST_HOLD_OFF);
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use nicless_core::{Atomic, Mtu, Operation, QpAttributes, QpMask, QpState, Rejection, Status, Tag};
+use nicless_core::{Atomic, Mtu, Operation, QpAttributes, QpMask, QpState, Rejection, Remote, Status, Tag};
 use nicless_roce::wire::{Body, Header, Part, Reth, Syndrome};
 
 use crate::host::{Pair, attributes, remote};
@@ -71,6 +71,24 @@ fn ack_waits_behind_a_long_read() {
     pair.network().weather.back_pressure = 0;
     pair.run_for(Duration::from_millis(10));
     assert!(pair.network().sent.iter().map(|answer| answer.psn.ahead_of(attributes().send_psn)).eq(0..=1024));
+}
+
+#[test]
+fn fatal_nak_waits_behind_a_long_read_and_nothing_after_it_is_served() {
+    let mut pair = Pair::calm(|_| ());
+    let [source, target] = [1 << 20, 4].map(|length| remote(pair.hosts[1].blank(length)));
+    let write = |at| Body::Write { part: Part::ONLY, target: Reth { at, length: 4 }, immediate: None };
+    pair.network().weather.back_pressure = 100;
+    pair.inject(pair.header(0, Body::ReadRequest(Reth { at: source, length: 1 << 20 })), &[]);
+    for at in [Remote { key: !target.key, ..target }, target] {
+        assert_eq!(pair.inject(pair.header(1024, write(at)), b"late"), []);
+    }
+    pair.network().weather.back_pressure = 0;
+    pair.run_for(Duration::from_millis(10));
+    let sent = pair.network().sent.clone();
+    assert!(sent.iter().map(|answer| answer.psn.ahead_of(attributes().send_psn)).eq(0..=1024));
+    assert_eq!(syndromes(&sent), [(Syndrome::Rejected(Rejection::Access), 1024)]);
+    assert_eq!(pair.hosts[1].nic.query_qp(pair.hosts[1].qp).unwrap().state(), QpState::Error);
 }
 
 #[test]

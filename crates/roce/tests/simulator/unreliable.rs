@@ -3,10 +3,11 @@
 use std::time::Duration;
 
 use nicless_core::{Grh, Mtu, Operation, QpAttributes, Service, Status, Tag};
+use nicless_roce::wire::{Body, Header, Marks, Path};
 
 use crate::for_seeds;
-use crate::host::{Pair, attributes};
-use crate::network::Weather;
+use crate::host::{Pair, QKEY, attributes};
+use crate::network::{Weather, encode};
 use crate::random::Random;
 
 fn scenario(seed: u64, service: Service) {
@@ -55,6 +56,41 @@ fn a_peer_that_gives_no_receipts_is_waited_for_only_once() {
     (0..500).for_each(|id| pair.hosts[0].post(id, Operation::Send { tag: Tag::None }, local));
     assert!(!pair.run_until(Duration::from_millis(90), |hosts| hosts[0].sent.len() > 128));
     assert!(pair.run_until(Duration::from_millis(20), |hosts| hosts[0].sent.len() == 500));
+}
+
+#[test]
+fn receipts_from_one_peer_do_not_bring_a_pause_for_another_in_every_cycle() {
+    let mut pair = Pair::new(0, Weather::default(), Service::Ud, [attributes(); 2]);
+    let (local, began) = (pair.hosts[0].blank(8), pair.network().now);
+    for loss in [100, 0].repeat(20) {
+        pair.network().weather.loss = loss;
+        for _ in 0..200 {
+            pair.hosts[0].post(0, Operation::Send { tag: Tag::None }, local);
+            while pair.hosts[0].sent.pop().is_none() {
+                pair.run_for(Duration::from_micros(50));
+            }
+        }
+    }
+    // 400 ms of sending leave room for hold-offs of 100, 200 and 400 ms, each after one pause.
+    let pauses = ((pair.network().now - began).as_millis() - 350) / 100;
+    assert_eq!(pauses, 3);
+}
+
+#[test]
+fn datagram_for_an_address_that_is_no_gid_is_dropped_without_a_receipt() {
+    let mut pair = Pair::new(0, Weather::default(), Service::Ud, [attributes(); 2]);
+    let buffer = pair.hosts[1].blank(100);
+    pair.hosts[1].post_receive(0, buffer);
+    let body = Body::Datagram { qkey: QKEY, source: pair.hosts[0].number, immediate: None };
+    let marks = Marks { wants_receipt: true, ..Marks::PLAIN };
+    let header = Header { service: Service::Ud, marks, ..pair.header(0, body) };
+    let path = pair.network().path_to(1);
+    let stray = if path.source.is_ipv4() { "192.0.2.3" } else { "2001:db8::3" }.parse().unwrap();
+    pair.network().addresses[1] = stray;
+    pair.network().carry(Path { destination: stray, ..path }, encode(&header, b"lost"), |_| ());
+    pair.run_for(Duration::from_millis(20));
+    assert_eq!((pair.hosts[1].counter("dropped_wrong_address"), pair.hosts[1].received.len()), (1, 0));
+    assert_eq!(pair.network().sent, []);
 }
 
 #[test]
