@@ -76,7 +76,11 @@ impl Stream {
     /// Whether it is the initiator's ready-to-receive, which needs neither a right nor a receive.
     #[inline]
     fn opens_stream(&self, header: &Header, kind: ReadyKinds) -> bool {
-        !self.may_send() && self.terms.ready == Some(kind) && header.payload == 0 && header.last
+        !self.may_send() && self.takes_as_ready(kind) && header.payload == 0 && header.last
+    }
+
+    fn takes_as_ready(&self, kind: ReadyKinds) -> bool {
+        self.terms.ready.is_some_and(|kinds| kinds.contains(kind))
     }
 
     #[inline]
@@ -98,7 +102,7 @@ impl Stream {
         match header.opcode {
             Opcode::ReadRequest => {
                 let request: ReadRequest = self.exactly(verbs, header, payload)?;
-                let is_ready = is_first && self.terms.ready == Some(ReadyKinds::READ);
+                let is_ready = is_first && self.takes_as_ready(ReadyKinds::READ);
                 let is_free = request.length == 0 && (is_ready || request.source() == GREETING);
                 self.serve_read(verbs, header, request, is_free)
             }

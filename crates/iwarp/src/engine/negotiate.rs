@@ -17,7 +17,7 @@ pub struct Terms {
     pub role: Role,
     pub crc: bool,
     pub max_payload: u16,
-    /// The one kind of message with which the initiator frees the responder to send.
+    /// The messages that free the responder to send: all that it takes, or the initiator's choice.
     pub ready: Option<ReadyKinds>,
     /// The READs and atomics that the peer serves at once.
     pub peer_depth: u8,
@@ -61,12 +61,17 @@ pub fn request(ours: &Offer, path: Path) -> Setup {
     }
 }
 
+/// For a peer that closes on revision 2, as RFC 5044 tells it to. It states no depths.
+pub fn request_in_revision_1(ours: &Offer, path: Path) -> Setup {
+    Setup { revision: 1, enhanced: None, ..request(ours, path) }
+}
+
 /// The reply that accepts `request`, in its own revision.
 pub fn accept(request: &Setup, ours: Offer, path: Path) -> (Setup, Terms) {
     let peer_depth = offer(request, None).responder_depth;
     // With no kind in common we still name one, and the initiator decides.
-    let ready =
-        request.enhanced.and_then(|theirs| theirs.ready).map(|kinds| preferred(kinds).unwrap_or(ReadyKinds::WRITE));
+    let ready = request.enhanced.and_then(|theirs| theirs.ready);
+    let ready = ready.map(|kinds| if kinds.is_empty() { ReadyKinds::WRITE } else { kinds });
     let echo = |theirs: u16, depth: u8| if theirs == Enhanced::UNSTATED { theirs } else { depth.into() };
     let enhanced = request.enhanced.map(|theirs| Enhanced {
         ird: echo(theirs.ord, ours.responder_depth),
@@ -83,6 +88,11 @@ pub fn accept(request: &Setup, ours: Offer, path: Path) -> (Setup, Terms) {
 pub fn reject(request: &Setup, private_data: Vec<u8>) -> Setup {
     let enhanced = request.enhanced.map(|_| Enhanced { ird: 0, ord: 0, ready: None });
     Setup { markers: false, rejected: true, enhanced, private_data, ..*request }
+}
+
+/// Whether the responder may be siw, which grants one kind of ready-to-receive where we grant all.
+pub fn grants_one_kind(reply: &Setup) -> bool {
+    reply.enhanced.and_then(|theirs| theirs.ready).is_some_and(|kinds| kinds != OFFERED)
 }
 
 /// The initiator's terms after a `reply` that accepts, or why it cannot go on.

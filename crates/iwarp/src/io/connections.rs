@@ -11,7 +11,7 @@ use std::ops::{Index, IndexMut};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use nicless_core::{CmId, Id, Table};
+use nicless_core::{CmId, Id, Offer, Table};
 use nicless_host::fork::PrivateFd;
 use nicless_host::lookout::Lookout;
 use nicless_host::reactor::{Interest, Reactor};
@@ -31,6 +31,8 @@ const READY_AT_ONCE: usize = 32;
 pub(super) enum Phase {
     /// We are connecting, and sending our request or reading the reply.
     Asking { call: Call, unsent: Vec<u8>, received: Vec<u8> },
+    /// The reply has come, and the responder gets a moment before our first frame.
+    Settling(Terms, Offer),
     /// The core is readying the queue pair.
     Replied(Terms),
     /// Somebody has connected, and we are reading the request.

@@ -29,8 +29,8 @@ pub fn describe(interface: &Interface) -> Result<DeviceInfo, Refusal> {
         capabilities: Capabilities::ATOMICS | Capabilities::WRITE_WITH_IMMEDIATE,
         lid: 0,
         gids: link.addresses.iter().map(entry).collect(),
-        // TCP cuts the segments, so the verbs' MTU means nothing.
-        active_mtu: Mtu::B4096,
+        // TCP cuts the segments, so this only tells of the link, as siw's does.
+        active_mtu: Mtu::ALL.into_iter().rfind(|mtu| mtu.bytes() <= link.mtu).unwrap_or_default(),
         port_active: link.running,
         max_qp: 1 << 16,
     })
@@ -45,7 +45,7 @@ fn is_loopback(device: &DeviceInfo) -> bool {
 }
 
 /// Loopback has all of 127.0.0.0/8.
-fn has(device: &DeviceInfo, address: IpAddr) -> bool {
+pub(super) fn has(device: &DeviceInfo, address: IpAddr) -> bool {
     addresses(device).any(|ours| ours == address || ours.is_loopback() && address.is_loopback())
 }
 
@@ -104,16 +104,16 @@ pub(super) fn find_route(
     let nearest = addresses(device).filter(fits).min_by_key(|ours| std::cmp::Reverse(shared_prefix(ours)));
     let in_peers_form = |ours| if peer.is_ipv6() { as_ipv6(ours).into() } else { ours };
     match local.or(nearest.map(in_peers_form)) {
-        Some(local) => Ok(route(local, peer)),
+        Some(local) => Ok(route(device, local, peer)),
         None => unreachable(format!("{interface} has no address of the kind that reaches {target}; see `ip address`")),
     }
 }
 
-pub(super) fn route(local: IpAddr, peer: IpAddr) -> Route {
+pub(super) fn route(device: &DeviceInfo, local: IpAddr, peer: IpAddr) -> Route {
     let (local_gid, peer_gid) = (gid_of(local), gid_of(peer));
     let route = Some(GlobalRoute { gid: peer_gid, ..GlobalRoute::default() });
     let address = Address { route, lid: MANAGED, port: limits::PORT, ..Address::default() };
-    Route { local, local_gid, peer_gid, address, mtu: Mtu::B4096 }
+    Route { local, local_gid, peer_gid, address, mtu: device.active_mtu }
 }
 
 pub(super) fn check_address(address: &Address) -> Result<(), Refusal> {

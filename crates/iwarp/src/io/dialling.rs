@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use nicless_core::{CmId, Heard, Offer, Verbs};
+use nicless_host::log;
 use rustix::io::Errno;
 
 use super::connections::{ConnectionId, Phase};
@@ -18,11 +19,17 @@ use crate::wire::{Role, Setup};
 /// client needs milliseconds to get this far, and servers count on that head start to listen.
 const REDIALS: u32 = 9;
 
+/// siw sends its reply before it is ready to read. A frame that arrives in between stays unread,
+/// and when that connection closes, Linux 6.12 hits a BUG that stops its connection manager.
+const SETTLING: Duration = Duration::from_millis(100);
+
 #[derive(Clone)]
 pub(super) struct Call {
     pub(super) endpoint: CmId,
     pub(super) ours: Offer,
     pub(super) refusals: u32,
+    /// The peer has closed on a request in revision 2.
+    pub(super) in_revision_1: bool,
 }
 
 /// The local address and the peer's, for a socket.
@@ -36,7 +43,8 @@ impl Iwarp {
     pub(super) fn dial(&mut self, verbs: &mut Verbs, call: Call) {
         let (endpoint, [local, peer]) = (call.endpoint, ends(verbs, call.endpoint));
         let mut bound = self.ports.remove(endpoint).into_iter().flat_map(|port| port.sockets);
-        let socket = bound.find(|(at, _)| at.ip() == local.ip()).ok_or(Errno::ADDRNOTAVAIL).and_then(|(_, socket)| {
+        let covers = |at: SocketAddr| at.ip() == local.ip() || at.ip().is_unspecified() && local.is_ipv4();
+        let socket = bound.find(|(at, _)| covers(*at)).ok_or(Errno::ADDRNOTAVAIL).and_then(|(_, socket)| {
             socket.prepare(local, verbs.endpoint(endpoint).options().type_of_service);
             socket.connect(peer).map(|()| socket)
         });
@@ -45,7 +53,8 @@ impl Iwarp {
             Err(error) => return self.call_failed(verbs, call, error),
         };
         let path = socket.path(local, peer);
-        let unsent = negotiate::request(&call.ours, path).encode(Role::Initiator);
+        let request = if call.in_revision_1 { negotiate::request_in_revision_1 } else { negotiate::request };
+        let unsent = request(&call.ours, path).encode(Role::Initiator);
         match self.connections.add(socket, path, Phase::Asking { call, unsent, received: Vec::new() }) {
             Ok(id) => {
                 self.connections.set_deadline(id, Some(ANSWER));
@@ -59,14 +68,14 @@ impl Iwarp {
     /// The call's socket is closed by now.
     fn call_failed(&mut self, verbs: &mut Verbs, call: Call, error: Errno) {
         let [local, peer] = ends(verbs, call.endpoint);
+        // A listener that was there a moment ago is not late, but gone.
+        let error = if call.in_revision_1 && error == Errno::CONNREFUSED { Errno::CONNRESET } else { error };
+        let pause = Duration::from_millis(1 << call.refusals);
         if error == Errno::CONNREFUSED
             && call.refusals < REDIALS
-            && let Ok(socket) = Socket::bound(local, false)
+            && self.dial_again(local, pause, Call { refusals: call.refusals + 1, ..call.clone() })
         {
-            let due = Instant::now() + Duration::from_millis(1 << call.refusals);
-            self.ports.insert(call.endpoint, Port { sockets: vec![(local, socket)] });
-            self.redials.push((due, Call { refusals: call.refusals + 1, ..call }));
-            return self.connections.reactor().wake_by(due);
+            return;
         }
         let news = match error {
             Errno::CONNREFUSED => failure(error, device::explain_no_listener(peer)),
@@ -79,6 +88,16 @@ impl Iwarp {
         verbs.heard(call.endpoint, news);
     }
 
+    /// Returns false if somebody has taken the call's port meanwhile.
+    fn dial_again(&mut self, local: SocketAddr, pause: Duration, call: Call) -> bool {
+        let Ok(socket) = Socket::bound(local, false) else { return false };
+        let due = Instant::now() + pause;
+        self.ports.insert(call.endpoint, Port { sockets: vec![(local, socket)] });
+        self.redials.push((due, call));
+        self.connections.reactor().wake_by(due);
+        true
+    }
+
     pub(super) fn redial(&mut self, verbs: &mut Verbs) {
         for (due, call) in std::mem::take(&mut self.redials) {
             if due <= Instant::now() {
@@ -87,6 +106,16 @@ impl Iwarp {
                 self.connections.reactor().wake_by(due);
                 self.redials.push((due, call));
             }
+        }
+    }
+
+    /// Ends [`Phase::Settling`].
+    pub(super) fn pass_on_reply(&mut self, verbs: &mut Verbs, id: ConnectionId) {
+        self.connections.set_deadline(id, None);
+        let connection = &mut self.connections[id];
+        if let (Phase::Settling(terms, theirs), Some(endpoint)) = (&mut connection.phase, connection.endpoint) {
+            verbs.heard(endpoint, Heard::Reply(std::mem::take(theirs)));
+            connection.phase = Phase::Replied(*terms);
         }
     }
 
@@ -109,16 +138,25 @@ impl Iwarp {
                 let [local, peer] = ends(verbs, call.endpoint);
                 match negotiate::conclude(&reply, &call.ours, connection.socket.path(local, peer)) {
                     Ok(terms) => {
-                        verbs.heard(call.endpoint, Heard::Reply(negotiate::offer(&reply, Some(&call.ours))));
-                        connection.phase = Phase::Replied(terms);
-                        return self.connections.set_deadline(id, None);
+                        connection.phase = Phase::Settling(terms, negotiate::offer(&reply, Some(&call.ours)));
+                        return if negotiate::grants_one_kind(&reply) {
+                            self.connections.set_deadline(id, Some(SETTLING))
+                        } else {
+                            self.pass_on_reply(verbs, id)
+                        };
                     }
                     Err(reason) => failure(Errno::CONNRESET, reason),
                 }
             }
             Err(Mishap::Socket(error)) => {
-                let call = call.clone();
+                let (call, [local, peer]) = (call.clone(), ends(verbs, call.endpoint));
+                let may_be_old =
+                    matches!(error, Errno::CONNRESET | Errno::PIPE) && received.is_empty() && !call.in_revision_1;
+                connection.socket.reset_on_close();
                 self.discard(id);
+                if may_be_old && self.dial_again(local, Duration::ZERO, Call { in_revision_1: true, ..call.clone() }) {
+                    return log!(Info, "{peer} closed without a reply to MPA revision 2; asking in revision 1");
+                }
                 return self.call_failed(verbs, call, error);
             }
             Err(Mishap::Frame(bad)) => failure(Errno::CONNRESET, bad),

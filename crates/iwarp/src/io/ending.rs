@@ -106,7 +106,7 @@ impl Iwarp {
         }
     }
 
-    pub(super) fn close(&mut self, verbs: &mut Verbs, id: ConnectionId, last_bytes: Vec<u8>) {
+    fn close(&mut self, verbs: &mut Verbs, id: ConnectionId, last_bytes: Vec<u8>) {
         let (stage, span) =
             if self.connections[id].owes_pause() { (Stage::Pausing, PAUSE) } else { (Stage::Awaited, FAREWELL) };
         self.connections[id].phase = Phase::Closing { unsent: last_bytes, stage };
@@ -125,6 +125,7 @@ impl Iwarp {
         let silence = |what| failure(Errno::TIMEDOUT, format_args!("{what} within {} s", ANSWER.as_secs()));
         match &mut self.connections[id].phase {
             Phase::Stranger { .. } => self.turn_away(verbs, id, "it sent no whole request in time"),
+            Phase::Settling(..) => self.pass_on_reply(verbs, id),
             Phase::Open { established: false, .. } => {
                 self.report(verbs, id, silence("it sent no ready-to-receive message"));
                 self.close_stream(verbs, id, End(None));

@@ -75,7 +75,7 @@ impl Connector for Iwarp {
 
     fn say(&mut self, verbs: &mut Verbs, endpoint: CmId, message: Say) {
         match (message, self.by_endpoint.get(endpoint).copied()) {
-            (Say::Request(ours), _) => self.dial(verbs, Call { endpoint, ours, refusals: 0 }),
+            (Say::Request(ours), _) => self.dial(verbs, Call { endpoint, ours, refusals: 0, in_revision_1: false }),
             (_, None) => verbs.heard(endpoint, Heard::Disconnected),
             (Say::Reply(ours), Some(id)) => self.reply(verbs, id, ours),
             (Say::Ready, Some(id)) => {
@@ -130,7 +130,8 @@ impl Iwarp {
         let maps = verbs.endpoint(listener).local().is_some_and(|bound| bound.is_ipv6());
         let [local, peer] =
             [local, peer].map(|at| if maps && at.is_ipv4() { (as_ipv6(at.ip()), at.port()).into() } else { at });
-        match verbs.connection_requested(listener, local, peer, device::route(local.ip(), peer.ip()), offer) {
+        let route = device::route(verbs.device(), local.ip(), peer.ip());
+        match verbs.connection_requested(listener, local, peer, route, offer) {
             Some(endpoint) => self.attach(id, endpoint),
             None => self.reject(verbs, id, Vec::new()),
         }
@@ -160,8 +161,11 @@ impl Iwarp {
     fn reject(&mut self, verbs: &mut Verbs, id: ConnectionId, private_data: Vec<u8>) {
         match &self.connections[id].phase {
             Phase::Requested(request) => {
-                let reply = negotiate::reject(request, private_data).encode(Role::Responder);
-                self.close(verbs, id, reply);
+                // The kernel delivers it, so a peer that never closes holds no descriptor of ours.
+                let mut reply = negotiate::reject(request, private_data).encode(Role::Responder);
+                let socket = &self.connections[id].socket;
+                let _ = socket.send_some(&mut reply).and_then(|()| socket.discard_input());
+                self.discard(id);
             }
             Phase::Open { .. } => self.disconnect(verbs, id),
             Phase::Closing { .. } => {}

@@ -88,7 +88,7 @@ impl Iwarp {
             Phase::Stranger { .. } => self.hear_stranger(verbs, id),
             Phase::Closing { .. } => self.go_on_closing(verbs, id),
             // The peer has nothing to say until we have.
-            Phase::Requested(_) | Phase::Replied(_) => self.abandon(
+            Phase::Requested(_) | Phase::Settling(..) | Phase::Replied(_) => self.abandon(
                 verbs,
                 id,
                 handshake::failure(Errno::CONNRESET, "it gave up, or did not wait for our reply"),

@@ -1,6 +1,6 @@
 //! Bound ports and listeners, and the strangers who have yet to send their request.
 
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use nicless_core::{CmId, Refusal, Verbs};
@@ -21,6 +21,7 @@ const ACCEPTS_PER_TURN: usize = 64;
 const MOST_STRANGERS: u64 = 1024;
 
 /// What an endpoint has bound: for a wildcard, a socket on each of the interface's addresses.
+/// One socket stands for all of 127.0.0.0/8.
 pub(super) struct Port {
     pub(super) sockets: Vec<(SocketAddr, Socket)>,
 }
@@ -37,11 +38,14 @@ impl Iwarp {
             device::check_local(device, &self.interface, wanted.ip())?;
             vec![wanted]
         };
+        let whole = if wanted.ip().is_unspecified() { with_all_of_loopback(&places) } else { None };
+        let bind = |places: &[_]| bind_all(places, device.gids[0].interface_index, options.reuse_address);
         // A port that is free on the first address may be taken on another.
         let mut tries = if wanted.port() == 0 { 16 } else { 1 };
         let sockets = loop {
             tries -= 1;
-            match bind_all(&places, options.reuse_address) {
+            // An old kernel refuses the wildcard, and so does a port that is taken on another interface.
+            match whole.as_deref().and_then(|whole| bind(whole).ok()).map_or_else(|| bind(&places), Ok) {
                 Err(Errno::ADDRINUSE) if tries > 0 => {}
                 result => break result,
             }
@@ -88,7 +92,7 @@ impl Iwarp {
                     return;
                 };
                 match (*local, listening.accept()) {
-                    (local, Ok(socket)) => self.admit(verbs, listener, local, socket),
+                    (_, Ok(socket)) => self.admit(verbs, listener, socket),
                     (_, Err(Errno::AGAIN)) => break,
                     (_, Err(Errno::CONNABORTED)) => {}
                     (_, Err(Errno::MFILE | Errno::NFILE)) if !self.strangers.is_empty() && listening.is_readable() => {
@@ -104,8 +108,12 @@ impl Iwarp {
         }
     }
 
-    fn admit(&mut self, verbs: &mut Verbs, listener: CmId, local: SocketAddr, socket: Socket) {
-        let Ok(peer) = socket.peer() else { return };
+    fn admit(&mut self, verbs: &mut Verbs, listener: CmId, socket: Socket) {
+        let (Ok(local), Ok(peer)) = (socket.local(), socket.peer()) else { return };
+        // What this host sends to its other addresses passes through loopback too.
+        if !device::has(verbs.device(), local.ip()) {
+            return verbs.count("dropped_stranger");
+        }
         let path = socket.path(local, peer);
         let Ok(id) =
             self.connections.add(socket, path, Phase::Stranger { listener, local, peer, received: Vec::new() })
@@ -155,12 +163,24 @@ impl Iwarp {
     }
 }
 
+/// `places` with the wildcard for their IPv4 addresses, if those are loopback's: it has too many to list.
+fn with_all_of_loopback(places: &[SocketAddr]) -> Option<Vec<SocketAddr>> {
+    let (ipv4, ipv6): (Vec<_>, Vec<_>) = places.iter().copied().partition(SocketAddr::is_ipv4);
+    let wildcard = SocketAddr::from((Ipv4Addr::UNSPECIFIED, ipv4.first()?.port()));
+    ipv4.iter().all(|place| place.ip().is_loopback()).then(|| [vec![wildcard], ipv6].concat())
+}
+
 /// Binds one port on all the `places` that are usable: a new IPv6 address is not, at first.
-fn bind_all(places: &[SocketAddr], shared: bool) -> Result<Vec<(SocketAddr, Socket)>, Errno> {
+fn bind_all(places: &[SocketAddr], interface_index: u32, shared: bool) -> Result<Vec<(SocketAddr, Socket)>, Errno> {
     let mut sockets: Vec<(SocketAddr, Socket)> = Vec::new();
     for mut place in places.iter().copied() {
         place.set_port(sockets.first().map_or(place.port(), |first| first.0.port()));
-        match Socket::bound(place, shared) {
+        let bound = if place.ip().is_unspecified() {
+            Socket::bound_within(interface_index, place, shared)
+        } else {
+            Socket::bound(place, shared)
+        };
+        match bound {
             Ok(socket) => sockets.push((socket.local()?, socket)),
             Err(Errno::ADDRNOTAVAIL) => {}
             Err(error) => return Err(error),

@@ -32,12 +32,26 @@ impl Socket {
     /// Holds `address` against every other socket, or with `shared` only against listeners.
     /// Connections that linger there after they closed are no obstacle.
     pub(super) fn bound(address: SocketAddr, shared: bool) -> Result<Self> {
+        Self::open(address)?.bind(address, shared)
+    }
+
+    /// The same, for only what arrives on one interface.
+    pub(super) fn bound_within(interface_index: u32, address: SocketAddr, shared: bool) -> Result<Self> {
+        let socket = Self::open(address)?;
+        sys::tie_to_interface(socket.as_fd(), interface_index)?;
+        socket.bind(address, shared)
+    }
+
+    fn open(address: SocketAddr) -> Result<Self> {
         let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
-        let socket = Self(PrivateFd::open(|| net::socket_with(family, SocketType::STREAM, FLAGS, None))?);
-        sockopt::set_socket_reuseaddr(&socket, address.port() != 0)?;
-        net::bind(&socket, &address)?;
-        sockopt::set_socket_reuseaddr(&socket, shared)?;
-        Ok(socket)
+        PrivateFd::open(|| net::socket_with(family, SocketType::STREAM, FLAGS, None)).map(Self)
+    }
+
+    fn bind(self, address: SocketAddr, shared: bool) -> Result<Self> {
+        sockopt::set_socket_reuseaddr(&self, address.port() != 0)?;
+        net::bind(&self, &address)?;
+        sockopt::set_socket_reuseaddr(&self, shared)?;
+        Ok(self)
     }
 
     pub(super) fn local(&self) -> Result<SocketAddr> {
@@ -70,7 +84,8 @@ impl Socket {
             SocketAddr::V4(_) => sockopt::set_ip_tos(self, type_of_service),
             SocketAddr::V6(_) => sockopt::set_ipv6_tclass(self, type_of_service.into()),
         };
-        if local.ip().is_loopback() {
+        // Only on loopback is a socket bound to the wildcard.
+        if local.ip().is_loopback() || local.ip().is_unspecified() {
             // There is no queue to spare here, and the pacing of BBR costs a timer per segment.
             let _ = sockopt::set_tcp_congestion(self, "reno");
         }
@@ -118,6 +133,11 @@ impl Socket {
             }
         }
         Ok(())
+    }
+
+    /// So that the same two addresses can be connected again at once.
+    pub(super) fn reset_on_close(&self) {
+        let _ = sockopt::set_socket_linger(self, Some(Duration::ZERO));
     }
 
     pub(super) fn finish_sending(&self) {

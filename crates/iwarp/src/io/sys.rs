@@ -65,6 +65,13 @@ pub(super) fn unsent(socket: BorrowedFd<'_>, or_unacknowledged: bool) -> Result<
     checked(unsafe { libc::ioctl(socket.as_raw_fd(), question, &raw mut bytes) }.into()).map(|_| bytes)
 }
 
+/// Needs no privilege from Linux 5.7 on.
+pub(super) fn tie_to_interface(socket: BorrowedFd<'_>, index: u32) -> Result<()> {
+    let (fd, value) = (socket.as_raw_fd(), (&raw const index).cast());
+    // SAFETY: the kernel reads the four bytes of `index`.
+    checked(unsafe { libc::setsockopt(fd, libc::SOL_SOCKET, libc::SO_BINDTOIFINDEX, value, 4) }.into()).map(drop)
+}
+
 /// The payload of one TCP segment, once the connection is up.
 pub(super) fn segment_size(socket: BorrowedFd<'_>) -> Result<usize> {
     let (fd, mut size, mut length) = (socket.as_raw_fd(), 0u32, 4);

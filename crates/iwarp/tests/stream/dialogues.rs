@@ -143,7 +143,8 @@ fn depths_crc_and_ready_to_receive_are_negotiated() {
     let request = negotiate::request(&offer(2, 9), path(false));
     assert_eq!(request.encode(Role::Initiator)[16..], [0x10, 2, 0, 4, 0x80, 2, 0xc0, 9]);
     let (reply, theirs) = negotiate::accept(&request, offer(5, 7), path(true));
-    assert_eq!(reply.enhanced, Some(Enhanced { ird: 5, ord: 2, ready: Some(ReadyKinds::WRITE) }));
+    assert_eq!(reply.enhanced, Some(Enhanced { ird: 5, ord: 2, ready: Some(ReadyKinds::WRITE | ReadyKinds::READ) }));
+    assert!(!negotiate::grants_one_kind(&reply));
     let ours = negotiate::conclude(&reply, &offer(2, 9), path(false)).unwrap();
     assert_eq!([(ours.crc, ours.peer_depth), (theirs.crc, theirs.peer_depth)], [(true, 5), (true, 2)]);
 

@@ -40,7 +40,7 @@ fn loopback_reaches_no_other_host_and_says_what_would() {
     let serving = rping(&server, "-s", "0.0.0.0");
     serving.wait_until_listening(7174);
     let listeners = hosts.configure(0, "ss -Hltn");
-    assert!(listeners.lines().all(|line| line.contains("127.0.0.1:7174")), "{listeners}");
+    assert!(listeners.lines().all(|line| line.contains("0.0.0.0%lo:7174")), "{listeners}");
 
     for (sandbox, role, address, complaint) in [
         (&client, "-c", TwoHosts::ADDRESSES[0], "loopback reaches no other address"),

@@ -36,6 +36,16 @@ fn last_words(mut stream: TcpStream) -> Vec<u8> {
     words
 }
 
+fn next_client(listener: &TcpListener) -> TcpStream {
+    listener.set_nonblocking(true).unwrap();
+    let mut accepted = None;
+    wait_until("the client connects", || {
+        accepted = listener.accept().ok();
+        accepted.is_some()
+    });
+    accepted.map(|(stream, _)| stream).inspect(|stream| stream.set_read_timeout(PATIENCE).unwrap()).unwrap()
+}
+
 fn expect_service(server: Running, port: u16) {
     rping(&Sandbox::new(IWARP), "-c", port).finish().expect_status(0);
     server.finish().expect_status(0);
@@ -67,6 +77,19 @@ fn more_silent_strangers_than_descriptors_keep_nobody_out() {
     let sandbox = Sandbox::new(IWARP).behind(["prlimit", "--nofile=40"]);
     let (server, port) = listening(&sandbox);
     let _crowd: Vec<_> = (0..100).map(|_| saying(port, b"")).collect();
+    expect_service(server, port);
+}
+
+#[test]
+fn rejected_strangers_that_stay_hold_no_descriptor() {
+    need!("rping");
+    let sandbox = Sandbox::new(IWARP);
+    let (server, port) = listening(&sandbox);
+    let crowd: Vec<_> = (0..100).map(|_| saying(port, b"MPA ID Req Frame\x80\x01\0\0")).collect();
+    for stranger in &crowd {
+        assert_eq!(last_words(stranger.try_clone().unwrap()), b"MPA ID Rep Frame\x20\x01\0\0");
+    }
+    assert!(std::fs::read_dir(format!("/proc/{}/fd", server.pid())).unwrap().count() < crowd.len());
     expect_service(server, port);
 }
 
@@ -106,16 +129,36 @@ fn a_revision_1_request_with_crc_is_accepted_one_byte_at_a_time() {
 }
 
 #[test]
+fn a_server_that_closes_on_revision_2_is_asked_once_more_in_revision_1() {
+    need!("rping");
+    for accepts in [true, false] {
+        let (sandbox, listener) = (Sandbox::new(IWARP), TcpListener::bind("127.0.0.1:0").unwrap());
+        let client = rping(&sandbox, "-c", listener.local_addr().unwrap().port());
+        let mut request = [0; 24];
+        next_client(&listener).read_exact(&mut request).unwrap();
+        assert_eq!(request[17], 2);
+        let mut second = next_client(&listener);
+        second.read_exact(&mut request[..20]).unwrap();
+        assert_eq!(&request[..20], b"MPA ID Req Frame\0\x01\0\0");
+        if accepts {
+            second.write_all(b"MPA ID Rep Frame\0\x01\0\0").unwrap();
+            // rping's first SEND, with no ready-to-receive before it.
+            second.read_exact(&mut request[..4]).unwrap();
+            assert_eq!(request[2..4], [0x41, 0x43]);
+        } else {
+            drop(second);
+            client.finish().expect_complaint("without a reply");
+            assert!(listener.accept().is_err());
+        }
+    }
+}
+
+#[test]
 fn a_server_that_is_no_iwarp_peer_is_named_as_such() {
     need!("rping");
     let (sandbox, listener) = (Sandbox::new(IWARP), TcpListener::bind("127.0.0.1:0").unwrap());
     let client = rping(&sandbox, "-c", listener.local_addr().unwrap().port());
-    listener.set_nonblocking(true).unwrap();
-    let mut accepted = None;
-    wait_until("the client connects", || {
-        accepted = listener.accept().ok();
-        accepted.is_some()
-    });
-    accepted.as_mut().unwrap().0.write_all(b"SSH-2.0-other\r\n").unwrap();
+    let mut accepted = next_client(&listener);
+    accepted.write_all(b"SSH-2.0-other\r\n").unwrap();
     assert!(!client.finish().expect_complaint("no iWARP peer").status.success());
 }
