@@ -113,12 +113,15 @@ fn a_port_is_taken_until_its_listener_drops(network: &DeviceBuilder) {
 fn a_wildcard_listener_is_reached_at_the_device_s_address(network: &DeviceBuilder) {
     let device = network.open().unwrap();
     let listener = device.listen((Ipv4Addr::UNSPECIFIED, 0).into()).unwrap();
-    let (client, server) = (End::new(&device, 0), End::new(&device, 0));
-    let address = (device.info().addresses[0], listener.local_addr().port()).into();
-    let _ = client.qp.connect_to(address, &[], Duration::ZERO);
-    listener.incoming(PATIENCE).unwrap().accept(&server.qp, &[], PATIENCE).unwrap();
-    client.qp.connect_to(address, &[], PATIENCE).unwrap();
-    assert_eq!(client.qp.peer_addr(), Some(address));
+    // Debian gives the host's own name the second of these.
+    for ip in [device.info().addresses[0], Ipv4Addr::new(127, 0, 1, 1).into()] {
+        let (client, server) = (End::new(&device, 0), End::new(&device, 0));
+        let address = (ip, listener.local_addr().port()).into();
+        let _ = client.qp.connect_to(address, &[], Duration::ZERO);
+        listener.incoming(PATIENCE).unwrap().accept(&server.qp, &[], PATIENCE).unwrap();
+        client.qp.connect_to(address, &[], PATIENCE).unwrap();
+        assert_eq!(client.qp.peer_addr(), Some(address));
+    }
 }
 
 fn a_connect_that_timed_out_can_be_resumed(network: &DeviceBuilder) {
