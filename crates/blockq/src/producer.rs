@@ -28,9 +28,6 @@ impl Default for Producer {
 }
 
 impl Producer {
-    /// The longest record that shares one cache line with its block's head.
-    pub const LINE_RECORD: usize = (LINE - HEAD - LENGTH) as usize;
-
     /// Sets the word that rides, for free, in the head of each block from now on.
     #[inline]
     pub fn set_note(&mut self, note: u32) {
@@ -79,27 +76,6 @@ impl Producer {
         Some(record.copy_from((length as u32).to_ne_bytes()[..].into()))
     }
 
-    /// Publishes the first `length` bytes of `record` as a block of their own, if no block is open
-    /// and there is room. A consumer that polls takes the cache line back between stores that lie
-    /// further apart, and the line then has to cross twice.
-    #[inline(always)]
-    pub fn publish_line(&mut self, ring: Ring<'_>, record: &[u8; Self::LINE_RECORD], length: usize) -> bool {
-        let next = self.start + LINE;
-        if length > Self::LINE_RECORD
-            || self.unpublished() > 0
-            || self.cleared != Some(next)
-            || !self.may_reach(ring, next)
-        {
-            return false;
-        }
-        let Some(line) = ring.bytes(self.end, (LINE - HEAD) as usize) else { return false };
-        let (head, word) = (ring.head(self.start), u64::from(self.note) << 32 | stride(length));
-        line.copy_from((length as u32).to_ne_bytes()[..].into()).copy_from(record[..].into());
-        head.store(word, Ordering::Release);
-        self.begin_block(ring, next);
-        true
-    }
-
     #[cold]
     fn wrap(&mut self, ring: Ring<'_>, length: usize) -> bool {
         let next_lap = ring.next_lap(self.start);
@@ -135,11 +111,7 @@ impl Producer {
             ring.head(next).store(0, Ordering::Relaxed);
         }
         ring.head(self.start).store(head, Ordering::Release);
-        self.begin_block(ring, next);
-    }
 
-    #[inline(always)]
-    fn begin_block(&mut self, ring: Ring<'_>, next: u64) {
         // Clearing ahead takes that cache miss out of the way of a one-line block.
         ring.head(next + LINE).store(0, Ordering::Relaxed);
         (self.start, self.end, self.cleared) = (next, next + HEAD, Some(next + LINE));

@@ -30,7 +30,7 @@ fn receive(consumer: &mut Consumer, ring: Ring<'_>) -> Result<Option<Vec<u8>>, C
 #[derive(Clone, Debug)]
 enum Step {
     Send(Vec<u8>),
-    Line(Vec<u8>),
+
     Abandon(usize),
     Publish,
     Receive,
@@ -42,7 +42,6 @@ fn step() -> impl Strategy<Value = Step> {
         3 => prop::collection::vec(any::<u8>(), 0..40).prop_map(Step::Send),
         2 => prop::collection::vec(any::<u8>(), 0..=CAPACITY / 4).prop_map(Step::Send),
         1 => (0..=CAPACITY / 4).prop_map(Step::Abandon),
-        3 => prop::collection::vec(any::<u8>(), 0..=Producer::LINE_RECORD).prop_map(Step::Line),
         3 => Just(Step::Publish),
         3 => Just(Step::Receive),
         1 => Just(Step::Drain),
@@ -68,10 +67,6 @@ proptest! {
                     }
                 }
                 Step::Abandon(length) => _ = producer.reserve(ring, length).map(|room| room.copy_from([0xee; CAPACITY][..].into())),
-                Step::Line(bytes) => {
-                    let line = std::array::from_fn(|index| bytes.get(index).copied().unwrap_or(0xee));
-                    model.extend(producer.publish_line(ring, &line, bytes.len()).then_some(bytes));
-                }
                 Step::Publish => _ = producer.publish(ring),
                 Step::Receive => {
                     if let Some(record) = receive(&mut consumer, ring).unwrap() {

@@ -1,12 +1,13 @@
 //! Completion queues.
 
-use std::collections::{TryReserveError, VecDeque};
+use std::collections::TryReserveError;
 use std::sync::Arc;
 
 use nicless_host::log;
 
 use crate::completion::{Completion, Status};
 use crate::events::{CompletionChannel, Delivered, EventKind, Reporter, Subject};
+use crate::fifo::Fifo;
 use crate::qp::QpId;
 use crate::table::Id;
 use crate::verbs::ContextId;
@@ -37,6 +38,7 @@ pub(crate) enum Frees {
     Receive,
 }
 
+#[derive(Clone, Copy)]
 pub(crate) struct Entry {
     pub(crate) completion: Completion,
     pub(crate) qp: QpId,
@@ -45,7 +47,7 @@ pub(crate) struct Entry {
 
 pub struct Cq {
     pub(crate) context: ContextId,
-    pub(crate) entries: VecDeque<Entry>,
+    pub(crate) entries: Fifo<Entry>,
     pub(crate) capacity: u32,
     /// Send and receive queues that complete here.
     pub(crate) users: u32,
@@ -58,8 +60,7 @@ pub struct Cq {
 
 impl Cq {
     pub(crate) fn new(context: ContextId, options: CqOptions, reporter: Reporter) -> Result<Self, TryReserveError> {
-        let mut entries = VecDeque::new();
-        entries.try_reserve_exact(options.capacity as usize)?;
+        let entries = Fifo::new(options.capacity as usize)?;
         Ok(Self {
             context,
             entries,

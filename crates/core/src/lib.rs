@@ -15,6 +15,7 @@ mod device;
 mod events;
 mod express;
 mod fault;
+mod fifo;
 pub mod limits;
 mod memory;
 mod multicast;

@@ -3,12 +3,14 @@
 use std::collections::{TryReserveError, VecDeque};
 
 use crate::events::Reporter;
+use crate::fifo::Fifo;
 use crate::refusal::Refusal;
 use crate::refuse;
 use crate::table::Id;
 use crate::verbs::PdId;
 use crate::work::Sge;
 
+#[derive(Clone, Copy)]
 struct Posted {
     wr_id: u64,
     first: Sge,
@@ -16,7 +18,7 @@ struct Posted {
 }
 
 pub(crate) struct ReceiveQueue {
-    requests: VecDeque<Posted>,
+    requests: Fifo<Posted>,
     /// The SGEs after each receive's first.
     sges: VecDeque<Sge>,
     /// Slots in use: posted, being filled, or completed and not yet polled.
@@ -27,14 +29,14 @@ pub(crate) struct ReceiveQueue {
 
 impl ReceiveQueue {
     pub(crate) fn new(max_wr: u32, max_sge: u32) -> Result<Self, TryReserveError> {
-        let mut queue = Self { requests: VecDeque::new(), sges: VecDeque::new(), occupied: 0, max_wr, max_sge };
+        let mut queue = Self { requests: Fifo::new(0)?, sges: VecDeque::new(), occupied: 0, max_wr, max_sge };
         queue.resize(max_wr)?;
         Ok(queue)
     }
 
     pub(crate) fn resize(&mut self, max_wr: u32) -> Result<(), TryReserveError> {
-        self.requests.try_reserve_exact(max_wr as usize - self.requests.len())?;
         self.sges.try_reserve_exact((max_wr * self.max_sge.saturating_sub(1)) as usize - self.sges.len())?;
+        self.requests.resize(max_wr as usize)?;
         self.max_wr = max_wr;
         Ok(())
     }

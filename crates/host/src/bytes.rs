@@ -189,16 +189,6 @@ impl<'a> Sink<'a> {
         rest
     }
 
-    /// Starts to take the first cache line for writing.
-    #[inline]
-    pub fn prefetch(self) {
-        // SAFETY: a prefetch is a hint that cannot fault; processors that lack it ignore it.
-        #[cfg(target_arch = "x86_64")]
-        unsafe {
-            std::arch::asm!("prefetchw [{}]", in(reg) self.start, options(nostack, preserves_flags, readonly))
-        };
-    }
-
     /// The word at `offset`, if it is aligned and within this view.
     #[inline]
     pub fn atomic_u64(self, offset: usize) -> Option<&'a AtomicU64> {

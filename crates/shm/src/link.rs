@@ -82,12 +82,6 @@ impl<'a> Layout<'a> {
         self.word(APART)
     }
 
-    /// Starts to fetch that count's cache line, which the requester has been reading.
-    #[inline]
-    pub(crate) fn prepare_to_count(self) {
-        self.0.split_at(APART).1.prefetch();
-    }
-
     /// Set while the responder waits for room among the responses.
     #[inline]
     pub(crate) fn starved(self) -> &'a AtomicU64 {

@@ -111,8 +111,9 @@ impl Verbs {
         route: Route,
         offer: Offer,
     ) -> Option<CmId> {
+        let exhausted = self.endpoints.len() >= limits::MAX_ENDPOINTS;
         let parent = self.endpoints.get_mut(listener).filter(|parent| parent.listens_at(local.ip()))?;
-        if parent.undecided >= limits::MAX_UNDECIDED_REQUESTS {
+        if exhausted || parent.undecided >= limits::MAX_UNDECIDED_REQUESTS {
             self.count("dropped_backlog_full");
             return None;
         }

@@ -110,10 +110,10 @@ impl Nic {
     pub fn resize_cq(&mut self, id: CqId, capacity: u32) -> Result<(), Refusal> {
         let cq = existing("completion queue", self.verbs.cqs.get_mut(id))?;
         check_depth("cqe", capacity, limits::MAX_CQE)?;
-        let Some(spare) = (capacity as usize).checked_sub(cq.entries.len()) else {
+        if cq.entries.len() > capacity as usize {
             refuse!(Invalid, "the queue holds {} completions, which do not fit in {capacity}", cq.entries.len());
-        };
-        cq.entries.try_reserve_exact(spare)?;
+        }
+        cq.entries.resize(capacity as usize)?;
         cq.capacity = capacity;
         Ok(())
     }

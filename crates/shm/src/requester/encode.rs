@@ -1,7 +1,7 @@
 //! The requester's end of a link: turning work requests into records.
 
 use nicless_core::{Atomic, Fault, Grh, Operation, Qp, QpId, Remote, SendFlags, Service, Tag, Verbs, Wqe};
-use nicless_host::bytes::{Sink, Source};
+use nicless_host::bytes::Sink;
 use zerocopy::{Immutable, IntoBytes};
 
 use super::flow::Flow;
@@ -47,13 +47,6 @@ pub(super) fn describe(addressed: Request, wqe: &Wqe, flow: &Flow) -> Request {
 #[inline(always)]
 pub(super) fn target(remote: Remote) -> Target {
     Target { address: remote.address, key: remote.key }
-}
-
-#[inline(always)]
-pub(super) fn fill(mut room: Sink<'_>, request: &Request, to: Option<Target>, payload: Source<'_>) {
-    put(&mut room, request);
-    to.iter().for_each(|to| put(&mut room, to));
-    room.copy_from(payload);
 }
 
 impl Outbound {

@@ -6,16 +6,15 @@ use std::time::{Duration, Instant};
 
 use nicless_blockq::{Consumer, Producer};
 use nicless_core::{Fault, Operation, Psn, Qp, QpId, Service, Verbs};
-use nicless_host::bytes::Sink;
 
-use super::encode::{addressed, describe, fill, target};
+use super::encode::{addressed, describe, target};
 use super::flow::{Flow, Flows};
 use super::pace::Pace;
 use crate::Site;
 use crate::fabric::{self, Slot};
 use crate::link::Link;
 use crate::loans::LOAN_SLOTS;
-use crate::records::{BORROWS_MAPPED, BORROWS_PULLED, COPIED_FRAGMENT, LARGEST_FRAGMENT, Request, Target};
+use crate::records::{BORROWS_MAPPED, BORROWS_PULLED, COPIED_FRAGMENT, LARGEST_FRAGMENT, Request, Target, put};
 
 const MOST_IN_FLIGHT: usize = 1024;
 /// Bytes lent or asked for at once: enough to keep the copier busy, and no long wait for others.
@@ -198,18 +197,13 @@ impl Outbound {
                 if self.in_flight.len() == MOST_IN_FLIGHT {
                     return false;
                 }
-                let lone = first + 1 == tail && size <= Producer::LINE_RECORD && {
-                    let mut line = [0; Producer::LINE_RECORD];
-                    fill(Sink::from(&mut line[..]), &request, to, payload);
-                    self.requests.publish_line(ring, &line, size)
-                };
-                if !lone {
-                    let Some(room) = self.requests.reserve(ring, size) else { return false };
-                    fill(room, &request, to, payload);
-                    self.requests.push(size);
-                    if number + 1 == tail || self.requests.unpublished() >= BLOCK {
-                        self.requests.publish(ring);
-                    }
+                let Some(mut room) = self.requests.reserve(ring, size) else { return false };
+                put(&mut room, &request);
+                to.iter().for_each(|to| put(&mut room, to));
+                room.copy_from(payload);
+                self.requests.push(size);
+                if number + 1 == tail || self.requests.unpublished() >= BLOCK {
+                    self.requests.publish(ring);
                 }
                 let (Flow { epoch, psn, .. }, Request { kind, length, .. }) = (&*flow, request);
                 self.in_flight.push_back(Sent {

@@ -85,7 +85,7 @@ impl Inbound {
     ) -> Result<bool, Malformed> {
         let layout = self.link.memory.layout();
         let ring = layout.requests();
-        layout.prepare_to_count();
+
         let first = self.session.handled;
         // Read while a request is in flight, which is when it cannot change.
         self.note_is_for = layout.reports_on().load(Ordering::Relaxed);

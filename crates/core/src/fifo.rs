@@ -1,0 +1,101 @@
+//! A first-in, first-out ring for the data path. Unlike `VecDeque`'s, its push is always inlined,
+//! so an element is built in place; copying one that was just written stalls the processor.
+
+use std::collections::TryReserveError;
+
+pub(crate) struct Fifo<T> {
+    /// Grows into its reserved capacity during the first lap, so unused slots cost nothing.
+    slots: Vec<T>,
+    mask: usize,
+    head: usize,
+    len: usize,
+}
+
+impl<T: Copy> Fifo<T> {
+    /// The owner must never push more than `capacity` at once.
+    pub(crate) fn new(capacity: usize) -> Result<Self, TryReserveError> {
+        let mut slots = Vec::new();
+        slots.try_reserve_exact(capacity.next_power_of_two())?;
+        Ok(Self { slots, mask: capacity.next_power_of_two() - 1, head: 0, len: 0 })
+    }
+
+    /// `capacity` must be enough for what it holds.
+    pub(crate) fn resize(&mut self, capacity: usize) -> Result<(), TryReserveError> {
+        let mut old = std::mem::replace(self, Self::new(capacity)?);
+        std::iter::from_fn(|| old.pop_front()).for_each(|element| self.push_back(element));
+        Ok(())
+    }
+
+    #[inline(always)]
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    #[inline(always)]
+    pub(crate) fn push_back(&mut self, element: T) {
+        debug_assert!(self.len <= self.mask);
+        match self.slots.get_mut((self.head + self.len) & self.mask) {
+            Some(slot) => *slot = element,
+            None => self.slots.push(element),
+        }
+        self.len += 1;
+    }
+
+    #[inline(always)]
+    pub(crate) fn front(&self) -> Option<&T> {
+        if self.is_empty() { None } else { self.slots.get(self.head) }
+    }
+
+    #[inline(always)]
+    pub(crate) fn pop_front(&mut self) -> Option<T> {
+        let element = *self.front()?;
+        (self.head, self.len) = ((self.head + 1) & self.mask, self.len - 1);
+        Some(element)
+    }
+
+    pub(crate) fn retain(&mut self, mut keep: impl FnMut(&T) -> bool) {
+        for _ in 0..self.len {
+            self.pop_front().filter(&mut keep).into_iter().for_each(|element| self.push_back(element));
+        }
+    }
+
+    pub(crate) fn clear(&mut self) {
+        (self.head, self.len) = (0, 0);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::VecDeque;
+
+    use super::*;
+
+    #[test]
+    fn it_agrees_with_a_deque_across_wraps_and_resizes() {
+        let (mut fifo, mut model) = (Fifo::new(5).unwrap(), VecDeque::new());
+        for step in 0..5000u32 {
+            match step.wrapping_mul(0x9e37_79b9) >> 27 {
+                0..18 if model.len() < 5 => {
+                    fifo.push_back(step);
+                    model.push_back(step);
+                }
+                28 => fifo.resize(5 + step as usize % 20).unwrap(),
+                29 => {
+                    fifo.retain(|element| element % 2 == 0);
+                    model.retain(|element| element % 2 == 0);
+                }
+                30 => {
+                    fifo.clear();
+                    model.clear();
+                }
+                _ => assert_eq!(fifo.pop_front(), model.pop_front()),
+            }
+            assert_eq!((fifo.len(), fifo.front()), (model.len(), model.front()));
+        }
+    }
+}
