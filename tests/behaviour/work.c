@@ -160,10 +160,11 @@ void expect_flushed(struct ibv_cq *cq, uint64_t first_id, uint64_t last_id)
 
 enum { MARKER_ID = 9999 };
 
-/* Room for a UD header at the end of the link's buffer, and no more. */
+/* Room for a UD header at the end of the link's buffer, and no more; but siw takes no receive without an SGE. */
 static void receive_empty_message(struct link *link)
 {
-    REQUIRE_EQ(try_receive(link, MARKER_ID, part(link->buffer, link->buffer->size - link->header, link->header)), 0);
+    size_t room = is_iwarp(link->side) ? 1 : link->header;
+    REQUIRE_EQ(try_receive(link, MARKER_ID, part(link->buffer, link->buffer->size - room, room)), 0);
 }
 
 void send_marker(struct link *link)
