@@ -24,7 +24,7 @@ pub enum Capability {
     Read,
     /// [`Request::fetch_add`](crate::Request::fetch_add) and [`Request::compare_swap`](crate::Request::compare_swap).
     Atomics,
-    /// [`Request::immediate`](crate::Request::immediate).
+    /// [`Request::immediate`](crate::Request::immediate) on both SENDs and WRITEs.
     Immediate,
     /// On RC, a message that finds no receive waits for one. Without this it fails the connection.
     RnrRetry,

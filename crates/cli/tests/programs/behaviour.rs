@@ -16,6 +16,11 @@ pub fn compile(sandbox: &Sandbox) -> PathBuf {
 /// Runs the suite, and returns how many tests passed and how many it skipped.
 pub fn tally(suite: &mut Command) -> (u32, u32) {
     let _cores = take_the_cores();
+    tally_beside_other_tests(suite)
+}
+
+/// For a run that takes one core at most, as a guest does.
+fn tally_beside_other_tests(suite: &mut Command) -> (u32, u32) {
     let report = suite.start().finish_within(Duration::from_secs(1200)).expect_status(0);
     assert!(!report.stderr.contains("panicked"), "{}", report.stderr);
     let summary = report.stdout.lines().last().unwrap();
@@ -61,6 +66,6 @@ fn on_the_kernels_rxe() {
     let Some(peer) = KernelPeer::boot(&sandbox, "rxe") else { return };
     let mut guest = peer.command("guest");
     guest.arg(suite).args(["--gid", "1", "--small-memory", "--expect-failures"]);
-    let (passed, skipped) = tally(guest.arg(in_repository("tests/behaviour/rxe-departures.txt")));
+    let (passed, skipped) = tally_beside_other_tests(guest.arg(in_repository("tests/behaviour/rxe-departures.txt")));
     assert!(passed > skipped, "{passed} passed, {skipped} skipped");
 }

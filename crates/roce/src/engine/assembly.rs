@@ -49,6 +49,18 @@ impl Assembly {
             _ => return Err(out_of_order()),
         };
         check_length(part, length, at.mtu)?;
+        let (solicited, origin) = (packet.header.marks.solicited, Origin { qp: at.peer, ..Origin::default() });
+        if part.first
+            && part.last
+            && matches!(next, Self::Send { .. })
+            && verbs.receive_short_send(
+                at.id,
+                packet.payload.into(),
+                Arrival { written: false, length, tag, solicited, origin },
+            )
+        {
+            return Ok(Placed::Message);
+        }
         let (next, total, written) = match next {
             Self::Write { target, placed } => {
                 let end = placed + length;
@@ -82,7 +94,6 @@ impl Assembly {
         if written && tag == Tag::None {
             return Ok(Placed::Message);
         }
-        let (solicited, origin) = (packet.header.marks.solicited, Origin { qp: at.peer, ..Origin::default() });
         verbs.finish_receive(at.id, Arrival { written, length: total, tag, solicited, origin })?;
         Ok(Placed::Message)
     }

@@ -14,11 +14,23 @@ use super::{BTH, ICRC};
 const LRH: usize = 8;
 const IPV6: usize = 40;
 
+const LONGEST_HEADERS: usize = LRH + IPV6 + UDP + BTH;
+/// Up to this many bytes after the BTH, copying them costs less than a second pass of the CRC.
+const SHORT: usize = 124;
+
 /// The CRC of all up to the end of the BTH. `packet` has its final length.
 #[inline]
 pub fn begin(envelope: &Envelope, packet: &[u8]) -> Hasher {
-    // Whatever is not written below is variant, and counts as ones.
-    let mut masked = [0xff; LRH + IPV6 + UDP + BTH];
+    let mut masked = [0xff; LONGEST_HEADERS];
+    let length = write_headers(envelope, packet, &mut masked);
+    let mut crc = Hasher::new();
+    crc.update(&masked[..length]);
+    crc
+}
+
+/// Writes the invariant fields over ones, which is what the others count as. Returns the length.
+#[inline(always)]
+fn write_headers(envelope: &Envelope, packet: &[u8], masked: &mut [u8]) -> usize {
     let udp_length = (UDP + packet.len()) as u16;
     let ip = &mut masked[LRH..];
     let ip_length = match (envelope.path.source, envelope.path.destination) {
@@ -45,15 +57,20 @@ pub fn begin(envelope: &Envelope, packet: &[u8]) -> Hasher {
     udp[4..6].copy_from_slice(&udp_length.to_be_bytes());
     udp[UDP..][..BTH].copy_from_slice(&packet[..BTH]);
     udp[UDP + 4] = 0xff;
-    let mut crc = Hasher::new();
-    crc.update(&masked[..LRH + ip_length + UDP + BTH]);
-    crc
+    LRH + ip_length + UDP + BTH
 }
 
 #[inline]
 fn compute(envelope: &Envelope, packet: &[u8]) -> u32 {
+    let rest = &packet[BTH..packet.len() - ICRC];
+    if rest.len() <= SHORT {
+        let mut all = [0xff; LONGEST_HEADERS + SHORT];
+        let headers = write_headers(envelope, packet, &mut all);
+        all[headers..][..rest.len()].copy_from_slice(rest);
+        return crc32fast::hash(&all[..headers + rest.len()]);
+    }
     let mut crc = begin(envelope, packet);
-    crc.update(&packet[BTH..packet.len() - ICRC]);
+    crc.update(rest);
     crc.finalize()
 }
 

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
-use super::{Launch, Sandbox, in_repository, is_present, is_root, skip, take_the_cores, wait_until};
+use super::{Launch, Sandbox, in_repository, is_present, is_root, skip, wait_until};
 
 pub struct KernelPeer {
     state: PathBuf,
@@ -24,7 +24,7 @@ impl KernelPeer {
             return None;
         }
         let peer = Self { state: sandbox.path("guest") };
-        let _cores = take_the_cores();
+
         peer.command("up").arg(device).start().finish_within(Duration::from_secs(600)).expect_status(0);
         Some(peer)
     }

@@ -85,10 +85,11 @@ impl Requester {
         self.spent -= refund;
         budget.refund(refund);
         (self.acked, self.next) = (to, self.next.max(to));
+        let mut end = 0;
         while let Some(finished) = self.started.pop_front_if(|request| request.end() <= to) {
-            self.cursor = self.cursor.saturating_sub(1);
-            world.verbs.finish_send(at.id, finished.number);
+            (self.cursor, end) = (self.cursor.saturating_sub(1), finished.number + 1);
         }
+        world.verbs.finish_sends_before(at.id, end);
         self.window.acknowledged(to, count as u32, world.now);
         (self.stuck, self.recovering, self.cautious) = (false, false, false);
         (self.resumes, self.rnr_retries) = (None, 0);
