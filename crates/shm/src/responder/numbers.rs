@@ -27,45 +27,63 @@ impl Expectation {
     }
 }
 
+/// The low bits of an index are its place in the table, which grows with the live queue pairs only.
 #[derive(Default)]
 pub(super) struct Numbers {
-    by_index: Vec<Option<Expectation>>,
-    next: usize,
+    places: Vec<Option<(u16, Expectation)>>,
+    live: usize,
+    next: u16,
 }
 
 impl Numbers {
+    #[inline]
+    fn place(&self, index: u16) -> usize {
+        usize::from(index) & self.places.len().wrapping_sub(1)
+    }
+
     /// Numbers rotate, so that a late request for a destroyed queue pair finds no other.
     /// The device's `max_qp` leaves one free.
     pub(super) fn assign(&mut self, qp: QpId) -> u16 {
-        loop {
-            let index = self.next;
-            self.next = (index + 1) % QPS_PER_PROCESS;
-            if index == self.by_index.len() {
-                self.by_index.push(None);
+        self.live += 1;
+        let wanted = (2 * self.live).next_power_of_two().min(QPS_PER_PROCESS);
+        if wanted > self.places.len() {
+            let larger = std::iter::repeat_with(|| None).take(wanted).collect();
+            for entry in std::mem::replace(&mut self.places, larger).into_iter().flatten() {
+                let place = self.place(entry.0);
+                self.places[place] = Some(entry);
             }
-            if self.by_index[index].is_none() {
-                self.by_index[index] = Some(Expectation::new(qp, Psn::default(), Mtu::default()));
-                return index as u16;
+        }
+        loop {
+            let (index, place) = (self.next, self.place(self.next));
+            self.next = (index + 1) % QPS_PER_PROCESS as u16;
+            if self.places[place].is_none() {
+                self.places[place] = Some((index, Expectation::new(qp, Psn::default(), Mtu::default())));
+                return index;
             }
         }
     }
 
     #[inline]
     pub(super) fn get(&mut self, index: u16) -> Option<&mut Expectation> {
-        self.by_index.get_mut(usize::from(index))?.as_mut()
+        let place = self.place(index);
+        self.places.get_mut(place)?.as_mut().filter(|entry| entry.0 == index).map(|entry| &mut entry.1)
     }
 
     pub(super) fn notice(&mut self, verbs: &Verbs, notice: Notice) {
         match notice {
-            Notice::Moved { qp: id, to: QpState::Rtr, .. } => {
+            Notice::Moved { qp: id, to, .. } => {
                 let qp = verbs.qp(id);
-                let fresh = Expectation::new(id, qp.attributes().receive_psn, qp.attributes().path_mtu);
-                self.by_index[usize::from(index_of(qp.number()))] = Some(fresh);
+                let Some(expected) = self.get(index_of(qp.number())) else { return };
+                if to == QpState::Rtr {
+                    *expected = Expectation::new(id, qp.attributes().receive_psn, qp.attributes().path_mtu);
+                }
+                expected.trusted = None;
             }
-            Notice::Moved { qp, .. } => {
-                self.get(index_of(verbs.qp(qp).number())).into_iter().for_each(|expected| expected.trusted = None)
+            Notice::Destroyed { number, .. } => {
+                let place = self.place(index_of(number));
+                self.places[place] = None;
+                self.live -= 1;
             }
-            Notice::Destroyed { number, .. } => self.by_index[usize::from(index_of(number))] = None,
             _ => {}
         }
     }
