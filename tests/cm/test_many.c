@@ -4,11 +4,8 @@
 #include <malloc.h>
 #include <sys/resource.h>
 
-/*
- * What the heap may differ by: the allocator's caches, and a table with a line for each queue pair number
- * that has been used. One leaked id is over 500 bytes.
- */
-enum { HEAP_SLACK = 64 << 10, HEAP_PER_NUMBER = 64 };
+/* What the heap may differ by: the allocator's caches. One leaked id is over 500 bytes. */
+enum { HEAP_SLACK = 64 << 10 };
 
 static pid_t child;
 static int to_peer;
@@ -164,7 +161,7 @@ static void expect_no_leftovers(int rounds, int width)
 		one_round(width);
 	AWAIT(count_entries("/proc/self/fd") <= descriptors);
 	AWAIT(shared_mappings() <= mappings);
-	AWAIT(heap_in_use() <= heap + HEAP_SLACK + HEAP_PER_NUMBER * rounds * width);
+	AWAIT(heap_in_use() <= heap + HEAP_SLACK * width);
 	EQUAL(count_entries("/proc/self/task"), threads);
 	meet(to_peer);
 	if (child)
