@@ -161,7 +161,7 @@ static void expect_no_leftovers(int rounds, int width)
 		one_round(width);
 	AWAIT(count_entries("/proc/self/fd") <= descriptors);
 	AWAIT(shared_mappings() <= mappings);
-	AWAIT(heap_in_use() <= heap + HEAP_SLACK * width);
+	AWAIT(heap_in_use() <= heap + HEAP_SLACK);
 	EQUAL(count_entries("/proc/self/task"), threads);
 	meet(to_peer);
 	if (child)
