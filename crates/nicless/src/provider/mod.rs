@@ -37,6 +37,11 @@ const RNR_TIMER: u8 = 6;
 /// How long to sleep between polls of a completion queue that cannot notify.
 const NAP: Duration = Duration::from_micros(200);
 
+/// Keeps the internal crates' error types out of the public interface, where a `From` would put them.
+trait OrError<T> {
+    fn or_error(self) -> Result<T>;
+}
+
 type Opened = (Box<dyn Context>, DeviceInfo);
 
 /// Opens the device that `options` (flag names and values) and then the environment select.

@@ -14,13 +14,10 @@ use nicless_devices::{Adapter, OPTIONS, Settings};
 use rustix::io::Errno;
 
 use self::connections::Manager;
-use super::{Ah, Backlog, Choice, Context, Cq, Link, Opened, Pages, Port, Qp, QpOptions, Registration, Terms, ours};
+use super::{
+    Ah, Backlog, Choice, Context, Cq, Link, Opened, OrError, Pages, Port, Qp, QpOptions, Registration, Terms, ours,
+};
 use crate::{Access, Capability, DeviceInfo, Endpoint, Error, ErrorKind, Result};
-
-/// Keeps core's types out of the public interface, where a `From` would put them.
-trait OrError<T> {
-    fn or_error(self) -> Result<T>;
-}
 
 impl<T> OrError<T> for Result<T, Refusal> {
     #[inline]

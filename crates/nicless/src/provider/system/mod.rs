@@ -20,15 +20,10 @@ use rustix::io::Errno;
 use self::connections::Manager;
 pub(super) use self::opening::{list, open};
 use self::queue_pair::QueuePair;
-use super::{Ah, Backlog, Context, Cq, Link, Pages, Port, Qp, QpOptions, Registration, Terms, ours};
+use super::{Ah, Backlog, Context, Cq, Link, OrError, Pages, Port, Qp, QpOptions, Registration, Terms, ours};
 use crate::error::fail;
 use crate::watch::lock;
 use crate::{Access, Capability, DeviceInfo, Endpoint, Error, ErrorKind, Result};
-
-/// Keeps the internal crate's type out of the public interface, where a `From` would put it.
-trait OrError<T> {
-    fn or_error(self) -> Result<T>;
-}
 
 impl<T> OrError<T> for Result<T, Failure> {
     #[inline]
