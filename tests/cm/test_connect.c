@@ -1,6 +1,8 @@
 /* The handshake: its terms, its refusals and its end. */
 #include "suite.h"
 
+#include <sys/resource.h>
+
 /* InfiniBand's reasons for a rejection, and the private data that its messages hold. */
 enum { NO_LISTENER = 8, BY_PROGRAM = 28, IN_REQUEST = 56, IN_REPLY = 196, IN_REJECTION = 148 };
 /* What siw takes: a length of one byte, less the read depths. */
@@ -227,6 +229,40 @@ TEST(both_ends_disconnect_at_once)
 	CHECK(rdma_disconnect(pair.client) == 0 && rdma_disconnect(pair.server) == 0);
 	EXPECT(pair.client->channel, DISCONNECTED);
 	EXPECT(pair.server->channel, DISCONNECTED);
+}
+
+TEST(disconnecting_during_the_handshake_flushes_and_lets_no_connection_stand)
+{
+	static char room[8];
+	struct pair pair = prepare_pair(own_ipv4, own_ipv4);
+	if (is_iwarp() && strncmp(ibv_get_device_name(own_device()->device), "nicless", 7))
+		skip("the kernel's call waits for the handshake");
+	CHECK(rdma_post_recv(pair.client, NULL, room, sizeof room, rdma_reg_msgs(pair.client, room, sizeof room)) == 0);
+	request(&pair, NULL);
+	CHECK(rdma_disconnect(pair.client) == 0);
+	EQUAL(next_completion(pair.client->recv_cq).status, IBV_WC_WR_FLUSH_ERR);
+	add_qp(pair.server);
+	CHECK(rdma_accept(pair.server, NULL) == 0);
+	EXPECT(pair.client->channel, CONNECT_ERROR);
+}
+
+/* A synchronous listener's request needs a channel of its own. */
+TEST(a_request_that_finds_no_descriptor_gives_its_place_in_the_backlog_back)
+{
+	struct rdma_cm_id *listener, *server;
+	union ip here = ip_address(own_ipv4, 0);
+	CHECK(rdma_create_id(NULL, &listener, NULL, RDMA_PS_TCP) == 0);
+	CHECK(rdma_bind_addr(listener, &here.any) == 0 && rdma_listen(listener, 1) == 0);
+	struct rlimit usual;
+	CHECK(getrlimit(RLIMIT_NOFILE, &usual) == 0);
+	for (int round = 0; round < 3; round++) {
+		struct rdma_cm_id *client = routed(own_ipv4, rdma_get_src_port(listener), RDMA_PS_TCP);
+		add_qp(client);
+		CHECK(rdma_connect(client, NULL) == 0 && is_readable(listener->channel->fd, PATIENCE_MS));
+		CHECK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){ round < 2 ? 8 : usual.rlim_cur, usual.rlim_max }) == 0);
+		EQUAL(rdma_get_request(listener, &server), round < 2 ? -1 : 0);
+		CHECK(setrlimit(RLIMIT_NOFILE, &usual) == 0);
+	}
 }
 
 TEST(destroying_an_id_disconnects_it)

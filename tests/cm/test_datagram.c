@@ -147,3 +147,16 @@ TEST(a_queue_pair_is_attached_as_the_join_event_is_taken)
 	CHECK(rdma_leave_multicast(late, &address.any) == 0);
 	EQUAL(ibv_destroy_qp(late->qp), 0);
 }
+
+TEST(a_join_that_fails_late_names_its_context)
+{
+	union ip address = need_group();
+	struct ibv_device_attr device;
+	EQUAL(ibv_query_device(own_device(), &device), 0);
+	for (int members = 0; members <= device.max_mcast_qp_attach; members++) {
+		struct rdma_cm_id *id = member_to_be();
+		CHECK(rdma_join_multicast(id, &address.any, id) == 0);
+		unsigned kind = members < device.max_mcast_qp_attach ? ON(MULTICAST_JOIN) : ON(MULTICAST_ERROR);
+		CHECK(EXPECT_ANY(id->channel, kind).event.param.ud.private_data == id);
+	}
+}

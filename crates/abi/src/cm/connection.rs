@@ -83,7 +83,8 @@ pub extern "C" fn notify(id: IdHandle, event: u32) -> i32 {
 pub extern "C-unwind" fn disconnect(id: IdHandle) -> i32 {
     eventual("rdma_disconnect", &id, |id| {
         let mut nic = id.adapter.lock()?;
-        let was_open = nic.query_endpoint(id.id)?.state() != CmState::Closed;
+        let state = nic.query_endpoint(id.id)?.state();
+        let was_open = matches!(state, CmState::Accepted | CmState::Established | CmState::Disconnecting);
         nic.disconnect(id.id)?;
         id.show_qp_state(&nic);
         // If the peer came first, the one event is either waiting or has been taken.

@@ -24,7 +24,7 @@ pub struct Event {
 fn parameters(news: &CmEvent, space: PortSpace, private_data: &[u8]) -> rdma_event_param {
     let (offer, private_data_len) = (&news.offer, private_data.len() as u8);
     let private_data = match news.kind {
-        CmEventKind::MulticastJoin => from_cookie(news.cookie),
+        CmEventKind::MulticastJoin | CmEventKind::MulticastError => from_cookie(news.cookie),
         _ if private_data.is_empty() => ptr::null(),
         _ => private_data.as_ptr().cast(),
     };
@@ -75,7 +75,10 @@ pub fn redeem(manager: &'static Manager, queue: &CmChannel) -> Result<Option<*mu
     if news.listener.is_some() {
         listen_id = id;
         id = welcome(&mut ids, holder.get()?, news.id).inspect_err(|_| {
-            let _ = manager.adapter.lock().and_then(|mut nic| nic.destroy_endpoint(news.id));
+            let _ = manager.adapter.lock().and_then(|mut nic| {
+                nic.note_taken(&mut news);
+                nic.destroy_endpoint(news.id)
+            });
         })?;
     }
     // SAFETY: it is the holder, or was just made.

@@ -171,10 +171,12 @@ impl Nic {
         Ok(())
     }
 
-    /// Flushes the queue pair. Both ends get one `Disconnected`, and both should call this.
+    /// Flushes the queue pair. Both ends get one `Disconnected`, and both should call this. During the
+    /// handshake it only flushes, as in the kernel.
     pub fn disconnect(&mut self, id: CmId) -> Result<(), Refusal> {
-        use CmState::{Accepted, Closed, Disconnecting, Established};
-        let state = self.endpoint_in(id, &[Accepted, Established, Disconnecting, Closed], "disconnect")?.state;
+        use CmState::{Accepted, Closed, Connecting, Disconnecting, Established, Requested, Responded};
+        let begun = [Connecting, Requested, Responded, Accepted, Established, Disconnecting, Closed];
+        let state = self.endpoint_in(id, &begun, "disconnect")?.state;
         // The transport hears first, so that it can tell an orderly end from a failure.
         if matches!(state, Accepted | Established) {
             self.announce(id, Disconnecting, Say::Disconnect)?;
