@@ -59,6 +59,15 @@ pub fn create_pd(context: ContextHandle) -> Result<*mut ibv_pd> {
     })
 }
 
+/// A domain that the program uses and cannot free.
+pub fn create_lasting_pd(context: ContextHandle) -> Result<*mut ibv_pd> {
+    // SAFETY: it was just made.
+    let made = unsafe { Handle::<Pd>::from_member(create_pd(context)?) };
+    let pd = made.get()?;
+    pd.adapter.lock()?.let_pd_last(pd.id);
+    Ok(made.raw())
+}
+
 pub extern "C" fn alloc_pd(context: ContextHandle) -> *mut ibv_pd {
     or_null("ibv_alloc_pd", || create_pd(context))
 }

@@ -166,6 +166,10 @@ impl Session {
         self.objects.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    pub fn object_count(&self) -> usize {
+        self.objects().len()
+    }
+
     /// Makes an object. `make` is told its future address, which serves as the cookie in events.
     pub fn create<K: Kind>(&self, make: impl FnOnce(u64) -> Result<(K::Public, K)>) -> Result<*mut K::Base> {
         unsafe fn free<K: Kind>(object: *mut ()) {

@@ -34,6 +34,7 @@ pub struct Pd {
     pub(crate) context: ContextId,
     /// Objects that belong to it.
     pub(crate) users: u32,
+    pub(crate) lasts: bool,
 }
 
 pub type PdId = Id<Pd>;

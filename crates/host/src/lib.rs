@@ -12,6 +12,7 @@ pub mod exit;
 pub mod findings;
 pub mod fork;
 pub mod interface;
+pub mod last_thread;
 pub mod lock;
 pub mod log;
 pub mod lookout;

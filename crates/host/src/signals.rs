@@ -6,6 +6,8 @@ use std::mem::MaybeUninit;
 use std::ptr;
 use std::thread::{Builder, JoinHandle};
 
+use crate::last_thread::Ours;
+
 /// Blocks signals in this thread until it is dropped.
 struct Blocked {
     before: libc::sigset_t,
@@ -46,7 +48,10 @@ pub fn spawn_deaf(name: &str, body: impl FnOnce() + Send + 'static) -> io::Resul
         (1..32).chain(libc::SIGRTMIN()..=libc::SIGRTMAX()).filter(|signal| !FAULTS.contains(signal)).collect();
     // The thread inherits the mask, so there is no moment at which it could take a signal.
     let _blocked = Blocked::new(&set_of(&others));
-    Builder::new().name(name.to_owned()).spawn(body)
+    Builder::new().name(name.to_owned()).spawn(|| {
+        let _counted = Ours::enlist();
+        body();
+    })
 }
 
 /// Writes to standard error without raising SIGPIPE if nobody reads it.

@@ -33,7 +33,7 @@ pub struct Entry {
 /// channel only under it, so an id cannot go between its event being taken and being counted.
 pub type Ids<'a> = MutexGuard<'a, HashMap<CmId, Entry>>;
 
-/// Never freed, since programs keep `id->verbs` and `id->pd` beyond their ids.
+/// Lasts until exit, since programs keep `id->verbs` and `id->pd` beyond their ids.
 pub struct Manager {
     pub context: ContextHandle,
     pub default_pd: *mut ibv_pd,
@@ -53,6 +53,19 @@ pub fn shares<T>(object: *mut T) -> bool {
     latest().is_some_and(|manager| [manager.context.raw().addr(), manager.default_pd.addr()].contains(&object.addr()))
 }
 
+/// Closes the shared context, unless the program has left objects in it. No verb may follow.
+pub fn release() {
+    let is_idle = |manager: &&Manager| {
+        !manager.adapter.is_inherited() && manager.session().is_ok_and(|session| session.object_count() == 1)
+    };
+    if let Some(context) = latest().filter(is_idle).map(|manager| manager.context) {
+        // SAFETY: it is the box that `Manager::get` made, and no id, channel or other thread is left to use it.
+        let manager = unsafe { Box::from_raw(CURRENT.swap(ptr::null_mut(), Ordering::AcqRel)) };
+        context::close(context);
+        drop(manager);
+    }
+}
+
 impl Manager {
     pub fn get() -> Result<&'static Self> {
         let known = latest();
@@ -63,7 +76,7 @@ impl Manager {
         // A child may hold its parent's `id->verbs`, and expects its own ids to name the same.
         let inherited = known.filter(|parent| ptr::eq(parent.device, device)).map(|parent| parent.context);
         let context = inherited.map_or_else(|| ContextHandle::open(device), Ok)?;
-        let (adapter, default_pd) = (Arc::clone(&context.session()?.adapter), memory::create_pd(context)?);
+        let (adapter, default_pd) = (Arc::clone(&context.session()?.adapter), memory::create_lasting_pd(context)?);
         let (ids, acknowledged) = Default::default();
         let fresh = Box::into_raw(Box::new(Self { context, default_pd, adapter, device, ids, acknowledged }));
         let known = known.map_or(ptr::null(), ptr::from_ref).cast_mut();

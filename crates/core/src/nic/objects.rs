@@ -21,7 +21,12 @@ impl Nic {
     pub fn allocate_pd(&mut self, context: ContextId) -> Result<PdId, Refusal> {
         existing("context", self.verbs.contexts.get(context))?;
         room_for("protection domains", self.verbs.pds.len(), limits::MAX_PD)?;
-        Ok(self.verbs.pds.insert(Pd { context, users: 0 }))
+        Ok(self.verbs.pds.insert(Pd { context, users: 0, lasts: false }))
+    }
+
+    /// Tells `--strict` that this domain is not the program's to free.
+    pub fn let_pd_last(&mut self, pd: PdId) {
+        self.verbs.pds[pd].lasts = true;
     }
 
     pub fn free_pd(&mut self, pd: PdId) -> Result<(), Refusal> {

@@ -53,7 +53,7 @@ impl Checker {
             (verbs.memory.device.values().filter(|dm| closes(dm.context)).count(), "device memory allocation"),
             (verbs.xrc.domains.values().filter(|xrcd| closes(xrcd.context)).count(), "XRC domain"),
             (verbs.ahs.values().filter(|ah| owned(ah.pd)).count(), "address handle"),
-            (verbs.pds.values().filter(|pd| closes(pd.context)).count(), "protection domain"),
+            (verbs.pds.values().filter(|pd| closes(pd.context) && !pd.lasts).count(), "protection domain"),
         ];
         // Closing a context destroys its queue pairs, which are looked at then.
         for id in verbs.qps.ids_where(|_| only.is_none()) {

@@ -2,7 +2,7 @@
 
 use std::os::unix::process::ExitStatusExt;
 
-use super::{from_gallery, rping, signal};
+use super::{compile, from_gallery, rping, signal};
 use crate::support::{Launch, ROCE, SHM, Sandbox, free_tcp_port, take_the_cores, wait_until};
 
 const STRICT: &[(&str, &str)] = &[("NICLESS_STRICT", "1")];
@@ -36,6 +36,17 @@ fn signals_and_statuses_pass_through() {
     assert_eq!(strictly("kill -TERM $$").finish().status.signal(), Some(libc::SIGTERM));
     assert_eq!(strictly("grep SigBlk /proc/self/status").succeed().stdout, "SigBlk:\t0000000000000000\n");
     sandbox.nicless(&["run", "--strict", "./no-such-program"]).finish().expect_status(127);
+}
+
+#[test]
+fn what_the_connection_manager_keeps_is_no_leak_and_does_not_outlast_the_program() {
+    need!("rdma/rdma_cma.h");
+    let sandbox = Sandbox::new(SHM);
+    let program = compile(&sandbox, "tidy_connection_manager");
+    for (arguments, printed) in [(&[][..], "done\n"), (&["late"], "done\n"), (&["both"], "done\ndone\n")] {
+        let ran = sandbox.run(&program).args(arguments).envs(STRICT.iter().copied()).succeed();
+        assert_eq!((ran.stdout.as_str(), ran.stderr.as_str()), (printed, ""));
+    }
 }
 
 #[test]

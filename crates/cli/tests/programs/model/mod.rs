@@ -33,15 +33,10 @@ fn on_iwarp() {
 #[test]
 fn valgrind_finds_nothing_on_any_transport() {
     need!("infiniband/verbs.h", "rdma/rdma_cma.h", "valgrind");
-    // iwarp connects through the connection manager, whose context and thread last as long as the
-    // process. valgrind calls those possibly lost.
-    for (transport, seed, leaks) in
-        [(SHM, "100", "definite,possible"), (ROCE, "101", "definite,possible"), ("iwarp", "102", "definite,indirect")]
-    {
+    for (transport, seed) in [(SHM, "100"), (ROCE, "101"), ("iwarp", "102")] {
         let sandbox = Sandbox::new(transport);
         let mut valgrind = sandbox.run("valgrind");
-        valgrind.args(["--quiet", "--error-exitcode=9", "--leak-check=full"]);
-        valgrind.arg(format!("--errors-for-leak-kinds={leaks}")).arg(suite(&sandbox, "model"));
+        valgrind.args(["--quiet", "--error-exitcode=9", "--leak-check=full"]).arg(suite(&sandbox, "model"));
         assert_eq!(tally(valgrind.args(["--patience", "60"]).env("SEED", seed)), (1, 0));
     }
 }
