@@ -8,6 +8,7 @@ use nicless_core::{
     Tag, WindowKind, limits, refuse,
 };
 use nicless_host::bytes::Source;
+use nicless_inject::calls;
 use nicless_verbs_sys::*;
 
 use crate::address::Ah;
@@ -163,8 +164,20 @@ fn push(batch: &mut SendBatch<'_>, qp: &Object<Qp>, wr: &ibv_send_wr, srq: Optio
 }
 
 #[inline(never)]
-fn push_xrc(batch: &mut SendBatch<'_>, qp: &Object<Qp>, wr: &ibv_send_wr) -> Result<()> {
-    push(batch, qp, wr, Some(wr.remote_srqn))
+fn push_any(batch: &mut SendBatch<'_>, qp: &Object<Qp>, wr: &ibv_send_wr) -> Result<()> {
+    push(batch, qp, wr, qp.is_xrc.then_some(wr.remote_srqn))
+}
+
+/// A request of one buffer on a connected queue pair. It is compiled apart for each caller's operation.
+#[inline(always)]
+fn push_simple(batch: &mut SendBatch<'_>, wr: &ibv_send_wr, operation: Operation, sge: &Sge) -> Result<()> {
+    let request =
+        |payload| SendRequest { wr_id: wr.wr_id, operation, flags: flags(wr.send_flags), payload, destination: None };
+    if wr.send_flags & IBV_SEND_INLINE == 0 {
+        batch.push(&request(Payload::Registered(std::slice::from_ref(sge))))
+    } else {
+        batch.push(&request(Payload::Inline(&[inline_bytes(sge)?])))
+    }
 }
 
 /// Runs `post`, which moves its cursor along the list; where it fails, that is the bad request.
@@ -187,10 +200,16 @@ pub extern "C" fn send(qp: Handle<Qp>, first: Ptr<ibv_send_wr>, bad: Ptr<*mut ib
     post_list("ibv_post_send", first, bad, |cursor| {
         let qp = qp.get()?;
         let mut nic = qp.adapter.lock()?;
-        let mut batch = nic.send_batch(qp.id)?;
+        let (mut batch, is_plain) = (nic.send_batch(qp.id)?, !qp.is_xrc && qp.service != Service::Ud);
         // SAFETY: each link of the caller's list is NULL or a request.
         while let Some(wr) = unsafe { cursor.as_ref() } {
-            if qp.is_xrc { push_xrc(&mut batch, qp, wr) } else { push(&mut batch, qp, wr, None) }?;
+            // SAFETY: the list is NULL, or has `num_sge` entries.
+            let only = if is_plain && wr.num_sge == 1 { unsafe { wr.sg_list.cast::<Sge>().as_ref() } } else { None };
+            match (wr.opcode, only) {
+                (IBV_WR_SEND, Some(sge)) => push_simple(&mut batch, wr, Operation::Send { tag: Tag::None }, sge),
+                (IBV_WR_RDMA_WRITE, Some(sge)) => push_simple(&mut batch, wr, operation(qp, wr)?, sge),
+                _ => push_any(&mut batch, qp, wr),
+            }?;
             *cursor = wr.next;
         }
         Ok(())
@@ -207,7 +226,24 @@ fn each_receive(cursor: &mut *mut ibv_recv_wr, mut post: impl FnMut(u64, &[Sge])
     Ok(())
 }
 
+/// Most calls post one receive of one buffer. That way makes no call, and so needs no stack frame.
 pub extern "C" fn receive(qp: Handle<Qp>, first: Ptr<ibv_recv_wr>, bad: Ptr<*mut ibv_recv_wr>) -> i32 {
+    // SAFETY: it is NULL or a request, whose list is NULL or has `num_sge` entries.
+    let only = unsafe {
+        let wr = first.raw().as_ref().filter(|wr| wr.next.is_null() && wr.num_sge == 1);
+        wr.and_then(|wr| Some((wr.wr_id, *wr.sg_list.cast::<Sge>().as_ref()?)))
+    };
+    if let (Some(qp), Some((wr_id, buffer))) = (qp.optional(), only)
+        && !calls::are_armed()
+        && qp.adapter.try_quickly(|nic| nic.try_post_receive(qp.id, wr_id, buffer))
+    {
+        return 0;
+    }
+    receive_list(qp, first, bad)
+}
+
+#[inline(never)]
+extern "C" fn receive_list(qp: Handle<Qp>, first: Ptr<ibv_recv_wr>, bad: Ptr<*mut ibv_recv_wr>) -> i32 {
     post_list("ibv_post_recv", first, bad, |cursor| {
         let qp = qp.get()?;
         let mut nic = qp.adapter.lock()?;

@@ -3,12 +3,12 @@
 use std::ops::Range;
 use std::sync::atomic::Ordering;
 
-use nicless_host::bytes::Source;
+use nicless_host::bytes::{Sink, Source};
 
 use crate::ring::{Corrupt, HEAD, LENGTH, LINE, Memory, Ring, WRAP, line, next_lap, offset, stride};
 
 /// How much of a block is fetched as soon as its size is known.
-const PREFETCH: usize = 2048;
+const PREFETCH: usize = 4608;
 
 /// Call [`Self::open`] for a block, then [`Self::peek`] and [`Self::pop`] for each of its records.
 /// Or take whole blocks, with [`Self::open_block`] and [`Self::close_block`].
@@ -89,6 +89,20 @@ impl Consumer {
         rest.and_then(|rest| rest.get(0, length as usize)).ok_or(Corrupt { position: self.at, length })
     }
 
+    /// Lends out the rest of the open block, and pops the records that were taken from it.
+    #[inline(always)]
+    pub fn with_records<'a, T>(&mut self, ring: Ring<'a>, take: impl FnOnce(&mut Records<'a>) -> T) -> T {
+        let unread = ring.bytes(self.at, self.end.saturating_sub(self.at) as usize);
+        let mut records = Records(unread.map_or((&[][..]).into(), Sink::as_source));
+        let before = records.0.len();
+        let result = take(&mut records);
+        self.at += (before - records.0.len()) as u64;
+        if before > 0 && !self.is_open() {
+            self.close_block(ring);
+        }
+        result
+    }
+
     /// Is done with the `record` that was peeked. After a block's last, its room is given back.
     #[inline(always)]
     pub fn pop(&mut self, ring: Ring<'_>, record: Source<'_>) {
@@ -96,5 +110,22 @@ impl Consumer {
         if !self.is_open() {
             self.close_block(ring);
         }
+    }
+}
+
+/// Records of an open block. One that is corrupt ends them, and is left for [`Consumer::peek`] to name.
+#[derive(Clone)]
+pub struct Records<'a>(Source<'a>);
+
+impl<'a> Records<'a> {
+    /// Takes the next record, unless there is none or `take` returns `None`.
+    #[inline(always)]
+    pub fn take_if<T>(&mut self, take: impl FnOnce(Source<'a>) -> Option<T>) -> Option<T> {
+        let mut length = [0; LENGTH as usize];
+        let after_length = self.0.read_prefix(&mut length)?;
+        let length = u32::from_ne_bytes(length) as usize;
+        let (record, step) = (after_length.get(0, length)?, stride(length) as usize);
+        let rest = self.0.get(step, self.0.len().wrapping_sub(step))?;
+        take(record).inspect(|_| self.0 = rest)
     }
 }

@@ -24,6 +24,6 @@ mod ring;
 #[cfg(test)]
 mod tests;
 
-pub use consumer::Consumer;
+pub use consumer::{Consumer, Records};
 pub use producer::Producer;
 pub use ring::{Corrupt, LENGTH, Memory, Ring, is_capacity, stride};

@@ -83,6 +83,54 @@ impl Producer {
         Some(record.copy_from((length as u32).to_ne_bytes()[..].into()))
     }
 
+    /// The places for up to `most` records of `length` bytes: as many as begin within `enough` bytes
+    /// and fit, which is at least one. Those that were filled go to [`Self::push_several`].
+    #[inline(always)]
+    pub fn batch<'a>(
+        &mut self,
+        ring: Ring<'a>,
+        length: usize,
+        most: usize,
+        enough: usize,
+    ) -> Option<impl Iterator<Item = Sink<'a>> + use<'a>> {
+        let step = stride(length) as usize;
+        if length > ring.max_record() {
+            return None;
+        }
+        self.claim(ring, step as u64)?;
+        let mut size = step;
+        if most > 1 {
+            let all = (most * step).min(enough + step).min((next_lap(ring, self.start) - self.end) as usize);
+            size = if self.may_reach(ring, self.end + all as u64) { all } else { step };
+            self.cleared = None;
+        }
+        let mut room = ring.bytes(self.end, size)?;
+        Some(std::iter::from_fn(
+            #[inline(always)]
+            move || {
+                let (prefix, record) = (room.get(0, LENGTH as usize)?, room.get(LENGTH as usize, length)?);
+                room = room.get(step, room.len().wrapping_sub(step))?;
+                prefix.copy_from((length as u32).to_ne_bytes()[..].into());
+                Some(record)
+            },
+        ))
+    }
+
+    /// Adds the first `count` records of the last batch, with the same `length`, to the open block.
+    #[inline(always)]
+    pub fn push_several(&mut self, length: usize, count: usize) {
+        self.fill(stride(length) * count as u64);
+    }
+
+    /// Takes the lines for `size` more bytes from the consumer's cache, all at once. Stores would
+    /// take them one after the other. The first two stay, since the consumer is polling there.
+    #[inline]
+    pub fn prepare(&self, ring: Ring<'_>, size: usize) {
+        let from = self.start + 2 * LINE;
+        let to = (from + size as u64).min(self.limit).min(next_lap(ring, from));
+        ring.bytes(from, to.saturating_sub(from) as usize).into_iter().for_each(Sink::prefetch_for_writing);
+    }
+
     /// Where in the ring `size` more bytes of records may go, or `None` if it is too full. `size`
     /// is at most the stride of the longest record. At the end of the ring this publishes the open block.
     #[inline(always)]

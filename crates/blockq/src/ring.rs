@@ -126,5 +126,5 @@ impl Memory for Ring<'_> {
 /// The room that a record of `length` bytes takes in a block.
 #[inline]
 pub fn stride(length: usize) -> u64 {
-    LENGTH + (length as u64).next_multiple_of(4)
+    (length as u64 + LENGTH + 3) & !3
 }

@@ -30,7 +30,9 @@ fn receive(consumer: &mut Consumer, ring: Ring<'_>) -> Result<Option<Vec<u8>>, C
 #[derive(Clone, Debug)]
 enum Step {
     Send(Vec<u8>),
-
+    /// Fills up to so many places of a batch, and pushes up to so many of them.
+    SendBatch(Vec<u8>, usize, usize),
+    ReceiveUpTo(usize),
     Abandon(usize),
     Publish,
     Receive,
@@ -42,6 +44,9 @@ fn step() -> impl Strategy<Value = Step> {
         3 => prop::collection::vec(any::<u8>(), 0..40).prop_map(Step::Send),
         2 => prop::collection::vec(any::<u8>(), 0..=CAPACITY / 4).prop_map(Step::Send),
         1 => (0..=CAPACITY / 4).prop_map(Step::Abandon),
+        2 => (prop::collection::vec(any::<u8>(), 0..100), 1..12usize, 0..12usize)
+            .prop_map(|(bytes, filled, pushed)| Step::SendBatch(bytes, filled, pushed)),
+        2 => (0..8usize).prop_map(Step::ReceiveUpTo),
         3 => Just(Step::Publish),
         3 => Just(Step::Receive),
         1 => Just(Step::Drain),
@@ -65,6 +70,22 @@ proptest! {
                     } else {
                         prop_assert!(!promised && !model.is_empty());
                     }
+                }
+                Step::SendBatch(bytes, filled, pushed) => {
+                    let Some(batch) = producer.batch(ring, bytes.len(), filled, 300) else { continue };
+                    let places: Vec<_> = batch.collect();
+                    prop_assert!((1..=filled).contains(&places.len()));
+                    places.iter().for_each(|place| _ = place.copy_from(bytes[..].into()));
+                    producer.push_several(bytes.len(), pushed.min(places.len()));
+                    model.extend(std::iter::repeat_n(bytes, pushed.min(places.len())));
+                }
+                Step::ReceiveUpTo(most) => {
+                    let is_open = consumer.open(ring).unwrap();
+                    let taken: Vec<_> = consumer.with_records(ring, |records| {
+                        (0..most).map_while(|_| records.take_if(|record| Some(record.to_vec()))).collect()
+                    });
+                    prop_assert_eq!(taken.is_empty(), !is_open || most == 0);
+                    prop_assert!(model.drain(..taken.len()).eq(taken));
                 }
                 Step::Abandon(length) => _ = producer.reserve(ring, length).map(|room| room.copy_from([0xee; CAPACITY][..].into())),
                 Step::Publish => _ = producer.publish(ring),
@@ -92,6 +113,8 @@ proptest! {
             if let Ok(Some(record)) = receive(&mut consumer, ring) {
                 prop_assert!(record.len() < CAPACITY);
             }
+            let length = consumer.with_records(ring, |records| records.take_if(|record| Some(record.len())));
+            prop_assert!(length < Some(CAPACITY));
         }
         let sent = (0..100).filter(|_| send(&mut producer, ring, &[1; 100])).count();
         prop_assert!(sent > 0);

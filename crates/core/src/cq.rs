@@ -35,7 +35,7 @@ pub enum Notify {
 }
 
 /// The queue slots that polling a completion frees. As on a card, nothing else frees them.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Frees {
     /// This many of the send queue's: the request's own, and the unsignalled ones' before it.
     Sends(u32),
@@ -55,12 +55,13 @@ pub(crate) struct Entry {
 }
 
 impl Frees {
+    /// Frees the slots of `times` such completions.
     #[inline(always)]
-    pub(crate) fn free(self, qp: QpId, qps: &mut Table<Qp>, srqs: &mut Table<Srq>) {
+    pub(crate) fn free(self, times: u32, qp: QpId, qps: &mut Table<Qp>, srqs: &mut Table<Srq>) {
         match self {
-            Self::Sends(count) => qps[qp].sends.free_slots(count),
-            Self::Receive => qps[qp].receives.free_slot(),
-            Self::Shared { srq } => srqs.id_at(srq).into_iter().for_each(|srq| srqs[srq].queue.free_slot()),
+            Self::Sends(count) => qps[qp].sends.free_slots(times * count),
+            Self::Receive => qps[qp].receives.free_slots(times),
+            Self::Shared { srq } => srqs.id_at(srq).into_iter().for_each(|srq| srqs[srq].queue.free_slots(times)),
         }
     }
 }
@@ -142,6 +143,14 @@ impl Cq {
             self.notify(id);
         }
         true
+    }
+
+    /// Slots for up to `most` unsolicited successes, if adding those would do nothing else.
+    #[inline(always)]
+    pub(crate) fn quiet_room(&mut self, most: usize) -> &mut [Entry] {
+        let is_quiet = !self.overrun && !self.timestamps && self.armed != Some(Notify::Any);
+        let free = (self.capacity as usize).saturating_sub(self.entries.len());
+        self.entries.room_behind(if is_quiet { most.min(free) } else { 0 })
     }
 
     #[inline(never)]

@@ -55,6 +55,15 @@ impl<T: Copy> Fifo<T> {
         self.len += 1;
     }
 
+    /// The same, but during the first lap it changes nothing and returns false.
+    #[inline(always)]
+    pub(crate) fn try_push_back(&mut self, element: T) -> bool {
+        let Some(slot) = self.slots.get_mut((self.head + self.len) & self.mask) else { return false };
+        *slot = element;
+        self.len += 1;
+        true
+    }
+
     #[inline(always)]
     pub(crate) fn front(&self) -> Option<&T> {
         if self.is_empty() { None } else { self.slots.get(self.head) }
@@ -70,6 +79,31 @@ impl<T: Copy> Fifo<T> {
         let element = *self.front()?;
         (self.head, self.len) = ((self.head + 1) & self.mask, self.len - 1);
         Some(element)
+    }
+
+    /// The oldest elements, as far as they lie in one piece.
+    #[inline(always)]
+    pub(crate) fn front_run(&self) -> &[T] {
+        &self.slots[self.head..self.slots.len().min(self.head + self.len)]
+    }
+
+    /// Removes elements that [`Self::front_run`] has shown.
+    #[inline(always)]
+    pub(crate) fn drop_front(&mut self, count: usize) {
+        (self.head, self.len) = ((self.head + count) & self.mask, self.len - count);
+    }
+
+    /// Up to `most` free slots behind the newest element. There are none during the first lap.
+    #[inline(always)]
+    pub(crate) fn room_behind(&mut self, most: usize) -> &mut [T] {
+        let (tail, used) = ((self.head + self.len) & self.mask, self.slots.len());
+        self.slots.get_mut(tail..used.min(tail + most)).unwrap_or_default()
+    }
+
+    /// Adds the elements that were written to the start of [`Self::room_behind`].
+    #[inline(always)]
+    pub(crate) fn extend_back(&mut self, count: usize) {
+        self.len += count;
     }
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = &T> {
@@ -101,6 +135,19 @@ mod tests {
                 0..18 if model.len() < 5 => {
                     fifo.push_back(step);
                     model.push_back(step);
+                }
+                26 => {
+                    let room = fifo.room_behind(5 - model.len());
+                    room.fill(step);
+                    let count = room.len();
+                    fifo.extend_back(count);
+                    model.extend(std::iter::repeat_n(step, count));
+                }
+                27 => {
+                    let run = fifo.front_run().to_vec();
+                    assert_eq!(run.is_empty(), model.is_empty());
+                    assert!(model.drain(..run.len()).eq(run.iter().copied()));
+                    fifo.drop_front(run.len());
                 }
                 28 => fifo.resize(5 + step as usize % 20).unwrap(),
                 29 => {

@@ -82,6 +82,15 @@ impl ReceiveQueue {
         Ok(())
     }
 
+    /// The same for one buffer, or else changes nothing and returns false. It makes no call.
+    #[inline(always)]
+    pub(crate) fn post_simple(&mut self, wr_id: u64, buffer: Sge) -> bool {
+        let has_room = self.occupied < self.max_wr && self.max_sge > 0;
+        let posted = has_room && self.requests.try_push_back(Posted { wr_id, first: buffer, sge_count: 1 });
+        self.occupied += u32::from(posted);
+        posted
+    }
+
     /// Takes the oldest receive: returns its id, and leaves its buffers in `list`.
     #[inline]
     pub(crate) fn take(&mut self, list: &mut Vec<Sge>) -> Option<u64> {
@@ -98,14 +107,21 @@ impl ReceiveQueue {
         self.requests.front().filter(|posted| posted.sge_count == 1).map(|posted| (posted.wr_id, &posted.first))
     }
 
+    /// The same for some of the oldest, up to the first that has more.
     #[inline(always)]
-    pub(crate) fn pop_simple(&mut self) {
-        self.requests.pop_front();
+    pub(crate) fn simple_run(&self) -> impl Iterator<Item = (u64, &Sge)> {
+        let posted = self.requests.front_run().iter();
+        posted.map_while(|posted| (posted.sge_count == 1).then_some((posted.wr_id, &posted.first)))
+    }
+
+    #[inline(always)]
+    pub(crate) fn pop_simple(&mut self, count: usize) {
+        self.requests.drop_front(count);
     }
 
     #[inline]
-    pub(crate) fn free_slot(&mut self) {
-        self.occupied -= 1;
+    pub(crate) fn free_slots(&mut self, count: u32) {
+        self.occupied -= count;
     }
 
     pub(crate) fn clear(&mut self) {

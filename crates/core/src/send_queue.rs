@@ -11,7 +11,7 @@ use crate::qp::QpCapacity;
 use crate::refusal::{Refusal, RefusalKind};
 use crate::refuse;
 use crate::traffic::Traffic;
-use crate::work::{Operation, Payload, SendFlags, SendRequest, Sge, total_length};
+use crate::work::{Operation, Payload, SendFlags, SendRequest, Sge, Tag, total_length};
 
 /// A posted request.
 #[derive(Clone, Copy, Debug)]
@@ -168,7 +168,12 @@ impl SendQueue {
 
     #[inline(always)]
     pub(crate) fn payload(&self, number: u64) -> Stored<'_> {
-        let (slot, wqe) = (self.slot(number), self.wqe(number));
+        self.payload_of(number, self.wqe(number))
+    }
+
+    #[inline(always)]
+    pub(crate) fn payload_of<'a>(&'a self, number: u64, wqe: &'a Wqe) -> Stored<'a> {
+        let slot = self.slot(number);
         if wqe.sge_count == 1 {
             Stored::Registered(std::slice::from_ref(&wqe.only))
         } else if wqe.sge_count == 0 && !wqe.inline {
@@ -218,7 +223,15 @@ impl SendQueue {
         if slot >= self.wqes.len() {
             self.grow_to(slot);
         }
-        self.wqes[slot] = Wqe { wr_id, operation, flags, length, only, sge_count, inline, finished: false };
+        let wqe = &mut self.wqes[slot];
+        // A copy of the whole enum would wait for the stores that have just built it.
+        match operation {
+            Operation::Send { tag: Tag::None } => wqe.operation = Operation::Send { tag: Tag::None },
+            Operation::Write { to, immediate: None } => wqe.operation = Operation::Write { to, immediate: None },
+            _ => wqe.operation = operation,
+        }
+        (wqe.wr_id, wqe.flags, wqe.length, wqe.only) = (wr_id, flags, length, only);
+        (wqe.sge_count, wqe.inline, wqe.finished) = (sge_count, inline, false);
         self.occupied += 1;
         self.tail += 1;
         Ok(())
@@ -271,13 +284,17 @@ impl SendQueue {
         Ok(u32::try_from(total_length(list)).unwrap_or(u32::MAX))
     }
 
+    #[inline(always)]
     fn store_inline(&mut self, slot: usize, parts: &[Source<'_>]) -> Result<u32, Refusal> {
         let length = parts.iter().fold(0usize, |sum, part| sum.saturating_add(part.len()));
         if length > self.max_inline {
             refuse!(Invalid, "the request has {length} inline bytes, but max_inline_data is {}", self.max_inline);
         }
         let room = Sink::from(cell(&mut self.inline, slot, self.max_inline, 0));
-        parts.iter().fold(room, |room, &part| room.copy_from(part));
+        match parts {
+            &[only] => room.copy_short_from(only),
+            _ => _ = parts.iter().fold(room, |room, &part| room.copy_from(part)),
+        }
         Ok(length as u32)
     }
 
@@ -293,24 +310,32 @@ impl SendQueue {
         self.started += 1;
     }
 
-    /// The same, for a request that is known not to fetch.
+    /// The same, for `count` requests that are known not to fetch.
     #[inline]
-    pub(crate) fn mark_plain_started(&mut self) {
-        self.started += 1;
+    pub(crate) fn mark_plain_started(&mut self, count: u32) {
+        self.started += u64::from(count);
     }
 
     /// Removes started requests before `end` that need no completion entry, and returns whether
     /// it stopped at one that does.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn pop_unsignaled_before(&mut self, end: u64, traffic: &mut Traffic) -> bool {
-        while self.head < end.min(self.started) {
-            if self.wqe(self.head).flags.contains(SendFlags::SIGNALED) {
-                return true;
-            }
-            traffic.note_sent(self.pop().length);
-            self.unreported += 1;
+        let (end, mut number, mut bytes, mut fetches) = (end.min(self.started), self.head, 0, 0);
+        while number < end
+            && let wqe = self.wqe(number)
+            && !wqe.is_signalled()
+        {
+            bytes += u64::from(wqe.length);
+            fetches += u8::from(wqe.operation.fetches());
+            number += 1;
         }
-        false
+        if number > self.head {
+            traffic.sent_messages += number - self.head;
+            traffic.sent_bytes += bytes;
+            self.unreported += (number - self.head) as u32;
+            (self.head, self.fetching) = (number, self.fetching - fetches);
+        }
+        number < end
     }
 
     #[inline]

@@ -142,7 +142,7 @@ impl Verbs {
 
     #[cold]
     fn lose_completion(&mut self, qp: QpId, frees: Frees) {
-        frees.free(qp, &mut self.qps, &mut self.srqs);
+        frees.free(1, qp, &mut self.qps, &mut self.srqs);
         self.overrun.push(qp);
     }
 
@@ -247,7 +247,7 @@ impl Verbs {
         self.strictly(|checker, _| checker.qp_reset(id));
         let qp = &mut self.qps[id];
         if let (Some(_), Some(srq)) = (qp.receiving.take(), qp.options.srq) {
-            self.srqs[srq].queue.free_slot();
+            self.srqs[srq].queue.free_slots(1);
         }
         qp.sends.clear();
         qp.receives.clear();

@@ -146,6 +146,12 @@ impl Adapter {
         }
     }
 
+    /// Runs a verb's short way, if the device can be had at no cost, and returns whether that did it.
+    #[inline(always)]
+    pub fn try_quickly(&self, verb: impl FnOnce(&mut Nic) -> bool) -> bool {
+        !self.is_inherited() && self.shared.state.if_favoured(|state| verb(&mut state.nic)) == Some(true)
+    }
+
     /// [`Nic::create_qp`]. The first queue pair starts the progress thread.
     pub fn create_qp(&self, pd: PdId, options: QpOptions) -> Result<QpId, Refusal> {
         self.lock_with_thread()?.create_qp(pd, options)

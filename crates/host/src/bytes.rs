@@ -151,6 +151,53 @@ impl<'a> Sink<'a> {
         rest
     }
 
+    /// As [`Self::copy_from`], without a call for up to 128 bytes, which would cost more than the copy.
+    #[inline(always)]
+    pub fn copy_short_from(self, from: Source<'_>) {
+        /// Copies the first and the last `N` words of `len` bytes, which are all if they are `N` to `2 * N`
+        /// words long. Whole arrays would take a detour over the stack.
+        #[inline(always)]
+        unsafe fn ends<Word: Copy, const N: usize>(from: *const u8, to: *mut u8, len: usize) {
+            let places = |index: usize| [index * size_of::<Word>(), len - (index + 1) * size_of::<Word>()];
+            // SAFETY: the caller vouches for `len` bytes at each place, and that `N` words are no longer.
+            unsafe {
+                let read = |place: usize| from.add(place).cast::<Word>().read_unaligned();
+                let words: [(Word, Word); N] =
+                    std::array::from_fn(|index| (read(places(index)[0]), read(places(index)[1])));
+                for (index, (early, late)) in words.into_iter().enumerate() {
+                    to.add(places(index)[0]).cast::<Word>().write_unaligned(early);
+                    to.add(places(index)[1]).cast::<Word>().write_unaligned(late);
+                }
+            }
+        }
+        type Vector = std::cfg_select! { target_arch = "x86_64" => std::arch::x86_64::__m128i, _ => u128 };
+        let len = self.len.min(from.len);
+        // SAFETY: both views hold `len` bytes, and each arm's lengths begin at the size of its `N` words.
+        unsafe {
+            match len {
+                32..=64 => ends::<Vector, 2>(from.start, self.start, len),
+                8..=16 => ends::<u64, 1>(from.start, self.start, len),
+                17..32 => ends::<Vector, 1>(from.start, self.start, len),
+                65..=128 => ends::<Vector, 4>(from.start, self.start, len),
+                _ => {
+                    std::hint::cold_path();
+                    ptr::copy(from.start, self.start, len);
+                }
+            }
+        }
+    }
+
+    /// Asks for all the view's cache lines, for writing, so that later stores need not wait in turn.
+    #[inline]
+    pub fn prefetch_for_writing(self) {
+        #[cfg(target_arch = "x86_64")]
+        for offset in (0..self.len).step_by(64) {
+            let line = self.start.wrapping_add(offset);
+            // SAFETY: it is a hint that cannot fault, and x86-64 processors that lack it ignore it.
+            unsafe { std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, preserves_flags, readonly)) };
+        }
+    }
+
     /// Like [`Self::copy_from`], but the last byte lands last, and an aligned last word lands
     /// whole: programs spin on the end of a buffer to learn that a message has arrived.
     #[inline]
@@ -228,6 +275,17 @@ mod tests {
                 expected[offset..offset + len].copy_from_slice(&pattern[..len]);
                 assert_eq!(memory, expected);
             }
+        }
+    }
+
+    #[test]
+    fn short_copy_is_exact_at_every_length() {
+        let pattern: Vec<u8> = (1..=200).collect();
+        for (room, len) in (0..=pattern.len()).flat_map(|len| [(len, len), (len, 200), (200, len)]) {
+            let (mut memory, mut expected) = ([0u8; 203], [0u8; 203]);
+            Sink::from(&mut memory[1..][..room]).copy_short_from(pattern[..len].into());
+            expected[1..][..room.min(len)].copy_from_slice(&pattern[..room.min(len)]);
+            assert_eq!(memory, expected);
         }
     }
 

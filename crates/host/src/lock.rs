@@ -115,20 +115,45 @@ impl<T> Lock<T> {
     /// `None` if a thread has panicked with the lock held.
     #[inline(always)]
     pub fn lock(&self) -> Option<Guard<'_, T>> {
-        let favoured = self.favoured.load(Ordering::Relaxed);
-        if let Some(seat) = self.seats.get(favoured)
-            && seat.thread.load(Ordering::Relaxed) == this_thread()
-            && !seat.inside.load(Ordering::Relaxed)
-        {
-            seat.inside.store(true, Ordering::Relaxed);
-            // With the barrier in `end_favour`: it sees us inside, or we see that the favour is over.
-            compiler_fence(Ordering::SeqCst);
-            if self.favoured.load(Ordering::Acquire) == favoured {
-                return Some(self.guard(Some(seat)));
-            }
-            seat.inside.store(false, Ordering::Release);
+        match self.enter_by_favour() {
+            Some(seat) => Some(self.guard(Some(seat))),
+            None => self.lock_slowly(None).map(|()| self.guard(None)),
         }
-        self.lock_slowly(None).map(|()| self.guard(None))
+    }
+
+    /// Runs `work` if this thread is favoured, which takes fewer instructions than a guard.
+    #[inline(always)]
+    pub fn if_favoured<R>(&self, work: impl FnOnce(&mut T) -> R) -> Option<R> {
+        struct Unwinding<'a, T>(&'a Lock<T>, &'a Seat);
+        impl<T> Drop for Unwinding<'_, T> {
+            fn drop(&mut self) {
+                self.0.unlock_slowly(Some(self.1), true);
+            }
+        }
+        let seat = self.enter_by_favour()?;
+        let unwinding = Unwinding(self, seat);
+        // SAFETY: as for a guard with a seat.
+        let result = work(unsafe { &mut *self.value.get() });
+        std::mem::forget(unwinding);
+        seat.inside.store(false, Ordering::Release);
+        Some(result)
+    }
+
+    #[inline(always)]
+    fn enter_by_favour(&self) -> Option<&Seat> {
+        let favoured = self.favoured.load(Ordering::Relaxed);
+        let seat = self.seats.get(favoured)?;
+        if seat.thread.load(Ordering::Relaxed) != this_thread() || seat.inside.load(Ordering::Relaxed) {
+            return None;
+        }
+        seat.inside.store(true, Ordering::Relaxed);
+        // With the barrier in `end_favour`: it sees us inside, or we see that the favour is over.
+        compiler_fence(Ordering::SeqCst);
+        if self.favoured.load(Ordering::Acquire) != favoured {
+            seat.inside.store(false, Ordering::Release);
+            return None;
+        }
+        Some(seat)
     }
 
     /// Gives up at `deadline`, for a caller that may have interrupted its own thread inside.
@@ -291,6 +316,16 @@ mod tests {
             panic!("inside");
         }));
         assert!(lock.lock().is_none());
+    }
+
+    #[test]
+    fn work_without_a_guard_needs_the_favour_and_poisons_too() {
+        let lock = Lock::new(0);
+        assert_eq!(lock.if_favoured(|value| *value), None);
+        (0..2 * STREAK).for_each(|_| _ = increment(&lock));
+        assert_eq!(lock.if_favoured(|value| *value), lock.can_favour.then_some(2 * u64::from(STREAK)));
+        let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| lock.if_favoured(|_| panic!("inside"))));
+        assert_eq!(lock.lock().is_none(), lock.can_favour);
     }
 
     #[test]

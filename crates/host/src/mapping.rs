@@ -130,6 +130,36 @@ impl Mapping {
     }
 }
 
+/// A mapping of `SIZE` bytes. The compiler knows its length and alignment, and drops checks on them.
+#[derive(Debug)]
+pub struct Fixed<const SIZE: usize> {
+    mapping: Mapping,
+    owner: Process,
+}
+
+impl<const SIZE: usize> Fixed<SIZE> {
+    /// `None` if it has another size.
+    pub fn new(mapping: Mapping) -> Option<Self> {
+        (SIZE > 0 && mapping.bytes().len() == SIZE).then(|| Self { mapping, owner: Process::current() })
+    }
+
+    pub fn mapping(&self) -> &Mapping {
+        &self.mapping
+    }
+
+    /// Panics in a forked child.
+    #[inline(always)]
+    pub fn bytes(&self) -> Sink<'_> {
+        assert!(self.owner.is_current());
+        let start = self.mapping.0.start;
+        // SAFETY: `new` saw these pages in this process, and mmap returns the start of one.
+        unsafe {
+            std::hint::assert_unchecked(start.addr().is_multiple_of(4096));
+            Sink::from_raw(start, SIZE)
+        }
+    }
+}
+
 /// A peer's [`Mapping::published`].
 #[derive(Debug)]
 pub struct ReadOnlyMapping(Pages);

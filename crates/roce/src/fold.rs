@@ -6,10 +6,6 @@
 use crc32fast::Hasher;
 use nicless_host::bytes::{Sink, Source};
 
-/// So many bytes are folded at a time.
-#[cfg(target_arch = "x86_64")]
-const STRIDE: usize = 64;
-
 /// Copies `from` into `to`, which is as long, and continues `crc` over the copy.
 #[inline]
 pub(crate) fn copy_and_update(crc: &mut Hasher, from: Source<'_>, to: &mut [u8]) {
@@ -40,20 +36,17 @@ fn fold_strides<const COPY: bool>(_: &mut Hasher, _: Source<'_>, _: &mut [u8]) -
 #[cfg(target_arch = "x86_64")]
 #[inline]
 fn fold_strides<const COPY: bool>(crc: &mut Hasher, from: Source<'_>, to: &mut [u8]) -> usize {
-    let length = from.len() / STRIDE * STRIDE;
-    if length == 0 || !(is_x86_feature_detected!("pclmulqdq") && is_x86_feature_detected!("avx")) {
-        return 0;
+    let has_narrow = is_x86_feature_detected!("pclmulqdq") && is_x86_feature_detected!("avx");
+    let has_wide = has_narrow && is_x86_feature_detected!("vpclmulqdq") && is_x86_feature_detected!("avx2");
+    // SAFETY: each is called only if the processor has its instructions.
+    unsafe {
+        match (has_wide && is_x86_feature_detected!("avx512f"), has_wide, has_narrow) {
+            (true, ..) => x86::fold_512::<COPY>(crc, from, to),
+            (_, true, _) => x86::fold_256::<COPY>(crc, from, to),
+            (.., true) => x86::fold_128::<COPY>(crc, from, to),
+            _ => 0,
+        }
     }
-    assert!(!COPY || to.len() >= length);
-    let is_wide = is_x86_feature_detected!("vpclmulqdq") && is_x86_feature_detected!("avx2");
-    let fold = if is_wide { x86::fold_wide::<COPY> } else { x86::fold_narrow::<COPY> };
-    // SAFETY: the processor has the instructions, `length` is a positive number of strides, and
-    // `from` holds that much, as does `to` if it is written.
-    let remainder = unsafe { fold(!crc.clone().finalize(), from.as_ptr(), to.as_mut_ptr(), length) };
-    // The remainder has the CRC of all that came before, when taken from a register of zero.
-    *crc = Hasher::new_with_initial(!0);
-    crc.update(&remainder);
-    length
 }
 
 #[cfg(target_arch = "x86_64")]
@@ -61,30 +54,43 @@ mod x86 {
     use std::arch::x86_64::*;
     use std::mem::transmute;
 
-    use super::STRIDE;
+    use super::{Hasher, Source};
 
-    /// x^(512+32) and x^(512-32) modulo the CRC-32 polynomial, bit-reflected and shifted by one.
-    /// They carry the two halves of 16 bytes forward by one stride.
-    const FORWARD: [u64; 2] = [0x1_5444_2bd4, 0x1_c6e4_1596];
+    /// Enough independent multiplications to hide how long each takes.
+    const LANES: usize = 4;
 
     /// The processor's own prefetcher stops at each page, and a packet is about a page.
     const LOOKAHEAD: usize = 1024;
+
+    /// The factors that carry the two halves of 16 bytes forward by `bytes`: x^(8 bytes + 32) and
+    /// x^(8 bytes - 32) modulo the CRC-32 polynomial, bit-reflected and shifted by one.
+    const fn forward(bytes: usize) -> [u64; 2] {
+        const fn power(mut exponent: usize) -> u64 {
+            let mut power = 1u32 << 31;
+            while exponent > 0 {
+                (power, exponent) = (power >> 1 ^ 0xedb8_8320 & (power & 1).wrapping_neg(), exponent - 1);
+            }
+            (power as u64) << 1
+        }
+        [power(8 * bytes + 32), power(8 * bytes - 32)]
+    }
 
     #[repr(C, packed)]
     struct Unaligned<Lane>(Lane);
 
     macro_rules! fold {
-        ($name:ident, $features:literal, [$lane:ty; $lanes:literal], $multiply:ident, $xor:ident) => {
-            /// # Safety
-            /// `length` is a positive multiple of [`STRIDE`], readable at `from`, and with `COPY` writable at `to`.
+        ($name:ident, $features:literal, $lane:ty, $multiply:ident, $xor:ident) => {
+            /// Deals with as many whole strides as `from` has, and returns how many bytes that is.
             #[target_feature(enable = $features)]
-            pub(super) unsafe fn $name<const COPY: bool>(
-                register: u32,
-                from: *const u8,
-                to: *mut u8,
-                length: usize,
-            ) -> [u8; STRIDE] {
-                const WIDTH: usize = STRIDE / $lanes;
+            pub(super) fn $name<const COPY: bool>(crc: &mut Hasher, from: Source<'_>, to: &mut [u8]) -> usize {
+                const WIDTH: usize = size_of::<$lane>();
+                const STRIDE: usize = LANES * WIDTH;
+                let length = from.len() / STRIDE * STRIDE;
+                if length == 0 {
+                    return 0;
+                }
+                assert!(!COPY || to.len() >= length);
+                let (from, to) = (from.as_ptr(), to.as_mut_ptr());
                 // SAFETY: it is called only with offsets of whole lanes within `length`. The read is
                 // volatile, so that the compiler cannot read the source once more for the checksum.
                 let carry = |offset: usize| unsafe {
@@ -95,37 +101,47 @@ mod x86 {
                     lane
                 };
                 let mut start = [0; WIDTH / 4];
-                start[0] = register;
+                start[0] = !crc.clone().finalize();
                 // SAFETY: each is as wide as a lane, of which any pattern is valid.
-                let (forward, start) = unsafe {
+                let (by_stride, by_lane, start) = unsafe {
                     (
-                        transmute::<[[u64; 2]; WIDTH / 16], $lane>([FORWARD; WIDTH / 16]),
+                        transmute::<[[u64; 2]; WIDTH / 16], $lane>(const { [forward(STRIDE); WIDTH / 16] }),
+                        transmute::<[[u64; 2]; WIDTH / 16], $lane>(const { [forward(WIDTH); WIDTH / 16] }),
                         transmute::<[u32; WIDTH / 4], $lane>(start),
                     )
                 };
-                let mut lanes = [start; $lanes];
+                let fold = |lane: $lane, by: $lane, onto: $lane| {
+                    $xor($xor($multiply::<0>(lane, by), onto), $multiply::<0x11>(lane, by))
+                };
+                let mut lanes = [start; LANES];
                 for (index, lane) in lanes.iter_mut().enumerate() {
                     *lane = carry(WIDTH * index);
                 }
                 lanes[0] = $xor(lanes[0], start);
                 for stride in (STRIDE..length).step_by(STRIDE) {
-                    _mm_prefetch::<_MM_HINT_T0>(from.wrapping_add(stride + LOOKAHEAD).cast());
-                    if COPY {
-                        _mm_prefetch::<_MM_HINT_T0>(to.wrapping_add(stride + LOOKAHEAD).cast());
+                    for line in 0..STRIDE / 64 {
+                        _mm_prefetch::<_MM_HINT_T0>(from.wrapping_add(stride + 64 * line + LOOKAHEAD).cast());
+                        if COPY {
+                            _mm_prefetch::<_MM_HINT_T0>(to.wrapping_add(stride + 64 * line + LOOKAHEAD).cast());
+                        }
                     }
                     for (index, lane) in lanes.iter_mut().enumerate() {
-                        let (low, high) = ($multiply::<0>(*lane, forward), $multiply::<0x11>(*lane, forward));
-                        *lane = $xor($xor(low, carry(stride + WIDTH * index)), high);
+                        *lane = fold(*lane, by_stride, carry(stride + WIDTH * index));
                     }
                 }
-                // SAFETY: both types are 64 bytes, of which any pattern is valid.
-                unsafe { transmute::<[$lane; $lanes], [u8; STRIDE]>(lanes) }
+                let remainder = fold(fold(fold(lanes[0], by_lane, lanes[1]), by_lane, lanes[2]), by_lane, lanes[3]);
+                // The remainder has the CRC of all that came before, when taken from a register of zero.
+                *crc = Hasher::new_with_initial(!0);
+                // SAFETY: both types are as wide, and any pattern is valid.
+                crc.update(&unsafe { transmute::<$lane, [u8; WIDTH]>(remainder) });
+                length
             }
         };
     }
 
-    fold!(fold_narrow, "pclmulqdq,avx", [__m128i; 4], _mm_clmulepi64_si128, _mm_xor_si128);
-    fold!(fold_wide, "vpclmulqdq,avx2", [__m256i; 2], _mm256_clmulepi64_epi128, _mm256_xor_si256);
+    fold!(fold_128, "pclmulqdq,avx", __m128i, _mm_clmulepi64_si128, _mm_xor_si128);
+    fold!(fold_256, "vpclmulqdq,avx2", __m256i, _mm256_clmulepi64_epi128, _mm256_xor_si256);
+    fold!(fold_512, "vpclmulqdq,avx512f", __m512i, _mm512_clmulepi64_epi128, _mm512_xor_si512);
 }
 
 #[cfg(test)]
@@ -154,13 +170,18 @@ mod tests {
     /// The test above reaches only the widest lanes that the processor has.
     #[test]
     #[cfg(target_arch = "x86_64")]
-    fn narrow_lanes_agree_too() {
-        if !(is_x86_feature_detected!("pclmulqdq") && is_x86_feature_detected!("avx")) {
-            return eprintln!("skipped: this processor has no carry-less multiplication");
+    fn narrower_lanes_agree_too() {
+        type Fold = unsafe fn(&mut Hasher, Source<'_>, &mut [u8]) -> usize;
+        let has_128 = is_x86_feature_detected!("pclmulqdq") && is_x86_feature_detected!("avx");
+        let has_256 = is_x86_feature_detected!("vpclmulqdq") && is_x86_feature_detected!("avx2");
+        for (fold, is_there) in [(x86::fold_128::<true> as Fold, has_128), (x86::fold_256::<true>, has_256)] {
+            if !is_there {
+                return eprintln!("skipped: this processor has no such carry-less multiplication");
+            }
+            let (bytes, mut copy, mut crc) = (noise(), [0; 4096], Hasher::new());
+            // SAFETY: the processor has the instructions.
+            assert_eq!(unsafe { fold(&mut crc, bytes[..4100].into(), &mut copy) }, 4096);
+            assert_eq!((crc.finalize(), &copy[..]), (crc32fast::hash(&bytes[..4096]), &bytes[..4096]));
         }
-        let (bytes, mut copy, mut crc) = (noise(), [0; 4096], Hasher::new_with_initial(!0));
-        // SAFETY: the processor has the instructions, and both sides hold 4096 bytes.
-        crc.update(&unsafe { x86::fold_narrow::<true>(!0, bytes.as_ptr(), copy.as_mut_ptr(), 4096) });
-        assert_eq!((crc.finalize(), &copy[..]), (crc32fast::hash(&bytes[..4096]), &bytes[..4096]));
     }
 }

@@ -10,7 +10,7 @@ use nicless_blockq::Ring;
 use nicless_host::bytes::Sink;
 use nicless_host::credentials::Credentials;
 use nicless_host::fork::PrivateFd;
-use nicless_host::mapping::Mapping;
+use nicless_host::mapping::{Fixed, Mapping};
 use nicless_host::random;
 use nicless_host::reactor::Reactor;
 
@@ -41,16 +41,19 @@ impl End {
 }
 
 /// A link's memory. The peer can write all of it, so nothing read here is trusted.
-pub(crate) struct Memory(Mapping);
+pub(crate) struct Memory(Fixed<SIZE>);
 
 #[derive(Clone, Copy)]
 pub(crate) struct Layout<'a>(Sink<'a>);
 
 impl Memory {
+    fn new(mapping: Mapping) -> io::Result<Self> {
+        Fixed::new(mapping).map(Self).ok_or_else(|| io::Error::other("the shared memory has the wrong size"))
+    }
+
     #[inline(always)]
     pub(crate) fn layout(&self) -> Layout<'_> {
-        // Checked once here, so that the compiler can drop the checks in the accessors.
-        Layout(self.0.bytes().get(0, SIZE).filter(|all| all.atomic_u64(0).is_some()).expect("the size was checked"))
+        Layout(self.0.bytes())
     }
 }
 
@@ -196,7 +199,7 @@ impl Link {
     pub(crate) fn connect(site: &Site, name: Name, peer: Slot) -> io::Result<Self> {
         let (socket, credentials) = rendezvous::connect(&site.fabric, name)?;
         let (mapping, file) = Mapping::shared("nicless-link", SIZE)?;
-        let memory = Memory(mapping);
+        let memory = Memory::new(mapping)?;
         memory.layout().identity().store(random::u64() | 1, Ordering::Relaxed);
         Message::hello(site.slot).send(&socket, Some(file.as_fd()))?;
         Ok(Self::new(site, End::Requester, socket, memory, peer, credentials))
@@ -214,11 +217,7 @@ impl Link {
             let slot = first.introduction().map_err(io::Error::other)?;
             let file =
                 file.ok_or_else(|| io::Error::other("the responder is out of descriptors; raise its `ulimit -n`"))?;
-            let mapping = Mapping::of_peer(file.as_fd())?;
-            if mapping.bytes().len() != SIZE {
-                return Err(io::Error::other("the shared memory has the wrong size"));
-            }
-            Ok((Memory(mapping), slot, credentials))
+            Ok((Memory::new(Mapping::of_peer(file.as_fd())?)?, slot, credentials))
         };
         match admitted() {
             Ok((memory, peer, credentials)) => Ok(Self::new(site, End::Responder, socket, memory, peer, credentials)),
@@ -247,7 +246,7 @@ impl Link {
     /// few links. With many peers, the memory matters more.
     pub(crate) fn warm_up(&self, other_links: usize) {
         if other_links < 4 {
-            self.memory.0.prefault(RESPONSES + 4096);
+            self.memory.0.mapping().prefault(RESPONSES + 4096);
         }
     }
 

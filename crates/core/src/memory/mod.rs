@@ -3,6 +3,7 @@
 mod allocation;
 mod audit;
 mod device;
+mod doorway;
 mod keys;
 mod region;
 mod window;
@@ -12,6 +13,7 @@ use std::fmt;
 pub use allocation::Allocation;
 use device::DeviceMemory;
 pub use device::DmId;
+pub(crate) use doorway::Doorway;
 use keys::{Holder, Keys};
 use region::Region;
 pub use region::{MrId, Piece, Registration};
@@ -101,12 +103,16 @@ impl Memory {
         }
     }
 
+    /// The same, if it has the rights and needs no look at its pages.
+    #[inline(always)]
+    fn ready_region(&self, key: u32, needed: Access) -> Option<&Region> {
+        self.region_with(key).filter(|region| region.extent.access & (needed | Access::CHECKED_IN_USE) == needed)
+    }
+
     /// The memory that a region's own key opens, unless it would have to be paged in.
     #[inline(always)]
     pub(crate) fn try_local(&self, pd: PdId, sge: &Sge, needed: Access) -> Option<Piece<'_>> {
-        let region = self
-            .region_with(sge.key)
-            .filter(|region| region.extent.access & (needed | Access::CHECKED_IN_USE) == needed)?;
+        let region = self.ready_region(sge.key, needed)?;
         Some(region.piece(sge.key, region.extent.offset_of(pd, sge.address, sge.length.into(), needed)?, sge.length))
     }
 

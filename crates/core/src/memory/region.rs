@@ -158,6 +158,13 @@ impl Region {
         Piece { bytes, key, allocation: self.allocation.as_deref() }
     }
 
+    /// All its bytes, on the same terms.
+    #[inline(always)]
+    pub(super) fn all(&self) -> Sink<'_> {
+        // SAFETY: as in `piece`.
+        unsafe { Sink::from_raw(std::ptr::with_exposed_provenance_mut(self.host_address), self.extent.size as usize) }
+    }
+
     /// A part of `whole`, which the caller has admitted at `offset`, with its pages there if they come on demand.
     pub(super) fn open(
         &self,

@@ -2,7 +2,7 @@
 
 use super::Nic;
 use crate::completion::Completion;
-use crate::cq::{CqId, Frees, Notify};
+use crate::cq::{CqId, Entry, Frees, Notify};
 use crate::device::Capabilities;
 use crate::memory::Access;
 use crate::qp::{Qp, QpId, QpState, Service};
@@ -153,6 +153,12 @@ impl Nic {
         Ok(())
     }
 
+    /// The short way for a receive of one buffer. If it returns false, nothing has changed.
+    #[inline(always)]
+    pub fn try_post_receive(&mut self, id: QpId, wr_id: u64, buffer: Sge) -> bool {
+        self.verbs.post_simple_receive(id, wr_id, buffer)
+    }
+
     #[inline]
     pub fn post_shared_receive(&mut self, id: SrqId, wr_id: u64, list: &[Sge]) -> Result<(), Refusal> {
         self.verbs.strictly(|checker, _| checker.receive_posted(list));
@@ -176,13 +182,22 @@ impl Nic {
         let mut last_sender = None;
         let mut taken = 0;
         while taken < most
-            && let Some(entry) = cq.entries.front()
+            && let [first, later @ ..] = cq.entries.front_run()
         {
-            entry.frees.free(entry.qp, qps, srqs);
-            last_sender = matches!(entry.frees, Frees::Sends(_)).then_some(entry.qp);
-            take(entry.completion);
-            cq.entries.pop_front();
-            taken += 1;
+            let Entry { qp, frees, .. } = *first;
+            take(first.completion);
+            let mut count = 1;
+            while let Some(next) = later.get(count - 1)
+                && taken + count < most
+                && (next.qp, next.frees) == (qp, frees)
+            {
+                take(next.completion);
+                count += 1;
+            }
+            frees.free(count as u32, qp, qps, srqs);
+            last_sender = matches!(frees, Frees::Sends(_)).then_some(qp);
+            cq.entries.drop_front(count);
+            taken += count;
         }
         *handed_over += taken as u64;
         if taken == 0 {

@@ -7,8 +7,9 @@ use nicless_core::{Caller, Code, Fault, Mtu, Psn, Qp, QpState, Qpn, Unheard, Ver
 use nicless_host::bytes::Source;
 use nicless_host::log::printable;
 
+use super::flight::Sent;
 use super::flow::Flows;
-use super::outbound::{DATAGRAM_PATIENCE, Outbound, Sent};
+use super::outbound::{DATAGRAM_PATIENCE, Outbound};
 use super::pace::{NUDGE_LATE, NUDGE_SOON, Step};
 use crate::Site;
 use crate::link::{Layout, Line};
@@ -102,45 +103,37 @@ impl Outbound {
     }
 
     /// The oldest `count` requests have succeeded without a response.
-    #[inline]
-    fn acknowledge(&mut self, verbs: &mut Verbs, flows: &mut Flows, count: u32) -> Result<(), Malformed> {
-        let count = count as usize;
+    #[inline(always)]
+    fn acknowledge(&mut self, verbs: &mut Verbs, flows: &mut Flows, mut count: u32) -> Result<(), Malformed> {
         let needs_no_response = |sent: &Sent| {
             matches!(sent.kind, Request::SEND | Request::WRITE | Request::ATOMIC_WRITE | Request::DATAGRAM)
         };
-        if count > self.in_flight.len() || !self.in_flight.range(..count).all(needs_no_response) {
-            return Err(Malformed("an acknowledgement fits no request"));
-        }
-        let mut acknowledged = self.in_flight.range(..count).peekable();
-        while let Some(sent) = acknowledged.next() {
-            if sent.on_loan {
-                self.on_loan.give_back(sent);
-            }
+        while count > 0 {
+            let fits = count as usize <= self.in_flight.len() && self.in_flight.front().is_some_and(needs_no_response);
+            let Some((sent, retired)) = fits.then(|| self.retire(count)).flatten() else {
+                return Err(Malformed("an acknowledgement fits no request"));
+            };
+            count -= retired;
             // A connected queue pair's request speaks for those before it.
-            let spoken_for =
-                |next: &&Sent| next.qp == sent.qp && next.epoch == sent.epoch && sent.kind != Request::DATAGRAM;
-            if !acknowledged.peek().is_some_and(spoken_for) {
-                succeed(verbs, flows, sent);
+            let speaks_for_it =
+                |next: &Sent| next.qp == sent.qp && next.epoch == sent.epoch && sent.kind != Request::DATAGRAM;
+            if count == 0 || !self.in_flight.front().is_some_and(speaks_for_it) {
+                succeed(verbs, flows, &sent);
             }
         }
-        if count == self.in_flight.len() {
-            self.in_flight.clear()
-        } else {
-            drop(self.in_flight.drain(..count))
-        }
-        self.answered = self.answered.wrapping_add(count as u32);
         self.narrator.iter_mut().for_each(|narrator| narrator.handled_before(self.answered));
         Ok(())
     }
 
-    #[inline]
-    fn retire(&mut self) -> Option<Sent> {
-        let sent = self.in_flight.pop_front()?;
-        self.answered = self.answered.wrapping_add(1);
+    /// See [`super::flight::Flight::pop_alike`].
+    #[inline(always)]
+    fn retire(&mut self, most: u32) -> Option<(Sent, u32)> {
+        let (sent, count) = self.in_flight.pop_alike(most)?;
+        self.answered = self.answered.wrapping_add(count);
         if sent.on_loan {
             self.on_loan.give_back(&sent);
         }
-        Some(sent)
+        Some((sent, count))
     }
 
     /// Takes a bounded share of the responses, and returns whether that was all of them.
@@ -187,7 +180,7 @@ impl Outbound {
             return;
         }
         self.result_bytes = 0;
-        let Some(sent) = self.retire() else { return };
+        let Some((sent, _)) = self.retire(1) else { return };
         let Some(flow) = flows.awaiting(verbs, &sent) else { return };
         match outcome {
             Outcome::Pending | Outcome::Succeeded => succeed(verbs, flows, &sent),
@@ -228,10 +221,10 @@ impl Outbound {
     /// Ends whatever is left on a closed link.
     pub(super) fn give_up(self, site: &Site, verbs: &mut Verbs, flows: &mut Flows) {
         let reason = self.link.line.closed.unwrap_or_default();
-        for sent in &self.in_flight {
+        for sent in self.in_flight.iter() {
             if !sent.reliable {
-                succeed(verbs, flows, sent);
-            } else if flows.awaiting(verbs, sent).is_some() {
+                succeed(verbs, flows, &sent);
+            } else if flows.awaiting(verbs, &sent).is_some() {
                 let peer = verbs.qp(sent.qp).attributes().peer_qp;
                 let gone =
                     Unheard::new(Code::PeerGone, format_args!("the link to queue pair {peer} is closed: {reason}"));
@@ -247,7 +240,7 @@ impl Outbound {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn succeed(verbs: &mut Verbs, flows: &mut Flows, sent: &Sent) {
     let Some(flow) = flows.awaiting(verbs, sent) else { return };
     flow.succeeded();

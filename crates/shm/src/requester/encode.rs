@@ -4,8 +4,9 @@ use nicless_core::{Atomic, Fault, Grh, Operation, Qp, QpId, Remote, SendFlags, S
 use nicless_host::bytes::Sink;
 use zerocopy::{Immutable, IntoBytes};
 
+use super::flight::Sent;
 use super::flow::Flow;
-use super::outbound::{Outbound, Sent, Stop};
+use super::outbound::{Outbound, Stop};
 use crate::fabric::{self, index_of};
 use crate::loans::SMALLEST_LOAN;
 use crate::records::{COPIED_FRAGMENT, Fetch, LARGEST_FRAGMENT, Request, Target, put};
@@ -27,12 +28,11 @@ pub(super) fn addressed(qp: &Qp) -> Request {
     }
 }
 
-/// The head of the flow's next fragment of `wqe`.
+/// Adds what `wqe` says.
 #[inline(always)]
-pub(super) fn describe(addressed: Request, wqe: &Wqe, flow: &Flow) -> Request {
-    let mut request = Request { psn: flow.psn.get(), length: wqe.length, offset: flow.offset, ..addressed };
+pub(super) fn describe(addressed: Request, wqe: &Wqe) -> Request {
+    let mut request = Request { length: wqe.length, ..addressed };
     request.flags |= if wqe.flags.contains(SendFlags::SOLICITED) { Request::SOLICITED } else { 0 };
-    request.flags |= if flow.under_way { 0 } else { Request::FRESH_START };
     match wqe.operation {
         Operation::Send { tag } => request.set_tag(tag),
         Operation::Write { immediate, .. } => {
@@ -65,7 +65,9 @@ impl Outbound {
         if flow.borrowing > 0 && !matches!(wqe.operation, Operation::Read { .. }) {
             return Ok(Some(Stop::Idle));
         }
-        let mut head = Head { request: describe(addressed(qp), wqe, flow), srq: qp.sends().remote_srq(flow.next) };
+        let request = describe(Request { psn: flow.psn.get(), offset: flow.offset, ..addressed(qp) }, wqe);
+        let mut head = Head { request, srq: qp.sends().remote_srq(flow.next) };
+        head.request.flags |= if flow.under_way { 0 } else { Request::FRESH_START };
         head.request.flags |= if verbs.device().port_active { 0 } else { Request::LOST };
         let written = match wqe.operation {
             Operation::Send { .. } if qp.service() == Service::Ud => {
@@ -84,7 +86,7 @@ impl Outbound {
         let Some((length, on_loan)) = written else { return Ok(Some(Stop::Full)) };
         let Flow { next: number, offset, psn, epoch, .. } = *flow;
         let (last, reliable) = (offset + length == wqe.length, qp.service() == Service::Rc);
-        self.in_flight.push_back(Sent {
+        self.in_flight.push(Sent {
             qp: id,
             number,
             epoch,

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use nicless_core::{Caller, Fault, Psn, QpId, Unheard, Verbs, ack_timeout};
 
-use super::outbound::Sent;
+use super::flight::Sent;
 use super::{FlowTable, OutboundId};
 use crate::Site;
 

@@ -2,6 +2,8 @@
 
 mod answers;
 mod encode;
+mod express;
+mod flight;
 mod flow;
 mod multicast;
 mod outbound;
@@ -59,6 +61,9 @@ impl Requester {
     /// the other's store. Whoever falls asleep with requests in flight therefore looks once more.
     pub(crate) fn set_asleep(&mut self, site: &Site, asleep: bool) {
         for outbound in self.links.values_mut() {
+            if asleep {
+                outbound.wake_surely();
+            }
             if outbound.link.set_asleep(asleep) && asleep && outbound.is_busy() {
                 site.reactor.wake_by(Instant::now() + SECOND_LOOK);
             }
@@ -102,7 +107,7 @@ impl Requester {
     pub(crate) fn transmit(&mut self, site: &Site, verbs: &mut Verbs, qp: QpId) {
         if let Some(flow) = self.flows.table.get_mut(qp).filter(|flow| flow.is_free())
             && let Some(outbound) = flow.link.and_then(|link| self.links.get_mut(link))
-            && outbound.send_short(verbs, qp, flow)
+            && outbound.send_short(site, verbs, qp, flow)
         {
             return;
         }

@@ -5,9 +5,9 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use nicless_blockq::{Consumer, Producer};
-use nicless_core::{Fault, Operation, Psn, Qp, QpId, Service, Verbs};
+use nicless_core::{Fault, Qp, QpId, Service, Verbs};
 
-use super::encode::{addressed, describe, target};
+use super::flight::{Flight, MOST_IN_FLIGHT, Sent};
 use super::flow::{Flow, Flows};
 use super::pace::Pace;
 use crate::Site;
@@ -16,35 +16,16 @@ use crate::fabric::{self, Slot};
 use crate::link::Link;
 use crate::loans::LOAN_SLOTS;
 use crate::narrator::Narrator;
-use crate::records::{BORROWS_MAPPED, BORROWS_PULLED, COPIED_FRAGMENT, LARGEST_FRAGMENT, Request, Target, put};
+use crate::records::{BORROWS_MAPPED, BORROWS_PULLED, COPIED_FRAGMENT, LARGEST_FRAGMENT, Request};
 
-const MOST_IN_FLIGHT: usize = 1024;
 /// Bytes lent or asked for at once: enough to keep the copier busy, and no long wait for others.
 const MOST_ON_LOAN: u32 = 8 * LARGEST_FRAGMENT;
 /// A block is published at this size, so that the reader can start on it.
-const BLOCK: usize = 4096;
-/// The longest message that takes the short way.
-const SHORT_MESSAGE: u32 = 8 << 10;
+pub(super) const BLOCK: usize = 4096;
 /// Requests that a queue pair may send in its turn while others wait.
 const TURN: usize = 32;
 /// How long datagrams wait for a stopped process before they count as lost.
 pub(super) const DATAGRAM_PATIENCE: Duration = Duration::from_millis(250);
-
-/// A fragment that has not been answered yet.
-#[derive(Clone, Copy)]
-pub(super) struct Sent {
-    pub(super) qp: QpId,
-    pub(super) number: u64,
-    pub(super) epoch: u32,
-    pub(super) psn: Psn,
-    pub(super) offset: u32,
-    pub(super) length: u32,
-    pub(super) kind: u8,
-    pub(super) reliable: bool,
-    pub(super) last: bool,
-    /// It holds a loan slot.
-    pub(super) on_loan: bool,
-}
 
 /// The fragments in flight that hold a loan slot. Slots come back in the order they were taken.
 #[derive(Default)]
@@ -90,7 +71,7 @@ pub(crate) struct Outbound {
     pub(super) link: Link,
     pub(super) requests: Producer,
     pub(super) responses: Consumer,
-    pub(super) in_flight: VecDeque<Sent>,
+    pub(super) in_flight: Flight,
     /// The number of the oldest request in flight.
     pub(super) answered: u32,
     /// How much of that request's result has arrived.
@@ -107,6 +88,7 @@ pub(crate) struct Outbound {
     /// The responder is not running, so datagrams do not wait for it.
     pub(super) stalled: bool,
     reports_on: Option<u64>,
+    owes_fence: bool,
     pub(super) narrator: Option<Box<Narrator>>,
 }
 
@@ -117,7 +99,7 @@ impl Outbound {
             link,
             requests: Producer::default(),
             responses: Consumer::default(),
-            in_flight: VecDeque::with_capacity(MOST_IN_FLIGHT),
+            in_flight: Flight::new(),
             answered: 0,
             result_bytes: 0,
             noted: None,
@@ -129,6 +111,7 @@ impl Outbound {
             datagram_check: None,
             stalled: false,
             reports_on: None,
+            owes_fence: false,
         }
     }
 
@@ -179,74 +162,13 @@ impl Outbound {
             && self.requests.has_room(self.link.memory.layout().requests(), COPIED_FRAGMENT as usize + 128)
     }
 
-    /// Sends a connected queue pair's short SENDs and WRITEs, if nothing is ahead of them.
-    /// Returns whether that was all that it had.
     #[inline(always)]
-    pub(super) fn send_short(&mut self, verbs: &mut Verbs, id: QpId, flow: &mut Flow) -> bool {
-        let qp = verbs.qp(id);
-        if !(flow.next == qp.sends().started()
-            && flow.offset == 0
-            && flow.borrowing == 0
-            && flow.under_way
-            && qp.xrc().is_none()
-            && self.waiting.is_empty()
-            && self.narrator.is_none()
-            && verbs.device().port_active)
-        {
-            return false;
-        }
-        let (addressed, mtu, reliable, tail) =
-            (addressed(qp), qp.attributes().path_mtu, qp.service() == Service::Rc, qp.sends().tail());
-        let layout = self.link.memory.layout();
-        let (ring, first) = (layout.requests(), flow.next);
-        verbs.start_short_sends(
-            id,
-            SHORT_MESSAGE,
-            #[inline(always)]
-            |number, wqe, payload| {
-                let request = describe(addressed, wqe, flow);
-                let to = if let Operation::Write { to, .. } = wqe.operation { Some(target(to)) } else { None };
-                let size = size_of::<Request>() + to.map_or(0, |_| size_of::<Target>()) + payload.len();
-                if self.in_flight.len() == MOST_IN_FLIGHT {
-                    return false;
-                }
-                let Some(mut room) = self.requests.reserve(ring, size) else { return false };
-                put(&mut room, &request);
-                to.iter().for_each(|to| put(&mut room, to));
-                room.copy_from(payload);
-                self.requests.push(size);
-                if number + 1 == tail || self.requests.unpublished() >= BLOCK {
-                    self.requests.publish(ring);
-                }
-                let (Flow { epoch, psn, .. }, Request { kind, length, .. }) = (&*flow, request);
-                self.in_flight.push_back(Sent {
-                    qp: id,
-                    number,
-                    epoch: *epoch,
-                    psn: *psn,
-                    offset: 0,
-                    length,
-                    kind,
-                    reliable,
-                    last: true,
-                    on_loan: false,
-                });
-                (flow.next, flow.psn) = (number + 1, flow.psn + mtu.packets(length));
-                true
-            },
-        );
-        if flow.next != first {
-            self.finish_sending();
-        }
-        flow.next == tail
-    }
-
-    #[inline(always)]
-    fn finish_sending(&mut self) {
-        let rang = self.publish();
+    pub(super) fn finish_sending(&mut self, site: &Site) {
+        let rang = self.publish(site.watching);
         // A note that rode on for ever would look new again when the count wraps.
         self.requests.set_note(0);
-        self.pace.sent(self.in_flight.len() == 1 && self.in_flight[0].kind == Request::WRITE, rang);
+        let writes = |sent: &Sent| sent.kind == Request::WRITE;
+        self.pace.sent(self.in_flight.len() == 1 && self.in_flight.front().is_some_and(writes), rang);
     }
 
     /// Sends the flow's current request, and those after it that take this link.
@@ -278,7 +200,7 @@ impl Outbound {
                 Err(fault) => verbs.fail_send(id, flow.next, fault),
             }
             if self.requests.unpublished() >= BLOCK {
-                self.publish();
+                self.publish(site.watching);
             }
             match flow.current(verbs, id) {
                 None => break Stop::Idle,
@@ -287,7 +209,7 @@ impl Outbound {
             }
         };
         if self.in_flight.len() > before {
-            self.finish_sending();
+            self.finish_sending(site);
         }
         if stop == Stop::Full {
             flow.in_line = true;
@@ -321,16 +243,26 @@ impl Outbound {
         {
             verbs.count("dropped_peer_stalled");
         }
-        self.publish();
+        self.publish(true);
         Ok(())
     }
 
-    /// Returns whether the responder's bell was rung.
-    #[inline]
-    fn publish(&mut self) -> bool {
+    /// Returns whether the responder's bell was rung. A fence waits until the whole block has left
+    /// the processor. Without one a responder that is just falling asleep can be missed, which a
+    /// poller mends with a nudge, and anyone else with [`Self::wake_surely`].
+    #[inline(always)]
+    fn publish(&mut self, fenced: bool) -> bool {
         let layout = self.link.memory.layout();
         self.requests.publish(layout.requests());
-        self.link.line.wake_peer(layout)
+        self.owes_fence = !fenced;
+        if fenced { self.link.line.wake_peer(layout) } else { self.link.line.wake_peer_unfenced(layout) }
+    }
+
+    /// Makes sure that the responder knows of every block, before we stop looking.
+    pub(super) fn wake_surely(&mut self) {
+        if std::mem::take(&mut self.owes_fence) && self.is_busy() {
+            self.link.line.wake_peer(self.link.memory.layout());
+        }
     }
 
     fn carries_datagram(&self, qp: &Qp, number: u64) -> bool {

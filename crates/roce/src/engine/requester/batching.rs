@@ -51,7 +51,7 @@ impl Requester {
     ) -> bool {
         let room = &mut [0; LARGEST_MTU][..at.mtu.bytes() as usize];
         let (mut filled, mut end, limit) = (0, self.next, self.acked + u64::from(self.window.packets()));
-        world.verbs.start_short_sends(at.id, bundle::LONGEST_MESSAGE, |number, wqe, payload| {
+        world.verbs.start_short_sends(at.id, bundle::LONGEST_MESSAGE, usize::MAX, |number, wqe, payload| {
             let entry = entry_for(wqe).filter(|_| end < limit);
             let Some(length) = entry.and_then(|entry| entry.write(payload, &mut room[filled..])) else { return false };
             self.started.push_back(Started { number, first: end, packets: 1, fetches: false, kind: Kind::Plain });
