@@ -91,10 +91,6 @@ struct receive take_receive(struct qp *qp)
     struct receives *queue = qp->receives;
     struct receive oldest = queue->posted[0];
     memmove(queue->posted, queue->posted + 1, --queue->count * sizeof oldest);
-    if (queue != &qp->own && queue->count < qp->host->srq_limit) {
-        qp->host->srq_limit = 0;
-        world.events[IBV_EVENT_SRQ_LIMIT_REACHED]++;
-    }
     return oldest;
 }
 

@@ -209,7 +209,8 @@ static void provide_receive(struct batch *batch, const struct plan *plan)
         return;
     uint32_t length = length_of(&plan->list) + qp->link->header + (chance(50) ? below(100) : 0);
     struct list list = choose_list(peer->host, length - (length && chance(FLAWED)), MOST_SGES, IBV_ACCESS_LOCAL_WRITE);
-    if (batch->late_count || (waits && chance(20)))
+    /* A late receive would race with the limit event. */
+    if (batch->late_count || (waits && chance(20) && !peer->host->srq_limit))
         batch->late[batch->late_count++] = peer->receives->posted[peer->receives->count++] = (struct receive){++world.next_id, list};
     else
         post_receive(peer, list);
@@ -459,8 +460,18 @@ static int choose_refusal(struct batch *batch)
     return batch->count < SEND_DEPTH ? EINVAL : ENOMEM;
 }
 
+/* The batch's receives are all posted before it, so a shared queue is lowest at its end. */
+static void foresee_limit(struct host *host)
+{
+    if (host->shared.count < host->srq_limit) {
+        host->srq_limit = 0;
+        world.events[IBV_EVENT_SRQ_LIMIT_REACHED]++;
+    }
+}
+
 static void submit(struct batch *batch, int refusal)
 {
+    foresee_limit(batch->qp->peer->host);
     struct ibv_send_wr *bad = NULL;
     int count = batch->count + (refusal != 0);
     for (int first = 0, last; first < count; first = last + 1) {
