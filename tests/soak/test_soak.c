@@ -143,7 +143,9 @@ SOLO(kills_and_stops, .needs = ATOMICS)
         board->places[rank].port = reserve_port(), atomic_store(&board->places[rank].life, 1);
     start(WITNESS);
     start_others();
-    strike_for(WARM_UP_BLOWS, 0);
+    /* Tables keep their largest size. On RoCE a killed peer's connections last a second, so a long course has some 70
+     * at once, and its warm-up must reach that too. */
+    strike_for(WARM_UP_BLOWS + blows / 4, 0);
     struct holdings before = leave_witness_alone();
 
     kills = stops = 0;

@@ -9,6 +9,8 @@ fn survives(transport: &'static str, blows: &str, faults: &str) {
     let sandbox = Sandbox::new(transport);
     let mut soak = sandbox.run(suite(&sandbox, "soak"));
     soak.args(["--patience", "100"]).env("BLOWS", blows).env("NICLESS_FAULT", faults);
+    // Or malloc counts the freed memory in its thread caches as in use.
+    soak.env("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0");
     assert_eq!(tally(&mut soak), (1, 0));
 }
 
