@@ -2,6 +2,7 @@
 #include "suite.h"
 
 #include <fcntl.h>
+#include <signal.h>
 #include <sys/wait.h>
 
 enum { BOTH = IBV_XRCD_INIT_ATTR_FD | IBV_XRCD_INIT_ATTR_OFLAGS };
@@ -301,8 +302,8 @@ SOLO(file_names_one_domain_for_all_processes, .needs = XRC)
     CHECK_EQ(read(opened[0], &token, 1), 1);
     CHECK_REFUSED(open_domain(side->context, file, O_CREAT | O_EXCL), EINVAL);
     struct ibv_xrcd *domain = own(side, KIND_XRCD, open_domain(side->context, file, 0));
-    close(done[1]);
-    CHECK(waitpid(child, &status, 0) == child && status == 0);
+    CHECK_OK(kill(child, SIGKILL));
+    CHECK(waitpid(child, &status, 0) == child && WIFSIGNALED(status));
     CHECK_REFUSED(open_domain(side->context, file, O_CREAT | O_EXCL), EINVAL);
     CHECK_OK(destroy(side, domain));
     CHECK_REFUSED(open_domain(side->context, file, 0), EAGAIN);

@@ -196,3 +196,9 @@ void converse(struct ibv_qp *client, struct ibv_qp *server)
 	pass_message(client, server);
 	pass_message(server, client);
 }
+
+void end_forked_child(void)
+{
+	execlp("true", "true", NULL);
+	_exit(0);
+}

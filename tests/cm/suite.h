@@ -80,3 +80,6 @@ struct pair connected_pair(const char *listen_at, const char *connect_to);
 void pass_message(struct ibv_qp *from, struct ibv_qp *to);
 /* Does so both ways; the client first, as iWARP demands. */
 void converse(struct ibv_qp *client, struct ibv_qp *server);
+
+/* Exits with 0 by way of exec: valgrind would count what the parent's threads held as this process's leaks. */
+_Noreturn void end_forked_child(void);

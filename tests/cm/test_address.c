@@ -86,7 +86,7 @@ TEST(a_port_is_in_use_until_its_id_goes)
 	pid_t child = fork();
 	if (!child) {
 		CHECK_MINUS_ONE(rdma_bind_addr(new_id(new_channel(), RDMA_PS_TCP), &same.any), EADDRINUSE);
-		_exit(0);
+		end_forked_child();
 	}
 	expect_clean_exit(child);
 	CHECK(rdma_destroy_id(owner) == 0);
@@ -144,9 +144,11 @@ TEST(getaddrinfo_fills_in_what_the_hints_leave_out)
 
 	CHECK(rdma_getaddrinfo(own_ipv6, "4000", &(struct rdma_addrinfo){ .ai_port_space = RDMA_PS_UDP }, &found) == 0);
 	CHECK(found->ai_qp_type == IBV_QPT_UD && found->ai_dst_len == sizeof v6.v6 && same_address(found->ai_dst_addr, &v6.any));
+	rdma_freeaddrinfo(found);
 	struct rdma_addrinfo passive = { .ai_flags = RAI_PASSIVE | RAI_FAMILY, .ai_family = AF_INET };
 	CHECK(rdma_getaddrinfo(NULL, "4000", &passive, &found) == 0);
 	CHECK(found->ai_flags & RAI_PASSIVE && !found->ai_dst_addr && same_address(found->ai_src_addr, &wildcard.any));
+	rdma_freeaddrinfo(found);
 	EQUAL(rdma_getaddrinfo("no number", "1", &(struct rdma_addrinfo){ .ai_flags = RAI_NUMERICHOST }, &found), EAI_NONAME);
 	CHECK_MINUS_ONE(rdma_getaddrinfo(NULL, NULL, NULL, &found), EINVAL);
 }

@@ -251,7 +251,7 @@ TEST(a_forked_child_connects_to_its_parent)
 		CHECK(id->verbs == old.client->verbs && rdma_connect(old.client, NULL) == -1);
 		CHECK(rdma_connect(id, &(struct rdma_conn_param){ .qp_num = external_qp(id)->qp_num }) == 0);
 		EXPECT(id->channel, REJECTED);
-		_exit(0);
+		end_forked_child();
 	}
 	CHECK(rdma_reject(EXPECT(old.listener->channel, CONNECT_REQUEST).event.id, NULL, 0) == 0);
 	expect_clean_exit(child);

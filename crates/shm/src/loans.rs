@@ -255,7 +255,7 @@ impl Link {
             line.loans.released.push(allocation);
             line.send_releases();
         }
-        let ended = |&mut (lent_key, lent_qp): &mut (u32, QpId)| match notice {
+        let ended = |(lent_key, lent_qp): (u32, QpId)| match notice {
             Notice::Revoked { key } => key == lent_key,
             // A READ that was served stays served when a later request fails the queue pair.
             Notice::Moved { qp, .. } if line.end == End::Responder && verbs.qp(qp).cause().is_some() => false,
@@ -263,7 +263,8 @@ impl Link {
             _ => false,
         };
         for (slot, loan) in line.loans.lent.iter_mut().enumerate() {
-            if loan.take_if(ended).is_some() {
+            // Unhindered, the optimiser compares an empty slot's bytes first, which valgrind reports.
+            if loan.take_if(|loan| ended(std::hint::black_box(*loan))).is_some() {
                 self.memory.layout().stamp(line.end, slot as u8).store(0, Ordering::Relaxed);
                 // The program may reuse the memory next, and the borrower must see this first.
                 fence(Ordering::SeqCst);
