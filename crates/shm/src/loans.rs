@@ -249,22 +249,25 @@ impl Link {
     /// Takes back the loans that `notice` ends.
     pub(crate) fn revoke_loans(&mut self, verbs: &Verbs, notice: Notice) {
         let line = &mut self.line;
-        if let Notice::Released { allocation } = notice
-            && line.loans.shared.remove(&allocation)
-        {
-            line.loans.released.push(allocation);
-            line.send_releases();
-        }
-        let ended = |(lent_key, lent_qp): (u32, QpId)| match notice {
-            Notice::Revoked { key } => key == lent_key,
+        match notice {
+            Notice::Released { allocation } if line.loans.shared.remove(&allocation) => {
+                line.loans.released.push(allocation);
+                line.send_releases();
+            }
+            _ if line.loans.lent.is_empty() => {}
+            Notice::Revoked { key } => self.take_back(|lent_key, _| lent_key == key),
             // A READ that was served stays served when a later request fails the queue pair.
-            Notice::Moved { qp, .. } if line.end == End::Responder && verbs.qp(qp).cause().is_some() => false,
-            Notice::Moved { qp, to, .. } => qp == lent_qp && !to.sends(),
-            _ => false,
-        };
+            Notice::Moved { qp, .. } if line.end == End::Responder && verbs.qp(qp).cause().is_some() => {}
+            Notice::Moved { qp, to, .. } if !to.sends() => self.take_back(|_, lent_qp| lent_qp == qp),
+            _ => {}
+        }
+    }
+
+    /// Given a whole notice, the optimiser tests other variants' fields before this loop, which valgrind reports.
+    fn take_back(&mut self, ended: impl Fn(u32, QpId) -> bool) {
+        let line = &mut self.line;
         for (slot, loan) in line.loans.lent.iter_mut().enumerate() {
-            // Unhindered, the optimiser compares an empty slot's bytes first, which valgrind reports.
-            if loan.take_if(|loan| ended(std::hint::black_box(*loan))).is_some() {
+            if loan.take_if(|&mut (key, qp)| ended(key, qp)).is_some() {
                 self.memory.layout().stamp(line.end, slot as u8).store(0, Ordering::Relaxed);
                 // The program may reuse the memory next, and the borrower must see this first.
                 fence(Ordering::SeqCst);
