@@ -70,6 +70,24 @@ struct Waiting<T> {
     next_ticket: u64,
 }
 
+impl<T> Waiting<T> {
+    /// The entries that an empty line keeps room for.
+    const KEPT: usize = (32 << 10) / size_of::<(u64, Option<T>)>();
+
+    fn close_gaps(&mut self) {
+        self.line.retain(|entry| entry.1.is_some());
+        self.gaps = 0;
+        self.give_back_room();
+    }
+
+    /// A burst of events does not hold its memory for good.
+    fn give_back_room(&mut self) {
+        if self.line.is_empty() {
+            self.line.shrink_to(Self::KEPT);
+        }
+    }
+}
+
 /// One object's events in a queue.
 #[derive(Default)]
 pub(crate) struct Tickets {
@@ -126,8 +144,7 @@ impl<T> EventQueue<T> {
             }
         }
         if 2 * events.gaps > events.line.len() {
-            events.line.retain(|entry| entry.1.is_some());
-            events.gaps = 0;
+            events.close_gaps();
         }
         taken
     }
@@ -153,9 +170,11 @@ impl<T> EventQueue<T> {
     pub fn redeem_token(&self) -> Option<T> {
         let mut events = self.events();
         loop {
-            match events.line.pop_front()? {
-                (_, None) => events.gaps -= 1,
-                (_, event) => return event,
+            let (_, event) = events.line.pop_front()?;
+            events.give_back_room();
+            match event {
+                None => events.gaps -= 1,
+                event => return event,
             }
         }
     }
@@ -180,8 +199,7 @@ impl<T> EventQueue<T> {
         let mut events = self.events();
         let extracted: Vec<_> =
             events.line.iter_mut().filter_map(|entry| entry.1.take_if(|event| wanted(event))).collect();
-        events.line.retain(|entry| entry.1.is_some());
-        events.gaps = 0;
+        events.close_gaps();
         extracted.iter().for_each(|_| self.take_back_token());
         extracted
     }
@@ -235,6 +253,21 @@ mod tests {
         assert!(readable(&queue));
         assert_eq!(queue.take().unwrap(), 2);
         assert!(!readable(&queue));
+    }
+
+    #[test]
+    fn a_burst_gives_its_memory_back_whether_taken_or_cancelled() {
+        let (queue, kept) = (EventQueue::new().unwrap(), Waiting::<u8>::KEPT);
+        for is_taken in [true, false] {
+            let mut owner = Tickets::default();
+            (0..3 * kept).for_each(|_| queue.push_for(&mut owner, 1u8));
+            if is_taken {
+                (0..3 * kept).for_each(|_| assert_eq!(queue.take().unwrap(), 1));
+            } else {
+                queue.cancel(owner);
+            }
+            assert!(queue.events().line.capacity() <= kept);
+        }
     }
 
     #[test]
