@@ -78,6 +78,9 @@ codes! {
     BadPeer = "bad-peer",
     EventsUnacknowledged = "events-unacknowledged",
     DescriptorClosed = "descriptor-closed",
+    DeviceFatal = "device-fatal",
+    InterfaceChanged = "interface-changed",
+    PortTaken = "port-taken",
 
     BufferChanged = "buffer-changed",
     MemoryUnmapped = "memory-unmapped",
