@@ -1,0 +1,1 @@
+//! The device follows its network interface.

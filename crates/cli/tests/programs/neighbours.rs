@@ -1,0 +1,1 @@
+//! Stopped and dead processes on this host.
