@@ -22,10 +22,12 @@ pub enum EventKind {
     QpAccessError = 3,
     CommunicationEstablished = 4,
     SendQueueDrained = 5,
+    DeviceFatal = 8,
     PortActive = 9,
     PortError = 10,
     SrqLimitReached = 15,
     LastWqeReached = 16,
+    GidChange = 18,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
