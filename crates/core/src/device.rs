@@ -1,5 +1,7 @@
 //! What a device says about itself.
 
+use std::net::{IpAddr, Ipv6Addr};
+
 use crate::address::Gid;
 use crate::numbers::Mtu;
 
@@ -59,8 +61,26 @@ pub struct DeviceInfo {
     pub capabilities: Capabilities,
     /// 0 where the link layer has none.
     pub lid: u16,
+    /// By index, and never empty. A slot whose address has gone holds the zero GID, so that the others keep theirs.
     pub gids: Vec<GidEntry>,
     pub active_mtu: Mtu,
     pub port_active: bool,
     pub max_qp: usize,
+}
+
+impl DeviceInfo {
+    /// `None` for an empty slot, and past the table's end.
+    pub fn gid(&self, index: usize) -> Option<GidEntry> {
+        self.gids.get(index).copied().filter(|entry| entry.gid != Gid::default())
+    }
+
+    /// The slots that are in use, with their indices.
+    pub fn valid_gids(&self) -> impl DoubleEndedIterator<Item = (usize, GidEntry)> + Clone {
+        (0..self.gids.len()).filter_map(|index| Some((index, self.gid(index)?)))
+    }
+
+    /// The IP addresses that the GIDs of an Ethernet port stand for.
+    pub fn addresses(&self) -> impl DoubleEndedIterator<Item = IpAddr> + Clone {
+        self.valid_gids().map(|(_, entry)| Ipv6Addr::from(entry.gid.0).to_canonical())
+    }
 }
