@@ -78,7 +78,10 @@ fn allocator(attr: &ibv_parent_domain_init_attr) -> Result<Option<Allocator>> {
 }
 
 pub extern "C" fn allocate(context: ContextHandle, attr: Ptr<ibv_parent_domain_init_attr>) -> *mut ibv_pd {
-    const KNOWN: u32 = IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT;
+    // Memory that a confidential guest shares with its host is only allowed, not demanded, and we need none.
+    const KNOWN: u32 = IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS
+        | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT
+        | IBV_PARENT_DOMAIN_INIT_ATTR_ALLOW_CC_UNPROTECTED_ALLOC;
     or_null("ibv_alloc_parent_domain", || {
         let (session, attr, context) = (context.session()?, attr.get("attr")?, context.raw());
         only_known("comp_mask", attr.comp_mask, KNOWN)?;

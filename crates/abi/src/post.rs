@@ -129,9 +129,7 @@ fn push_inline_list(
     srq: Option<u32>,
 ) -> Result<()> {
     let mut parts = [Source::from(&[][..]); limits::MAX_SGE as usize];
-    let Some(parts) = parts.get_mut(..list.len()) else {
-        refuse!(Invalid, "the request has {} SGEs, but the device allows at most {}", list.len(), limits::MAX_SGE);
-    };
+    let parts = &mut parts[..list.len()];
     for (part, sge) in parts.iter_mut().zip(list) {
         *part = inline_bytes(sge)?;
     }
@@ -156,6 +154,10 @@ fn push(batch: &mut SendBatch<'_>, qp: &Object<Qp>, wr: &ibv_send_wr, srq: Optio
     };
     let only_part;
     if wr.send_flags & IBV_SEND_INLINE != 0 {
+        let most = qp.created_with.cap.max_send_sge;
+        if list.len() > most as usize {
+            refuse!(Invalid, "the request has {} SGEs, but max_send_sge is {most}; inline ones count too", list.len());
+        }
         let [sge] = list else { return push_inline_list(batch, &request, list, srq) };
         only_part = [inline_bytes(sge)?];
         request.payload = Payload::Inline(&only_part);
@@ -200,7 +202,7 @@ pub extern "C" fn send(qp: Handle<Qp>, first: Ptr<ibv_send_wr>, bad: Ptr<*mut ib
     post_list("ibv_post_send", first, bad, |cursor| {
         let qp = qp.get()?;
         let mut nic = qp.adapter.lock()?;
-        let (mut batch, is_plain) = (nic.send_batch(qp.id)?, !qp.is_xrc && qp.service != Service::Ud);
+        let (mut batch, is_plain) = (nic.send_batch(qp.id)?, qp.is_plain);
         // SAFETY: each link of the caller's list is NULL or a request.
         while let Some(wr) = unsafe { cursor.as_ref() } {
             // SAFETY: the list is NULL, or has `num_sge` entries.

@@ -23,10 +23,12 @@ pub struct Qp {
     pub id: QpId,
     pub service: Service,
     pub is_xrc: bool,
+    /// A request of one SGE needs no address, no shared queue's number and no count of its SGEs.
+    pub is_plain: bool,
     /// Only an extended queue pair has one.
     pub batch: Option<Section<Batch>>,
     /// With the capacity that was granted.
-    created_with: ibv_qp_init_attr,
+    pub created_with: ibv_qp_init_attr,
     lodging: Option<Box<Lodging>>,
     acknowledged: Acknowledged,
 }
@@ -60,11 +62,14 @@ fn describe(nic: &Nic, id: QpId, context: *mut ibv_context, init: &mut ibv_qp_in
     let qp = nic.query_qp(id)?;
     init.cap = capacity_to_c(qp.options().capacity);
     let ibv_qp_init_attr { qp_context, send_cq, recv_cq, srq, qp_type, .. } = *init;
-    let (handle, qp_num, state) = (id.index(), qp.number().get(), qp.state() as u32);
+    // Until the first query, libibverbs shows RESET even where the driver begins in another state.
+    let state = if qp.xrc().is_some() { qp.state() as u32 } else { IBV_QPS_RESET };
+    let (handle, qp_num) = (id.index(), qp.number().get());
     let qp_base =
         ibv_qp { context, qp_context, send_cq, recv_cq, srq, handle, qp_num, state, qp_type, ..Default::default() };
     let (service, is_xrc, acknowledged) = (qp.service(), qp.xrc().is_some(), Acknowledged::default());
-    let private = Qp { id, service, is_xrc, batch: None, created_with: *init, lodging: None, acknowledged };
+    let is_plain = !is_xrc && service != Service::Ud && init.cap.max_send_sge > 0;
+    let private = Qp { id, service, is_xrc, is_plain, batch: None, created_with: *init, lodging: None, acknowledged };
     Ok((ibv_qp_ex { qp_base, ..qp_ex::table() }, private))
 }
 
@@ -91,14 +96,14 @@ fn create_pair(pd: &Handle<Pd>, init: &mut ibv_qp_init_attr, operations: Option<
             signal_all: init.sq_sig_all != 0,
             cookie,
         };
+        let batch = operations.map(|operations| Batch::new(options.capacity, operations)).transpose()?;
         let create = if is_xrc { Nic::create_xrc_initiator } else { Nic::create_qp };
         let id = create(&mut *domain.adapter.lock_with_thread()?, domain.id, options)?;
         let lodging = Lodging::take(domain, Subject::Qp(id))
             .inspect_err(|_| _ = domain.adapter.lock().map(|mut nic| nic.destroy_qp(id)))?;
         let (mut public, private) = describe(&*domain.adapter.lock()?, id, domain.context, init)?;
         public.qp_base.pd = pd.raw();
-        let batch = operations.map(|operations| Section::new(Batch::new(capacity_from_c(init.cap), operations)));
-        Ok((public, Qp { batch, lodging, ..private }))
+        Ok((public, Qp { batch: batch.map(Section::new), lodging, ..private }))
     })
 }
 

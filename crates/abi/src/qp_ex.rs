@@ -65,16 +65,14 @@ pub struct Batch {
 }
 
 impl Batch {
-    pub fn new(capacity: QpCapacity, operations: u64) -> Self {
+    pub fn new(capacity: QpCapacity, operations: u64) -> Result<Self> {
+        capacity.check_send_limits()?;
         let depth = capacity.max_send_wr as usize;
-        Self {
-            capacity,
-            operations,
-            requests: Vec::with_capacity(depth),
-            sges: Vec::with_capacity(depth * capacity.max_send_sge as usize),
-            inline: Vec::with_capacity(depth * capacity.max_inline_data as usize),
-            refusal: None,
-        }
+        let (mut requests, mut sges, mut inline) = (Vec::new(), Vec::new(), Vec::new());
+        requests.try_reserve_exact(depth)?;
+        sges.try_reserve_exact(depth * capacity.max_send_sge as usize)?;
+        inline.try_reserve_exact(depth * capacity.max_inline_data as usize)?;
+        Ok(Self { capacity, operations, requests, sges, inline, refusal: None })
     }
 
     #[inline]

@@ -72,6 +72,10 @@ impl Refusal {
         self.0.0
     }
 
+    pub fn code(&self) -> Code {
+        self.0.2
+    }
+
     pub fn errno(&self) -> i32 {
         let errno = match self.kind() {
             RefusalKind::Invalid | RefusalKind::BeyondLimit => Errno::INVAL,

@@ -80,7 +80,7 @@ impl Verbs {
         let revoked = match qp.sends.wqe(number).operation {
             Operation::Bind(binding) => self.memory.bind(qp.pd, id, &binding),
             Operation::Invalidate { key } => {
-                self.memory.invalidate(qp.pd, key, None).map(|()| key).map_err(Fault::Invalidate)
+                self.memory.invalidate(qp.pd, key, id).map(|()| key).map_err(Fault::Invalidate)
             }
             _ => unreachable!("no other request is local"),
         };

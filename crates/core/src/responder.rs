@@ -7,7 +7,7 @@ use nicless_host::code::Code;
 use nicless_host::explain;
 
 use crate::address::Grh;
-use crate::completion::{Opcode, Origin};
+use crate::completion::{Opcode, Origin, Status};
 use crate::events::EventKind;
 use crate::explain::Victim;
 use crate::fault::{Fault, Rejection};
@@ -61,6 +61,21 @@ impl Verbs {
         qp.receiving.is_some()
     }
 
+    /// The same for a WRITE of `length` bytes with immediate data, whose target is checked first.
+    /// A bad key takes the receive too, which [`Self::fail_request`] then completes with the error.
+    #[inline]
+    pub fn claim_receive_for_write(&mut self, id: QpId, to: Remote, length: u32) -> Result<bool, Fault> {
+        match self.write_part(id, to, length, 0, 0).map(drop) {
+            Ok(()) => Ok(self.claim_receive(id)),
+            Err(fault) => {
+                if matches!(fault, Fault::RemoteKey(_)) {
+                    self.claim_receive(id);
+                }
+                Err(fault)
+            }
+        }
+    }
+
     /// Whether completions wait in the receive CQ, whose buffers the program may soon post again.
     pub fn has_unpolled_receives(&self, id: QpId) -> bool {
         let qp = &self.qps[id];
@@ -103,7 +118,7 @@ impl Verbs {
     #[inline]
     pub fn finish_receive(&mut self, id: QpId, arrival: Arrival) -> Result<(), Fault> {
         if let Tag::Invalidate(key) = arrival.tag {
-            self.memory.invalidate(self.qps[id].pd, key, Some(id)).map_err(Fault::RemoteKey)?;
+            self.memory.invalidate(self.qps[id].pd, key, id).map_err(Fault::RemoteKey)?;
             self.notices.push(Notice::Revoked { key });
         }
         if !arrival.written {
@@ -142,9 +157,23 @@ impl Verbs {
             .place_receive(id, GRH, data)
             .and_then(|()| grh.map_or(Ok(()), |grh| self.place_receive(id, 0, grh[..].into())))
             .and_then(|()| self.finish_receive(id, arrival));
-        if let Err(fault) = delivered {
-            self.fail_request(id, fault);
+        match delivered {
+            Ok(()) => {}
+            Err(fault @ Fault::ReceiveTooSmall { .. }) => self.drop_long_datagram(id, &fault),
+            Err(fault) => self.fail_request(id, fault),
         }
+    }
+
+    /// Anyone can send a datagram, so one that is too long must not fail the queue pair. The receive serves the
+    /// next one (IBTA's responder class D), unless it is a shared queue's, which cannot be put back (class E).
+    #[cold]
+    fn drop_long_datagram(&mut self, id: QpId, fault: &Fault) {
+        let qp = &self.qps[id];
+        explain!(Warn, fault.code(), "{qp} dropped a datagram: {fault}");
+        if qp.options.srq.is_some() {
+            self.complete_current_receive(id, false, |completion| completion.status = Status::RemoteInvalidRequest);
+        }
+        self.count("dropped_receive_too_small");
     }
 
     /// Checks all `length` bytes of a one-sided request, and opens a part of them, given by its offset
@@ -237,6 +266,7 @@ impl Verbs {
     ///
     /// A fault of the posted receive is reported in its completion, and fails the queue pair.
     /// Any other fails an RC queue pair with an event, and is only a drop on the other services.
+    /// A bad key in a message that has claimed a receive is also reported in that receive.
     #[cold]
     pub fn fail_request(&mut self, id: QpId, fault: Fault) {
         let qp = &self.qps[id];
@@ -249,7 +279,12 @@ impl Verbs {
                 Rejection::Access => (EventKind::QpAccessError, "IBV_EVENT_QP_ACCESS_ERR"),
                 _ => (EventKind::QpRequestError, "IBV_EVENT_QP_REQ_ERR"),
             };
-            self.blame(id, Victim::Event(name), fault);
+            let (status, ends_receive) =
+                (fault.status(), qp.receiving.is_some() && matches!(fault, Fault::RemoteKey(_)));
+            self.blame(id, if ends_receive { Victim::Receive } else { Victim::Event(name) }, fault);
+            if ends_receive {
+                self.complete_current_receive(id, false, |completion| completion.status = status);
+            }
             self.raise(id, event);
         } else {
             explain!(Warn, fault.code(), "{} queue pair {} dropped a message: {fault}", qp.service(), qp.number);

@@ -201,7 +201,12 @@ impl SendQueue {
         let length = match request.payload {
             _ if operation.is_local() => 0,
             _ if matches!(operation, Operation::AtomicWrite { .. }) => 8,
-            Payload::Registered(&[sge]) => {
+            Payload::Registered(list) if matches!(operation, Operation::Atomic { .. }) => {
+                (only, sge_count) = (list.first().copied().unwrap_or_default(), list.len() as u8);
+                only.length = only.length.min(8);
+                self.store_atomic_result_list(slot, list)?
+            }
+            Payload::Registered(&[sge]) if self.max_sge > 0 => {
                 (only, sge_count) = (sge, 1);
                 sge.length
             }
@@ -282,6 +287,18 @@ impl SendQueue {
         }
         cell(&mut self.sges, slot, self.max_sge, Sge::default())[..list.len()].copy_from_slice(list);
         Ok(u32::try_from(total_length(list)).unwrap_or(u32::MAX))
+    }
+
+    /// An atomic uses the first eight bytes of its buffers, and the rest is not even checked.
+    #[inline(never)]
+    fn store_atomic_result_list(&mut self, slot: usize, list: &[Sge]) -> Result<u32, Refusal> {
+        let length = self.store_list(slot, list)?.min(8);
+        let mut left = length;
+        for sge in &mut self.sges[slot * self.max_sge..][..list.len()] {
+            sge.length = sge.length.min(left);
+            left -= sge.length;
+        }
+        Ok(length)
     }
 
     #[inline(always)]

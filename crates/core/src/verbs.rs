@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use crate::address::{AddressHandle, Gid};
-use crate::cm::{CmId, Endpoint, Heard, Timers};
+use crate::cm::{CmId, Endpoint, News, Timers};
 use crate::completion::{Completion, Opcode, Origin, Status};
 use crate::cq::{Cq, CqId, Entry, Frees};
 use crate::device::DeviceInfo;
@@ -54,7 +54,7 @@ pub struct Verbs {
     pub(crate) endpoints: Table<Endpoint>,
     pub(crate) cm_timers: Timers,
     /// For the connection manager, once the transport has returned.
-    pub(crate) news: VecDeque<(CmId, Heard)>,
+    pub(crate) news: VecDeque<(CmId, News)>,
     /// For the transport, once it has returned.
     pub(crate) notices: Vec<Notice>,
     /// Queue pairs that lost a completion and have yet to fail for it.
@@ -251,7 +251,7 @@ impl Verbs {
         }
         qp.sends.clear();
         qp.receives.clear();
-        (qp.attributes, qp.established, qp.cause) = (QpAttributes::default(), false, None);
+        (qp.attributes, qp.established, qp.cause) = (QpAttributes::initial(&self.device), false, None);
         if qp.xrc != Some(XrcRole::Target) {
             [qp.options.send_cq, qp.options.receive_cq].into_iter().for_each(|cq| self.forget_completions(cq, id));
         }

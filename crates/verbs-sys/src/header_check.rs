@@ -14,7 +14,7 @@ pub(crate) struct Layout {
 
 /// What came after rdma-core 39, and may be missing from the headers.
 const RECENT: &str = "ibv_mr_init_attr active_speed_ex wr_atomic_write wr_flush free_buf alloc_buf dm_export_dmabuf_fd reg_mr_ex \
-    dealloc_dmah alloc_dmah IBV_REG_MR_MASK_ _FLUSH _ATOMIC_WRITE";
+    dealloc_dmah alloc_dmah IBV_REG_MR_MASK_ _FLUSH _ATOMIC_WRITE _CC_UNPROTECTED_";
 
 const INCLUDE: &str = "#include <infiniband/verbs.h>\n#include <rdma/rdma_cma.h>\n";
 

@@ -72,7 +72,7 @@ c_types! {
         fd: i32,
         fd_offset: u64,
         dmah: Opaque,
-        buf: Opaque,
+        buf: *mut c_void,
     }
 
     struct ibv_mw {

@@ -29,7 +29,8 @@ fn look_up(node: *const c_char, service: *const c_char, hints: &rdma_addrinfo) -
     unsafe {
         let wanted = libc::addrinfo {
             ai_flags: with(RAI_PASSIVE, libc::AI_PASSIVE) | with(RAI_NUMERICHOST, libc::AI_NUMERICHOST),
-            ai_family: with(RAI_FAMILY, hints.ai_family),
+            // RAI_FAMILY only asks for an answer in AF_IB, which libc then refuses. Other families always count.
+            ai_family: if hints.ai_family == libc::AF_IB { with(RAI_FAMILY, libc::AF_IB) } else { hints.ai_family },
             ai_socktype: if hints.ai_port_space == RDMA_PS_UDP { libc::SOCK_DGRAM } else { libc::SOCK_STREAM },
             ..std::mem::zeroed()
         };

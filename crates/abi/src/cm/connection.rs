@@ -16,8 +16,9 @@ fn private_data(data: Ptr<u8>, length: u8) -> Vec<u8> {
 
 fn options(param: Option<&rdma_conn_param>) -> ConnectOptions {
     const FOR_EVER: u8 = 7;
+    let usual = ConnectOptions { readies_with_event: true, ..ConnectOptions::default() };
     let Some(param) = param else {
-        return ConnectOptions { retry_count: FOR_EVER, rnr_retry: FOR_EVER, ..ConnectOptions::default() };
+        return ConnectOptions { retry_count: FOR_EVER, rnr_retry: FOR_EVER, ..usual };
     };
     // SAFETY: the member comes with its length.
     let data = unsafe { Ptr::from_member(param.private_data.cast_mut().cast()) };
@@ -30,6 +31,7 @@ fn options(param: Option<&rdma_conn_param>) -> ConnectOptions {
         rnr_retry: param.rnr_retry_count,
         qp: Qpn::new(param.qp_num),
         has_srq: param.srq != 0,
+        ..usual
     }
 }
 
@@ -96,7 +98,7 @@ pub extern "C" fn qp_attributes(id: IdHandle, attr: Ptr<ibv_qp_attr>, mask_out: 
     immediate("rdma_init_qp_attr", &id, |id| {
         let state = qp_attributes::decode("qp_state", attr.get("qp_attr")?.qp_state, QpState::from_code)?;
         id.context()?;
-        let (attributes, mask) = id.adapter.lock()?.query_endpoint(id.id)?.qp_attributes(state)?;
+        let (attributes, mask) = id.adapter.lock()?.qp_attributes_for(id.id, state)?;
         mask_out.required("qp_attr_mask")?.store(mask.bits());
         attr.store(qp_attributes::settable_to_c(&attributes));
         Ok(())

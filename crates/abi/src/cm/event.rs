@@ -84,6 +84,10 @@ pub fn redeem(manager: &'static Manager, queue: &CmChannel) -> Result<Option<*mu
     // SAFETY: it is the holder, or was just made.
     let subject = unsafe { IdHandle::from_member(id) };
     let (subject, mut nic) = (subject.get()?, manager.adapter.lock()?);
+    // A program that has cleared `id->qp` since it connected drives the queue pair itself.
+    if news.kind == CmEventKind::ConnectResponse && get!(subject, qp).is_null() {
+        nic.disown_qp(news.id)?;
+    }
     nic.note_taken(&mut news);
     subject.show_route(&nic, news.kind != CmEventKind::AddressResolved)?;
     subject.show_qp_state(&nic);

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use libc::sockaddr;
-use nicless_core::{CmState, Code, DeviceInfo, Gid, Nic, Protocol, Route, limits};
+use nicless_core::{CmState, Code, DeviceInfo, Gid, Nic, Protocol, Route, limits, ports};
 use nicless_host::log;
 use nicless_verbs_sys::*;
 
@@ -84,7 +84,9 @@ pub extern "C" fn bind(id: IdHandle, address: Ptr<sockaddr>) -> i32 {
     const CALL: &str = "rdma_bind_addr";
     let mut was_probe = false;
     let result = immediate(CALL, &id, |id| {
-        let (mut nic, address) = (id.adapter.lock()?, socket_address::required("addr", address)?);
+        let address = socket_address::required("addr", address)?;
+        let _turn = ports::take_turn(address.port());
+        let mut nic = id.adapter.lock()?;
         match nic.bind(id.id, address) {
             // libfabric tries each of the host's addresses so, to learn which have a device.
             Err(refusal) if refusal.errno() == libc::EADDRNOTAVAIL && address.port() == 0 => {
@@ -104,6 +106,7 @@ pub extern "C" fn bind(id: IdHandle, address: Ptr<sockaddr>) -> i32 {
 
 pub extern "C" fn listen(id: IdHandle, backlog: i32) -> i32 {
     immediate("rdma_listen", &id, |id| {
+        let _turn = ports::take_turn(u16::from_be(socket_address::port_of(get!(id, route.addr.src_storage))));
         let mut nic = id.adapter.lock()?;
         nic.listen_with_backlog(id.id, backlog)?;
         id.show_route(&nic, false)
@@ -115,6 +118,7 @@ pub extern "C-unwind" fn resolve_address(id: IdHandle, source: Ptr<sockaddr>, pe
     eventual("rdma_resolve_addr", &id, |id| {
         let source = socket_address::optional("src_addr", source)?;
         let peer = socket_address::required("dst_addr", peer)?;
+        let _turn = ports::take_turn(source.map_or(0, |source| source.port()));
         let mut nic = id.adapter.lock()?;
         nic.resolve_address(id.id, source, peer)?;
         set!(id, route.addr.dst_storage = socket_address::to_c(Some(peer)).0);

@@ -78,13 +78,18 @@ impl Nic {
             self.bind(id, (Ipv4Addr::UNSPECIFIED, 0).into())?;
         }
         if self.endpoint_in(id, &[CmState::Bound], "listen")?.lacks_device {
-            let reason = "the id is bound to loopback, which the device's interface is not, so no request could \
-                          come; listen on an address of that interface or on 0.0.0.0, or leave out --interface";
-            return Err(Refusal::new(RefusalKind::System(Errno::ADDRNOTAVAIL.raw_os_error()), reason));
+            // Linux allows it, and servers that listen on each of several addresses count on that.
+            nicless_host::explain!(
+                Warn,
+                crate::Code::BadAddress,
+                "a listener is bound to loopback, which the device's interface is not, so no request can come to it; \
+                 listen on an address of that interface or on 0.0.0.0, or leave out --interface"
+            );
+        } else {
+            let (connector, verbs) = self.connector()?;
+            connector.listen(verbs, id)?;
         }
-        let (connector, verbs) = self.connector()?;
-        connector.listen(verbs, id)?;
-        verbs.endpoints[id].state = CmState::Listening;
+        self.verbs.endpoints[id].state = CmState::Listening;
         Ok(())
     }
 
@@ -100,6 +105,7 @@ impl Nic {
     /// The program has taken `event` from its channel.
     pub fn note_taken(&mut self, event: &mut CmEvent) {
         self.complete_join(event);
+        self.complete_connection(event);
         if let Some(listener) = event.listener
             && let Some(room) = self.verbs.endpoints.get_mut(listener).and_then(|listener| listener.room.as_mut())
         {

@@ -79,6 +79,12 @@ impl Heard {
     pub const BY_PROGRAM: i32 = 28;
 }
 
+/// What waits for the connection manager. One queue holds both kinds, so that events keep their order.
+pub(crate) enum News {
+    Request(Offer),
+    Heard(Heard),
+}
+
 /// A transport's part in connecting. [`Verbs::endpoint`] has each id's addresses and options.
 pub trait Connector {
     /// Refuses a port space that the transport lacks.
@@ -126,6 +132,7 @@ impl Verbs {
 
     /// A peer asks `listener` for a connection to `local`. Returns the new endpoint; or `None`, for
     /// the transport to reject, if the listener is not for that address or has too many waiting.
+    /// The program hears of it after all that was given to [`Self::heard`] before.
     pub fn connection_requested(
         &mut self,
         listener: CmId,
@@ -153,14 +160,12 @@ impl Verbs {
             ..Endpoint::new(parent.space, parent.channel.clone())
         };
         let id = self.endpoints.insert(child);
-        self.report(id, super::CmEventKind::ConnectRequest, |event| {
-            (event.listener, event.offer) = (Some(listener), offer)
-        });
+        self.news.push_back((id, News::Request(offer)));
         Some(id)
     }
 
     /// Takes news of a connection. It is acted on once the transport has returned.
     pub fn heard(&mut self, id: CmId, news: Heard) {
-        self.news.push_back((id, news));
+        self.news.push_back((id, News::Heard(news)));
     }
 }

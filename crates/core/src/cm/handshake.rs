@@ -4,7 +4,7 @@ use rustix::io::Errno;
 
 use super::terms::check_private_data;
 use super::timers::{Attempt, PATIENCE_WITH_A_BUSY_LISTENER};
-use super::{CmEventKind, CmId, CmState, ConnectOptions, Heard, Offer, PortSpace, PrivateDataRoom, Say};
+use super::{CmEvent, CmEventKind, CmId, CmState, ConnectOptions, Heard, News, Offer, PortSpace, PrivateDataRoom, Say};
 use crate::device::Protocol;
 use crate::nic::Nic;
 use crate::qp::{QpAttributes, QpId, QpMask, QpState, Service};
@@ -50,9 +50,23 @@ impl Nic {
 
     fn walk_qp(&mut self, id: CmId, qp: QpId, states: &[QpState]) -> Result<(), Refusal> {
         states.iter().try_for_each(|&state| {
-            let (attributes, mask) = self.verbs.endpoints[id].qp_attributes(state)?;
+            let (attributes, mask) = self.verbs.endpoints[id].qp_attributes(state, self.verbs.device.protocol)?;
             self.modify_qp(qp, &attributes, mask)
         })
+    }
+
+    /// `rdma_init_qp_attr`: what a program that drives its own queue pair gives [`Self::modify_qp`] to reach `state`.
+    pub fn qp_attributes_for(&self, id: CmId, state: QpState) -> Result<(QpAttributes, QpMask), Refusal> {
+        let (endpoint, protocol) = (self.query_endpoint(id)?, self.verbs.device.protocol);
+        match (protocol, state) {
+            // The handshake itself takes the last step, so these need no answer from the peer (Linux's iwcm.c).
+            (Protocol::Iwarp, QpState::Init | QpState::Rtr | QpState::Rts) => {
+                let (attributes, _) = endpoint.qp_attributes(QpState::Init, protocol)?;
+                let step = if state == QpState::Rts { QpMask::empty() } else { QpMask::STATE | QpMask::ACCESS_FLAGS };
+                Ok((QpAttributes { state, ..attributes }, step | QpMask::PORT))
+            }
+            _ => endpoint.qp_attributes(state, protocol),
+        }
     }
 
     /// Takes a connection's queue pair to RTS, and returns false if the program must do that.
@@ -129,6 +143,9 @@ impl Nic {
     pub fn connect(&mut self, id: CmId, options: ConnectOptions) -> Result<(), Refusal> {
         self.endpoint_in(id, &[CmState::RouteResolved], "connect")?;
         let room = self.room(id)?.request;
+        // An iWARP driver finishes the handshake by itself.
+        self.verbs.endpoints[id].readies_with_event =
+            options.readies_with_event && self.verbs.device.protocol == Protocol::InfiniBand;
         let offer = self.make_offer(id, options, room)?;
         self.verbs.endpoints[id].attempt = Some(Attempt::new(offer.clone()));
         self.announce(id, CmState::Connecting, Say::Request(offer))
@@ -187,8 +204,19 @@ impl Nic {
         Ok(())
     }
 
+    pub(crate) fn act_on(&mut self, id: CmId, news: News) {
+        match news {
+            News::Heard(heard) => self.take_news(id, heard),
+            News::Request(offer) => {
+                let Some(listener) = self.verbs.endpoints.get(id).map(|request| request.listener) else { return };
+                let describe = |event: &mut CmEvent| (event.listener, event.offer) = (listener, offer);
+                self.verbs.report(id, CmEventKind::ConnectRequest, describe);
+            }
+        }
+    }
+
     /// Acts on what a transport has heard.
-    pub(crate) fn take_news(&mut self, id: CmId, news: Heard) {
+    fn take_news(&mut self, id: CmId, news: Heard) {
         use CmState::{Accepted, Connecting, Disconnecting, Established, Requested, Responded};
         // On a wire the peer's last acknowledgements come first. Here they may lie unread, and a
         // program that answers this news by disconnecting would flush requests that have succeeded.
@@ -269,18 +297,49 @@ impl Nic {
                 .verbs
                 .report(id, CmEventKind::Established, |event| (event.offer, event.address) = (offer, address));
         }
-        let kind = match self.ready_qp(id) {
-            Ok(true) => self.announce(id, CmState::Established, Say::Ready).map(|()| CmEventKind::Established),
-            Ok(false) => {
-                self.enter(id, CmState::Responded);
-                Ok(CmEventKind::ConnectResponse)
-            }
-            Err(refusal) => self.announce(id, CmState::Closed, Say::Reject(Vec::new())).and(Err(refusal)),
-        };
-        match kind {
+        let waits_for_program = endpoint.readies_with_event;
+        self.enter(id, CmState::Responded);
+        let outcome = if waits_for_program { Ok(CmEventKind::ConnectResponse) } else { self.confirm_reply(id) };
+        match outcome {
             Ok(kind) => self.verbs.report(id, kind, |event| event.offer = offer),
             Err(refusal) => {
                 self.fail(id, CmEventKind::ConnectError, -refusal.errno(), Vec::new(), Some(refusal.to_string()))
+            }
+        }
+    }
+
+    /// Readies the queue pair and tells the peer, unless the program drives it. Returns the event that says so.
+    fn confirm_reply(&mut self, id: CmId) -> Result<CmEventKind, Refusal> {
+        let is_awaited = self.verbs.endpoints[id].state == CmState::Responded;
+        match self.ready_qp(id) {
+            Ok(false) => Ok(CmEventKind::ConnectResponse),
+            Ok(true) if is_awaited => {
+                self.announce(id, CmState::Established, Say::Ready).map(|()| CmEventKind::Established)
+            }
+            // The peer has disconnected meanwhile, which the next event says.
+            Ok(true) => Ok(CmEventKind::Established),
+            Err(refusal) if is_awaited => self.announce(id, CmState::Closed, Say::Reject(Vec::new())).and(Err(refusal)),
+            Err(refusal) => Err(refusal),
+        }
+    }
+
+    /// Finishes the handshake as the program takes the reply's event, which becomes `Established` or
+    /// `ConnectError`. Until then the peer is not established, so receives can still be posted in time.
+    pub(super) fn complete_connection(&mut self, event: &mut CmEvent) {
+        let waits = self.verbs.endpoints.get(event.id).is_some_and(|endpoint| endpoint.readies_with_event);
+        if event.kind != CmEventKind::ConnectResponse || !waits {
+            return;
+        }
+        let had_failed = self.verbs.endpoints[event.id].state == CmState::Closed;
+        match self.confirm_reply(event.id) {
+            Ok(kind) => event.kind = kind,
+            Err(refusal) => {
+                // If the peer has given up, that has been explained, and has an event of its own.
+                if !had_failed {
+                    refusal.explain("readying the queue pair for the peer's reply");
+                }
+                self.stop_qp(event.id);
+                (event.kind, event.status) = (CmEventKind::ConnectError, -refusal.errno());
             }
         }
     }

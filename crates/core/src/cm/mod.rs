@@ -15,6 +15,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Instant;
 
+pub(crate) use connector::News;
 pub use connector::{Connector, Heard, PrivateDataRoom, Say};
 pub use event::{CmChannel, CmEvent, CmEventKind};
 pub use terms::{ConnectOptions, Offer};
@@ -49,7 +50,7 @@ pub enum CmState {
     RouteResolved,
     /// We have sent a request.
     Connecting,
-    /// The reply has come, and the program readies a queue pair of its own.
+    /// The reply has come, and the program has yet to take its event, or to ready a queue pair of its own.
     Responded,
     /// A request has come, and the program has yet to accept or reject it.
     Requested,
@@ -95,6 +96,8 @@ pub struct Endpoint {
     route: Option<Route>,
     /// The queue pair that the connection manager moves through its states.
     qp: Option<QpId>,
+    /// See [`ConnectOptions::readies_with_event`].
+    readies_with_event: bool,
     first_psn: Psn,
     /// The two halves of the handshake, without their private data.
     ours: Option<Offer>,
@@ -127,6 +130,7 @@ impl Endpoint {
             peer: None,
             route: None,
             qp: None,
+            readies_with_event: false,
             first_psn: Psn::new(nicless_host::random::u32()),
             ours: None,
             theirs: None,

@@ -4,6 +4,7 @@
 //! only tried, so each claim to a port takes one of its numbered seats, and further names under
 //! that seat say which address it has and whether it is shared. The rules are Linux's: two claims
 //! clash if their addresses overlap, unless both set `RDMA_OPTION_ID_REUSEADDR` and neither listens.
+//! The error is `EADDRNOTAVAIL` if either address is a wildcard, and `EADDRINUSE` if they are equal.
 
 use std::fmt::Display;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -16,6 +17,7 @@ use rustix::io::{Errno, Result};
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
 use super::Endpoint;
+use crate::refusal::{Refusal, RefusalKind};
 
 const EPHEMERAL: RangeInclusive<u16> = 32768..=60999;
 /// Claims to one port in one IP version.
@@ -61,10 +63,16 @@ struct Seat {
     _names: [PrivateFd; 2],
 }
 
-/// Keeps other claims to the port waiting, so that of two rivals exactly one wins.
-fn take_turn(port_name: &str) -> Option<PrivateFd> {
+/// Keeps other claims to `port` waiting until the result is dropped. Two claims that clash never both
+/// succeed, but without taking turns both may fail. This sleeps, so call it before taking the device's lock.
+#[must_use]
+pub fn take_turn(port: u16) -> Option<PrivateFd> {
+    // Rivals for any free port just move on to the next.
+    if port == 0 {
+        return None;
+    }
     for _ in 0..TURN_PATIENCE {
-        match hold_name(&format!("{port_name}/turn")) {
+        match hold_name(&format!("nicless/cm{VERSION}/turn/{port}")) {
             Err(Errno::ADDRINUSE) => std::thread::sleep(Duration::from_millis(1)),
             turn => return turn.ok(),
         }
@@ -72,9 +80,21 @@ fn take_turn(port_name: &str) -> Option<PrivateFd> {
     None
 }
 
+fn is_clash(error: Errno) -> bool {
+    matches!(error, Errno::ADDRINUSE | Errno::ADDRNOTAVAIL)
+}
+
+/// Explains an error of a [`PortClaim`]. `advice` follows "port N is in use", and says where and what to do.
+pub fn explain(port: u16, error: Errno, advice: impl Display) -> Refusal {
+    if !is_clash(error) {
+        return Refusal::system(format_args!("take port {port}"), error);
+    }
+    Refusal::new(RefusalKind::System(error.raw_os_error()), format_args!("port {port} is in use {advice}"))
+        .coded(crate::Code::PortTaken)
+}
+
 impl Seat {
     fn take(port_name: String, place: SocketAddr, is_shared: bool) -> Result<Self> {
-        let _turn = take_turn(&port_name);
         let mut seats = (0..SEATS).map(|number| Ok((number, hold_name(&format!("{port_name}/{number}"))?)));
         let (number, seat) = seats.find(|seat| !matches!(seat, Err(Errno::ADDRINUSE))).ok_or(Errno::ADDRINUSE)??;
         let below = |last: &dyn Display| hold_name(&format!("{port_name}/{number}/{last}"));
@@ -85,14 +105,19 @@ impl Seat {
 
     fn check(&self, is_shared: bool) -> Result<()> {
         let (exists, port_name) = (name_finder()?, &self.port_name);
-        let clashes = |other: u8| {
+        let [own, wildcard] = listening_places(self.place).map(|place| Compact(place.ip()));
+        (0..SEATS).filter(|&other| other != self.number).try_for_each(|other| {
             let has = |last: &dyn Display| exists(&format!("{port_name}/{other}/{last}"));
-            let overlaps = || listening_places(self.place).iter().any(|place| has(&Compact(place.ip())));
-            exists(&format!("{port_name}/{other}"))
-                && (self.place.ip().is_unspecified() || overlaps())
-                && !(is_shared && has(&"+"))
-        };
-        if (0..SEATS).filter(|&other| other != self.number).any(clashes) { Err(Errno::ADDRINUSE) } else { Ok(()) }
+            if !exists(&format!("{port_name}/{other}")) || is_shared && has(&"+") {
+                Ok(())
+            } else if own.0.is_unspecified() || has(&wildcard) {
+                Err(Errno::ADDRNOTAVAIL)
+            } else if has(&own) {
+                Err(Errno::ADDRINUSE)
+            } else {
+                Ok(())
+            }
+        })
     }
 }
 
@@ -133,7 +158,7 @@ impl PortClaim {
             return take(address.port(), options.reuse_address);
         }
         let ports = EPHEMERAL.cycle().skip(random::u32() as usize % EPHEMERAL.len()).take(EPHEMERAL.len());
-        let is_free = |claim: &Result<Self>| !matches!(claim, Err(Errno::ADDRINUSE));
+        let is_free = |claim: &Result<Self>| !claim.as_ref().is_err_and(|&error| is_clash(error));
         let alone = |port| take(port, options.reuse_address).and_then(|claim| claim.check_alone().map(|()| claim));
         ports.map(alone).find(is_free).unwrap_or(Err(Errno::ADDRINUSE))
     }
@@ -149,7 +174,6 @@ impl PortClaim {
     /// Stops sharing the port, as a listener must, and returns where to listen: nowhere, if the
     /// claim was implicit.
     pub fn keep_to_itself(&mut self) -> Result<Vec<SocketAddr>> {
-        let _turns: Vec<_> = self.seats.iter().map(|seat| take_turn(&seat.port_name)).collect();
         self.check_alone()?;
         self.seats.iter_mut().for_each(|seat| seat.shared = None);
         Ok(self.seats.iter().map(|seat| seat.place).collect())

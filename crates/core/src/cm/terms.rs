@@ -1,6 +1,7 @@
 //! What the two ends offer each other, and the queue pair attributes that follow from it.
 
-use super::{CM_QKEY, Endpoint, PortSpace};
+use super::{CM_QKEY, CmState, Endpoint, PortSpace};
+use crate::device::Protocol;
 use crate::memory::Access;
 use crate::numbers::{Mtu, Psn, Qpn};
 use crate::qp::{QpAttributes, QpMask, QpState};
@@ -26,6 +27,9 @@ pub struct ConnectOptions {
     /// These two describe a queue pair that the program drives itself.
     pub qp: Qpn,
     pub has_srq: bool,
+    /// As in librdmacm, the queue pair is readied for the reply only in [`crate::Nic::note_taken`].
+    /// Otherwise that happens when the reply comes. Ignored when accepting.
+    pub readies_with_event: bool,
 }
 
 /// One end's half of a handshake. A transport leaves at their defaults the fields that it lacks.
@@ -82,15 +86,15 @@ impl Endpoint {
         })
     }
 
-    /// What to give [`crate::Nic::modify_qp`] to reach `state`: `rdma_init_qp_attr`.
-    pub fn qp_attributes(&self, state: QpState) -> Result<(QpAttributes, QpMask), Refusal> {
+    /// What to give [`crate::Nic::modify_qp`] to reach `state`.
+    pub(super) fn qp_attributes(&self, state: QpState, protocol: Protocol) -> Result<(QpAttributes, QpMask), Refusal> {
         let mut attributes = QpAttributes {
             state,
             port: limits::PORT,
             qkey: CM_QKEY,
             send_psn: self.first_psn,
             receive_psn: self.first_psn,
-            access: Access::REMOTE,
+            access: self.remote_rights(protocol),
             ..QpAttributes::default()
         };
         let agreed = self.route.zip(self.theirs.as_ref());
@@ -122,6 +126,21 @@ impl Endpoint {
         Ok((attributes, mask | QpMask::STATE))
     }
 
+    /// On InfiniBand a queue pair serves READs and atomics only if the handshake so far says that the
+    /// peer will issue some (Linux's cm.c). The server's is readied before its own reply counts.
+    fn remote_rights(&self, protocol: Protocol) -> Access {
+        let depth = match (&self.ours, &self.theirs) {
+            _ if protocol == Protocol::Iwarp => return Access::REMOTE,
+            (None, None) => return Access::empty(),
+            (Some(ours), None) => ours.responder_depth,
+            (Some(ours), Some(_)) if self.listener.is_some() && self.state != CmState::Requested => {
+                ours.responder_depth
+            }
+            (_, Some(theirs)) => theirs.requester_depth,
+        };
+        if depth == 0 { Access::REMOTE_WRITE } else { Access::REMOTE }
+    }
+
     /// As on Linux, the reply settles the depths.
     fn apply_terms(&self, attributes: &mut QpAttributes, theirs: &Offer) {
         let (request, reply) = match (self.listener, &self.ours) {
@@ -133,9 +152,6 @@ impl Endpoint {
         });
         attributes.responder_depth = depths.0.min(limits::MAX_READ_DEPTH);
         attributes.requester_depth = depths.1.min(limits::MAX_READ_DEPTH);
-        if attributes.responder_depth == 0 {
-            attributes.access = Access::REMOTE_WRITE;
-        }
         (attributes.peer_qp, attributes.send_psn, attributes.rnr_retry) =
             (theirs.qp, theirs.psn, theirs.rnr_retry.min(7));
         attributes.min_rnr_timer = self.options.min_rnr_timer;

@@ -105,9 +105,8 @@ impl Memory {
         Ok(Some(Bound { extent, region, offset_in_region, only_for: (window.kind == WindowKind::Type2).then_some(qp) }))
     }
 
-    /// Invalidates a type 2 window. A peer, named by `remotely_on`, may do so only through the
-    /// queue pair that bound it.
-    pub(crate) fn invalidate(&mut self, pd: PdId, key: u32, remotely_on: Option<QpId>) -> Result<(), KeyFault> {
+    /// Invalidates a type 2 window. Its owner and a peer alike may do so only through the queue pair that bound it.
+    pub(crate) fn invalidate(&mut self, pd: PdId, key: u32, through: QpId) -> Result<(), KeyFault> {
         let id = match self.keys.holder(key) {
             Some(Holder::Window(id)) if self.windows[id].key == key => id,
             _ if self.region_with(key).is_some() => return Err(KeyFault::NotInvalidatable { key }),
@@ -120,7 +119,7 @@ impl Memory {
         if window.pd != pd {
             return Err(KeyFault::OtherDomain { key });
         }
-        if remotely_on.is_some() && window.bound.as_ref().is_some_and(|bound| bound.only_for != remotely_on) {
+        if window.bound.as_ref().is_some_and(|bound| bound.only_for != Some(through)) {
             return Err(KeyFault::OtherQueuePair { key });
         }
         self.unbind(id);

@@ -140,7 +140,7 @@ impl Nic {
     fn deliver_news(&mut self) {
         if !std::mem::replace(&mut self.taking_news, true) {
             while let Some((id, news)) = self.verbs.news.pop_front() {
-                self.take_news(id, news);
+                self.act_on(id, news);
             }
             // A rush of connections must not keep its room.
             self.verbs.news.shrink_to(16);

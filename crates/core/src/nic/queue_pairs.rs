@@ -1,10 +1,13 @@
 //! Creating, moving and destroying queue pairs.
 
 use super::Nic;
-use crate::device::Capabilities;
+use crate::device::{Capabilities, Protocol};
 use crate::events::Delivered;
 use crate::numbers::Qpn;
-use crate::qp::{Holder, Qp, QpAttributes, QpCapacity, QpId, QpMask, QpOptions, QpState, Service, check_transition};
+use crate::qp::{
+    Holder, Qp, QpAttributes, QpCapacity, QpId, QpMask, QpOptions, QpState, Service, check_iwarp_transition,
+    check_transition,
+};
 use crate::receive_queue::ReceiveQueue;
 use crate::refusal::{Refusal, at_most, existing, room_for};
 use crate::send_queue::SendQueue;
@@ -53,7 +56,7 @@ impl Nic {
             xrc,
             pd,
             options,
-            attributes: QpAttributes::default(),
+            attributes: QpAttributes::initial(&self.verbs.device),
             sends: SendQueue::new(&options.capacity, options.service == Service::Ud, xrc.is_some())?,
             receives: ReceiveQueue::new(options.capacity.max_recv_wr, options.capacity.max_recv_sge)?,
             receiving: None,
@@ -126,7 +129,10 @@ impl Nic {
             refuse!(Invalid, "cur_qp_state is {}, but queue pair {} is in {from}", new.assumed_state, qp.number);
         }
         let ignored = qp.xrc.map_or(QpMask::empty(), XrcRole::ignores);
-        check_transition(qp.service(), from, to, mask, ignored)?;
+        match self.verbs.device.protocol {
+            Protocol::InfiniBand => check_transition(qp.service(), from, to, mask, ignored)?,
+            Protocol::Iwarp => check_iwarp_transition(from, to, mask)?,
+        }
         let mask = mask - ignored;
         if to == QpState::Sqd && qp.is_draining() {
             refuse!(Invalid, "queue pair {} is still draining; wait for IBV_EVENT_SQ_DRAINED", qp.number);
@@ -183,15 +189,13 @@ impl Nic {
 
 /// Depths are granted exactly, so that a program that overruns them finds out here.
 fn granted(mut wanted: QpCapacity, has_receives: bool) -> Result<QpCapacity, Refusal> {
-    wanted.max_send_sge = wanted.max_send_sge.max(1);
+    // As on mlx5, only a receive gets an SGE that was not asked for.
     wanted.max_recv_sge = wanted.max_recv_sge.max(1);
     if !has_receives {
         (wanted.max_recv_wr, wanted.max_recv_sge) = (0, 0);
     }
-    at_most("max_send_wr", wanted.max_send_wr, limits::MAX_WR)?;
+    wanted.check_send_limits()?;
     at_most("max_recv_wr", wanted.max_recv_wr, limits::MAX_WR)?;
-    at_most("max_send_sge", wanted.max_send_sge, limits::MAX_SGE)?;
     at_most("max_recv_sge", wanted.max_recv_sge, limits::MAX_SGE)?;
-    at_most("max_inline_data", wanted.max_inline_data, limits::MAX_INLINE)?;
     Ok(wanted)
 }

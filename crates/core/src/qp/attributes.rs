@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::QpState;
 use crate::address::Address;
-use crate::device::DeviceInfo;
+use crate::device::{DeviceInfo, Protocol};
 use crate::memory::Access;
 use crate::numbers::{Mtu, Psn, Qpn};
 use crate::refusal::Refusal;
@@ -82,6 +82,14 @@ pub struct QpAttributes {
 impl QpAttributes {
     /// The `rnr_retry` that never gives up.
     pub const RNR_RETRY_FOR_EVER: u8 = 7;
+
+    /// Of a queue pair that is new, or has been reset. iWARP's idle state takes receives, and shows as INIT.
+    pub(crate) fn initial(device: &DeviceInfo) -> Self {
+        match device.protocol {
+            Protocol::InfiniBand => Self::default(),
+            Protocol::Iwarp => Self { state: QpState::Init, port: limits::PORT, ..Self::default() },
+        }
+    }
 
     /// Checks the values that `mask` selects, apart from the state and the address.
     pub(crate) fn check(&self, mask: QpMask, device: &DeviceInfo) -> Result<(), Refusal> {

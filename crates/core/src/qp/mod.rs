@@ -6,13 +6,15 @@ mod transitions;
 use std::fmt;
 
 pub use attributes::{QpAttributes, QpMask};
-pub(crate) use transitions::check_transition;
+pub(crate) use transitions::{check_iwarp_transition, check_transition};
 
 use crate::cq::{CqId, Frees};
 use crate::events::Reporter;
 use crate::fault::Fault;
+use crate::limits;
 use crate::numbers::Qpn;
 use crate::receive_queue::{ReceiveQueue, SrqId};
+use crate::refusal::{Refusal, at_most};
 use crate::send_queue::SendQueue;
 use crate::stalls::Stall;
 use crate::table::Id;
@@ -86,6 +88,15 @@ pub struct QpCapacity {
     pub max_send_sge: u32,
     pub max_recv_sge: u32,
     pub max_inline_data: u32,
+}
+
+impl QpCapacity {
+    /// Refuses a send queue that is larger than the device allows.
+    pub fn check_send_limits(&self) -> Result<(), Refusal> {
+        at_most("max_send_wr", self.max_send_wr, limits::MAX_WR)?;
+        at_most("max_send_sge", self.max_send_sge, limits::MAX_SGE)?;
+        at_most("max_inline_data", self.max_inline_data, limits::MAX_INLINE)
+    }
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -39,6 +39,13 @@ fn attributes_of(service: Service, from: QpState, to: QpState) -> Option<(M, M)>
     })
 }
 
+/// iWARP's drivers look at the state and the rights, and neither need nor refuse any of InfiniBand's attributes.
+pub(crate) fn check_iwarp_transition(from: QpState, to: QpState, mask: M) -> Result<(), Refusal> {
+    // Until it is connected a queue pair is idle, under either name.
+    let from = if matches!((from, to), (Rtr, Init | Rtr)) { Init } else { from };
+    check_transition(Rc, from, to, mask, M::all())
+}
+
 /// The `ignored` attributes may be given or left out.
 pub(crate) fn check_transition(
     service: Service,
