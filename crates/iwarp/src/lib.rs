@@ -9,4 +9,4 @@ pub mod engine;
 mod io;
 pub mod wire;
 
-pub use io::{Iwarp, describe};
+pub use io::{Iwarp, describe, describe_link};

@@ -6,7 +6,7 @@ use nicless_core::{
     Address, Capabilities, DeviceInfo, Gid, GidEntry, GidKind, GlobalRoute, LinkLayer, Mtu, Protocol, Refusal,
     RefusalKind, Route, limits, refuse,
 };
-use nicless_host::interface::{Interface, as_ipv6};
+use nicless_host::interface::{Interface, Link, as_ipv6};
 use rustix::io::Errno;
 
 /// Marks the addresses that the connection manager made. It is InfiniBand's permissive LID, which
@@ -19,34 +19,38 @@ fn gid_of(address: IpAddr) -> Gid {
 
 /// The device as `interface` is now. Nothing stays open.
 pub fn describe(interface: &Interface) -> Result<DeviceInfo, Refusal> {
-    let link = interface.look_up()?;
-    let entry = |&address| GidEntry { gid: gid_of(address), kind: GidKind::InfiniBand, interface_index: link.index };
-    Ok(DeviceInfo {
+    Ok(describe_link(&interface.look_up()?))
+}
+
+/// The GID table has no gaps. With no address it has one empty entry, which still names the interface.
+pub fn describe_link(link: &Link) -> DeviceInfo {
+    let entry = |address| GidEntry { gid: gid_of(address), kind: GidKind::InfiniBand, interface_index: link.index };
+    let mut gids: Vec<_> = link.addresses.iter().copied().filter(|ours| !ours.is_unspecified()).map(entry).collect();
+    if gids.is_empty() {
+        gids.push(entry(Ipv6Addr::UNSPECIFIED.into()));
+    }
+    DeviceInfo {
         name: "nicless_iwarp",
         guid: link.guid(),
         protocol: Protocol::Iwarp,
         link_layer: LinkLayer::Ethernet,
         capabilities: Capabilities::ATOMICS | Capabilities::WRITE_WITH_IMMEDIATE,
         lid: 0,
-        gids: link.addresses.iter().map(entry).collect(),
+        gids,
         // TCP cuts the segments, so this only tells of the link, as siw's does.
         active_mtu: Mtu::ALL.into_iter().rfind(|mtu| mtu.bytes() <= link.mtu).unwrap_or_default(),
         port_active: link.running,
         max_qp: 1 << 16,
-    })
-}
-
-pub(super) fn addresses(device: &DeviceInfo) -> impl Iterator<Item = IpAddr> {
-    device.gids.iter().map(|entry| Ipv6Addr::from(entry.gid.0).to_canonical())
+    }
 }
 
 fn is_loopback(device: &DeviceInfo) -> bool {
-    addresses(device).any(|address| address.is_loopback())
+    device.addresses().any(|address| address.is_loopback())
 }
 
 /// Loopback has all of 127.0.0.0/8.
 pub(super) fn has(device: &DeviceInfo, address: IpAddr) -> bool {
-    addresses(device).any(|ours| ours == address || ours.is_loopback() && address.is_loopback())
+    device.addresses().any(|ours| ours == address || ours.is_loopback() && address.is_loopback())
 }
 
 fn is_link_local(address: IpAddr) -> bool {
@@ -101,7 +105,7 @@ pub(super) fn find_route(
     }
     let shared_prefix = |ours: &IpAddr| (as_ipv6(*ours).to_bits() ^ as_ipv6(target).to_bits()).leading_zeros();
     let fits = |ours: &IpAddr| ours.is_ipv4() == target.is_ipv4() && is_link_local(*ours) == is_link_local(target);
-    let nearest = addresses(device).filter(fits).min_by_key(|ours| std::cmp::Reverse(shared_prefix(ours)));
+    let nearest = device.addresses().filter(fits).min_by_key(|ours| std::cmp::Reverse(shared_prefix(ours)));
     let in_peers_form = |ours| if peer.is_ipv6() { as_ipv6(ours).into() } else { ours };
     match local.or(nearest.map(in_peers_form)) {
         Some(local) => Ok(route(device, local, peer)),

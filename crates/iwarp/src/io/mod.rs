@@ -15,7 +15,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-pub use device::describe;
+pub use device::{describe, describe_link};
 use nicless_core::{
     Address, Caller, CmId, Connector, Endpoint, Heard, Notice, Qp, QpId, Qpn, Refusal, SideTable, Transport, Verbs,
 };

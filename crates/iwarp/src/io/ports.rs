@@ -32,7 +32,7 @@ impl Iwarp {
         let wanted = device::socket_address(device, address);
         let places: Vec<_> = if wanted.ip().is_unspecified() {
             let covers = |is_ipv4| wanted.is_ipv4() == is_ipv4 || wanted.is_ipv6() && !options.only_own_family;
-            let covered = device::addresses(device).filter(|ours| covers(ours.is_ipv4()));
+            let covered = device.addresses().filter(|ours| covers(ours.is_ipv4()));
             covered.map(|ours| device::socket_address(device, (ours, wanted.port()).into())).collect()
         } else {
             device::check_local(device, &self.interface, wanted.ip())?;
