@@ -35,8 +35,9 @@ fn split(line: &str) -> (&str, &str) {
 /// Without a version, a name stands in for every version of libc's.
 fn generate_shim(table: &str, out: &mut Generated) -> std::fmt::Result {
     for (shape, names) in entries(table).map(split) {
+        let handler = if shape.contains("::") { shape.into() } else { format!("calls::{shape}.call") };
         for name in names.split(' ') {
-            writeln!(out.rust, "interpose!({name}, c{name:?}, None, calls::{shape}.call);")?;
+            writeln!(out.rust, "interpose!({name}, c{name:?}, None, {handler});")?;
             write!(out.unversioned, "{name}; ")?;
         }
     }

@@ -1,4 +1,4 @@
-//! Where a result becomes one of C's error conventions, and where panics and cancellation stop.
+//! Where a result becomes one of C's error conventions, and where panics, signals and cancellation stop.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr;
@@ -6,6 +6,9 @@ use std::ptr;
 use nicless_core::{Code, Refusal};
 use nicless_host::{explain, log};
 use nicless_inject::calls;
+
+use crate::allocator::reserve;
+use crate::deferral::without_handlers;
 
 pub type Result<T> = std::result::Result<T, Refusal>;
 
@@ -38,6 +41,11 @@ fn inject(call: &str) -> Option<i32> {
 /// A failure is explained, stored in `errno` and returned.
 #[inline(always)]
 pub fn fast<T>(call: &str, verb: impl FnOnce() -> Result<T>) -> std::result::Result<T, i32> {
+    without_handlers(|| attempt(call, verb))
+}
+
+#[inline(always)]
+fn attempt<T>(call: &str, verb: impl FnOnce() -> Result<T>) -> std::result::Result<T, i32> {
     if calls::are_armed()
         && let Some(errno) = inject(call)
     {
@@ -57,17 +65,23 @@ pub fn control<T>(call: &str, verb: impl FnOnce() -> Result<T>) -> std::result::
     unsafe extern "C" {
         safe fn pthread_setcancelstate(state: i32, before: &mut i32) -> i32;
     }
-    let mut before = 0;
-    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut before);
-    let result = fast(call, verb);
-    // A program that gives up still tidies up.
-    if result.is_ok()
-        && !["destroy", "dealloc", "dereg", "close", "free", "disconnect"].iter().any(|end| call.contains(end))
-    {
-        log::clear_refusal();
+    if !reserve::is_ready() {
+        set_errno(libc::ENOMEM);
+        return Err(libc::ENOMEM);
     }
-    pthread_setcancelstate(before, &mut 0);
-    result
+    without_handlers(|| {
+        let mut before = 0;
+        pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut before);
+        let result = attempt(call, verb);
+        // A program that gives up still tidies up.
+        if result.is_ok()
+            && !["destroy", "dealloc", "dereg", "close", "free", "disconnect"].iter().any(|end| call.contains(end))
+        {
+            log::clear_refusal();
+        }
+        pthread_setcancelstate(before, &mut 0);
+        result
+    })
 }
 
 pub fn or_null<T>(call: &str, verb: impl FnOnce() -> Result<*mut T>) -> *mut T {

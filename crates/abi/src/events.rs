@@ -4,17 +4,19 @@ use std::ffi::c_void;
 use std::fmt::Arguments;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::atomic::{AtomicI64, AtomicU32, Ordering};
-use std::sync::{Condvar, Mutex, PoisonError};
-use std::time::Duration;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
 use nicless_core::{Code, Delivered, EventQueue, refuse};
 use nicless_host::{explain, finding, findings};
 use nicless_verbs_sys::*;
+use rustix::thread::futex;
 
 use crate::argument::Ptr;
 use crate::boundary::{Result, control};
 use crate::context::ContextHandle;
 use crate::cq::Cq;
+use crate::deferral::{with_handlers, without_handlers};
 use crate::object::{Handle, Kind, Object, from_cookie};
 use crate::qp::Qp;
 use crate::srq::Srq;
@@ -37,7 +39,7 @@ pub fn wait_for_token<T>(queue: &EventQueue<T>) -> bool {
 /// Takes the next event, on the terms of [`wait_for_token`].
 pub fn wait<T: Copy>(queue: &EventQueue<T>) -> Option<T> {
     while wait_for_token(queue) {
-        if let Some(event) = queue.redeem_token() {
+        if let Some(event) = without_handlers(|| queue.redeem_token()) {
             owe(1);
             return Some(event);
         }
@@ -84,41 +86,83 @@ pub fn explain_wait(call: &str, acknowledgements: Arguments<'_>) -> Result<()> {
     Ok(())
 }
 
+/// How long a call waits for acknowledgements before it says so.
+pub const QUIET_WAIT: Duration = Duration::from_secs(2);
+
+/// A condition variable that needs no lock, so that signal handlers can run while a verb waits.
+#[derive(Default)]
+pub struct Changes {
+    count: AtomicU32,
+    waiters: AtomicU32,
+}
+
+impl Changes {
+    pub fn notify_all(&self) {
+        self.count.fetch_add(1, Ordering::SeqCst);
+        if self.waiters.load(Ordering::SeqCst) != 0 {
+            let _ = futex::wake(&self.count, futex::Flags::PRIVATE, i32::MAX as u32);
+        }
+    }
+
+    /// Waits until `attempt` succeeds, for no longer than `limit`. The caller holds no lock.
+    pub fn wait_for<T>(&self, limit: Option<Duration>, mut attempt: impl FnMut() -> Option<T>) -> Option<T> {
+        let deadline = limit.map(|limit| Instant::now() + limit);
+        loop {
+            let seen = self.count.load(Ordering::SeqCst);
+            let (result, left) = (attempt(), deadline.map(|end| end.saturating_duration_since(Instant::now())));
+            if result.is_some() || left == Some(Duration::ZERO) {
+                return result;
+            }
+            let left = left.and_then(|left| left.try_into().ok());
+            self.waiters.fetch_add(1, Ordering::SeqCst);
+            let _ = with_handlers(|| futex::wait(&self.count, futex::Flags::PRIVATE, seen, left.as_ref()));
+            self.waiters.fetch_sub(1, Ordering::SeqCst);
+        }
+    }
+}
+
 /// The events of one object that the program has acknowledged.
 #[derive(Default)]
 pub struct Acknowledged {
+    /// The object may be freed as soon as the last one is counted, which this lock holds back.
     counts: Mutex<Delivered>,
-    changed: Condvar,
+    changes: Changes,
 }
 
 impl Acknowledged {
+    fn counts(&self) -> MutexGuard<'_, Delivered> {
+        self.counts.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     pub fn add(&self, more: Delivered) {
-        let mut counts = self.counts.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut counts = self.counts();
         counts.completion_events = counts.completion_events.wrapping_add(more.completion_events);
         counts.async_events = counts.async_events.wrapping_add(more.async_events);
-        self.changed.notify_all();
+        self.changes.notify_all();
     }
 
     /// Holds back the destruction of an object while another thread may still handle its event.
     pub fn wait_for(&self, call: &str, delivered: Delivered) -> Result<()> {
-        let owed = |counts: &Delivered| {
+        let owed = || {
+            let counts = *self.counts();
             let completions = delivered.completion_events.wrapping_sub(counts.completion_events).cast_signed();
             (completions, delivered.async_events.wrapping_sub(counts.async_events).cast_signed())
         };
-        let is_owed = |counts: &mut Delivered| owed(counts).0 > 0 || owed(counts).1 > 0;
-        let counts = self.counts.lock().unwrap_or_else(PoisonError::into_inner);
-        let waited = self.changed.wait_timeout_while(counts, Duration::from_secs(2), is_owed);
-        let (mut counts, _) = waited.unwrap_or_else(PoisonError::into_inner);
-        let (completions, others) = owed(&counts);
-        if is_owed(&mut counts) {
-            let acknowledgements =
-                format_args!("ibv_ack_cq_events on {completions} events and ibv_ack_async_event on {others}");
-            let told_already = |_: &_| owe(-i64::from(completions.max(0)) - i64::from(others.max(0)));
-            explain_wait(call, acknowledgements).inspect_err(told_already)?;
-            drop(self.changed.wait_while(counts, is_owed));
-        } else if (completions, others) != (0, 0) {
-            let surplus = "more events were acknowledged than taken; on a card this call would never return";
-            finding!(Error, Code::EventsUnacknowledged, "{call}: {surplus}");
+        let settled = || Some(owed()).filter(|&(completions, others)| completions <= 0 && others <= 0);
+        match self.changes.wait_for(Some(QUIET_WAIT), settled) {
+            Some((0, 0)) => {}
+            Some(_) => {
+                let surplus = "more events were acknowledged than taken; on a card this call would never return";
+                finding!(Error, Code::EventsUnacknowledged, "{call}: {surplus}");
+            }
+            None => {
+                let (completions, others) = owed();
+                let acknowledgements =
+                    format_args!("ibv_ack_cq_events on {completions} events and ibv_ack_async_event on {others}");
+                let told_already = |_: &_| owe(-i64::from(completions.max(0)) - i64::from(others.max(0)));
+                explain_wait(call, acknowledgements).inspect_err(told_already)?;
+                self.changes.wait_for(None, settled);
+            }
         }
         Ok(())
     }
@@ -128,7 +172,7 @@ impl Acknowledged {
 pub fn acknowledge_on<K: Kind + AsRef<Acknowledged>>(object: Option<&Object<K>>, more: Delivered) {
     if let Some(object) = object.filter(|object| !object.adapter.is_inherited()) {
         owe(-i64::from(more.completion_events) - i64::from(more.async_events));
-        object.as_ref().add(more);
+        without_handlers(|| object.as_ref().add(more));
     }
 }
 

@@ -7,6 +7,7 @@
 #![allow(unsafe_code)]
 
 mod address;
+mod allocator;
 mod argument;
 mod boundary;
 mod buffer;
@@ -16,6 +17,7 @@ mod cm;
 mod context;
 mod cq;
 mod cq_ex;
+mod deferral;
 mod device;
 mod device_memory;
 mod events;

@@ -5,11 +5,13 @@ use std::collections::BTreeMap;
 use std::marker::PhantomData;
 use std::ops::Deref;
 use std::ptr;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use nicless_core::{AsyncEvent, ContextId, EventQueue, refuse};
 use nicless_devices::{Adapter, Settings};
 
+use crate::allocator::reserve;
 use crate::argument::{Argument, null};
 use crate::boundary::Result;
 
@@ -141,6 +143,8 @@ impl Drop for Owned {
 /// A context as one process has it open. A forked child gets a session of its own.
 pub struct Session {
     objects: Mutex<BTreeMap<usize, Owned>>,
+    /// The most objects that it has had at once. The device's tables never shrink.
+    most_objects: AtomicUsize,
     pub adapter: Arc<Adapter>,
     pub id: ContextId,
     pub events: Arc<EventQueue<AsyncEvent>>,
@@ -148,9 +152,10 @@ pub struct Session {
 
 impl Session {
     pub fn open(settings: &Settings) -> Result<Box<Self>> {
+        reserve::admit(false)?;
         let (adapter, events) = (Adapter::open(settings)?, EventQueue::new()?);
         let id = adapter.lock()?.open_context(Arc::clone(&events));
-        Ok(Box::new(Self { objects: Mutex::default(), adapter, id, events }))
+        Ok(Box::new(Self { objects: Mutex::default(), most_objects: AtomicUsize::new(0), adapter, id, events }))
     }
 
     /// Frees every object that is left.
@@ -176,12 +181,15 @@ impl Session {
             // SAFETY: it is the box below.
             drop(unsafe { Box::from_raw(object.cast::<Object<K>>()) });
         }
+        let count = self.object_count();
+        reserve::admit(count >= self.most_objects.load(Ordering::Relaxed))?;
         let room = Box::<Object<K>>::new_uninit();
         let (public, private) = make(room.as_ptr().addr() as u64)?;
         let object =
             Object { public: UnsafeCell::new(public), adapter: Arc::clone(&self.adapter), session: self, private };
         let object = Box::into_raw(Box::write(room, object));
         self.objects().insert(object.expose_provenance(), Owned { object: object.cast(), free: free::<K> });
+        self.most_objects.fetch_max(count + 1, Ordering::Relaxed);
         Ok(object.cast())
     }
 }

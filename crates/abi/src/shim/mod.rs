@@ -11,6 +11,7 @@ pub mod calls;
 pub mod glob;
 pub mod next;
 mod paths;
+pub mod signals;
 mod store;
 mod tree;
 

@@ -1,0 +1,160 @@
+//! Memory that is set aside, so that running out means ENOMEM and never an abort.
+//!
+//! Small blocks that glibc refuses come from an arena. For a large table that must double, address
+//! space is held as ballast, and given up at that moment. [`admit`] refuses new objects while
+//! either is low, so the rest stays for the connections that exist, and for explaining.
+
+use std::alloc::Layout;
+use std::ptr;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::sync::atomic::{AtomicPtr, AtomicUsize};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use nicless_core::refuse;
+use rustix::mm::{self, MapFlags, ProtFlags};
+
+use crate::boundary::Result;
+
+const ARENA_SIZE: usize = 4 << 20;
+const GRANULE: usize = 256;
+const GRANULES: usize = ARENA_SIZE / GRANULE;
+const LARGEST_BLOCK: usize = ARENA_SIZE / 4;
+/// New objects may take this much of the arena.
+const FOR_OBJECTS: usize = ARENA_SIZE / 8;
+/// The ballast, in sizes of the largest table: that one doubles, and so do those that index it.
+const BALLAST_FACTOR: usize = 3;
+
+static ARENA: AtomicPtr<u8> = AtomicPtr::new(ptr::null_mut());
+static TAKEN: Mutex<Bitmap> = Mutex::new(Bitmap([0; _]));
+static BYTES_TAKEN: AtomicUsize = AtomicUsize::new(0);
+/// NULL, or a mapping whose first word is its size. Whoever swaps it out owns it.
+static BALLAST: AtomicPtr<usize> = AtomicPtr::new(ptr::null_mut());
+/// What the ballast's size is, and what it should be.
+static BALLAST_SIZE: AtomicUsize = AtomicUsize::new(0);
+static BALLAST_WANTED: AtomicUsize = AtomicUsize::new(0);
+
+struct Bitmap([u64; GRANULES / 64]);
+
+impl Bitmap {
+    fn is_set(&self, granule: usize) -> bool {
+        self.0[granule / 64] >> (granule % 64) & 1 != 0
+    }
+
+    fn flip(&mut self, first: usize, count: usize) {
+        (first..first + count).for_each(|granule| self.0[granule / 64] ^= 1 << (granule % 64));
+    }
+
+    /// The first run of `count` clear bits that starts at a multiple of `step`.
+    fn find(&self, count: usize, step: usize) -> Option<usize> {
+        let mut first = 0;
+        while first + count <= GRANULES {
+            match (first..first + count).rfind(|&granule| self.is_set(granule)) {
+                Some(taken) => first = (taken + 1).next_multiple_of(step),
+                None => return Some(first),
+            }
+        }
+        None
+    }
+}
+
+fn taken() -> MutexGuard<'static, Bitmap> {
+    TAKEN.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Its pages cost nothing until they are touched, but count against every limit.
+fn map(size: usize) -> Option<*mut u8> {
+    let rights = ProtFlags::READ | ProtFlags::WRITE;
+    // SAFETY: the kernel chooses the address, so nothing is replaced.
+    unsafe { mm::mmap_anonymous(ptr::null_mut(), size, rights, MapFlags::PRIVATE) }.ok().map(<*mut _>::cast)
+}
+
+/// Sets the arena aside, unless that has been done. No verb may allocate before this has succeeded.
+pub fn is_ready() -> bool {
+    !ARENA.load(Acquire).is_null()
+        || map(ARENA_SIZE).is_some_and(|arena| {
+            if ARENA.compare_exchange(ptr::null_mut(), arena, AcqRel, Acquire).is_err() {
+                // SAFETY: another thread came first, so nobody has seen this mapping.
+                let _ = unsafe { mm::munmap(arena.cast(), ARENA_SIZE) };
+            }
+            true
+        })
+}
+
+#[inline]
+pub(super) fn contains(block: *mut u8) -> bool {
+    let arena = ARENA.load(Relaxed);
+    block.addr().wrapping_sub(arena.addr()) < ARENA_SIZE && !arena.is_null()
+}
+
+/// For a block that `attempt` has just failed to get from glibc.
+#[cold]
+pub(super) fn allocate(layout: Layout, attempt: impl FnOnce() -> *mut u8) -> *mut u8 {
+    let from_ballast = || replace_ballast(ptr::null_mut(), 0).then(attempt);
+    from_arena(layout).or_else(from_ballast).unwrap_or(ptr::null_mut())
+}
+
+fn from_arena(layout: Layout) -> Option<*mut u8> {
+    let (arena, count) = (ARENA.load(Acquire), layout.size().div_ceil(GRANULE));
+    if arena.is_null() || layout.size() > LARGEST_BLOCK || layout.align() > rustix::param::page_size() {
+        return None;
+    }
+    let mut taken = taken();
+    let first = taken.find(count, layout.align().div_ceil(GRANULE))?;
+    taken.flip(first, count);
+    BYTES_TAKEN.fetch_add(count * GRANULE, Relaxed);
+    Some(arena.wrapping_add(first * GRANULE))
+}
+
+#[cold]
+pub(super) fn free(block: *mut u8, size: usize) {
+    let count = size.div_ceil(GRANULE);
+    taken().flip((block.addr() - ARENA.load(Relaxed).addr()) / GRANULE, count);
+    BYTES_TAKEN.fetch_sub(count * GRANULE, Relaxed);
+}
+
+/// A block is growing to `size`, as tables do. A queue never does: it is made whole, or refused.
+#[inline]
+pub(super) fn note_growth(size: usize) {
+    if size > LARGEST_BLOCK / 4 {
+        BALLAST_WANTED.fetch_max(size.saturating_mul(BALLAST_FACTOR), Relaxed);
+    }
+}
+
+/// Returns whether there was one before.
+fn replace_ballast(new: *mut usize, size: usize) -> bool {
+    BALLAST_SIZE.store(size, Relaxed);
+    let old = BALLAST.swap(new, AcqRel);
+    // SAFETY: see `BALLAST`.
+    !old.is_null() && unsafe { mm::munmap(old.cast(), *old) }.is_ok()
+}
+
+fn has_ballast() -> bool {
+    let wanted = BALLAST_WANTED.load(Relaxed);
+    BALLAST_SIZE.load(Relaxed) >= wanted || {
+        replace_ballast(ptr::null_mut(), 0);
+        map(wanted).is_some_and(|ballast| {
+            // SAFETY: the mapping is new, and longer than a word.
+            unsafe { ballast.cast::<usize>().write(wanted) };
+            replace_ballast(ballast.cast(), wanted);
+            true
+        })
+    }
+}
+
+/// Objects that live on in the arena must not bar new ones once glibc has memory again.
+fn glibc_has_memory() -> bool {
+    // SAFETY: the block is freed at once, and NULL may be freed too.
+    unsafe {
+        let block = super::malloc(FOR_OBJECTS);
+        super::free(block);
+        !block.is_null()
+    }
+}
+
+/// Refuses one more object if memory is short. `may_grow_tables` is false for an object that takes the place of a destroyed one.
+pub fn admit(may_grow_tables: bool) -> Result<()> {
+    if BYTES_TAKEN.load(Relaxed) > FOR_OBJECTS && !glibc_has_memory() || !has_ballast() && may_grow_tables {
+        refuse!(Exhausted, "the process is out of memory; destroy objects, or raise `ulimit -v` and `ulimit -d`");
+    }
+    Ok(())
+}
