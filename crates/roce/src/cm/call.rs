@@ -61,7 +61,7 @@ pub(super) struct Call<T> {
     words: Option<Message>,
     pub(super) timer: Option<Instant>,
     pause: Duration,
-    give_up: Instant,
+    pub(super) give_up: Instant,
     pub(super) last_sent: Instant,
     /// When it began, or the peer last spoke.
     pub(super) last_heard: Instant,
@@ -109,6 +109,11 @@ impl<T: Copy> Call<T> {
 
     pub(super) fn is_closed(&self) -> bool {
         self.state == State::Closed
+    }
+
+    /// Whether it repeats a message, and will give up if no answer comes.
+    pub(super) fn awaits_answer(&self) -> bool {
+        matches!(self.state, State::Requesting | State::Replying | State::Disconnecting)
     }
 
     /// Whether nothing that it repeats would show that the peer has died.
@@ -285,7 +290,7 @@ impl<T: Copy> Call<T> {
 
     pub(super) fn expire(&mut self, step: &mut Step<'_, T>) {
         match self.state {
-            State::Requesting | State::Replying | State::Disconnecting if step.now < self.give_up => {
+            _ if self.awaits_answer() && step.now < self.give_up => {
                 self.pause = (self.pause * 2).min(PAUSES[1]);
                 self.timer = Some(step.now + self.pause);
                 step.outputs.push(Output::Count("repeated_cm_messages"));

@@ -186,6 +186,20 @@ impl<T: Copy> Manager<T> {
         self.timers.first().map(|&(due, _)| due).into_iter().chain(self.next_probes).min()
     }
 
+    /// The calls whose answer is late: the id of each, its owner, and its peer's address and id (0 if unknown).
+    pub fn overdue(&self, now: Instant) -> Vec<(u32, Option<T>, IpAddr, u32)> {
+        let due = self.timers.range(..=(now, u32::MAX)).filter_map(|(_, id)| self.calls.get_key_value(id));
+        let late = due.filter(|(_, call)| call.awaits_answer());
+        late.map(|(&id, call)| (id, call.owner, call.path.destination, call.peer)).collect()
+    }
+
+    /// The call does not give up before `until`.
+    pub fn wait_until(&mut self, id: u32, until: Instant) {
+        if let Some(call) = self.calls.get_mut(&id) {
+            call.give_up = call.give_up.max(until);
+        }
+    }
+
     /// Runs the timers that are due. `is_in_use` says whether data has come on an owner's
     /// connection, which stands in for a lost RTU.
     pub fn advance(&mut self, now: Instant, is_in_use: impl Fn(T) -> bool) -> Vec<Output<T>> {

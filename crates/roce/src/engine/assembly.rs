@@ -68,11 +68,8 @@ impl Assembly {
                     let announced = target.length;
                     return Err(Fault::InvalidRequest(format!("a WRITE of {announced} bytes has carried {end}")));
                 }
-                if tag != Tag::None {
-                    verbs.write_part(at.id, target.at, target.length, 0, 0)?;
-                    if !verbs.claim_receive(at.id) {
-                        return Ok(Placed::NoReceive);
-                    }
+                if tag != Tag::None && !verbs.claim_receive_for_write(at.id, target.at, target.length)? {
+                    return Ok(Placed::NoReceive);
                 }
                 let room = verbs.write_part(at.id, target.at, target.length, placed, length)?;
                 room.copy_in_order_from(packet.payload.into());

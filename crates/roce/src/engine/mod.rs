@@ -10,6 +10,7 @@ mod budget;
 mod endpoint;
 mod flows;
 mod habit;
+mod neighbours;
 mod replies;
 mod requester;
 mod responder;
@@ -32,6 +33,7 @@ use budget::Budget;
 use endpoint::{Endpoint, Turn};
 use flows::Flows;
 pub use flows::{FlowSocket, Landed, MOST_FLOWS, TidOptions};
+pub use neighbours::{Neighbours, Presence};
 pub use requester::LONGEST_VECTOR;
 pub use roster::MAX_QP;
 use roster::Roster;
@@ -88,6 +90,11 @@ pub trait Link {
     /// Whether answers may have arrived and not been read, so that silence proves nothing yet.
     fn is_behind(&self) -> bool {
         false
+    }
+
+    /// The other processes on this host's port, if the link knows of any.
+    fn neighbours(&mut self) -> Option<&mut Neighbours> {
+        None
     }
 }
 

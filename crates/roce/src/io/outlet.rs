@@ -19,7 +19,7 @@ use super::flows::Flows;
 use super::inlet::SOCKET_BUFFER;
 use super::tap::Held;
 use super::{Place, slot_of, sys};
-use crate::engine::{FlowSocket, Landed, Link};
+use crate::engine::{FlowSocket, Landed, Link, Neighbours};
 use crate::fold;
 use crate::wire::{BTH, Encoded, Envelope, Header, ICRC, Path, icrc};
 
@@ -81,11 +81,12 @@ pub(super) struct Outlet {
     pub(super) overrun: bool,
     pub(super) behind: bool,
     pub(super) flows: Flows,
+    pub(super) neighbours: Neighbours,
 }
 
 impl Outlet {
     pub(super) fn new(place: Place) -> Self {
-        let (sources, waiting, spare, flows) = Default::default();
+        let (sources, waiting, spare, flows, neighbours) = Default::default();
         Self {
             place,
             sources,
@@ -97,6 +98,7 @@ impl Outlet {
             overrun: false,
             behind: true,
             flows,
+            neighbours,
         }
     }
 
@@ -243,6 +245,11 @@ impl Outlet {
         )
     }
 
+    /// The socket that sends from `address`, which is opened if need be.
+    pub(super) fn source_at(&mut self, address: IpAddr) -> Result<&Source> {
+        source(&mut self.sources, &self.place, address).map(|source| &*source)
+    }
+
     /// Sends a datagram that is no RoCE packet to our own port.
     pub(super) fn send_to_own_port(&mut self, bytes: &[u8]) -> Result<()> {
         let place = &self.place;
@@ -253,6 +260,11 @@ impl Outlet {
     /// Starts an empty block, and returns false if nothing can be sent along `path`.
     fn open_block(&mut self, path: &Path, port: u16, slot: u8, segment: usize) -> bool {
         self.close_block();
+        // The GID's address has been removed, and the kernel would choose another.
+        if path.source.is_unspecified() {
+            self.fail(Errno::ADDRNOTAVAIL, *path);
+            return false;
+        }
         let source_port = match source(&mut self.sources, &self.place, path.source) {
             Ok(source) => source.port,
             Err(error) => {
@@ -347,6 +359,10 @@ impl Link for Outlet {
     #[inline]
     fn is_behind(&self) -> bool {
         self.behind
+    }
+
+    fn neighbours(&mut self) -> Option<&mut Neighbours> {
+        Some(&mut self.neighbours)
     }
 }
 
