@@ -96,7 +96,7 @@ fn reverse_route(device: &DeviceInfo, header: &Grh) -> Result<GlobalRoute> {
             let first_word = u32::from_be_bytes(bytes_at(header, 0));
             (Gid(bytes_at(header, 8)), Gid(bytes_at(header, 24)), (first_word >> 20) as u8, first_word & 0xf_ffff)
         };
-    let Some(index) = device.gids.iter().position(|entry| entry.gid == receiver) else {
+    let Some((index, _)) = device.valid_gids().find(|(_, entry)| entry.gid == receiver) else {
         refuse!(
             Invalid,
             "grh is addressed to {receiver}, which is not a GID of this port; pass the start of the receive buffer"
@@ -119,11 +119,16 @@ pub extern "C" fn from_completion(
     out: Ptr<ibv_ah_attr>,
 ) -> i32 {
     or_minus_one("ibv_init_ah_from_wc", || {
-        out.required("ah_attr")?.store(to_c(&reply_address(crate::query::port_of(&context, port)?, port, wc, grh)?));
+        crate::query::port_of(&context, port)?;
+        let address = reply_address(context.session()?.adapter.lock()?.verbs().device(), port, wc, grh)?;
+        out.required("ah_attr")?.store(to_c(&address));
         Ok(())
     })
 }
 
 pub extern "C" fn create_from_completion(pd: Handle<Pd>, wc: Ptr<ibv_wc>, grh: Ptr<Grh>, port: u8) -> *mut ibv_ah {
-    or_null("ibv_create_ah_from_wc", || create_handle(&pd, reply_address(pd.get()?.adapter.device(), port, wc, grh)?))
+    or_null("ibv_create_ah_from_wc", || {
+        let address = reply_address(pd.get()?.adapter.lock()?.verbs().device(), port, wc, grh)?;
+        create_handle(&pd, address)
+    })
 }

@@ -1,20 +1,31 @@
 //! Attaching queue pairs to multicast groups. The GID alone names a group, so the LID is unused.
 
-use nicless_core::{Gid, Nic, QpId};
+use std::time::Instant;
+
+use nicless_core::Gid;
+use rustix::thread::{Timespec, nanosleep};
 
 use crate::argument::Ptr;
-use crate::boundary::{Result, or_errno};
+use crate::boundary::or_errno;
 use crate::object::Handle;
 use crate::qp::Qp;
 
-fn change(call: &str, qp: &Handle<Qp>, gid: Ptr<[u8; 16]>, how: fn(&mut Nic, QpId, Gid) -> Result<()>) -> i32 {
-    or_errno(call, || how(&mut *qp.get()?.adapter.lock()?, qp.get()?.id, Gid(*gid.get("gid")?)))
+/// Sleeps until [`nicless_core::Nic::joined_by`]. It bypasses libc, whose sleep is a cancellation point.
+pub fn await_join(joined_by: Option<Instant>) {
+    while let Some(left) = joined_by.and_then(|due| due.checked_duration_since(Instant::now())) {
+        let _ = nanosleep(&Timespec { tv_sec: 0, tv_nsec: left.subsec_nanos().into() });
+    }
 }
 
 pub extern "C" fn attach(qp: Handle<Qp>, gid: Ptr<[u8; 16]>, _lid: u16) -> i32 {
-    change("ibv_attach_mcast", &qp, gid, Nic::attach_multicast)
+    or_errno("ibv_attach_mcast", || {
+        let (qp, group) = (qp.get()?, Gid(*gid.get("gid")?));
+        let joined_by =
+            qp.adapter.lock().and_then(|mut nic| nic.attach_multicast(qp.id, group).map(|()| nic.joined_by()));
+        joined_by.map(await_join)
+    })
 }
 
 pub extern "C" fn detach(qp: Handle<Qp>, gid: Ptr<[u8; 16]>, _lid: u16) -> i32 {
-    change("ibv_detach_mcast", &qp, gid, Nic::detach_multicast)
+    or_errno("ibv_detach_mcast", || qp.get()?.adapter.lock()?.detach_multicast(qp.get()?.id, Gid(*gid.get("gid")?)))
 }

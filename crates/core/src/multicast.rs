@@ -1,5 +1,7 @@
 //! Multicast groups: which of our UD queue pairs are attached, and giving each its copy.
 
+use std::time::Instant;
+
 use nicless_host::bytes::Source;
 
 use crate::address::{Gid, Grh};
@@ -22,6 +24,7 @@ impl Nic {
         if !self.verbs.groups.contains_key(&group) {
             room_for("multicast groups", self.verbs.groups.len(), limits::MAX_GROUPS)?;
             self.transport.join_group(&self.verbs, group)?;
+            self.verbs.joined_by = Some(Instant::now() + self.transport.join_delay());
         }
         let members = self.verbs.groups.entry(group).or_default();
         if !members.contains(&id) {
@@ -29,6 +32,12 @@ impl Nic {
             members.push(id);
         }
         Ok(())
+    }
+
+    /// Until when senders may miss a queue pair that has just been attached. Whoever attached it waits
+    /// so long, without the device's lock, before the program may believe that it is a member.
+    pub fn joined_by(&self) -> Option<Instant> {
+        self.verbs.joined_by
     }
 
     pub fn detach_multicast(&mut self, id: QpId, group: Gid) -> Result<(), Refusal> {

@@ -1,5 +1,7 @@
 //! The seam between the verbs and whatever carries their data.
 
+use std::time::Duration;
+
 use crate::address::{Address, Gid};
 use crate::cm::Connector;
 use crate::numbers::Qpn;
@@ -59,6 +61,9 @@ pub trait Transport: Send {
 
     fn notice(&mut self, verbs: &mut Verbs, notice: Notice);
 
+    /// The interface has gained or lost an address: [`Verbs::device`] has the new GIDs.
+    fn addresses_changed(&mut self, _verbs: &mut Verbs) {}
+
     /// The doorbell: the send queue of `qp` has new requests.
     fn transmit(&mut self, verbs: &mut Verbs, qp: QpId);
 
@@ -91,6 +96,11 @@ pub trait Transport: Send {
     /// [`Verbs::receive_multicast`].
     fn join_group(&mut self, verbs: &Verbs, _group: Gid) -> Result<(), Refusal> {
         crate::refuse!(Unsupported, "{} has no multicast", verbs.device().name)
+    }
+
+    /// For how long after [`Self::join_group`] senders may still miss the new member.
+    fn join_delay(&self) -> Duration {
+        Duration::ZERO
     }
 
     /// Our last queue pair has left it.

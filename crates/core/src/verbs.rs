@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
+use std::time::Instant;
 
 use crate::address::{AddressHandle, Gid};
 use crate::cm::{CmId, Endpoint, News, Timers};
@@ -12,6 +13,7 @@ use crate::events::{AsyncEvent, EventKind, EventQueue};
 use crate::explain::Victim;
 use crate::fault::Fault;
 use crate::memory::Memory;
+use crate::nic::Port;
 use crate::qp::{Qp, QpAttributes, QpId, QpState};
 use crate::receive_queue::Srq;
 use crate::stalls::Strays;
@@ -42,6 +44,7 @@ pub type PdId = Id<Pd>;
 /// The state of a device, as its transport sees it.
 pub struct Verbs {
     pub(crate) device: DeviceInfo,
+    pub(crate) port: Port,
     pub(crate) contexts: Table<Context>,
     pub(crate) pds: Table<Pd>,
     pub(crate) memory: Memory,
@@ -51,6 +54,8 @@ pub struct Verbs {
     pub(crate) qps: Table<Qp>,
     pub(crate) xrc: Xrc,
     pub(crate) groups: BTreeMap<Gid, Vec<QpId>>,
+    /// When senders will all know of the group that was joined last.
+    pub(crate) joined_by: Option<Instant>,
     pub(crate) endpoints: Table<Endpoint>,
     pub(crate) cm_timers: Timers,
     /// For the connection manager, once the transport has returned.
@@ -73,6 +78,7 @@ pub struct Verbs {
 impl Verbs {
     pub(crate) fn new(device: DeviceInfo) -> Self {
         Self {
+            port: Port::new(&device),
             device,
             contexts: Table::default(),
             pds: Table::default(),
@@ -83,6 +89,7 @@ impl Verbs {
             qps: Table::default(),
             xrc: Xrc::default(),
             groups: BTreeMap::new(),
+            joined_by: None,
             endpoints: Table::default(),
             cm_timers: Timers::default(),
             news: VecDeque::new(),

@@ -7,10 +7,10 @@ use nicless_verbs_sys::*;
 
 use super::id::{self, Id, IdHandle};
 use super::manager::{Ids, Manager};
-use crate::address;
 use crate::argument::null;
 use crate::boundary::{Result, or_minus_one};
 use crate::object::{Object, from_cookie};
+use crate::{address, multicast};
 
 #[repr(C)]
 pub struct Event {
@@ -98,6 +98,9 @@ pub fn redeem(manager: &'static Manager, queue: &CmChannel) -> Result<Option<*mu
     event.private_data[..length].copy_from_slice(&news.offer.private_data[..length]);
     event.public.param = parameters(&news, subject.space, &event.private_data[..length]);
     ids.entry(holds).and_modify(|entry| entry.unacknowledged += 1);
+    let joined_by = nic.joined_by().filter(|_| news.kind == CmEventKind::MulticastJoin);
+    drop((nic, ids));
+    multicast::await_join(joined_by);
     Ok(Some(ptr::from_mut(event).cast()))
 }
 

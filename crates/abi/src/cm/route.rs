@@ -43,7 +43,7 @@ fn path_record(device: &DeviceInfo, route: &Route) -> ibv_sa_path_rec {
 
 /// The port's GID for one of its addresses; on InfiniBand one serves them all.
 fn gid_of(device: &DeviceInfo, address: IpAddr) -> Gid {
-    let mut gids = device.gids.iter().map(|entry| entry.gid);
+    let mut gids = device.valid_gids().map(|(_, entry)| entry.gid);
     gids.clone().find(|gid| IpAddr::from(gid.0).to_canonical() == address).or(gids.next()).unwrap_or_default()
 }
 
@@ -51,7 +51,7 @@ impl Object<Id> {
     /// Brings the public addresses up to date. An id belongs to the device once it has an address
     /// other than the wildcard. As on Linux, iWARP has no path record.
     pub fn show_route(&self, nic: &Nic, with_path: bool) -> Result<()> {
-        let (endpoint, device) = (nic.query_endpoint(self.id)?, self.adapter.device());
+        let (endpoint, device) = (nic.query_endpoint(self.id)?, nic.verbs().device());
         set!(self, route.addr.src_storage = socket_address::to_c(endpoint.local()).0);
         set!(self, route.addr.dst_storage = socket_address::to_c(endpoint.peer()).0);
         let Some(local) = endpoint.device_address() else {

@@ -24,6 +24,32 @@ impl Nic {
         }
     }
 
+    /// Refuses with ENODEV, as librdmacm does, once the device's interface is gone.
+    pub(super) fn check_device(&self) -> Result<(), Refusal> {
+        self.verbs
+            .check_present()
+            .map_err(|gone| Refusal::new(RefusalKind::System(Errno::NODEV.raw_os_error()), &gone).coded(gone.code()))
+    }
+
+    /// Reports `DeviceRemoval` or `AddressChange` to each id that has the device. The former is an id's last event.
+    pub(crate) fn report_to_bound_endpoints(&mut self, kind: CmEventKind) {
+        for id in self.verbs.endpoints.ids_where(|endpoint| endpoint.device_address().is_some()) {
+            let state = self.verbs.endpoints[id].state;
+            // An id has no events until it is accepted.
+            if state != CmState::Requested {
+                self.verbs.report(id, kind, |_| ());
+            }
+            if kind == CmEventKind::DeviceRemoval {
+                // A listener stays one, since its waiting requests must go with it.
+                if state != CmState::Listening {
+                    self.enter(id, CmState::Closed);
+                }
+                self.set_timer(id, None);
+                self.verbs.endpoints[id].is_removed = true;
+            }
+        }
+    }
+
     pub fn query_endpoint(&self, id: CmId) -> Result<&Endpoint, Refusal> {
         existing("connection id", self.verbs.endpoints.get(id))
     }
@@ -58,6 +84,9 @@ impl Nic {
 
     fn bind_as(&mut self, id: CmId, mut address: SocketAddr, implicit: bool) -> Result<(), Refusal> {
         self.endpoint_in(id, &[CmState::Idle], "be bound")?;
+        if !address.ip().is_unspecified() {
+            self.check_device()?;
+        }
         let (connector, verbs) = self.connector()?;
         let port = match connector.bind(verbs, id, address, implicit) {
             // As on Linux, loopback can always be bound, and like a wildcard chooses no device.
@@ -123,6 +152,7 @@ impl Nic {
         source: Option<SocketAddr>,
         mut peer: SocketAddr,
     ) -> Result<(), Refusal> {
+        self.check_device()?;
         let state = self.endpoint_in(id, &[CmState::Idle, CmState::Bound], "resolve an address")?.state;
         if let Some(source) =
             source.filter(|source| state == CmState::Idle && (source.port() != 0 || !source.ip().is_unspecified()))

@@ -20,8 +20,10 @@ pub enum CmEventKind {
     Rejected = 8,
     Established = 9,
     Disconnected = 10,
+    DeviceRemoval = 11,
     MulticastJoin = 12,
     MulticastError = 13,
+    AddressChange = 14,
     TimeWaitExit = 15,
 }
 
@@ -51,6 +53,9 @@ impl CmEvent {
 
 impl Verbs {
     pub(super) fn report(&mut self, id: CmId, kind: CmEventKind, describe: impl FnOnce(&mut CmEvent)) {
+        if self.endpoints[id].is_removed {
+            return;
+        }
         let offer = Offer::default();
         let mut event = CmEvent { kind, id, listener: None, status: 0, offer, address: None, cookie: 0, reason: None };
         describe(&mut event);

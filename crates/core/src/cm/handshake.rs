@@ -141,6 +141,7 @@ impl Nic {
     /// Reports `Established`, `Rejected`, `Unreachable` or `ConnectError`; or `ConnectResponse`
     /// if the program drives the queue pair, and is to call [`Self::establish`].
     pub fn connect(&mut self, id: CmId, options: ConnectOptions) -> Result<(), Refusal> {
+        self.check_device()?;
         self.endpoint_in(id, &[CmState::RouteResolved], "connect")?;
         let room = self.room(id)?.request;
         // An iWARP driver finishes the handshake by itself.
@@ -158,6 +159,7 @@ impl Nic {
 
     /// A connection later reports `Established`, or how it failed. A look-up is over with this.
     pub fn accept(&mut self, id: CmId, options: ConnectOptions) -> Result<(), Refusal> {
+        self.check_device()?;
         if self.query_endpoint(id)?.state == CmState::Closed {
             refuse!(Invalid, "the request is over: it has been answered, or its sender has given up or died");
         }

@@ -110,6 +110,8 @@ pub struct Endpoint {
     room: Option<isize>,
     /// It is bound to loopback, which the device does not have.
     lacks_device: bool,
+    /// Its device has gone, and it has had its last event.
+    is_removed: bool,
     attempt: Option<Box<timers::Attempt>>,
     due: Option<Instant>,
     /// The peer has disconnected, and the program has yet to.
@@ -138,6 +140,7 @@ impl Endpoint {
             undecided: 0,
             room: None,
             lacks_device: false,
+            is_removed: false,
             attempt: None,
             due: None,
             owes_disconnect: false,

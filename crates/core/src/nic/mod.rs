@@ -3,18 +3,19 @@
 
 mod data_path;
 mod objects;
+mod port;
 mod queue_pairs;
 
 use std::sync::Arc;
 
 pub use data_path::SendBatch;
+pub(crate) use port::Port;
 
 use crate::device::DeviceInfo;
-use crate::events::{AsyncEvent, EventKind, EventQueue};
+use crate::events::{AsyncEvent, EventQueue};
 use crate::fault::Fault;
-use crate::limits;
 use crate::refusal::{Refusal, existing};
-use crate::transport::{Caller, Notice, Transport};
+use crate::transport::{Caller, Transport};
 use crate::verbs::{Context, ContextId, PdId, Verbs};
 
 /// One device: its objects and its transport.
@@ -103,17 +104,6 @@ impl Nic {
     /// Under `--strict`, looks at what the exiting process leaves behind.
     pub fn audit_at_exit(&mut self) {
         self.verbs.strictly(|checker, verbs| checker.closing(verbs, None));
-    }
-
-    /// Every context hears of it. The event's cookie is the port's number.
-    pub fn set_port_active(&mut self, active: bool) {
-        self.verbs.device.port_active = active;
-        let kind = if active { EventKind::PortActive } else { EventKind::PortError };
-        for context in self.verbs.contexts.values() {
-            context.events.push(AsyncEvent { kind, cookie: limits::PORT.into() });
-        }
-        self.verbs.notices.push(Notice::Port { active });
-        self.settle();
     }
 
     /// See [`Transport::shares_processor`].

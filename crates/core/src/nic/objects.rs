@@ -19,6 +19,7 @@ use crate::{Code, limits, refuse};
 
 impl Nic {
     pub fn allocate_pd(&mut self, context: ContextId) -> Result<PdId, Refusal> {
+        self.verbs.check_present()?;
         existing("context", self.verbs.contexts.get(context))?;
         room_for("protection domains", self.verbs.pds.len(), limits::MAX_PD)?;
         Ok(self.verbs.pds.insert(Pd { context, users: 0, lasts: false }))
@@ -38,11 +39,14 @@ impl Nic {
         Ok(())
     }
 
+    /// For a call that makes something in `pd`, which it cannot once the device has gone.
     pub(crate) fn context_of(&self, pd: PdId) -> Result<ContextId, Refusal> {
+        self.verbs.check_present()?;
         Ok(existing("protection domain", self.verbs.pds.get(pd))?.context)
     }
 
     pub(crate) fn reporter(&self, context: ContextId, cookie: u64) -> Result<Reporter, Refusal> {
+        self.verbs.check_present()?;
         Ok(Reporter::new(&existing("context", self.verbs.contexts.get(context))?.events, cookie))
     }
 
@@ -131,11 +135,12 @@ impl Nic {
                 limits::PORT
             );
         }
-        let gids = self.verbs.device.gids.len();
-        if let Some(route) = address.route.filter(|route| usize::from(route.source_gid_index) >= gids) {
+        let device = &self.verbs.device;
+        if let Some(route) = address.route.filter(|route| device.gid(route.source_gid_index.into()).is_none()) {
+            let valid: Vec<_> = device.valid_gids().map(|(index, _)| index).collect();
             refuse!(
                 Invalid as BadAddress,
-                "sgid_index is {}, but the port has {gids} GIDs, numbered from 0",
+                "sgid_index is {}, but the port has GIDs only at the indices {valid:?}",
                 route.source_gid_index
             );
         }

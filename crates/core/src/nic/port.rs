@@ -74,7 +74,7 @@ impl Nic {
             if verbs.device.protocol == Protocol::InfiniBand {
                 verbs.tell_contexts(EventKind::GidChange);
             }
-            verbs.notices.push(Notice::Addresses);
+            self.transport.addresses_changed(verbs);
         }
         self.settle();
     }

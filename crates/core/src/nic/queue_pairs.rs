@@ -125,6 +125,9 @@ impl Nic {
         let qp = self.query_qp(id)?;
         let from = qp.state();
         let to = if mask.contains(QpMask::STATE) { new.state } else { from };
+        if !matches!(to, QpState::Error | QpState::Reset) {
+            self.verbs.check_present()?;
+        }
         if mask.contains(QpMask::CUR_STATE) && new.assumed_state != from {
             refuse!(Invalid, "cur_qp_state is {}, but queue pair {} is in {from}", new.assumed_state, qp.number);
         }
