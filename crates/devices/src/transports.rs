@@ -5,6 +5,7 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use nicless_core::{DeviceInfo, Refusal, Transport};
+use nicless_host::interface::Link;
 use nicless_host::reactor::Reactor;
 
 use crate::aids::Aids;
@@ -18,12 +19,27 @@ pub enum TransportKind {
     Iwarp,
 }
 
+/// How a transport makes its device from a network interface.
+pub(crate) struct Networked {
+    pub(crate) check: fn(&Link) -> Result<(), Refusal>,
+    pub(crate) describe: fn(&Link) -> DeviceInfo,
+}
+
 impl TransportKind {
     pub const ALL: &[Self] = &[Self::Shm, Self::Roce, Self::Iwarp];
 
     /// Whether it makes packets, which a fault can harm. TCP would hide that.
     pub fn has_packets(self) -> bool {
         self == Self::Roce
+    }
+
+    /// `None` if it needs no interface.
+    pub(crate) fn networked(self) -> Option<Networked> {
+        match self {
+            Self::Shm => None,
+            Self::Roce => Some(Networked { check: nicless_roce::check_link, describe: nicless_roce::describe_link }),
+            Self::Iwarp => Some(Networked { check: |_| Ok(()), describe: nicless_iwarp::describe_link }),
+        }
     }
 
     pub fn name(self) -> &'static str {
@@ -52,11 +68,11 @@ impl FromStr for TransportKind {
 
 /// What the device that `settings` select looks like. Nothing stays open.
 pub fn describe(settings: &Settings) -> Result<DeviceInfo, Refusal> {
-    match settings.transport {
-        TransportKind::Shm => Ok(nicless_shm::describe()),
-        TransportKind::Roce => nicless_roce::describe(&settings.interface),
-        TransportKind::Iwarp => nicless_iwarp::describe(&settings.interface),
-    }
+    let Some(Networked { check, describe }) = settings.transport.networked() else {
+        return Ok(nicless_shm::describe());
+    };
+    let link = settings.interface.look_up()?;
+    check(&link).map(|()| describe(&link))
 }
 
 pub(crate) fn open(settings: &Settings, aids: Aids, reactor: Arc<Reactor>) -> Box<dyn Transport> {

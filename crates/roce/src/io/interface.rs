@@ -3,9 +3,9 @@
 use std::str::FromStr;
 
 use nicless_core::{
-    Address, Capabilities, DeviceInfo, GidEntry, GidKind, LinkLayer, Mtu, Protocol, Refusal, RefusalKind, refuse,
+    Address, Capabilities, DeviceInfo, Gid, GidEntry, GidKind, LinkLayer, Mtu, Protocol, Refusal, RefusalKind, refuse,
 };
-use nicless_host::interface::Interface;
+use nicless_host::interface::Link;
 use rustix::io::Errno;
 
 use crate::engine::{MAX_QP, MOST_FLOWS};
@@ -48,15 +48,23 @@ impl FromStr for TidFlows {
     }
 }
 
-/// The device as `interface` is now. Nothing stays open.
-pub fn describe(interface: &Interface) -> Result<DeviceInfo, Refusal> {
-    let link = interface.look_up()?;
-    let Some(active_mtu) = Mtu::ALL.into_iter().rfind(|mtu| mtu.bytes() + wire::MOST_OVERHEAD <= link.mtu) else {
-        let least = Mtu::B256.bytes() + wire::MOST_OVERHEAD;
-        return Err(no_device(format!("interface {interface} has MTU {}, and RoCE needs {least}", link.mtu)));
-    };
-    let entry = |address| GidEntry { gid: gid_of(address), kind: GidKind::RoceV2, interface_index: link.index };
-    Ok(DeviceInfo {
+fn largest_mtu(link: &Link) -> Option<Mtu> {
+    Mtu::ALL.into_iter().rfind(|mtu| mtu.bytes() + wire::MOST_OVERHEAD <= link.mtu)
+}
+
+/// Refuses an interface that could carry no packet.
+pub fn check_link(link: &Link) -> Result<(), Refusal> {
+    let least = Mtu::B256.bytes() + wire::MOST_OVERHEAD;
+    let too_small = || no_device(format!("interface {} has MTU {}, and RoCE needs {least}", link.name, link.mtu));
+    largest_mtu(link).map(drop).ok_or_else(too_small)
+}
+
+/// The device that `link` makes.
+pub fn describe_link(link: &Link) -> DeviceInfo {
+    let entry = |gid| GidEntry { gid, kind: GidKind::RoceV2, interface_index: link.index };
+    let mut gids: Vec<_> = link.addresses.iter().map(|&address| entry(gid_of(address))).collect();
+    gids.resize(gids.len().max(1), entry(Gid::default()));
+    DeviceInfo {
         name: "nicless_roce",
         guid: link.guid(),
         protocol: Protocol::InfiniBand,
@@ -71,11 +79,11 @@ pub fn describe(interface: &Interface) -> Result<DeviceInfo, Refusal> {
             | Capabilities::SCATTERED_READ
             | Capabilities::RNR_RETRY,
         lid: 0,
-        gids: link.addresses.iter().copied().map(entry).collect(),
-        active_mtu,
+        gids,
+        active_mtu: largest_mtu(link).unwrap_or(Mtu::B256),
         port_active: link.running,
         max_qp: MAX_QP,
-    })
+    }
 }
 
 fn no_device(reason: String) -> Refusal {

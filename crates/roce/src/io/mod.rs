@@ -30,7 +30,7 @@ use crate::wire::{self, Body, ip_of, mad};
 use cm::{Delivery, Switchboard};
 use group::{Group, Sorted};
 use inlet::Inlet;
-pub use interface::{TidFlows, UdpPort, describe};
+pub use interface::{TidFlows, UdpPort, check_link, describe_link};
 use multicast::Memberships;
 use outlet::Outlet;
 pub use stand_in::StandIn;
@@ -97,7 +97,7 @@ pub struct Roce {
 }
 
 impl Roce {
-    /// For the device that [`describe`] gave for `interface`, with TID READ if `tid` is given. Nothing opens yet.
+    /// For the device that [`describe_link`] gave for `interface`, with TID READ if `tid` is given. Nothing opens yet.
     pub fn new(interface: Interface, udp_port: UdpPort, tid: Option<TidFlows>, reactor: Arc<Reactor>) -> Self {
         Self {
             interface,
