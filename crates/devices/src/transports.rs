@@ -76,19 +76,29 @@ pub fn describe(settings: &Settings) -> Result<DeviceInfo, Refusal> {
 }
 
 pub(crate) fn open(settings: &Settings, aids: Aids, reactor: Arc<Reactor>) -> Box<dyn Transport> {
-    let Aids { capture, injector } = aids;
-    match settings.transport {
-        TransportKind::Shm => {
-            let witness = capture.map(|capture| Arc::new(nicless_roce::StandIn(capture)) as _);
-            Box::new(nicless_shm::Shm::new(settings.fabric.clone(), settings.shm_copy, reactor).witnessed(witness))
-        }
-        TransportKind::Roce => {
-            let tid = (!settings.no_tid).then_some(settings.tid_flows);
-            let roce = nicless_roce::Roce::new(settings.interface.clone(), settings.udp_port, tid, reactor);
-            Box::new(roce.tapped(capture, injector))
-        }
-        TransportKind::Iwarp => {
-            Box::new(nicless_iwarp::Iwarp::new(settings.interface.clone(), reactor).tapped(capture))
-        }
-    }
+    // A function for each, so that only one of these large values is on the stack.
+    let open = match settings.transport {
+        TransportKind::Shm => open_shm,
+        TransportKind::Roce => open_roce,
+        TransportKind::Iwarp => open_iwarp,
+    };
+    open(settings, aids, reactor)
+}
+
+#[inline(never)]
+fn open_shm(settings: &Settings, aids: Aids, reactor: Arc<Reactor>) -> Box<dyn Transport> {
+    let witness = aids.capture.map(|capture| Arc::new(nicless_roce::StandIn(capture)) as _);
+    Box::new(nicless_shm::Shm::new(settings.fabric.clone(), settings.shm_copy, reactor).witnessed(witness))
+}
+
+#[inline(never)]
+fn open_roce(settings: &Settings, aids: Aids, reactor: Arc<Reactor>) -> Box<dyn Transport> {
+    let tid = (!settings.no_tid).then_some(settings.tid_flows);
+    let roce = nicless_roce::Roce::new(settings.interface.clone(), settings.udp_port, tid, reactor);
+    Box::new(roce.tapped(aids.capture, aids.injector))
+}
+
+#[inline(never)]
+fn open_iwarp(settings: &Settings, aids: Aids, reactor: Arc<Reactor>) -> Box<dyn Transport> {
+    Box::new(nicless_iwarp::Iwarp::new(settings.interface.clone(), reactor).tapped(aids.capture))
 }

@@ -175,11 +175,12 @@ impl Survey {
 
     fn fill_slots(&mut self) {
         let slots = &mut self.link.addresses;
-        let mut current: Vec<_> = self.assigned.iter().map(|&(address, _)| address).collect();
-        current.sort_by_key(|address| match address {
+        let rank = |address: &IpAddr| match address {
             IpAddr::V4(_) => 0,
             IpAddr::V6(address) => 1 + u8::from(address.is_unicast_link_local()),
-        });
+        };
+        let of_rank = |wanted| self.assigned.iter().map(|&(address, _)| address).filter(move |it| rank(it) == wanted);
+        let current: Vec<_> = (0..3).flat_map(of_rank).collect();
         slots.iter_mut().filter(|slot| !current.contains(slot)).for_each(|slot| *slot = VACANT);
         for address in current {
             match slots.iter().position(|&slot| slot == VACANT) {

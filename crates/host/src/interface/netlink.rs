@@ -24,9 +24,18 @@ pub(super) type Assigned = (IpAddr, u8);
 
 pub(super) enum Message {
     /// Without its addresses.
-    Link { link: Link, has_failed_over: bool },
-    LinkRemoved { index: u32 },
-    Address { index: u32, address: Assigned, is_added: bool },
+    Link {
+        link: Link,
+        has_failed_over: bool,
+    },
+    LinkRemoved {
+        index: u32,
+    },
+    Address {
+        index: u32,
+        address: Assigned,
+        is_added: bool,
+    },
     /// Ends the answer to a question.
     End(Result<()>),
 }
@@ -143,7 +152,9 @@ fn decode(message: &[u8]) -> Option<Message> {
                 index: word(body, 4)?,
                 mtu: word(attribute(attributes, libc::IFLA_MTU)?, 0)?,
                 running: word(body, 8)? & carrier == carrier,
-                hardware_address: attribute(attributes, libc::IFLA_ADDRESS).and_then(|it| field(it, 0)).unwrap_or_default(),
+                hardware_address: attribute(attributes, libc::IFLA_ADDRESS)
+                    .and_then(|it| field(it, 0))
+                    .unwrap_or_default(),
                 addresses: Vec::new(),
             };
             let event = attribute(attributes, libc::IFLA_EVENT).and_then(|event| word(event, 0));
@@ -159,7 +170,11 @@ fn decode(message: &[u8]) -> Option<Message> {
                 libc::AF_INET6 => IpAddr::from(field::<16>(bytes, 0)?),
                 _ => return None,
             };
-            Some(Message::Address { index: word(body, 4)?, address: (address, body[1]), is_added: kind == libc::RTM_NEWADDR })
+            Some(Message::Address {
+                index: word(body, 4)?,
+                address: (address, body[1]),
+                is_added: kind == libc::RTM_NEWADDR,
+            })
         }
         _ if [libc::NLMSG_DONE, libc::NLMSG_ERROR].contains(&kind.into()) => {
             let errno = word(body, 0).map_or(0, |status| status.cast_signed().wrapping_neg());

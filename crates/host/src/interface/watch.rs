@@ -64,9 +64,12 @@ impl Interface {
         }
         let (id, process) = (NEXT_ID.fetch_add(1, Ordering::Relaxed), Process::current());
         with_followed(|all| all.push(Followed { watch: id, name: self.clone(), process, link: Some(link.clone()) }));
-        // The first call reads the interface again, for what happened before the subscription.
-        let survey = Some(Survey { link: link.clone(), assigned: Vec::new() });
-        Ok((link, Watch { id, socket, survey, has_lost_news: true }))
+        // It is read once more, for what happened before the subscription.
+        let survey = Some(Survey { link, assigned: Vec::new() });
+        let mut watch = Watch { id, socket, survey, has_lost_news: true };
+        watch.take_changes(|_| ());
+        let link = watch.survey.as_ref().ok_or_else(|| self.failure(Errno::NODEV))?.link.clone();
+        Ok((link, watch))
     }
 }
 
