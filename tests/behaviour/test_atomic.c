@@ -32,6 +32,29 @@ PAIR(results, .needs = ATOMICS)
     expect_blank(link->data + 16, link->buffer->size - 16);
 }
 
+SOLO(only_eight_bytes_of_the_buffer_are_used, .needs = ATOMICS,
+     .cases = "long-atomic_add long-atomic_swap list-atomic_add split-atomic_swap")
+{
+    struct link *link = loop_link(side);
+    bool is_split = is_case(side, "split");
+    struct ibv_sge list[] = {part(link->buffer, 0, is_split ? 3 : 9), part(link->buffer, is_split ? 3 : 64, 61)};
+    words(link)[KIB / 8] = 41;
+    POST(link, case_opcode(side), .id = 1, .list = list, .count = is_case(side, "long") ? 1 : 2,
+         .remote = at(link->remote, KIB), .compare_or_add = 41, .swap = 82);
+    struct ibv_wc wc = expect_completion(link->send_cq, 1, IBV_WC_SUCCESS);
+    CHECK(words(link)[0] == 41 && words(link)[KIB / 8] == 82);
+    expect_blank(link->data + 8, KIB - 8);
+    CHECK_EQ(wc.byte_len, 8);
+}
+
+SOLO(buffer_of_less_than_eight_bytes_fails, .needs = ATOMICS)
+{
+    struct link *link = loop_link(side);
+    PERFORM_FAILS(IBV_WC_LOC_LEN_ERR, link, IBV_WR_ATOMIC_FETCH_AND_ADD, .local = part(link->buffer, 0, 7),
+                  .remote = at(link->remote, 8), .compare_or_add = 1);
+    expect_blank(link->data, 16);
+}
+
 PAIR(pipelined_adds_run_once_each_and_in_order, .needs = ATOMICS)
 {
     enum { ADDS = 60 };

@@ -148,3 +148,29 @@ SOLO(failed_batch_posts_nothing, .cases = "abort too_much_inline too_many_reques
     expect_receive(link, 1, 8);
     send_to_self(link, 0); /* ibv_post_send works on the same QP */
 }
+
+SOLO(inline_data_needs_no_sge)
+{
+    side->options.cap.max_send_sge = 0;
+    struct link *link = extended_loop(side, 0);
+    RECEIVE(link, 1, part(link->buffer, KIB, KIB));
+    struct ibv_qp_ex *qp = start(link);
+    ibv_wr_send(numbered(qp, 2));
+    ibv_wr_set_inline_data(qp, link->data, 8);
+    CHECK_OK(ibv_wr_complete(qp));
+    expect_done(link, 2, IBV_WC_SEND);
+    expect_receive(link, 1, 8);
+}
+
+SOLO(atomic_uses_eight_bytes_of_a_longer_buffer, .needs = ATOMICS)
+{
+    struct link *link = extended_loop(side, IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD);
+    fill(link->data + KIB, 8, 1);
+    struct ibv_qp_ex *qp = start(link);
+    ibv_wr_atomic_fetch_add(numbered(qp, 1), link->remote.rkey, link->remote.address + KIB, 0);
+    set_data(link, 0, 100);
+    CHECK_OK(ibv_wr_complete(qp));
+    expect_done(link, 1, IBV_WC_FETCH_ADD);
+    expect_pattern(link->data, 8, 1);
+    expect_blank(link->data + 8, 100);
+}

@@ -246,7 +246,7 @@ PAIR(bad_receive_range, .cases = "key stale other_pd before after right")
         expect_blank(buffer->data, buffer->size);
 }
 
-PAIR(unreliable_receive_too_small, .types = UC | UD)
+PAIR(unreliable_receive_too_small, .types = UC)
 {
     struct link *link = connect_link(side);
     size_t room = link->header + SIZE - 1;
@@ -259,6 +259,85 @@ PAIR(unreliable_receive_too_small, .types = UC | UD)
         expect_completion(link->recv_cq, 1, IBV_WC_LOC_LEN_ERR);
         expect_blank(link->data + room, KIB);
     }
+}
+
+/* IBTA's responder class D: neither the queue pair nor the receive is affected. */
+PAIR(datagram_too_long_for_its_receive_is_dropped, .types = UD, .cases = "payload-send payload-send_imm list-send")
+{
+    struct link *link = connect_link(side);
+    size_t room = GRH_SIZE + SIZE;
+    struct ibv_sge list[] = {part(link->buffer, 0, GRH_SIZE + 1), part(link->buffer, GRH_SIZE + 1, SIZE - 1)};
+    struct ibv_recv_wr in_parts = {.wr_id = 1, .sg_list = list, .num_sge = 2}, *bad;
+    CHECK_OK(is_case(side, "list") ? ibv_post_recv(link->qp, &in_parts, &bad) : try_receive(link, 1, part(link->buffer, 0, room)));
+    RECEIVE(link, 2, part(link->buffer, KIB, KIB));
+    meet(side);
+    if (side->requester) {
+        fill(link->data, 2 * SIZE, 1);
+        PERFORM(link, case_opcode(side), .local = part(link->buffer, 0, SIZE + 1));
+        PERFORM(link, case_opcode(side), .local = part(link->buffer, 0, 2 * SIZE));
+        PERFORM(link, IBV_WR_SEND, .local = part(link->buffer, 0, 8));
+        return;
+    }
+    expect_receive(link, 1, 8);
+    expect_blank(link->data + GRH_SIZE + 8, 2 * KIB - GRH_SIZE - 8);
+    CHECK_EQ(state_of(link), IBV_QPS_RTS);
+    set_state(link, IBV_QPS_ERR);
+    expect_flushed(link->recv_cq, 2, 2);
+}
+
+SOLO(datagram_too_long_for_a_shared_receive_spends_it, .types = UD, .needs = SRQ)
+{
+    side->options.srq = new_srq(side, 4);
+    struct link *link = loop_link(side);
+    for (uint64_t id = 1; id <= 2; id++)
+        CHECK_OK(try_shared_receive(side->options.srq, id, part(link->buffer, id * KIB, GRH_SIZE + SIZE)));
+    PERFORM(link, IBV_WR_SEND, .local = part(link->buffer, 0, SIZE + 1));
+    expect_completion(link->recv_cq, 1, IBV_WC_REM_INV_REQ_ERR);
+    PERFORM(link, IBV_WR_SEND, .local = part(link->buffer, 0, SIZE));
+    expect_receive(link, 2, SIZE);
+}
+
+/* A message that takes a receive reports its bad key there. Other receives are flushed, or stay in their SRQ. */
+static void expect_key_to_end_receive(struct side *side, bool is_shared)
+{
+    enum ibv_wr_opcode opcode = case_opcode(side);
+    if (is_iwarp(side) && opcode == IBV_WR_RDMA_WRITE_WITH_IMM)
+        skip("on iWARP the immediate data is a message of its own");
+    struct ibv_srq *srq = side->options.srq = is_shared ? new_srq(side, 4) : NULL;
+    struct link *link = connect_link(side);
+    struct ibv_sge unused, room = part(link->buffer, KIB, KIB);
+    struct remote remote;
+    struct buffer *target = faulty_range(side, SIZE, IBV_ACCESS_REMOTE_WRITE, &unused, &remote);
+    for (uint64_t id = 1; id <= 2; id++)
+        CHECK_OK(srq ? try_shared_receive(srq, id, room) : try_receive(link, id, room));
+    remote = swap_remote(side, remote);
+    if (side->requester) {
+        fill(link->data, SIZE, 1);
+        POST(link, opcode, .local = part(link->buffer, 0, SIZE), .remote = remote, .invalidate = remote.rkey);
+        CHECK(next_completion(link->send_cq).status != IBV_WC_SUCCESS || is_iwarp(side));
+        return;
+    }
+    struct ibv_wc wc = next_completion(link->recv_cq);
+    CHECK_EQ(wc.wr_id, 1);
+    /* For a key that cannot be invalidated, devices differ in the status. */
+    if (opcode == IBV_WR_SEND_WITH_INV)
+        CHECK(wc.status != IBV_WC_SUCCESS && wc.status != IBV_WC_WR_FLUSH_ERR);
+    else
+        CHECK_EQ(wc.status, IBV_WC_LOC_ACCESS_ERR);
+    expect_flushed(link->recv_cq, 2, srq ? 1 : 2);
+    expect_blank(target->data, target->size);
+    CHECK_EQ(state_of(link), IBV_QPS_ERR);
+}
+
+PAIR(bad_key_ends_the_receive, .cases = "key-write_imm stale-write_imm other_pd-write_imm after-write_imm right-write_imm "
+                                        "key-send_inv stale-send_inv")
+{
+    expect_key_to_end_receive(side, false);
+}
+
+PAIR(bad_key_ends_the_shared_receive, .needs = SRQ, .cases = "key-write_imm key-send_inv")
+{
+    expect_key_to_end_receive(side, true);
 }
 
 SOLO(datagram_above_the_mtu, .types = UD)

@@ -194,3 +194,9 @@ SOLO(bad_advice_is_refused, .needs = PAGING)
     CHECK_EQ(advise(side->pd, 99, all), EOPNOTSUPP);
     CHECK_EQ(ibv_advise_mr(side->pd, prefetch, 2, &all, 1), EINVAL);
 }
+
+SOLO(capabilities_name_atomic_write, .needs = PAGING | ATOMIC_WRITE)
+{
+    enum { ODP_ATOMIC_WRITE = 1 << 7 }; /* IBV_ODP_SUPPORT_ATOMIC_WRITE, which older headers lack */
+    CHECK(side->extended.odp_caps.per_transport_caps.rc_odp_caps & ODP_ATOMIC_WRITE);
+}

@@ -14,7 +14,7 @@ SOLO(send_before_rts_is_refused, .types = RC | UC | UD, .needs = MANUAL_STATES)
     expect_empty(link->send_cq);
 }
 
-SOLO(receive_in_reset_is_refused) { CHECK_EQ(try_receive(new_link(side), 1, NOTHING), EINVAL); }
+SOLO(receive_in_reset_is_refused, .needs = MANUAL_STATES) { CHECK_EQ(try_receive(new_link(side), 1, NOTHING), EINVAL); }
 
 SOLO(work_in_the_error_state_is_flushed, .types = RC | UC | UD, .cases = "send receive")
 {
@@ -86,6 +86,21 @@ SOLO(receive_list_stops_at_the_bad_request)
     CHECK(bad == &chain[1]);
     set_state(link, IBV_QPS_ERR);
     expect_flushed(link->recv_cq, 0, 0);
+}
+
+SOLO(no_more_sges_than_were_granted, .types = RC | UC | UD, .cases = "none none_inline two two_inline")
+{
+    unsigned flags = strstr(side->case_name, "inline") ? IBV_SEND_INLINE : 0;
+    uint32_t wanted = side->options.cap.max_send_sge = is_case(side, "none") ? 0 : 2;
+    side->options.cap.max_inline_data = flags ? 16 : 0;
+    struct link *link = loop_link(side);
+    int most = link->options.cap.max_send_sge;
+    CHECK(flags || most == (int)wanted);
+    struct ibv_sge *list = single_bytes(link, 0, most + 1);
+    RECEIVE(link, 1, part(link->buffer, KIB, KIB));
+    CHECK_EQ(TRY_POST(link, IBV_WR_SEND, .list = list, .count = most + 1, .flags = flags), EINVAL);
+    PERFORM(link, IBV_WR_SEND, .list = list, .count = most, .flags = flags);
+    expect_receive(link, 1, most);
 }
 
 SOLO(inline_limit)

@@ -135,6 +135,17 @@ PAIR(uc_takes_any_psn_at_the_start_of_a_message, .types = UC)
     send_marker(link);
 }
 
+/* IBTA lets a device fail such a request. mlx5, whose handles the adapter never sees, sends it. */
+SOLO(address_handle_of_another_domain_serves, .types = UD)
+{
+    struct link *link = loop_link(side);
+    struct ibv_ah_attr path = path_to(side, &link->peer);
+    link->ah = own(side, KIND_AH, ibv_create_ah(new_pd(side), &path));
+    RECEIVE(link, 1, part(link->buffer, KIB, KIB));
+    PERFORM(link, IBV_WR_SEND, .local = part(link->buffer, 0, 8));
+    expect_receive(link, 1, 8);
+}
+
 SOLO(address_handle_rules, .types = UD)
 {
     struct endpoint self = {.gid = side->gid, .lid = side->port.lid};

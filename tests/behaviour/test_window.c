@@ -164,6 +164,24 @@ PAIR(only_type_2_is_tied_to_its_qp, .needs = WINDOWS, .cases = "type1 type2")
     expect_open(window.link, remote, START);
 }
 
+PAIR(only_the_qp_that_bound_it_invalidates_it, .needs = WINDOWS, .cases = "type2-local_inv type2-send_inv")
+{
+    struct window window = new_window(side);
+    struct link *other = connect_link(side);
+    RECEIVE(other, 1, NOTHING);
+    struct remote remote = offer(&window, START, READ_WRITE);
+    if (case_opcode(side) == IBV_WR_LOCAL_INV) {
+        if (!side->requester)
+            PERFORM_FAILS(IBV_WC_MW_BIND_ERR, other, IBV_WR_LOCAL_INV, .invalidate = window.rkey);
+    } else if (side->requester) {
+        POST(other, IBV_WR_SEND_WITH_INV, .invalidate = remote.rkey);
+    } else {
+        CHECK(next_completion(other->recv_cq).status != IBV_WC_SUCCESS);
+    }
+    meet(side);
+    expect_open(window.link, remote, START);
+}
+
 PAIR(keeps_its_region_registered, .needs = WINDOWS, .cases = "type1 type2")
 {
     struct window window = new_window(side);

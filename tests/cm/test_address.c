@@ -82,7 +82,7 @@ TEST(a_port_is_in_use_until_its_id_goes)
 	struct rdma_cm_id *owner = listening(own_ipv4, RDMA_PS_TCP), *rival = new_id(owner->channel, RDMA_PS_TCP);
 	union ip same = ip_address(own_ipv4, rdma_get_src_port(owner)), wildcard = ip_address("0.0.0.0", same.v4.sin_port);
 	CHECK_MINUS_ONE(rdma_bind_addr(rival, &same.any), EADDRINUSE);
-	CHECK(rdma_bind_addr(rival, &wildcard.any) == -1 && (errno == EADDRINUSE || errno == EADDRNOTAVAIL));
+	CHECK_MINUS_ONE(rdma_bind_addr(rival, &wildcard.any), EADDRNOTAVAIL);
 	pid_t child = fork();
 	if (!child) {
 		CHECK_MINUS_ONE(rdma_bind_addr(new_id(new_channel(), RDMA_PS_TCP), &same.any), EADDRINUSE);
@@ -151,6 +151,20 @@ TEST(getaddrinfo_fills_in_what_the_hints_leave_out)
 	rdma_freeaddrinfo(found);
 	EQUAL(rdma_getaddrinfo("no number", "1", &(struct rdma_addrinfo){ .ai_flags = RAI_NUMERICHOST }, &found), EAI_NONAME);
 	CHECK_MINUS_ONE(rdma_getaddrinfo(NULL, NULL, NULL, &found), EINVAL);
+}
+
+TEST(getaddrinfo_keeps_to_the_hinted_family)
+{
+	for (int round = 0; round < 8; round++) {
+		bool is_ipv6 = round & 1;
+		struct rdma_addrinfo *found, hints = { .ai_flags = (round & 2 ? RAI_PASSIVE : 0) | (round & 4 ? RAI_FAMILY : 0),
+						       .ai_family = is_ipv6 ? AF_INET6 : AF_INET, .ai_port_space = RDMA_PS_TCP };
+		CHECK(rdma_getaddrinfo(NULL, "4000", &hints, &found) == 0);
+		EQUAL(found->ai_family, hints.ai_family);
+		EQUAL((round & 2 ? found->ai_src_addr : found->ai_dst_addr)->sa_family, hints.ai_family);
+		rdma_freeaddrinfo(found);
+		CHECK(rdma_getaddrinfo(is_ipv6 ? own_ipv4 : own_ipv6, "4000", &hints, &found) != 0);
+	}
 }
 
 TEST(rpoll_and_rselect_take_ordinary_descriptors)

@@ -17,8 +17,7 @@ TEST(one_port_serves_a_listener_on_each_address)
 	struct rdma_cm_id *listeners[2] = { listening(addresses[0], RDMA_PS_TCP) }, *wildcard;
 	uint16_t port = rdma_get_src_port(listeners[0]);
 	CHECK(bind_at(&listeners[1], addresses[1], port, 0) == 0 && rdma_listen(listeners[1], 1) == 0);
-	/* On iwarp a wildcard that is partly taken settles for the interface's own address. */
-	CHECK(is_iwarp() || bind_at(&wildcard, "0.0.0.0", port, 0) == -1);
+	CHECK_MINUS_ONE(bind_at(&wildcard, "0.0.0.0", port, 0), EADDRNOTAVAIL);
 	for (int i = 0; i < 2; i++) {
 		struct pair pair = { .listener = listeners[i], .client = routed(addresses[i], port, RDMA_PS_TCP) };
 		add_qp(pair.client);
@@ -33,18 +32,35 @@ TEST(ids_that_all_reuse_an_address_share_it_until_one_listens)
 	CHECK(bind_at(&first, own_ipv4, 0, 1) == 0);
 	uint16_t port = rdma_get_src_port(first);
 	CHECK(bind_at(&second, own_ipv4, port, 1) == 0);
-	/* TCP lets a newcomer past a connection that lingers, and so past these. */
-	if (!is_iwarp()) {
-		CHECK_MINUS_ONE(bind_at(&other, own_ipv4, port, 0), EADDRINUSE);
-		CHECK_MINUS_ONE(rdma_listen(first, 1), EADDRINUSE);
-	}
+	CHECK_MINUS_ONE(bind_at(&other, own_ipv4, port, 0), EADDRINUSE);
+	CHECK_MINUS_ONE(rdma_listen(first, 1), EADDRINUSE);
 	CHECK(rdma_destroy_id(second) == 0 && rdma_listen(first, 1) == 0);
 	CHECK_MINUS_ONE(bind_at(&other, own_ipv4, port, 1), EADDRINUSE);
 }
 
-TEST(loopback_can_be_bound_whatever_the_device)
+TEST(a_wildcard_clashes_with_every_address_that_it_covers)
 {
-	CHECK(rdma_get_src_port(bound("127.0.0.1", RDMA_PS_TCP)));
+	const char *pairs[][2] = { { "0.0.0.0", "0.0.0.0" }, { "0.0.0.0", own_ipv4 }, { own_ipv4, "0.0.0.0" }, { "::", "::" },
+				   { "::", own_ipv6 }, { own_ipv6, "::" }, { "::", own_ipv4 }, { "0.0.0.0", "::" } };
+	for (size_t i = 0; i < sizeof pairs / sizeof *pairs; i++) {
+		struct rdma_cm_id *owner = bound(pairs[i][0], RDMA_PS_TCP), *rival;
+		uint16_t port = rdma_get_src_port(owner);
+		CHECK_MINUS_ONE(bind_at(&rival, pairs[i][1], port, 0), EADDRNOTAVAIL);
+		CHECK(rdma_destroy_id(owner) == 0 && bind_at(&rival, pairs[i][1], port, 0) == 0);
+	}
+}
+
+TEST(a_wildcard_of_its_own_family_leaves_the_other_free)
+{
+	struct rdma_cm_id *ipv4 = listening("0.0.0.0", RDMA_PS_TCP), *ipv6 = new_id(new_channel(), RDMA_PS_TCP);
+	union ip any = ip_address("::", rdma_get_src_port(ipv4));
+	CHECK(rdma_set_option(ipv6, RDMA_OPTION_ID, RDMA_OPTION_ID_AFONLY, &(int){ 1 }, sizeof(int)) == 0);
+	CHECK(rdma_bind_addr(ipv6, &any.any) == 0 && rdma_listen(ipv6, 1) == 0);
+}
+
+TEST(loopback_can_be_listened_on_whatever_the_device)
+{
+	CHECK(rdma_get_src_port(listening("127.0.0.1", RDMA_PS_TCP)));
 }
 
 TEST(requests_beyond_the_backlog_wait_and_are_not_lost)

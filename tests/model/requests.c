@@ -17,6 +17,7 @@ struct fate {
     enum ibv_wc_status remote, or_else;      /* the responder refuses it */
     enum ibv_wc_status receive, or_receive;  /* and blames its receive */
     bool is_dropped;
+    bool spends_receive; /* though it is dropped */
     uint8_t *target;
 };
 
@@ -208,7 +209,8 @@ static void provide_receive(struct batch *batch, const struct plan *plan)
     if (!takes_receive(plan->wr.opcode) || peer->receives->count || (retries && !waits && chance(5 * FLAWED)))
         return;
     uint32_t length = length_of(&plan->list) + qp->link->header + (chance(50) ? below(100) : 0);
-    struct list list = choose_list(peer->host, length - (length && chance(FLAWED)), MOST_SGES, IBV_ACCESS_LOCAL_WRITE);
+    /* A receive with no room for the header would drop every datagram, a marker too. */
+    struct list list = choose_list(peer->host, length - (length > qp->link->header && chance(FLAWED)), MOST_SGES, IBV_ACCESS_LOCAL_WRITE);
     /* A late receive would race with the limit event. */
     if (batch->late_count || (waits && chance(20) && !peer->host->srq_limit))
         batch->late[batch->late_count++] = peer->receives->posted[peer->receives->count++] = (struct receive){++world.next_id, list};
@@ -227,12 +229,19 @@ static bool can_bind(const struct plan *plan)
            info->addr >= region->start && info->addr + info->length <= region->start + region->size;
 }
 
+static bool can_invalidate(const struct qp *qp, const struct plan *plan) { return plan->window->bound_through == qp->serial; }
+
 static void foresee_receive(struct qp *qp, uint32_t length, struct fate *fate)
 {
     const struct list *room = &qp->peer->receives->posted[0].list;
     bool is_short = length > length_of(room), is_shut = !opens(qp->peer->host, room, length, IBV_ACCESS_LOCAL_WRITE);
     if (!is_short && !is_shut)
         return;
+    if (is_short && qp->type == IBV_QPT_UD) {
+        fate->is_dropped = true;
+        fate->spends_receive = qp->peer->receives != &qp->peer->own;
+        return;
+    }
     fate->receive = is_short ? IBV_WC_LOC_LEN_ERR : IBV_WC_LOC_PROT_ERR;
     fate->or_receive = is_shut ? IBV_WC_LOC_PROT_ERR : IBV_WC_LOC_LEN_ERR;
     fate->remote = is_short ? IBV_WC_REM_INV_REQ_ERR : IBV_WC_REM_OP_ERR;
@@ -245,7 +254,7 @@ static struct fate foresee(struct qp *qp, const struct plan *plan)
     uint32_t length = length_of(&plan->list);
     struct fate fate = {0};
     if (is_local(opcode))
-        fate.local = opcode == IBV_WR_BIND_MW && !can_bind(plan) ? IBV_WC_MW_BIND_ERR : 0;
+        fate.local = (opcode == IBV_WR_BIND_MW ? can_bind(plan) : can_invalidate(qp, plan)) ? 0 : IBV_WC_MW_BIND_ERR;
     else if (qp->type == IBV_QPT_UD && length > mtu_bytes(qp->link))
         fate.local = IBV_WC_LOC_LEN_ERR;
     else if (!(plan->wr.send_flags & IBV_SEND_INLINE) &&
@@ -377,6 +386,10 @@ static void refuse_at_responder(struct batch *batch, struct plan *plan, const st
         enter_error(peer);
     } else if (qp->type == IBV_QPT_RC && fate->remote != IBV_WC_RNR_RETRY_EXC_ERR) {
         world.events[fate->remote == IBV_WC_REM_ACCESS_ERR ? IBV_EVENT_QP_ACCESS_ERR : IBV_EVENT_QP_REQ_ERR]++;
+        /* The immediate data comes in the last packet, and a bad key may be found in an earlier one. */
+        if (fate->remote == IBV_WC_REM_ACCESS_ERR && takes_receive(plan->wr.opcode) && !is_iwarp(world.side))
+            expect(&peer->received, take_receive(peer).id, IBV_WC_LOC_ACCESS_ERR)->or_else =
+                length_of(&plan->list) > mtu_bytes(qp->link) ? IBV_WC_WR_FLUSH_ERR : IBV_WC_LOC_ACCESS_ERR;
         enter_error(peer);
     }
     /* A WRITE with immediate data needs its receive only at its end. */
@@ -432,6 +445,8 @@ static bool admit(struct batch *batch, bool is_last)
         or_else = fate.local || !hears ? status : fate.or_else;
         if (fate.remote)
             refuse_at_responder(batch, plan, &fate);
+        else if (fate.spends_receive)
+            expect(&qp->peer->received, take_receive(qp->peer).id, IBV_WC_REM_INV_REQ_ERR);
         else if (!fate.local && !fate.is_dropped)
             succeed(batch, plan, fate.target);
         if (status != IBV_WC_SUCCESS && hears)
