@@ -14,6 +14,7 @@ use nicless_verbs_sys::*;
 use crate::address::Ah;
 use crate::argument::{Ptr, count};
 use crate::boundary::{Result, fast_or_errno};
+use crate::deferral::without_handlers;
 use crate::memory::{self, Mr, Mw};
 use crate::object::{Handle, Object};
 use crate::qp::Qp;
@@ -237,7 +238,7 @@ pub extern "C" fn receive(qp: Handle<Qp>, first: Ptr<ibv_recv_wr>, bad: Ptr<*mut
     };
     if let (Some(qp), Some((wr_id, buffer))) = (qp.optional(), only)
         && !calls::are_armed()
-        && qp.adapter.try_quickly(|nic| nic.try_post_receive(qp.id, wr_id, buffer))
+        && without_handlers(|| qp.adapter.try_quickly(|nic| nic.try_post_receive(qp.id, wr_id, buffer)))
     {
         return 0;
     }

@@ -11,6 +11,7 @@ use nicless_verbs_sys::*;
 use super::socket_address;
 use crate::argument::Ptr;
 use crate::boundary::{Result, control};
+use crate::deferral::with_handlers;
 
 /// An answer, and the addresses that it points to.
 #[repr(C)]
@@ -34,7 +35,7 @@ fn look_up(node: *const c_char, service: *const c_char, hints: &rdma_addrinfo) -
             ai_socktype: if hints.ai_port_space == RDMA_PS_UDP { libc::SOCK_DGRAM } else { libc::SOCK_STREAM },
             ..std::mem::zeroed()
         };
-        match libc::getaddrinfo(node, service, &raw const wanted, &raw mut found) {
+        match with_handlers(|| libc::getaddrinfo(node, service, &raw const wanted, &raw mut found)) {
             0 => {}
             code => return Err(code),
         }

@@ -111,7 +111,10 @@ pub fn register(
     let qp_type = if space == PortSpace::Udp { IBV_QPT_UD } else { IBV_QPT_RC };
     let public = rdma_cm_id { channel, context, ps: space as u32, qp_type, ..Default::default() };
     let private = Id { id, space, manager, synchronous: synchronous.into(), template: Cell::new(None) };
-    let made = manager.session()?.create(|_| Ok((Public { id: public, path: Default::default() }, private)))?;
+    let made = manager.session()?.create(|_| Ok((Public { id: public, path: Default::default() }, private)));
+    // SAFETY: `open` has just made it.
+    let own_channel = || unsafe { ChannelHandle::from_member(channel) };
+    let made = made.inspect_err(|_| _ = synchronous.then(|| own_channel().destroy(|_| Ok(()))))?;
     ids.insert(id, Entry { id: made, unacknowledged: 0 });
     Ok(made)
 }
@@ -127,7 +130,8 @@ pub extern "C" fn create(channel: ChannelHandle, out: Ptr<*mut rdma_cm_id>, cont
         let (out, manager) = (out.required("id")?, Manager::get()?);
         let (reports, queue) = Reports::chosen(&channel, manager)?;
         let id = manager.adapter.create_endpoint(space, queue)?;
-        out.store(register(manager, &mut manager.ids(), id, space, reports, context)?);
+        let made = register(manager, &mut manager.ids(), id, space, reports, context);
+        out.store(made.inspect_err(|_| _ = manager.adapter.lock().map(|mut nic| nic.destroy_endpoint(id)))?);
         Ok(())
     })
 }
@@ -142,7 +146,8 @@ pub extern "C" fn destroy(id: IdHandle) -> i32 {
             if !get!(id, channel).is_null() {
                 id.adapter.lock()?.destroy_endpoint(id.id)?;
             }
-            id.manager.wait_for_acknowledgements(CALL, ids, id.id)?.remove(&id.id);
+            drop(ids);
+            id.manager.wait_for_acknowledgements(CALL, id.id)?.remove(&id.id);
             id.close_own_channel()
         })
     })
@@ -159,10 +164,11 @@ pub extern "C" fn migrate(id: IdHandle, channel: ChannelHandle) -> i32 {
         let (reports, queue) = Reports::chosen(&channel, id.manager)?;
         id.release_event();
         // Waiting first keeps the id's next event from overtaking the one that is being handled.
-        let _ids = id.manager.wait_for_acknowledgements(CALL, id.manager.ids(), id.id)?;
+        let _ids = id.manager.wait_for_acknowledgements(CALL, id.id)?;
+        // This can fail for want of memory, so it comes before any change.
+        let (channel, synchronous) = reports.open(id.manager)?;
         id.adapter.lock()?.migrate_endpoint(id.id, &queue)?;
         id.close_own_channel()?;
-        let (channel, synchronous) = reports.open(id.manager)?;
         set!(id, channel = channel);
         id.synchronous.set(synchronous);
         Ok(())

@@ -4,8 +4,7 @@
 use std::collections::HashMap;
 use std::ptr;
 use std::sync::atomic::{AtomicPtr, Ordering};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use nicless_core::CmId;
 use nicless_devices::Adapter;
@@ -16,6 +15,7 @@ use crate::argument::Ptr;
 use crate::boundary::{Result, or_null};
 use crate::context::{self, ContextHandle};
 use crate::device::Device;
+use crate::events::{Changes, QUIET_WAIT, explain_wait};
 use crate::memory;
 use crate::object::Session;
 
@@ -40,7 +40,7 @@ pub struct Manager {
     pub adapter: Arc<Adapter>,
     device: &'static Device,
     ids: Mutex<HashMap<CmId, Entry>>,
-    acknowledged: Condvar,
+    acknowledged: Changes,
 }
 
 fn latest() -> Option<&'static Manager> {
@@ -106,14 +106,16 @@ impl Manager {
     }
 
     /// Holds `call` back while another thread may still handle an event of the id.
-    pub fn wait_for_acknowledgements<'a>(&self, call: &str, ids: Ids<'a>, id: CmId) -> Result<Ids<'a>> {
-        let owed = |ids: &HashMap<CmId, Entry>| ids.get(&id).map_or(0, |entry| entry.unacknowledged);
-        let waited = self.acknowledged.wait_timeout_while(ids, Duration::from_secs(2), |ids| owed(ids) > 0);
-        let (ids, _) = waited.unwrap_or_else(PoisonError::into_inner);
-        if owed(&ids) > 0 {
-            crate::events::explain_wait(call, format_args!("rdma_ack_cm_event on {} events", owed(&ids)))?;
+    /// The caller holds no lock, and gets the ids with none of this one's events owed.
+    pub fn wait_for_acknowledgements(&self, call: &str, id: CmId) -> Result<Ids<'_>> {
+        let owed = |ids: &Ids<'_>| ids.get(&id).map_or(0, |entry| entry.unacknowledged);
+        let settled = || Some(self.ids()).filter(|ids| owed(ids) == 0);
+        if let Some(ids) = self.acknowledged.wait_for(Some(QUIET_WAIT), settled) {
+            return Ok(ids);
         }
-        Ok(self.acknowledged.wait_while(ids, |ids| owed(ids) > 0).unwrap_or_else(PoisonError::into_inner))
+        let count = owed(&self.ids());
+        explain_wait(call, format_args!("rdma_ack_cm_event on {count} events"))?;
+        Ok(self.acknowledged.wait_for(None, settled).expect("a wait without a limit ends only in success"))
     }
 }
 

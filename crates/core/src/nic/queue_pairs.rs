@@ -46,6 +46,21 @@ impl Nic {
         holder: Holder,
     ) -> Result<QpId, Refusal> {
         room_for("queue pairs", self.verbs.qps.len(), self.verbs.device.max_qp)?;
+        let id = self.insert_qp(pd, options, xrc, holder)?;
+        let number = self.transport.add_qp(&self.verbs, id).inspect_err(|_| self.forget_qp(id))?;
+        self.verbs.qps[id].number = number;
+        Ok(id)
+    }
+
+    /// A whole queue pair is large, so it is on the stack only here and in `forget_qp`, which call no transport.
+    #[inline(never)]
+    fn insert_qp(
+        &mut self,
+        pd: PdId,
+        options: QpOptions,
+        xrc: Option<XrcRole>,
+        holder: Holder,
+    ) -> Result<QpId, Refusal> {
         let srq = options.srq.map(|srq| &self.verbs.srqs[srq]);
         let receive_sges = match xrc {
             Some(XrcRole::Target) => limits::MAX_SGE,
@@ -69,10 +84,12 @@ impl Nic {
             stall: Default::default(),
             holders: vec![holder],
         };
-        let id = self.verbs.qps.insert(qp);
-        let number = self.transport.add_qp(&self.verbs, id).inspect_err(|_| _ = self.verbs.qps.remove(id))?;
-        self.verbs.qps[id].number = number;
-        Ok(id)
+        Ok(self.verbs.qps.insert(qp))
+    }
+
+    #[inline(never)]
+    fn forget_qp(&mut self, id: QpId) {
+        self.verbs.qps.remove(id);
     }
 
     fn check_qp_options(&self, pd: PdId, options: &QpOptions) -> Result<(), Refusal> {
@@ -179,14 +196,16 @@ impl Nic {
         });
         self.verbs.move_to(id, QpState::Reset);
         self.settle();
-        let mut qp = existing("queue pair", self.verbs.qps.remove(id))?;
-        if qp.xrc != Some(XrcRole::Target) {
-            self.count_as_user(qp.pd, &qp.options, -1);
+        let holder = self.verbs.qps[id].holders.remove(0);
+        let Qp { number, xrc, pd, options, traffic, .. } = self.verbs.qps[id];
+        self.forget_qp(id);
+        if xrc != Some(XrcRole::Target) {
+            self.count_as_user(pd, &options, -1);
         }
-        self.verbs.past_traffic += qp.traffic;
-        self.verbs.notices.push(Notice::Destroyed { qp: id, number: qp.number });
+        self.verbs.past_traffic += traffic;
+        self.verbs.notices.push(Notice::Destroyed { qp: id, number });
         self.settle();
-        Ok(qp.holders.remove(0))
+        Ok(holder)
     }
 }
 

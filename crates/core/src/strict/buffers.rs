@@ -52,10 +52,10 @@ fn heard(qp: &Qp) -> (u64, u64) {
 
 /// `None` if the memory cannot be read, which is another check's business.
 fn digest(verbs: &Verbs, qp: &Qp, list: &[Sge], length: u32) -> Option<u32> {
-    let (mut crc, mut chunk) = (crc32fast::Hasher::new(), [0; 4096]);
+    let (mut crc, mut chunk) = (crc32fast::Hasher::new(), [0; 512]);
     let visited = verbs.memory.visit(qp.pd, list, (0, length), Access::empty(), |piece| {
         let mut rest = piece.source();
-        while let copy = &mut chunk[..rest.len().min(4096)]
+        while let copy = &mut chunk[..rest.len().min(512)]
             && let Some(next) = rest.read_prefix(copy).filter(|_| !copy.is_empty())
         {
             crc.update(copy);
