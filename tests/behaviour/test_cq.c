@@ -114,6 +114,60 @@ SOLO(solicited_only, .types = RC | UC | UD, .cases = "solicited error widened")
     next_completion(link->recv_cq);
 }
 
+/* UCX polls, arms and sleeps without polling again, and counts on this from mlx5. */
+SOLO(arming_fires_for_held_completions, .types = RC | UC | UD)
+{
+    struct link *link = loop_with_channel(side);
+    struct ibv_cq *cq = link->recv_cq;
+    expect_empty(cq);
+    for (int i = 0; i < 3; i++)
+        send_to_self(link, 0);
+    next_completion(cq);
+    for (int left = 2; left > 0; left--) {
+        CHECK_OK(ibv_req_notify_cq(cq, 0));
+        expect_notice(cq);
+        next_completion(cq);
+    }
+    CHECK_OK(ibv_req_notify_cq(cq, 0));
+    CHECK(stays_quiet(cq));
+}
+
+SOLO(arming_fires_for_held_solicited_completions, .cases = "solicited error")
+{
+    struct link *link = loop_with_channel(side);
+    struct ibv_cq *cq = link->recv_cq;
+    send_to_self(link, 0);
+    if (is_case(side, "error")) {
+        RECEIVE(link, 1, NOTHING);
+        set_state(link, IBV_QPS_ERR);
+    } else {
+        send_to_self(link, IBV_SEND_SOLICITED);
+        send_to_self(link, 0);
+    }
+    for (int round = 0; round < 2; round++) {
+        CHECK_OK(ibv_req_notify_cq(cq, 1));
+        expect_notice(cq);
+        next_completion(cq);
+    }
+    CHECK_OK(ibv_req_notify_cq(cq, 1));
+    CHECK(stays_quiet(cq));
+}
+
+/* The order of ibv_get_cq_event(3): take the event, arm, and only then poll. */
+SOLO(arming_before_the_poll_does_not_repeat_the_event)
+{
+    struct link *link = loop_with_channel(side);
+    struct ibv_cq *cq = link->recv_cq;
+    CHECK_OK(ibv_req_notify_cq(cq, 0));
+    for (int round = 0; round < 2; round++) {
+        send_to_self(link, 0);
+        expect_notice(cq);
+        CHECK_OK(ibv_req_notify_cq(cq, 0));
+        CHECK(stays_quiet(cq));
+        next_completion(cq);
+    }
+}
+
 SOLO(channel_is_readable_exactly_while_an_event_waits)
 {
     struct ibv_comp_channel *channel = new_channel(side);

@@ -75,8 +75,10 @@ pub struct Cq {
     pub(crate) overrun: bool,
     timestamps: bool,
     armed: Option<Notify>,
-    /// When a poll last found it empty, and how many completions the device had handed over by then.
-    found_empty: Option<(u64, u64)>,
+    /// How many entries must be polled until no solicited or failed one is left, at most.
+    urgent_within: usize,
+    /// The narrowest request that the entries satisfy. `None` from an event until the queue next changes.
+    unannounced: Option<Notify>,
     channel: Option<Arc<CompletionChannel>>,
     notifications: Tickets,
     reporter: Reporter,
@@ -93,33 +95,35 @@ impl Cq {
             overrun: false,
             timestamps: options.timestamps,
             armed: None,
-            found_empty: None,
+            urgent_within: 0,
+            unannounced: None,
             channel: options.channel,
             notifications: Tickets::default(),
             reporter,
         })
     }
 
+    /// Removes the oldest `count` entries, which the program has polled.
     #[inline(always)]
-    pub(crate) fn note_empty_poll(&mut self, handed_over: u64) {
-        if self.channel.is_some() {
-            self.found_empty = Some((clock::roughly_now(), handed_over));
-        }
+    pub(crate) fn drop_polled(&mut self, count: usize) {
+        self.entries.drop_front(count);
+        self.urgent_within = self.urgent_within.saturating_sub(count);
+        self.unannounced = Some(if self.urgent_within > 0 { Notify::Solicited } else { Notify::Any });
     }
 
-    /// Completions that are already there fire nothing, unless the program has only just found the
-    /// queue empty, and had no completion since. It cannot tell them from ones that come after this
-    /// call, and UCX would sleep on them for ever: Mellanox cards fire for any that are unpolled.
-    pub(crate) fn arm(&mut self, id: CqId, notify: Notify, handed_over: u64) {
-        const JUST_NOW: u64 = 50_000_000;
-        let is_fresh =
-            |(when, handed_over_then)| handed_over_then == handed_over && clock::roughly_now() - when < JUST_NOW;
-        if self.found_empty.take().is_some_and(is_fresh) && notify == Notify::Any && !self.entries.is_empty() {
-            self.armed = None;
+    /// Fires at once if the queue holds such a completion, as mlx5 does: UCX polls, arms and sleeps
+    /// without polling again. Arming between an event and its poll does not repeat that event.
+    pub(crate) fn arm(&mut self, id: CqId, notify: Notify) {
+        if !self.entries.is_empty() && self.unannounced.is_some_and(|held| held <= notify) {
             self.notify(id);
         } else {
             self.armed = self.armed.max(Some(notify));
         }
+    }
+
+    #[inline(always)]
+    fn note_unsolicited(&mut self) {
+        self.unannounced.get_or_insert(Notify::Any);
     }
 
     #[inline(always)]
@@ -139,7 +143,12 @@ impl Cq {
         if self.timestamps {
             self.stamp_latest();
         }
-        if self.armed.take_if(|armed| urgent || *armed == Notify::Any).is_some() {
+        if urgent {
+            (self.urgent_within, self.unannounced) = (self.entries.len(), Some(Notify::Solicited));
+        } else {
+            self.note_unsolicited();
+        }
+        if self.armed.is_some_and(|armed| urgent || armed == Notify::Any) {
             self.notify(id);
         }
         true
@@ -150,6 +159,7 @@ impl Cq {
     pub(crate) fn quiet_room(&mut self, most: usize) -> &mut [Entry] {
         let is_quiet = !self.overrun && !self.timestamps && self.armed != Some(Notify::Any);
         let free = (self.capacity as usize).saturating_sub(self.entries.len());
+        self.note_unsolicited();
         self.entries.room_behind(if is_quiet { most.min(free) } else { 0 })
     }
 
@@ -160,6 +170,7 @@ impl Cq {
 
     #[inline(never)]
     fn notify(&mut self, id: CqId) {
+        (self.armed, self.unannounced) = (None, None);
         if let Some(channel) = &self.channel {
             channel.push_for(&mut self.notifications, (id, self.reporter.cookie));
         }

@@ -1,5 +1,5 @@
 //! Names and addresses. The fabric looks like one InfiniBand port that all its processes share,
-//! so they have one LID and GID, and the top of a QP number says which process owns it.
+//! so they have one LID and one table of GIDs, and the top of a QP number says which process owns it.
 
 use std::fmt;
 use std::str::FromStr;
@@ -11,6 +11,9 @@ pub(crate) const LID: u16 = 1;
 /// A locally administered EUI-64.
 const GUID: u64 = 0x026e_6cff_fe73_686d;
 pub(crate) const GID: Gid = Gid((0xfe80 << 112 | GUID as u128).to_be_bytes());
+/// The second is a unique local address (RFC 4193), for programs written for RoCE that pass over link-local GIDs
+/// or take index 1. Its third group is zero, since NCCL would take that for a router's LID.
+const GIDS: [Gid; 2] = [GID, Gid((0xfd6e_6c73 << 96 | GUID as u128).to_be_bytes())];
 
 const INDEX_BITS: u32 = 14;
 pub(crate) const QPS_PER_PROCESS: usize = 1 << INDEX_BITS;
@@ -28,11 +31,16 @@ pub fn describe() -> DeviceInfo {
         link_layer: LinkLayer::InfiniBand,
         capabilities: Capabilities::all(),
         lid: LID,
-        gids: vec![GidEntry { gid: GID, kind: GidKind::InfiniBand, interface_index: 0 }],
+        gids: GIDS.map(|gid| GidEntry { gid, kind: GidKind::InfiniBand, interface_index: 0 }).into(),
         active_mtu: Mtu::B4096,
         port_active: true,
         max_qp: QPS_PER_PROCESS,
     }
+}
+
+/// The GID at `index`, which the core has checked.
+pub(crate) fn gid(index: u8) -> Gid {
+    GIDS[usize::from(index) % GIDS.len()]
 }
 
 /// Whether an address leads to the fabric. Programs written for RoCE give a GID and no LID.
@@ -40,7 +48,7 @@ pub fn describe() -> DeviceInfo {
 pub(crate) fn leads_here(address: &Address) -> bool {
     match address.route {
         None => address.lid == LID,
-        Some(route) => route.gid == GID && (address.lid == LID || address.lid == 0),
+        Some(route) => GIDS.contains(&route.gid) && (address.lid == LID || address.lid == 0),
     }
 }
 

@@ -177,7 +177,7 @@ impl Nic {
     pub fn take_completions(&mut self, id: CqId, most: usize, mut take: impl FnMut(Completion)) -> usize {
         self.verbs.sweep();
         self.verbs.strictly(|checker, verbs| checker.polling(verbs, id, most));
-        let Verbs { cqs, qps, srqs, handed_over, .. } = &mut self.verbs;
+        let Verbs { cqs, qps, srqs, .. } = &mut self.verbs;
         let Some(cq) = cqs.get_mut(id) else { return 0 };
         let mut last_sender = None;
         let mut taken = 0;
@@ -196,12 +196,8 @@ impl Nic {
             }
             frees.free(count as u32, qp, qps, srqs);
             last_sender = matches!(frees, Frees::Sends(_)).then_some(qp);
-            cq.entries.drop_front(count);
+            cq.drop_polled(count);
             taken += count;
-        }
-        *handed_over += taken as u64;
-        if taken == 0 {
-            cq.note_empty_poll(*handed_over);
         }
         if last_sender.is_some_and(|qp| awaits_only_one_sided(&self.verbs.qps[qp])) {
             self.transport.notice(&mut self.verbs, Notice::PollerMayLeave);
@@ -209,9 +205,10 @@ impl Nic {
         taken
     }
 
-    /// Asks for one event on the queue's channel, at the next such completion.
+    /// Asks for one event on the queue's channel, as soon as it holds such a completion.
     pub fn arm_cq(&mut self, id: CqId, notify: Notify) -> Result<(), Refusal> {
-        existing("completion queue", self.verbs.cqs.get_mut(id))?.arm(id, notify, self.verbs.handed_over);
+        self.verbs.sweep();
+        existing("completion queue", self.verbs.cqs.get_mut(id))?.arm(id, notify);
         Ok(())
     }
 }

@@ -1,7 +1,11 @@
 //! UCX's own benchmark, with no transport but ours to choose.
 
+use std::time::Duration;
+
+use rustix::process::{Pid, Signal, kill_process};
+
 use super::{counted, expect_carried};
-use crate::support::{Launch, ROCE, SHM, Sandbox, free_tcp_port, in_repository, take_the_cores};
+use crate::support::{Launch, ROCE, SHM, Sandbox, free_tcp_port, take_the_cores, wait_until};
 
 const ITERATIONS: u64 = 20;
 /// Each test with its message size.
@@ -45,10 +49,28 @@ fn ud_verbs() {
     [SHM, ROCE].into_iter().for_each(|transport| perftest(transport, "ud_verbs"));
 }
 
-/// UCX sleeps after arming, without another poll.
+/// UCX sleeps after arming, without another poll. A pause between its poll and its arming must not lose the event.
 #[test]
-fn a_completion_between_an_empty_poll_and_arming_fires() {
-    need!("infiniband/verbs.h");
+fn a_sleeping_server_that_is_paused_now_and_then_finishes() {
+    need!("ucx_perftest");
     let sandbox = Sandbox::new(SHM);
-    sandbox.run(sandbox.compile("arming", &[in_repository("tests/ecosystem/arming.c")], &["-libverbs"])).succeed();
+    let (_cores, port) = (take_the_cores(), free_tcp_port().to_string());
+    let start = |arguments: &[&str]| {
+        let mut command = sandbox.run("ucx_perftest");
+        command.args(arguments).args(["-p", &port]).env("UCX_TLS", "rc_verbs,ud_verbs:aux").start()
+    };
+    let server = start(&[]);
+    server.wait_until_listening(port.parse().unwrap());
+    let client = start(&["127.0.0.1", "-t", "tag_lat", "-E", "sleep", "-n", "3000", "-w", "1", "-f"]);
+    let pid = Pid::from_raw(server.pid().cast_signed()).unwrap();
+    let is_connected = || std::fs::read_to_string(format!("/proc/{pid}/maps")).unwrap().contains("nicless-link");
+    wait_until("the two have met", is_connected);
+    for _ in 0..40 {
+        for (signal, pause) in [(Signal::STOP, 70), (Signal::CONT, 2)] {
+            kill_process(pid, signal).unwrap();
+            std::thread::sleep(Duration::from_millis(pause));
+        }
+    }
+    client.finish().expect_status(0);
+    server.finish().expect_status(0);
 }
