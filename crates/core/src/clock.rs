@@ -12,9 +12,3 @@ pub fn read(clock: ClockId) -> u64 {
 pub fn now() -> u64 {
     read(ClockId::Monotonic)
 }
-
-/// To a few milliseconds, and cheaper.
-#[inline(never)]
-pub fn roughly_now() -> u64 {
-    read(ClockId::MonotonicCoarse)
-}

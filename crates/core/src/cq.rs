@@ -13,7 +13,7 @@ use crate::fifo::Fifo;
 use crate::qp::{Qp, QpId};
 use crate::receive_queue::Srq;
 use crate::table::{Id, Table};
-use crate::verbs::ContextId;
+use crate::verbs::{ContextId, Verbs};
 
 pub type CqId = Id<Cq>;
 
@@ -63,6 +63,35 @@ impl Frees {
             Self::Receive => qps[qp].receives.free_slots(times),
             Self::Shared { srq } => srqs.id_at(srq).into_iter().for_each(|srq| srqs[srq].queue.free_slots(times)),
         }
+    }
+}
+
+/// Queues whose event is due, but must wait for the acknowledgement of what completed.
+#[derive(Default)]
+pub(crate) struct HeldEvents {
+    holding: bool,
+    due: Vec<CqId>,
+}
+
+impl Verbs {
+    /// Keeps completion events back until [`Self::release_cq_events`], which the same call of the transport must
+    /// reach. A program that an event wakes may exit at once, without waiting for the device's lock.
+    #[inline(always)]
+    pub fn hold_cq_events(&mut self) {
+        self.held_events.holding = true;
+    }
+
+    #[inline(always)]
+    pub fn release_cq_events(&mut self) {
+        self.held_events.holding = false;
+        if !self.held_events.due.is_empty() {
+            self.fire_held_events();
+        }
+    }
+
+    #[inline(never)]
+    fn fire_held_events(&mut self) {
+        self.held_events.due.drain(..).for_each(|id| self.cqs[id].notify(id));
     }
 }
 
@@ -133,7 +162,7 @@ impl Cq {
 
     /// Adds an entry, or returns false: once it has overflowed, the queue takes no more.
     #[inline(always)]
-    pub(crate) fn push(&mut self, id: CqId, entry: Entry, solicited: bool) -> bool {
+    pub(crate) fn push(&mut self, id: CqId, entry: Entry, solicited: bool, held: &mut HeldEvents) -> bool {
         if self.overrun || self.is_full() {
             self.overflow();
             return false;
@@ -149,9 +178,19 @@ impl Cq {
             self.note_unsolicited();
         }
         if self.armed.is_some_and(|armed| urgent || armed == Notify::Any) {
-            self.notify(id);
+            self.notify_or_hold(id, held);
         }
         true
+    }
+
+    #[inline(never)]
+    fn notify_or_hold(&mut self, id: CqId, held: &mut HeldEvents) {
+        if held.holding && held.due.try_reserve(1).is_ok() {
+            self.armed = None;
+            held.due.push(id);
+        } else {
+            self.notify(id);
+        }
     }
 
     /// Slots for up to `most` unsolicited successes, if adding those would do nothing else.

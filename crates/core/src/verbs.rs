@@ -7,7 +7,7 @@ use std::time::Instant;
 use crate::address::{AddressHandle, Gid};
 use crate::cm::{CmId, Endpoint, News, Timers};
 use crate::completion::{Completion, Opcode, Origin, Status};
-use crate::cq::{Cq, CqId, Entry, Frees};
+use crate::cq::{Cq, CqId, Entry, Frees, HeldEvents};
 use crate::device::DeviceInfo;
 use crate::events::{AsyncEvent, EventKind, EventQueue};
 use crate::explain::Victim;
@@ -66,8 +66,7 @@ pub struct Verbs {
     pub(crate) overrun: Vec<QpId>,
     pub(crate) unswept: Unswept,
     pub(crate) completions: u64,
-    /// Those that the program has polled.
-    pub(crate) handed_over: u64,
+    pub(crate) held_events: HeldEvents,
     counters: BTreeMap<&'static str, u64>,
     /// Of the queue pairs that are gone.
     pub(crate) past_traffic: Traffic,
@@ -97,7 +96,7 @@ impl Verbs {
             overrun: Vec::new(),
             unswept: Unswept::new(),
             completions: 0,
-            handed_over: 0,
+            held_events: HeldEvents::default(),
             counters: BTreeMap::new(),
             past_traffic: Traffic::default(),
             strays: Strays::default(),
@@ -142,7 +141,7 @@ impl Verbs {
         if !self.unswept.is_empty() && self.cqs[cq].is_full() {
             self.sweep();
         }
-        if !self.cqs[cq].push(cq, entry, solicited) {
+        if !self.cqs[cq].push(cq, entry, solicited, &mut self.held_events) {
             self.lose_completion(qp, frees);
         }
     }

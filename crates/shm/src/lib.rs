@@ -140,6 +140,10 @@ impl Transport for Shm {
         self.responder.join_group(&self.site, group)
     }
 
+    fn join_delay(&self) -> std::time::Duration {
+        fabric::ROLL_CALL
+    }
+
     fn leave_group(&mut self, _: &mut Verbs, group: Gid) {
         self.responder.leave_group(&self.site, group);
     }

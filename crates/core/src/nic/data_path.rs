@@ -97,9 +97,6 @@ fn datagram(verbs: &Verbs, qp: &Qp, request: &SendRequest<'_>) -> Result<Datagra
         refuse!(Invalid, "a request on a UD queue pair needs an address handle");
     };
     let handle = existing("address handle", verbs.ahs.get(destination.ah))?;
-    if handle.pd != qp.pd {
-        refuse!(Invalid, "the address handle belongs to another protection domain than the queue pair");
-    }
     // A Q_Key with its top bit set stands for the queue pair's own.
     let qkey = if destination.qkey >> 31 == 1 { qp.attributes.qkey } else { destination.qkey };
     Ok(Datagram { address: handle.address, qp: destination.qp, qkey })

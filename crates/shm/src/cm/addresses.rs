@@ -3,7 +3,7 @@
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use nicless_core::ports::PortClaim;
+use nicless_core::ports::{self, PortClaim};
 use nicless_core::{Address, Endpoint, Gid, GlobalRoute, Mtu, Refusal, RefusalKind, Route, limits};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
@@ -94,11 +94,5 @@ pub(super) fn claim(
 }
 
 pub(super) fn explain(fabric: &Fabric, port: u16, error: Errno) -> Refusal {
-    match error {
-        Errno::ADDRINUSE => refusal(
-            error,
-            format!("port {port} is in use in the fabric \"{fabric}\"; choose another, or another --fabric"),
-        ),
-        _ => Refusal::system(format_args!("take port {port}"), error),
-    }
+    ports::explain(port, error, format_args!("in the fabric \"{fabric}\"; choose another, or another --fabric"))
 }

@@ -74,7 +74,10 @@ impl Inbound {
         }
         // Looking for a second block costs a cache miss, which a lone message should not wait for.
         let several_blocks = std::mem::replace(&mut self.streaming, true) || caller == Caller::Thread;
-        self.serve_round(site, verbs, numbers, several_blocks)
+        verbs.hold_cq_events();
+        let served = self.serve_round(site, verbs, numbers, several_blocks);
+        verbs.release_cq_events();
+        served
     }
 
     #[inline(always)]

@@ -12,13 +12,12 @@ use nicless_host::fork::PrivateFd;
 use nicless_host::reactor::Interest;
 use nicless_host::{explain, random};
 use rustix::io::Errno;
-use rustix::time::Timespec;
 
 use self::inbound::Inbound;
 use self::numbers::Numbers;
 use crate::Site;
 use crate::control::Message;
-use crate::fabric::{GROUP_SEATS, ROLL_CALL, Slot};
+use crate::fabric::{GROUP_SEATS, Slot};
 use crate::link::Link;
 use crate::rendezvous::{self, Door, Name};
 use crate::requester::Requester;
@@ -77,11 +76,6 @@ impl Responder {
     pub(crate) fn join_group(&mut self, site: &Site, group: Gid) -> Result<(), Refusal> {
         if self.open_door(site, Some(group), (0..GROUP_SEATS).map(|seat| Name::Seat { group, seat }))?.is_none() {
             refuse!(Exhausted, "the group {group} already has {GROUP_SEATS} processes, the most that shm allows");
-        }
-        let joined = Instant::now() + ROLL_CALL;
-        while let Some(left) = joined.checked_duration_since(Instant::now()) {
-            // Unlike libc's sleep, this is no cancellation point.
-            let _ = rustix::thread::nanosleep(&Timespec { tv_sec: 0, tv_nsec: left.subsec_nanos().into() });
         }
         Ok(())
     }

@@ -330,9 +330,9 @@ impl Server<'_> {
         let to = take_remote(&mut body)?;
         let (length, loan) = self.payload(request, body)?;
         let announced = request.offset + length == request.length && request.tag() != Tag::None;
-        if announced {
-            verbs.write_part(id, to, request.length, 0, 0)?;
-            claim_receive(verbs, id).inspect_err(|_| self.bytes -= length)?;
+        if announced && !verbs.claim_receive_for_write(id, to, request.length)? {
+            self.bytes -= length;
+            return Err(Decline::NoReceive);
         }
         let sink = verbs.write_part(id, to, request.length, request.offset, length)?;
         match loan {
