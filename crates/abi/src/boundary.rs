@@ -17,13 +17,20 @@ pub fn set_errno(errno: i32) {
     unsafe { *libc::__errno_location() = errno };
 }
 
+/// Without a refusal, the verb has panicked.
 #[cold]
 #[inline(never)]
 fn report(call: &str, refusal: Option<Refusal>) -> i32 {
-    let errno = refusal.map_or(libc::EIO, |refusal| {
-        refusal.explain(call);
-        refusal.errno()
-    });
+    let errno = match refusal {
+        Some(refusal) => {
+            refusal.explain(call);
+            refusal.errno()
+        }
+        None => {
+            nicless_devices::fail_after_panic();
+            libc::EIO
+        }
+    };
     set_errno(errno);
     errno
 }

@@ -2,16 +2,25 @@
 
 use std::ffi::c_void;
 
-use nicless_host::{exit, findings, last_thread, log};
+use nicless_host::{exit, findings, fork, last_thread, log};
+
+use crate::deferral::without_handlers;
 
 #[used]
 #[unsafe(link_section = ".init_array")]
-static CONSTRUCTOR: extern "C" fn() = register;
+static CONSTRUCTOR: extern "C" fn() = begin;
 
-/// Handlers run in reverse order, so this one comes after all of the program's own tidying up.
-extern "C" fn register() {
-    exit::with_status(conclude);
+#[used]
+#[unsafe(link_section = ".fini_array")]
+static DESTRUCTOR: extern "C" fn() = postpone;
+
+extern "C" fn begin() {
+    fork::watch();
     last_thread::follow_main_thread();
+}
+
+extern "C" fn postpone() {
+    exit::postpone(conclude);
 }
 
 /// There, as glibc does, we free what otherwise lasts to the end, so that any leak is the program's.
@@ -20,15 +29,20 @@ fn is_under_valgrind() -> bool {
 }
 
 extern "C" fn conclude(status: i32, _: *mut c_void) {
-    nicless_inject::report_unfired();
-    nicless_devices::audit_at_exit();
-    crate::events::report_unacknowledged();
+    without_handlers(|| {
+        nicless_devices::audit_at_exit();
+        crate::events::report_unacknowledged();
+        nicless_inject::report_unfired();
+        if status != 0 {
+            log::name_suspect(status);
+        }
+    });
+    // This may wait for a peer, so Ctrl-C must work. A verb in its handler is refused, and does not hang.
+    exit::finish();
     if is_under_valgrind() && last_thread::is_alone() {
         crate::cm::manager::release();
     }
-    if status != 0 {
-        log::name_suspect(status);
-    } else if findings::must_fail_itself() {
+    if status == 0 && findings::must_fail_itself() {
         exit::change_status(findings::FAILED.into());
     }
 }

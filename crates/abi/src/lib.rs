@@ -23,6 +23,7 @@ mod device_memory;
 mod events;
 mod exit;
 mod exports;
+mod loader;
 mod memory;
 mod multicast;
 mod names;

@@ -12,6 +12,7 @@ use nicless_core::{AsyncEvent, ContextId, EventQueue, refuse};
 use nicless_devices::{Adapter, Settings};
 
 use crate::allocator::reserve;
+use crate::allocator::visible::Block;
 use crate::argument::{Argument, null};
 use crate::boundary::Result;
 
@@ -129,14 +130,14 @@ impl<K: Kind, C> Handle<K, C> {
 
 /// The allocation of an object of any kind.
 struct Owned {
-    object: *mut (),
-    free: unsafe fn(*mut ()),
+    block: Block,
+    drop_object: unsafe fn(*mut u8),
 }
 
 impl Drop for Owned {
     fn drop(&mut self) {
-        // SAFETY: `Session::create` paired the two, and each object has one `Owned`.
-        unsafe { (self.free)(self.object) };
+        // SAFETY: `Session::adopt` paired the two, and each object has one `Owned`.
+        unsafe { (self.drop_object)(self.block.start()) };
     }
 }
 
@@ -153,6 +154,7 @@ pub struct Session {
 impl Session {
     pub fn open(settings: &Settings) -> Result<Box<Self>> {
         reserve::admit(false)?;
+        settings.apply_to_process();
         let (adapter, events) = (Adapter::open(settings)?, EventQueue::new()?);
         let id = adapter.lock()?.open_context(Arc::clone(&events));
         Ok(Box::new(Self { objects: Mutex::default(), most_objects: AtomicUsize::new(0), adapter, id, events }))
@@ -176,21 +178,34 @@ impl Session {
     }
 
     /// Makes an object. `make` is told its future address, which serves as the cookie in events.
+    /// The caller must not hold the device's lock.
     pub fn create<K: Kind>(&self, make: impl FnOnce(u64) -> Result<(K::Public, K)>) -> Result<*mut K::Base> {
-        unsafe fn free<K: Kind>(object: *mut ()) {
-            // SAFETY: it is the box below.
-            drop(unsafe { Box::from_raw(object.cast::<Object<K>>()) });
+        let block = self.room_for::<K>()?;
+        let made = make(block.start().addr() as u64);
+        self.adopt(block, made)
+    }
+
+    fn room_for<K: Kind>(&self) -> Result<Block> {
+        reserve::admit(self.object_count() >= self.most_objects.load(Ordering::Relaxed))?;
+        Block::new::<Object<K>>().ok_or_else(reserve::out_of_memory)
+    }
+
+    /// Not inlined, so that its copies of a large object are not on the stack while that is being made.
+    #[inline(never)]
+    fn adopt<K: Kind>(&self, block: Block, made: Result<(K::Public, K)>) -> Result<*mut K::Base> {
+        unsafe fn drop_object<K: Kind>(object: *mut u8) {
+            // SAFETY: it is the object below.
+            unsafe { object.cast::<Object<K>>().drop_in_place() };
         }
-        let count = self.object_count();
-        reserve::admit(count >= self.most_objects.load(Ordering::Relaxed))?;
-        let room = Box::<Object<K>>::new_uninit();
-        let (public, private) = make(room.as_ptr().addr() as u64)?;
-        let object =
-            Object { public: UnsafeCell::new(public), adapter: Arc::clone(&self.adapter), session: self, private };
-        let object = Box::into_raw(Box::write(room, object));
-        self.objects().insert(object.expose_provenance(), Owned { object: object.cast(), free: free::<K> });
-        self.most_objects.fetch_max(count + 1, Ordering::Relaxed);
-        Ok(object.cast())
+        let ((public, private), start, adapter) = (made?, block.start(), Arc::clone(&self.adapter));
+        // SAFETY: `room_for` made the block for such an object.
+        unsafe {
+            start.cast::<Object<K>>().write(Object { public: UnsafeCell::new(public), adapter, session: self, private })
+        };
+        let mut objects = self.objects();
+        objects.insert(start.expose_provenance(), Owned { block, drop_object: drop_object::<K> });
+        self.most_objects.fetch_max(objects.len(), Ordering::Relaxed);
+        Ok(start.cast())
     }
 }
 

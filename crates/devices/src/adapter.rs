@@ -1,90 +1,36 @@
 //! An open device: its lock, and the calls that concern the progress thread.
 
 use std::ops::{Deref, DerefMut};
-use std::sync::{Arc, Mutex, Once, OnceLock, Weak};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use nicless_core::{
     Caller, CmChannel, CmId, Completion, CqId, DeviceInfo, Nic, Notify, PdId, PortSpace, QpId, QpOptions, Refusal,
-    refuse,
+    RefusalKind, refuse,
 };
-use nicless_host::fork::{self, Process};
+use nicless_host::diagnostics::{Diagnostics, Scope};
+use nicless_host::fork::Process;
 use nicless_host::lock::{self, Lock};
 use nicless_host::reactor::Reactor;
-use nicless_host::{exit, findings, log, signals};
+use nicless_host::{exit, log, thread};
+use rustix::io::Errno;
 
 use crate::aids::Aids;
 use crate::attendance::Attendance;
+use crate::link_watch::LinkWatch;
 use crate::settings::Settings;
-use crate::transports::TransportKind;
-use crate::{progress, stat, transports};
+use crate::shared::{PANICKED, Shared, State};
+use crate::{progress, registry, stat, transports};
 
 /// How often a poller that finds nothing asks whether it is in its peer's way: about every 10 us.
 const POLLS_BETWEEN_CHECKS: u32 = 256;
 /// If the transport cannot tell, it assumes so after this many.
 const POLLS_BEFORE_YIELDING: u32 = 4096;
-
-/// How long an exiting process waits for a lock, which the exiting thread may hold itself.
-const EXIT_PATIENCE: Duration = Duration::from_millis(200);
-
-static OPEN: Mutex<Vec<(Settings, Process, Weak<Adapter>)>> = Mutex::new(Vec::new());
-
-/// For an exit handler, which must not wait long.
-fn visit_open(visit: impl Fn(&Shared, &mut Nic)) {
-    let open: Vec<_> = match OPEN.try_lock() {
-        Ok(open) => open.iter().filter(|entry| entry.1.is_current()).filter_map(|entry| entry.2.upgrade()).collect(),
-        Err(_) => return,
-    };
-    let deadline = Instant::now() + EXIT_PATIENCE;
-    for adapter in open {
-        if let Some(mut state) = adapter.shared.state.lock_by(deadline) {
-            visit(&adapter.shared, &mut state.nic);
-        }
-    }
-}
-
-/// A program may exit right after its last completion, and its peer still needs the ACK.
-extern "C" fn flush_all() {
-    visit_open(|shared, nic| {
-        nic.flush();
-        log_counters(nic);
-        shared.aids.capture.iter().for_each(|capture| capture.settle());
-    });
-    nicless_inject::report_unfired();
-}
-
-/// Under `--strict`, looks at what is left once the program's own exit handlers have run.
-pub fn audit_at_exit() {
-    if findings::are_wanted() {
-        visit_open(|_, nic| nic.audit_at_exit());
-    }
-}
-
-fn log_counters(nic: &Nic) {
-    if log::enabled(log::Level::Info) {
-        let counters: Vec<_> = nic.verbs().all_counters().map(|(name, count)| format!("{name}={count}")).collect();
-        log::write_always(format_args!("counters of {}: {}", nic.verbs().device().name, counters.join(" ")));
-    }
-}
-
-pub(crate) struct State {
-    pub(crate) nic: Nic,
-    pub(crate) closing: bool,
-    pub(crate) window: Option<stat::Window>,
-    polls_in_vain: u32,
-    /// The last poll found nothing, and the next gives way to others before it looks.
-    owes_yield: bool,
-}
-
-/// What the program's threads share with the progress thread.
-pub(crate) struct Shared {
-    pub(crate) state: Lock<State>,
-    pub(crate) reactor: Arc<Reactor>,
-    pub(crate) attendance: Attendance,
-    pub(crate) aids: Aids,
-    pub(crate) transport: TransportKind,
-}
+/// A real-time poller's yield lets no lesser thread run, so after this many it sleeps for a moment.
+/// The progress thread may need that, where both have only one processor.
+const POLLS_BEFORE_SLEEPING: u32 = 1 << 16;
+const MOMENT: Duration = Duration::from_micros(20);
 
 /// One device in this process. All its contexts share it; it closes when the last is dropped.
 pub struct Adapter {
@@ -92,33 +38,50 @@ pub struct Adapter {
     device: DeviceInfo,
     owner: Process,
     thread: OnceLock<JoinHandle<()>>,
+    starting: Mutex<()>,
 }
 
 impl Adapter {
-    /// The adapter for `settings`, which is opened unless this process has it open already.
+    /// The adapter for `settings`, which is opened unless this process has it open already. Its
+    /// diagnostics and faults are its own, unless [`Settings::apply_to_process`] has come first.
     pub fn open(settings: &Settings) -> Result<Arc<Self>, Refusal> {
-        static FLUSH: Once = Once::new();
-        FLUSH.call_once(|| exit::at_exit(flush_all));
-        settings.apply_to_process();
-        let (device, aids) = (transports::describe(settings)?, Aids::open(settings)?);
-        let reactor = Arc::new(Reactor::new().map_err(|error| Refusal::system("open the device", error))?);
-        let nic = Nic::new(device.clone(), transports::open(settings, aids.clone(), Arc::clone(&reactor)));
-        let state = Lock::new(State { nic, closing: false, window: None, polls_in_vain: 0, owes_yield: false });
-        let shared =
-            Arc::new(Shared { state, reactor, attendance: Attendance::default(), aids, transport: settings.transport });
-        let new = Arc::new(Self { shared, device, owner: Process::current(), thread: OnceLock::new() });
-        let adapter = fork::without_fork(|| {
-            let mut open = OPEN.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
-            open.retain(|(_, owner, adapter)| owner.is_current() && adapter.strong_count() > 0);
-            open.iter().filter(|entry| entry.0 == *settings).find_map(|entry| entry.2.upgrade()).unwrap_or_else(|| {
-                open.push((settings.clone(), new.owner, Arc::downgrade(&new)));
-                Arc::clone(&new)
-            })
-        });
-        if adapter.shared.aids.has_outages() {
-            adapter.shared.aids.follow_outages(&mut *adapter.lock_with_thread()?, &adapter.shared.reactor);
+        exit::at_end(registry::flush_all);
+        let diagnostics = Some(settings.diagnostics()).filter(|&own| own != Diagnostics::of_process());
+        let _scope = diagnostics.map(Diagnostics::enter);
+        let new = Self::new(settings, diagnostics)?;
+        loop {
+            let adapter = registry::find_or_add(settings, &new);
+            let (has_failed, has_link) = adapter.lock().map(|nic| (nic.has_failed(), nic.state.link.is_some()))?;
+            if has_failed && !Arc::ptr_eq(&adapter, &new) {
+                registry::forget(&adapter);
+                continue;
+            }
+            // Even a context without a queue pair hears of its port.
+            if has_link || adapter.shared.aids.has_timed_faults() {
+                adapter.shared.aids.follow_clock(&mut *adapter.lock_with_thread()?, &adapter.shared.reactor);
+            }
+            return Ok(adapter);
         }
-        Ok(adapter)
+    }
+
+    #[inline(never)]
+    fn new(settings: &Settings, diagnostics: Option<Diagnostics>) -> Result<Arc<Self>, Refusal> {
+        let reactor = Arc::new(Reactor::new().map_err(|error| Refusal::system("open the device", error))?);
+        let (device, link) = LinkWatch::open(settings, &reactor)?;
+        let aids = Aids::open(settings)?;
+        let transport = transports::open(settings, aids.clone(), Arc::clone(&reactor));
+        // Apart, so that the device's large state is not on the stack during the calls above.
+        let shared = in_own_frame(|| {
+            let state = State::new(Nic::new(device.clone(), transport), link, Arc::clone(&reactor));
+            let (state, attendance) = (Lock::new(state, |state| state.fail(PANICKED)), Attendance::default());
+            Arc::new(Shared { state, reactor, attendance, aids, transport: settings.transport, diagnostics })
+        });
+        let owner = Process::current();
+        Ok(Arc::new(Self { shared, device, owner, thread: OnceLock::new(), starting: Mutex::default() }))
+    }
+
+    pub(crate) fn shared(&self) -> &Shared {
+        &self.shared
     }
 
     pub fn device(&self) -> &DeviceInfo {
@@ -140,16 +103,23 @@ impl Adapter {
                 "this object was inherited through fork and still belongs to the parent; create a new one in the child"
             );
         }
-        match self.shared.state.lock() {
-            Some(state) => Ok(Guard(state)),
-            None => Err(Refusal::system("use the device", std::io::Error::other("an internal error has stopped it"))),
-        }
+        let state = self.shared.state.lock().ok_or_else(reentered)?;
+        Ok(Guard { state, _scope: self.shared.enter() })
+    }
+
+    /// As [`Self::lock`], with the device brought up to date with its interface.
+    pub fn lock_current(&self) -> Result<Guard<'_>, Refusal> {
+        let mut nic = self.lock()?;
+        nic.state.follow_link();
+        Ok(nic)
     }
 
     /// Runs a verb's short way, if the device can be had at no cost, and returns whether that did it.
     #[inline(always)]
     pub fn try_quickly(&self, verb: impl FnOnce(&mut Nic) -> bool) -> bool {
-        !self.is_inherited() && self.shared.state.if_favoured(|state| verb(&mut state.nic)) == Some(true)
+        !self.is_inherited()
+            && self.shared.diagnostics.is_none()
+            && self.shared.state.if_favoured(|state| verb(&mut state.nic)) == Some(true)
     }
 
     /// [`Nic::create_qp`]. The first queue pair starts the progress thread.
@@ -164,30 +134,46 @@ impl Adapter {
 
     /// Locks the device for a call that makes a queue pair or an id, and starts the progress thread.
     pub fn lock_with_thread(&self) -> Result<Guard<'_>, Refusal> {
-        let mut nic = self.lock()?;
-        if self.thread.get().is_none() {
-            let unseen = |error: &_| log!(Info, "`nicless stat` will not see this process: {error}");
-            nic.0.window = stat::Window::open(&self.shared.reactor).inspect_err(unseen).ok();
-            let shared = Arc::clone(&self.shared);
-            let thread = signals::spawn_deaf("nicless", move || progress::run(&shared));
-            let _ = self.thread.set(thread.map_err(|error| Refusal::system("start the progress thread", error))?);
+        if self.thread.get().is_none() && !self.is_inherited() {
+            self.start_thread()?;
         }
-        Ok(nic)
+        self.lock()
+    }
+
+    /// Without the device's lock, since starting a thread calls the program's allocator.
+    #[cold]
+    fn start_thread(&self) -> Result<(), Refusal> {
+        let _starting = self.starting.lock().unwrap_or_else(PoisonError::into_inner);
+        if self.thread.get().is_some() {
+            return Ok(());
+        }
+        let shared = Arc::clone(&self.shared);
+        let thread = thread::spawn_deaf("nicless", move || progress::run(&shared)).map_err(|error| {
+            let cure = "raise `ulimit -u` or `ulimit -v`";
+            Refusal::new(RefusalKind::Exhausted, format_args!("cannot start the progress thread: {error}; {cure}"))
+        })?;
+        let _ = self.thread.set(thread);
+        let mut nic = self.lock()?;
+        let unseen = |error: &_| log!(Info, "`nicless stat` will not see this process: {error}");
+        nic.state.window = stat::Window::open(&self.shared.reactor).inspect_err(unseen).ok();
+        Ok(())
     }
 
     /// Hands over up to `most` completions, and returns how many. If the queue is empty, the
     /// caller does the transport's work first. `take` runs under the device's lock.
     #[inline(always)]
     pub fn poll(&self, cq: CqId, most: usize, take: impl FnMut(Completion)) -> Result<usize, Refusal> {
-        let Guard(mut state) = self.lock()?;
+        let mut guard = self.lock()?;
         // Yielding after the look would return an "empty" that is a time slice old. libfabric takes
         // its word, reads a disconnection next, and destroys the completions that came meanwhile.
-        if state.owes_yield {
-            state.owes_yield = false;
-            drop(state);
-            rustix::thread::sched_yield();
-            Guard(state) = self.lock()?;
+        if guard.state.owes_yield {
+            guard.state.owes_yield = false;
+            let has_polled_long = is_last_of(POLLS_BEFORE_SLEEPING, guard.state.polls_in_vain);
+            drop(guard);
+            give_way(has_polled_long);
+            guard = self.lock()?;
         }
+        let state = &mut *guard.state;
         let mut worked = false;
         if !state.nic.has_completions(cq)? {
             worked = state.nic.progress(Caller::Poller);
@@ -196,8 +182,9 @@ impl Adapter {
         let taken = state.nic.take_completions(cq, most, take);
         let in_vain = if taken > 0 || worked { 0 } else { state.polls_in_vain.wrapping_add(1) };
         state.polls_in_vain = in_vain;
-        let in_the_way = in_vain % POLLS_BETWEEN_CHECKS == POLLS_BETWEEN_CHECKS - 1
-            && state.nic.shares_processor().unwrap_or(in_vain >= POLLS_BEFORE_YIELDING);
+        let in_the_way = is_last_of(POLLS_BETWEEN_CHECKS, in_vain)
+            && (is_last_of(POLLS_BEFORE_SLEEPING, in_vain)
+                || state.nic.shares_processor().unwrap_or(in_vain >= POLLS_BEFORE_YIELDING));
         state.owes_yield = taken == 0 && (in_the_way || self.shared.state.is_wanted());
         Ok(taken)
     }
@@ -215,6 +202,29 @@ impl Adapter {
     }
 }
 
+#[inline(always)]
+fn is_last_of(period: u32, polls: u32) -> bool {
+    polls % period == period - 1
+}
+
+#[inline(never)]
+fn give_way(has_polled_long: bool) {
+    if has_polled_long && thread::is_real_time() { thread::sleep(MOMENT) } else { rustix::thread::sched_yield() }
+}
+
+#[inline(never)]
+fn in_own_frame<T>(work: impl FnOnce() -> T) -> T {
+    work()
+}
+
+#[cold]
+fn reentered() -> Refusal {
+    Refusal::new(
+        RefusalKind::System(Errno::DEADLK.raw_os_error()),
+        "this thread is already in a call on the device, which a signal handler or a callback has interrupted",
+    )
+}
+
 impl Drop for Adapter {
     fn drop(&mut self) {
         let thread = self.thread.take();
@@ -222,9 +232,10 @@ impl Drop for Adapter {
             // The thread is the parent's, and the state may be half changed.
             std::mem::forget((thread, Arc::clone(&self.shared)));
         } else if let Some(thread) = thread {
+            let _scope = self.shared.enter();
             let state = self.shared.state.lock().map(|mut state| {
                 state.closing = true;
-                log_counters(&state.nic);
+                self.shared.sum_up(&state.nic);
                 state
             });
             self.shared.reactor.wake_by(Instant::now());
@@ -235,20 +246,23 @@ impl Drop for Adapter {
 }
 
 /// The locked device.
-pub struct Guard<'a>(lock::Guard<'a, State>);
+pub struct Guard<'a> {
+    state: lock::Guard<'a, State>,
+    _scope: Option<Scope>,
+}
 
 impl Deref for Guard<'_> {
     type Target = Nic;
 
     #[inline]
     fn deref(&self) -> &Nic {
-        &self.0.nic
+        &self.state.nic
     }
 }
 
 impl DerefMut for Guard<'_> {
     #[inline]
     fn deref_mut(&mut self) -> &mut Nic {
-        &mut self.0.nic
+        &mut self.state.nic
     }
 }

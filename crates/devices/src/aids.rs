@@ -4,8 +4,9 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use nicless_core::{Code, Nic, Refusal};
+use nicless_host::diagnostics::Diagnostics;
+use nicless_host::explain;
 use nicless_host::reactor::Reactor;
-use nicless_host::{explain, findings, log, timeouts};
 use nicless_inject::Injector;
 use nicless_pcap::Capture;
 
@@ -15,18 +16,18 @@ use crate::settings::Settings;
 pub(crate) struct Aids {
     pub(crate) capture: Option<Arc<Capture>>,
     pub(crate) injector: Option<Arc<Injector>>,
+    /// The injector is not the process's, and ends with the device.
+    owns_injector: bool,
 }
 
 impl Settings {
-    /// Switches on what concerns the whole process, and not one device.
+    pub(crate) fn diagnostics(&self) -> Diagnostics {
+        Diagnostics::new(self.log, self.strict, self.no_timeouts)
+    }
+
+    /// For the drop-in library, whose options concern the whole process and not one device.
     pub fn apply_to_process(&self) {
-        log::set_level(self.log);
-        if self.strict {
-            findings::enable();
-        }
-        if self.no_timeouts {
-            timeouts::suspend();
-        }
+        self.diagnostics().apply_to_process();
         Injector::of(&self.fault).into_iter().for_each(nicless_inject::calls::arm);
     }
 
@@ -42,22 +43,36 @@ impl Settings {
 
 impl Aids {
     pub(crate) fn open(settings: &Settings) -> Result<Self, Refusal> {
-        Ok(Self { capture: settings.open_capture()?.map(Arc::new), injector: Injector::of(&settings.fault) })
+        let armed = Injector::armed_for(&settings.fault);
+        let (owns_injector, injector) = (armed.is_none(), armed.or_else(|| Injector::new(&settings.fault)));
+        Ok(Self { capture: settings.open_capture()?.map(Arc::new), injector, owns_injector })
     }
 
-    pub(crate) fn has_outages(&self) -> bool {
-        self.injector.as_deref().is_some_and(Injector::has_outages)
+    pub(crate) fn has_timed_faults(&self) -> bool {
+        self.injector.as_deref().is_some_and(Injector::has_timed_faults)
     }
 
-    /// Takes the port down or up as `--fault` says, and sets the alarm for the next change.
-    pub(crate) fn follow_outages(&self, nic: &mut Nic, reactor: &Reactor) {
-        let Some(injector) = self.injector.as_deref().filter(|injector| injector.has_outages()) else { return };
+    pub(crate) fn report_unfired(&self) {
+        self.injector.as_deref().filter(|_| self.owns_injector).into_iter().for_each(Injector::report_unfired);
+    }
+
+    /// Unwinds as an internal error would, if `--fault` says that one is due.
+    pub(crate) fn crash_if_due(&self) {
+        if self.injector.as_deref().is_some_and(|injector| injector.is_fatal_at(Instant::now())) {
+            explain!(Warn, Code::FaultInjected, "the device meets an internal error, by --fault");
+            std::panic::resume_unwind(Box::new(()));
+        }
+    }
+
+    /// Takes the port down or up as `--fault` says, and sets the alarm for its next timed fault.
+    pub(crate) fn follow_clock(&self, nic: &mut Nic, reactor: &Reactor) {
+        let Some(injector) = self.injector.as_deref().filter(|injector| injector.has_timed_faults()) else { return };
         let (down, next) = injector.outage_at(Instant::now());
-        if nic.verbs().device().port_active == down {
+        if nic.verbs().is_cut_off() != down {
             let change = if down { "down (IBV_EVENT_PORT_ERR)" } else { "up again (IBV_EVENT_PORT_ACTIVE)" };
             explain!(Warn, Code::FaultInjected, "the port is {change}, by --fault");
             nic.set_port_active(!down);
         }
-        next.inspect(|&next| reactor.wake_by(next));
+        next.into_iter().chain(injector.next_fatal()).for_each(|next| reactor.wake_by(next));
     }
 }

@@ -5,11 +5,15 @@
 mod adapter;
 mod aids;
 mod attendance;
+mod link_watch;
 mod progress;
+mod registry;
 mod settings;
+mod shared;
 pub mod stat;
 mod transports;
 
-pub use adapter::{Adapter, Guard, audit_at_exit};
+pub use adapter::{Adapter, Guard};
+pub use registry::{audit_at_exit, fail_after_panic};
 pub use settings::{BadSetting, OPTIONS, OptionSpec, Settings, explain_misspelt_variables};
 pub use transports::{TransportKind, describe};

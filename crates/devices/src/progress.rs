@@ -1,15 +1,16 @@
 //! The progress thread: it stands in for the program whenever the program is not polling.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::{Duration, Instant};
 
 use nicless_core::{Caller, Code};
-use nicless_host::explain;
 use nicless_host::lock::Guard;
 use nicless_host::patience::Patience;
 use nicless_host::reactor::Reactor;
+use nicless_host::{explain, stderr, thread};
 
-use crate::adapter::{Shared, State};
-use crate::stat;
+use crate::shared::{PANICKED, Shared, State};
+use crate::{link_watch, stat};
 
 /// How often the thread checks that a polling program has not stopped.
 const TICK: Duration = Duration::from_millis(1);
@@ -17,6 +18,9 @@ const TICK: Duration = Duration::from_millis(1);
 const LINGER: Duration = Duration::from_micros(50);
 /// How long it waits for the program's threads to take the lock that they asked for.
 const GIVE_WAY: Duration = Duration::from_micros(200);
+
+/// How often it tries again to write lines that standard error had no room for.
+const LOG_RETRY: Duration = Duration::from_millis(50);
 
 type Locked<'a> = Guard<'a, State>;
 
@@ -27,16 +31,27 @@ struct Thread<'a> {
 }
 
 pub(crate) fn run(shared: &Shared) {
-    Thread { shared, last_score: 0, patience: Patience::default() }.run();
+    let _scope = shared.enter();
+    let mut thread = Thread { shared, last_score: 0, patience: Patience::default() };
+    let outcome = catch_unwind(AssertUnwindSafe(|| thread.run()));
+    let broken = shared.state.lock().and_then(|mut state| {
+        if !state.closing {
+            state.fail(if outcome.is_err() { PANICKED } else { "its progress thread has had to stop" });
+        }
+        state.broken.take()
+    });
+    drop(broken);
 }
 
 impl<'a> Thread<'a> {
-    /// Ends when the adapter closes or its lock is poisoned.
+    /// Ends when the adapter closes or fails, or when it cannot wait any longer.
     fn run(&mut self) -> Option<()> {
         let mut ready = Vec::with_capacity(32);
         let mut ticking = true;
         loop {
-            if let Err(error) = self.shared.reactor.wait(ticking.then_some(TICK), &mut ready) {
+            thread::start_requested();
+            let timeout = ticking.then_some(TICK).into_iter().chain(stderr::retry().then_some(LOG_RETRY)).min();
+            if let Err(error) = self.shared.reactor.wait(timeout, &mut ready) {
                 explain!(
                     Error,
                     Code::DescriptorClosed,
@@ -55,7 +70,7 @@ impl<'a> Thread<'a> {
                     token => self.serve(&mut state, token),
                 }
             }
-            self.shared.aids.follow_outages(&mut state.nic, &self.shared.reactor);
+            self.follow_faults(&mut state);
             ticking = if attended && !self.shared.attendance.is_leaving() {
                 state.nic.watch(false);
                 state.nic.progress(Caller::Thread);
@@ -69,8 +84,14 @@ impl<'a> Thread<'a> {
     fn serve(&self, state: &mut State, token: u64) {
         match &state.window {
             Some(window) if token == stat::TOKEN => window.serve(state.nic.verbs(), self.shared.transport.name()),
+            _ if token == link_watch::TOKEN => state.follow_link(),
             _ => state.nic.descriptor_ready(token),
         }
+    }
+
+    fn follow_faults(&self, state: &mut State) {
+        self.shared.aids.crash_if_due();
+        self.shared.aids.follow_clock(&mut state.nic, &self.shared.reactor);
     }
 
     fn attended(&mut self) -> bool {
@@ -78,7 +99,7 @@ impl<'a> Thread<'a> {
     }
 
     fn lock(&self) -> Option<Locked<'a>> {
-        self.shared.state.lock().filter(|state| !state.closing)
+        self.shared.state.lock().filter(|state| !state.closing && !state.nic.has_failed())
     }
 
     /// Works until nothing is left, and returns false; or until the program is back.
@@ -124,15 +145,16 @@ impl<'a> Thread<'a> {
     fn serve_descriptors(&self, mut state: Locked<'a>, ready: &mut Vec<u64>) -> Option<Locked<'a>> {
         self.shared.reactor.wait(Some(Duration::ZERO), ready).ok()?;
         ready.drain(..).filter(|&token| token != Reactor::ALARM).for_each(|token| self.serve(&mut state, token));
-        self.shared.aids.follow_outages(&mut state.nic, &self.shared.reactor);
+        self.follow_faults(&mut state);
         Some(state)
     }
 
     fn give_way(&self, state: Locked<'a>) -> Option<Locked<'a>> {
-        if !self.shared.state.is_wanted() {
+        if !self.shared.state.is_wanted() && !thread::any_requested() {
             return Some(state);
         }
         drop(state);
+        thread::start_requested();
         let since = Instant::now();
         while self.shared.state.is_wanted() && since.elapsed() < GIVE_WAY {
             rustix::thread::sched_yield();

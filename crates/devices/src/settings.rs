@@ -110,13 +110,13 @@ pub const OPTIONS: &[OptionSpec] = &[
         flag: "fault",
         variable: "NICLESS_FAULT",
         value_name: Some("SPEC"),
-        help: "Faults to inject, with commas: port-down=2s+500ms, fail=ibv_reg_mr:3, seed=1, and on roce drop=1%, \
+        help: "Faults to inject, with commas: port-down=2s+500ms, fatal=2s, fail=ibv_reg_mr:3, seed=1, and on roce drop=1%, \
                duplicate=1%, reorder=1%, corrupt=1%, delay=5ms or delay=5ms@1%",
         set: |settings, value| {
             parse(&mut settings.fault, value)?;
             match settings.fault.needs_packets().filter(|_| !settings.transport.has_packets()) {
                 Some(fault) => Err(format!(
-                    "only port-down, fail and seed on {}, which has no packets of its own to harm; {} needs --transport roce",
+                    "only fatal, port-down, fail and seed on {}, which has no packets of its own to harm; {} needs --transport roce",
                     settings.transport,
                     printable(fault.as_bytes())
                 )),

@@ -1,11 +1,12 @@
 //! What `--strict` finds: said on standard error, and counted where it can fail the run.
 
 use std::fmt::Arguments;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use rustix::fs::{Mode, OFlags};
 
 use crate::code::Code;
+use crate::diagnostics::Diagnostics;
 use crate::log::{self, Level};
 
 /// Names the file in which `nicless run --strict` collects the findings of its descendants. Each is
@@ -17,19 +18,13 @@ pub const FAILED: u8 = 123;
 /// Of each weight, from one process.
 const MOST_REPORTED: u32 = 1000;
 
-static ENABLED: AtomicBool = AtomicBool::new(false);
 static COUNTS: [AtomicU32; 2] = [const { AtomicU32::new(0) }; 2];
 /// The process that has found an error that no collector knows of. A forked child is another.
 static UNREPORTED_BY: AtomicU32 = AtomicU32::new(0);
 
-/// For the rest of this process's life.
-pub fn enable() {
-    ENABLED.store(true, Ordering::Relaxed);
-}
-
 #[inline]
 pub fn are_wanted() -> bool {
-    ENABLED.load(Ordering::Relaxed)
+    Diagnostics::current().is_strict()
 }
 
 /// `level` is `Error` for a bug, and `Warn` for a risk.

@@ -4,11 +4,13 @@ use std::fmt::Arguments;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::str::FromStr;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use rustix::time::{ClockId, clock_gettime};
 
 use crate::code::Code;
+use crate::diagnostics::Diagnostics;
+use crate::stderr;
 
 /// How much to say; each level includes those before it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -41,15 +43,19 @@ impl FromStr for Level {
     }
 }
 
-static LEVEL: AtomicU8 = AtomicU8::new(Level::Warn as u8);
-
+/// For the process, but not for the devices that have a level of their own.
 pub fn set_level(level: Level) {
-    LEVEL.store(level as u8, Ordering::Relaxed);
+    Diagnostics::new(level, false, false).apply_to_process();
 }
 
 #[inline]
 pub fn enabled(level: Level) -> bool {
-    level as u8 <= LEVEL.load(Ordering::Relaxed)
+    Diagnostics::current().shows(level)
+}
+
+/// Whoever asks for every line would rather have the device wait than lose one.
+fn emit(line: &str) {
+    if enabled(Level::Debug) { stderr::write_waiting(line.as_bytes()) } else { stderr::write(line.as_bytes()) }
 }
 
 /// Lines of one wording that are shown in each period, unless the level is `debug` or above.
@@ -80,12 +86,12 @@ pub fn write(message: Arguments<'_>) {
         _ => return,
     }
     line.push('\n');
-    crate::signals::write_to_stderr(line.as_bytes());
+    emit(&line);
 }
 
 /// For a line whose numbers are the point, so that it is no repeat.
 pub fn write_always(message: Arguments<'_>) {
-    crate::signals::write_to_stderr(format!("nicless: {message}\n").as_bytes());
+    emit(&format!("nicless: {message}\n"));
 }
 
 #[cold]

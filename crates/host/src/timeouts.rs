@@ -1,17 +1,11 @@
 //! `--no-timeouts`: waiting for a peer that sits at a breakpoint.
 
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-static SUSPENDED: AtomicBool = AtomicBool::new(false);
-
-/// For the rest of this process's life.
-pub fn suspend() {
-    SUSPENDED.store(true, Ordering::Relaxed);
-}
+use crate::diagnostics::Diagnostics;
 
 pub fn are_suspended() -> bool {
-    SUSPENDED.load(Ordering::Relaxed)
+    Diagnostics::current().has_no_timeouts()
 }
 
 /// How long to wait for a peer before giving up, where that is `usually`.

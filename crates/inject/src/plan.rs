@@ -8,7 +8,7 @@ use nicless_host::log::printable;
 use crate::calls::{ERRORS, VERBS};
 
 const FORMS: &str = "a list, with commas, of drop=1%, duplicate=1%, reorder=1%, corrupt=1%, delay=5ms, delay=5ms@1%, \
-    port-down=2s+500ms, fail=ibv_reg_mr:3, fail=ibv_reg_mr:3:EINVAL and seed=1";
+    port-down=2s+500ms, fatal=2s, fail=ibv_reg_mr:3, fail=ibv_reg_mr:3:EINVAL and seed=1";
 const MOST_FAULTS: usize = 64;
 const LONGEST_DELAY: Duration = Duration::from_secs(60);
 const LONGEST_TIME: Duration = Duration::from_secs(24 * 3600);
@@ -34,6 +34,7 @@ pub(crate) enum Harm {
 pub(crate) enum Fault {
     Packet(Harm, Chance),
     Outage { after: Duration, lasting: Option<Duration> },
+    Fatal { after: Duration },
     Call { verb: &'static str, nth: u64, errno: i32 },
 }
 
@@ -72,6 +73,7 @@ impl Plan {
                 let lasting = lasting.map(|span| time(span, LONGEST_TIME)).transpose()?;
                 Fault::Outage { after: time(after, LONGEST_TIME)?, lasting }
             }
+            "fatal" => Fault::Fatal { after: time(value, LONGEST_TIME)? },
             "fail" => call(value)?,
             _ => return Err("is no fault".into()),
         };
@@ -140,12 +142,13 @@ mod tests {
     #[test]
     fn every_form_is_read() {
         let plan: Plan =
-            " Drop = 50% ,delay=1.5ms@100%,port-down=2s+500us,fail=ibv_reg_mr:3:eio,seed=7,".parse().unwrap();
+            " Drop = 50% ,delay=1.5ms@100%,port-down=2s+500us,fatal=1s,fail=ibv_reg_mr:3:eio,seed=7,".parse().unwrap();
         let faults: Vec<_> = plan.faults.iter().map(|fault| fault.1).collect();
         let expected = [
             Fault::Packet(Harm::Drop, Chance(1 << 31)),
             Fault::Packet(Harm::Delay(Duration::from_micros(1500)), Chance::CERTAIN),
             Fault::Outage { after: Duration::from_secs(2), lasting: Some(Duration::from_micros(500)) },
+            Fault::Fatal { after: Duration::from_secs(1) },
             Fault::Call { verb: "ibv_reg_mr", nth: 3, errno: libc::EIO },
         ];
         assert_eq!((&faults[..], plan.seed), (&expected[..], 7));
@@ -153,7 +156,7 @@ mod tests {
 
     #[test]
     fn a_mistake_is_named_beside_the_valid_forms() {
-        let mistakes = "dorp=1% drop drop=5 drop=101% drop=nan% drop=-1% delay=5 delay=-1s delay=1e99s seed=x port-down=1s+ \
+        let mistakes = "dorp=1% drop drop=5 drop=101% drop=nan% drop=-1% delay=5 delay=-1s delay=1e99s seed=x port-down=1s+ fatal=soon \
             fail=ibv_reg_mr fail=ibv_reg_mr:0 fail=malloc:1 fail=ibv_reg_mr:1:EWHAT";
         for mistake in mistakes.split_whitespace() {
             let error = format!("seed=1,{mistake}").parse::<Plan>().unwrap_err();

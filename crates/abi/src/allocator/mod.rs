@@ -7,6 +7,7 @@
 //! Rust aborts when an allocation fails. So what glibc refuses comes from the [`reserve`].
 
 pub mod reserve;
+pub mod visible;
 
 use std::alloc::{GlobalAlloc, Layout};
 use std::ffi::c_void;

@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicPtr, AtomicUsize};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use nicless_core::refuse;
+use nicless_core::{Refusal, RefusalKind};
 use rustix::mm::{self, MapFlags, ProtFlags};
 
 use crate::boundary::Result;
@@ -154,7 +154,12 @@ fn glibc_has_memory() -> bool {
 /// Refuses one more object if memory is short. `may_grow_tables` is false for an object that takes the place of a destroyed one.
 pub fn admit(may_grow_tables: bool) -> Result<()> {
     if BYTES_TAKEN.load(Relaxed) > FOR_OBJECTS && !glibc_has_memory() || !has_ballast() && may_grow_tables {
-        refuse!(Exhausted, "the process is out of memory; destroy objects, or raise `ulimit -v` and `ulimit -d`");
+        return Err(out_of_memory());
     }
     Ok(())
+}
+
+pub fn out_of_memory() -> Refusal {
+    let reason = "the process is out of memory; destroy objects, or raise `ulimit -v` and `ulimit -d`";
+    Refusal::new(RefusalKind::Exhausted, reason)
 }

@@ -2,6 +2,7 @@
 //! objects, the queue pairs and the data path.
 
 mod data_path;
+mod fatal;
 mod objects;
 mod port;
 mod queue_pairs;

@@ -16,11 +16,12 @@ pub(crate) struct Port {
     has_carrier: bool,
     is_cut_off: bool,
     is_removed: bool,
+    has_failed: bool,
 }
 
 impl Port {
     pub(crate) fn new(device: &DeviceInfo) -> Self {
-        Self { has_carrier: device.port_active, is_cut_off: false, is_removed: false }
+        Self { has_carrier: device.port_active, is_cut_off: false, is_removed: false, has_failed: false }
     }
 }
 
@@ -31,14 +32,26 @@ impl Verbs {
         self.port.is_cut_off
     }
 
-    /// Refuses with EIO, as Linux does, once the device's interface is gone.
+    /// Refuses with EIO, as Linux does, once the device's interface is gone or the device has failed.
     pub fn check_present(&self) -> Result<(), Refusal> {
+        if self.port.has_failed {
+            return Err(super::fatal::refusal());
+        }
         if self.port.is_removed {
             let reason = "the device has gone with its interface; destroy its objects and close it";
             let refusal = Refusal::new(RefusalKind::System(Errno::IO.raw_os_error()), reason);
             return Err(refusal.coded(crate::Code::InterfaceChanged));
         }
         Ok(())
+    }
+
+    pub(super) fn has_failed(&self) -> bool {
+        self.port.has_failed
+    }
+
+    pub(super) fn note_failure(&mut self) {
+        (self.port.has_failed, self.port.has_carrier, self.device.port_active) = (true, false, false);
+        self.tell_contexts(EventKind::DeviceFatal);
     }
 
     fn tell_contexts(&self, kind: EventKind) {

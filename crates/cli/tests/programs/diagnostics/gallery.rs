@@ -86,7 +86,7 @@ fn a_mistyped_option_or_variable_names_the_valid_forms() {
         .expect_complaint("drop=1%");
     refused(&["--fault", "seed=1", "--fault", "drop=1%"]).expect_complaint("drop=1% needs --transport roce");
     refused(&["--transport", "iwarp", "--fault", "corrupt=1%"])
-        .expect_complaint("only port-down, fail and seed on iwarp");
+        .expect_complaint("only fatal, port-down, fail and seed on iwarp");
     refused(&["--stirct"]).expect_complaint("--strict");
     refused(&["--pcap", "/proc/none/capture"]).expect_complaint("--pcap");
     sandbox.run("true").env("NICLESS_STRICT", "maybe").finish().expect_status(125).expect_complaint("expected 1 or 0");

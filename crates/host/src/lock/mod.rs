@@ -6,15 +6,19 @@
 //! mutex, ends the favour, and has the kernel fence the favoured thread (membarrier(2)).
 #![allow(unsafe_code)]
 
+mod mutex;
+
 use std::cell::UnsafeCell;
 use std::marker::PhantomData;
-
 use std::ops::{Deref, DerefMut};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering, compiler_fence};
-use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use rustix::thread::{MembarrierCommand, Timespec, membarrier, nanosleep, sched_yield};
+use mutex::Mutex;
+use rustix::thread::{MembarrierCommand, membarrier, sched_yield};
+
+use crate::thread::sleep;
 
 /// Ending a favour costs a few microseconds, which this many entries have saved.
 const STREAK: u32 = 512;
@@ -40,20 +44,18 @@ struct Streak {
 pub struct Lock<T> {
     /// The favoured seat. Changed only under `mutex`.
     favoured: AtomicUsize,
-    poisoned: AtomicBool,
     waiting: AtomicU32,
     seats: [Seat; SEATS],
-    can_favour: bool,
-    mutex: Mutex<Streak>,
-    /// The mutex's guard, kept here so that ours stays small. Only its holder touches this.
-    held: UnsafeCell<Option<MutexGuard<'static, Streak>>>,
+    can_favour: AtomicBool,
+    mutex: Mutex,
+    /// Only the holder of `mutex` touches this.
+    streak: UnsafeCell<Streak>,
+    after_panic: fn(&mut T),
     value: UnsafeCell<T>,
 }
 
 // SAFETY: `lock` lets one thread at a time reach the value.
 unsafe impl<T: Send> Sync for Lock<T> {}
-// SAFETY: `held` is empty unless a `Guard`, which stays on its thread, borrows the lock.
-unsafe impl<T: Send> Send for Lock<T> {}
 
 pub struct Guard<'a, T> {
     lock: &'a Lock<T>,
@@ -61,7 +63,7 @@ pub struct Guard<'a, T> {
     seat: Option<&'a Seat>,
     /// Destructors lock during a panic that has nothing to do with the value.
     began_in_panic: bool,
-    value: PhantomData<(&'a mut T, MutexGuard<'a, ()>)>,
+    value: PhantomData<(&'a mut T, *const ())>,
 }
 
 #[cfg(target_arch = "x86_64")]
@@ -80,18 +82,15 @@ fn this_thread() -> usize {
     unsafe { libc::pthread_self() as usize }
 }
 
-fn sleep(nanoseconds: u32) {
-    let _ = nanosleep(&Timespec { tv_sec: 0, tv_nsec: nanoseconds.into() });
-}
-
-/// Tries until `deadline`, ever more politely: the holder may need our processor.
+/// Tries until `deadline`, ever more politely: the holder may need our processor, and a real-time
+/// thread gives that up only by sleeping.
 fn retry<R>(deadline: Option<Instant>, attempt: impl Fn() -> Option<R>) -> Option<R> {
     (0u64..).take_while(|&tries| tries == 0 || deadline.is_none_or(|deadline| Instant::now() < deadline)).find_map(
         |tries| {
             match tries {
                 0..64 => std::hint::spin_loop(),
                 64..72 => sched_yield(),
-                _ => sleep(20_000),
+                _ => sleep(Duration::from_micros(20)),
             }
             attempt()
         },
@@ -99,20 +98,21 @@ fn retry<R>(deadline: Option<Instant>, attempt: impl Fn() -> Option<R>) -> Optio
 }
 
 impl<T> Lock<T> {
-    pub fn new(value: T) -> Self {
+    /// If a holder panics, `after_panic` gets the value before anybody else does.
+    pub fn new(value: T, after_panic: fn(&mut T)) -> Self {
         Self {
             favoured: AtomicUsize::new(NOBODY),
-            poisoned: AtomicBool::new(false),
             waiting: AtomicU32::new(0),
             seats: Default::default(),
-            can_favour: membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok(),
+            can_favour: membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok().into(),
             mutex: Mutex::default(),
-            held: UnsafeCell::new(None),
+            streak: UnsafeCell::default(),
+            after_panic,
             value: UnsafeCell::new(value),
         }
     }
 
-    /// `None` if a thread has panicked with the lock held.
+    /// `None` if this thread holds it already, as in a signal handler.
     #[inline(always)]
     pub fn lock(&self) -> Option<Guard<'_, T>> {
         match self.enter_by_favour() {
@@ -156,7 +156,7 @@ impl<T> Lock<T> {
         Some(seat)
     }
 
-    /// Gives up at `deadline`, for a caller that may have interrupted its own thread inside.
+    /// Gives up at `deadline` too.
     pub fn lock_by(&self, deadline: Instant) -> Option<Guard<'_, T>> {
         self.lock_slowly(Some(deadline)).map(|()| self.guard(None))
     }
@@ -174,26 +174,25 @@ impl<T> Lock<T> {
 
     #[inline(never)]
     fn lock_slowly(&self, deadline: Option<Instant>) -> Option<()> {
-        let try_lock = || match self.mutex.try_lock() {
-            Ok(streak) => Some(streak),
-            Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
-            Err(TryLockError::WouldBlock) => None,
-        };
-        let wait = || match deadline {
-            None => Some(self.mutex.lock().unwrap_or_else(PoisonError::into_inner)),
-            Some(_) => retry(deadline, try_lock),
-        };
-        let mut streak = try_lock().or_else(|| self.while_waiting(wait))?;
-        let favoured = self.favoured.load(Ordering::Relaxed);
-        if favoured != NOBODY {
-            self.while_waiting(|| self.end_favour(favoured, deadline))?;
-        }
         let thread = this_thread();
+        let mut taken = self.seats.iter().take_while(|seat| seat.thread.load(Ordering::Relaxed) != 0);
+        let is_inside =
+            |seat: &Seat| seat.thread.load(Ordering::Relaxed) == thread && seat.inside.load(Ordering::Relaxed);
+        if self.mutex.is_held_by(thread) || taken.any(is_inside) {
+            return None;
+        }
+        if !self.mutex.try_lock(thread) && !self.while_waiting(|| self.mutex.lock(thread, deadline)) {
+            return None;
+        }
+        let favoured = self.favoured.load(Ordering::Relaxed);
+        if favoured != NOBODY && self.while_waiting(|| self.end_favour(favoured, deadline)).is_none() {
+            self.mutex.unlock();
+            return None;
+        }
+        // SAFETY: we hold the mutex.
+        let streak = unsafe { &mut *self.streak.get() };
         *streak = Streak { thread, length: if streak.thread == thread { streak.length.wrapping_add(1) } else { 0 } };
-        // SAFETY: we hold the mutex, and the `Guard` that borrows `self` takes this out again.
-        (!self.poisoned.load(Ordering::Relaxed)).then(|| unsafe {
-            *self.held.get() = Some(std::mem::transmute::<MutexGuard<'_, Streak>, MutexGuard<'static, Streak>>(streak))
-        })
+        Some(())
     }
 
     fn while_waiting<R>(&self, wait: impl FnOnce() -> R) -> R {
@@ -207,8 +206,9 @@ impl<T> Lock<T> {
     fn end_favour(&self, seat: usize, deadline: Option<Instant>) -> Option<()> {
         self.favoured.store(NOBODY, Ordering::SeqCst);
         if membarrier(MembarrierCommand::PrivateExpedited).is_err() {
-            // A filter has come since. Timer interrupts drain a processor's stores too.
-            (0..20).for_each(|_| sleep(1_000_000));
+            // A filter has come since. Timer interrupts drain a processor's stores too, this once.
+            self.can_favour.store(false, Ordering::Relaxed);
+            (0..20).for_each(|_| sleep(Duration::from_millis(1)));
         }
         let left = retry(deadline, || (!self.seats[seat].inside.load(Ordering::Acquire)).then_some(()));
         if left.is_none() {
@@ -220,27 +220,25 @@ impl<T> Lock<T> {
     #[inline(never)]
     fn unlock_slowly(&self, seat: Option<&Seat>, panicked: bool) {
         if panicked {
-            self.poisoned.store(true, Ordering::Relaxed);
+            // SAFETY: we still hold the lock, and the frames that borrowed the value have been unwound.
+            let _ = catch_unwind(AssertUnwindSafe(|| (self.after_panic)(unsafe { &mut *self.value.get() })));
         }
         if let Some(seat) = seat {
-            // Giving up the seat sends our next entry the slow way, which sees the poison.
-            seat.thread.store(usize::MAX, Ordering::Relaxed);
             return seat.inside.store(false, Ordering::Release);
         }
         // SAFETY: a guard without a seat holds the mutex.
-        let streak = unsafe { (*self.held.get()).take() };
-        if let Some(streak) = streak.filter(|streak| streak.length == STREAK) {
-            self.favour(streak.thread);
+        let &Streak { thread, length } = unsafe { &*self.streak.get() };
+        if length == STREAK {
+            self.favour(thread);
         }
+        self.mutex.unlock();
     }
 
     /// Called with the real mutex held, as the last thing before it is released.
     #[cold]
     fn favour(&self, thread: usize) {
         let takes = |seat: &Seat| [0, thread].contains(&seat.thread.load(Ordering::Relaxed));
-        if let Some(index) =
-            self.seats.iter().position(takes).filter(|_| self.can_favour && !self.poisoned.load(Ordering::Relaxed))
-        {
+        if let Some(index) = self.seats.iter().position(takes).filter(|_| self.can_favour.load(Ordering::Relaxed)) {
             self.seats[index].thread.store(thread, Ordering::Relaxed);
             self.favoured.store(index, Ordering::Release);
         }
@@ -279,9 +277,14 @@ impl<T> DerefMut for Guard<'_, T> {
 #[cfg(test)]
 mod tests {
     use std::hint::black_box;
-    use std::time::Duration;
 
     use super::*;
+
+    const RECOVERED: u64 = u64::MAX;
+
+    fn counter() -> Lock<u64> {
+        Lock::new(0, |value| *value = RECOVERED)
+    }
 
     fn increment(lock: &Lock<u64>) -> bool {
         let mut guard = lock.lock().unwrap();
@@ -291,7 +294,7 @@ mod tests {
 
     #[test]
     fn no_update_is_lost_while_the_favour_comes_and_goes() {
-        let (lock, done) = (Lock::new(0), AtomicBool::new(false));
+        let (lock, done) = (counter(), AtomicBool::new(false));
         let (entries, favoured) = std::thread::scope(|scope| {
             scope.spawn(|| {
                 for _ in 0..500 {
@@ -304,40 +307,54 @@ mod tests {
             entries.fold((1, 0), |(all, favoured), was| (all + 1, favoured + u64::from(was)))
         });
         assert_eq!(*lock.lock().unwrap(), entries + 500);
-        assert_eq!(favoured > 0, lock.can_favour);
+        assert_eq!(favoured > 0, lock.can_favour.into_inner());
     }
 
     #[test]
-    fn a_panic_inside_poisons_it_even_when_favoured() {
-        let lock = Lock::new(0);
-        (0..2 * STREAK).for_each(|_| _ = increment(&lock));
-        let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
-            let _guard = lock.lock();
-            panic!("inside");
-        }));
-        assert!(lock.lock().is_none());
+    fn no_update_is_lost_among_threads_that_sleep_for_it() {
+        let lock = counter();
+        std::thread::scope(|scope| {
+            (0..8).for_each(|_| _ = scope.spawn(|| (0..20_000).for_each(|_| _ = increment(&lock))))
+        });
+        assert_eq!(*lock.lock().unwrap(), 160_000);
     }
 
     #[test]
-    fn work_without_a_guard_needs_the_favour_and_poisons_too() {
-        let lock = Lock::new(0);
+    fn its_holder_is_refused_and_its_panic_is_followed_up_whether_favoured_or_not() {
+        for entries in [0, 2 * STREAK] {
+            let lock = counter();
+            (0..entries).for_each(|_| _ = increment(&lock));
+            let mut was_refused = false;
+            let _ = catch_unwind(AssertUnwindSafe(|| {
+                let _guard = lock.lock();
+                was_refused = lock.lock().is_none();
+                panic!("inside");
+            }));
+            assert_eq!((was_refused, lock.lock().as_deref()), (true, Some(&RECOVERED)));
+        }
+    }
+
+    #[test]
+    fn work_without_a_guard_needs_the_favour_and_its_panic_is_followed_up_too() {
+        let lock = counter();
+        let can_favour = lock.can_favour.load(Ordering::Relaxed);
         assert_eq!(lock.if_favoured(|value| *value), None);
         (0..2 * STREAK).for_each(|_| _ = increment(&lock));
-        assert_eq!(lock.if_favoured(|value| *value), lock.can_favour.then_some(2 * u64::from(STREAK)));
-        let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| lock.if_favoured(|_| panic!("inside"))));
-        assert_eq!(lock.lock().is_none(), lock.can_favour);
+        assert_eq!(lock.if_favoured(|value| *value), can_favour.then_some(2 * u64::from(STREAK)));
+        let _ = catch_unwind(AssertUnwindSafe(|| lock.if_favoured(|_| panic!("inside"))));
+        assert_eq!(*lock.lock().unwrap() == RECOVERED, can_favour);
     }
 
     #[test]
-    fn locking_while_unwinding_does_not_poison_it() {
+    fn locking_while_unwinding_is_no_panic_inside() {
         struct LocksOnDrop<'a>(&'a Lock<u64>);
         impl Drop for LocksOnDrop<'_> {
             fn drop(&mut self) {
                 increment(self.0);
             }
         }
-        let lock = Lock::new(0);
-        let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+        let lock = counter();
+        let _ = catch_unwind(AssertUnwindSafe(|| {
             let _cleanup = LocksOnDrop(&lock);
             panic!("outside");
         }));

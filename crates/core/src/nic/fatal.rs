@@ -1,0 +1,122 @@
+//! Giving up on the device after an internal error, as a card does whose firmware has crashed.
+//!
+//! A panic may have left anything half changed. So the transport is taken out, and each step here
+//! goes ahead whether or not the one before it has panicked too.
+
+use std::net::{IpAddr, SocketAddr};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::Instant;
+
+use nicless_host::code::Code;
+use nicless_host::explain;
+use rustix::io::Errno;
+
+use super::Nic;
+use crate::address::Address;
+use crate::cm::{CmEventKind, CmId, Connector, PortSpace, PrivateDataRoom, Route, Say};
+use crate::numbers::Qpn;
+use crate::qp::QpId;
+use crate::refusal::{Refusal, RefusalKind};
+use crate::transport::{Caller, Notice, Transport};
+use crate::verbs::Verbs;
+
+fn attempt(step: impl FnOnce()) {
+    let _ = catch_unwind(AssertUnwindSafe(step));
+}
+
+impl Nic {
+    /// Raises `IBV_EVENT_DEVICE_FATAL`, flushes every request and wakes whoever waits for an event.
+    /// From then on objects can be polled and destroyed, but none can be made.
+    ///
+    /// Returns the transport, the first time. Peers learn of the failure when it is dropped.
+    #[cold]
+    pub fn fail(&mut self, cause: &str) -> Option<Box<dyn Transport>> {
+        if self.has_failed() {
+            return None;
+        }
+        explain!(
+            Error,
+            Code::DeviceFatal,
+            "the device has failed (IBV_EVENT_DEVICE_FATAL), and its requests are flushed: {cause}"
+        );
+        let mut broken = std::mem::replace(&mut self.transport, Box::new(Failed));
+        self.taking_news = false;
+        self.verbs.news.clear();
+        attempt(|| self.verbs.note_failure());
+        for qp in self.verbs.qps.ids_where(|_| true) {
+            attempt(|| self.verbs.close_qp(qp));
+        }
+        // A peer may be reading buffers that the flushed requests have just given back.
+        for notice in std::mem::take(&mut self.verbs.notices) {
+            attempt(|| broken.notice(&mut self.verbs, notice));
+        }
+        self.verbs.news.clear();
+        attempt(|| self.report_to_bound_endpoints(CmEventKind::DeviceRemoval));
+        attempt(|| self.settle());
+        Some(broken)
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.verbs.has_failed()
+    }
+}
+
+pub(super) fn refusal() -> Refusal {
+    let reason = "the device has failed; destroy its objects, close it and open it again";
+    Refusal::new(RefusalKind::System(Errno::IO.raw_os_error()), reason).coded(Code::DeviceFatal)
+}
+
+/// Stands in for the transport: it carries nothing, and lets everything be destroyed.
+struct Failed;
+
+impl Transport for Failed {
+    fn add_qp(&mut self, _: &Verbs, _: QpId) -> Result<Qpn, Refusal> {
+        Err(refusal())
+    }
+
+    fn check_address(&self, _: &Verbs, _: &Address) -> Result<(), Refusal> {
+        Err(refusal())
+    }
+
+    fn notice(&mut self, _: &mut Verbs, _: Notice) {}
+
+    fn transmit(&mut self, verbs: &mut Verbs, qp: QpId) {
+        verbs.close_qp(qp);
+    }
+
+    fn progress(&mut self, _: &mut Verbs, _: Caller) -> bool {
+        false
+    }
+
+    fn descriptor_ready(&mut self, _: &mut Verbs, _: u64) {}
+
+    fn watch(&mut self, _: bool) {}
+
+    fn connector(&mut self) -> Option<&mut dyn Connector> {
+        Some(self)
+    }
+}
+
+impl Connector for Failed {
+    fn private_data_room(&self, _: PortSpace) -> Result<PrivateDataRoom, Refusal> {
+        Err(refusal())
+    }
+
+    fn route(&mut self, _: &Verbs, _: Option<IpAddr>, _: IpAddr) -> Result<Route, Refusal> {
+        Err(refusal())
+    }
+
+    fn bind(&mut self, _: &Verbs, _: CmId, _: SocketAddr, _: bool) -> Result<u16, Refusal> {
+        Err(refusal())
+    }
+
+    fn listen(&mut self, _: &Verbs, _: CmId) -> Result<(), Refusal> {
+        Err(refusal())
+    }
+
+    fn wake_by(&mut self, _: Instant) {}
+
+    fn say(&mut self, _: &mut Verbs, _: CmId, _: Say) {}
+
+    fn release(&mut self, _: &mut Verbs, _: CmId) {}
+}

@@ -1,0 +1,71 @@
+//! The adapters that this process has open, and what happens to all of them at its end.
+
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::time::{Duration, Instant};
+
+use nicless_host::findings;
+use nicless_host::fork::{self, Process};
+
+use crate::adapter::Adapter;
+use crate::settings::Settings;
+use crate::shared::{PANICKED, Shared, State};
+
+/// How long an exiting process waits for a lock, whose holder a handler may have stopped for good.
+const EXIT_PATIENCE: Duration = Duration::from_secs(2);
+
+type Entry = (Settings, Process, Weak<Adapter>);
+
+/// The last reference to an adapter must not be dropped in `visit`, since that waits for a thread.
+fn with_open<T>(visit: impl FnOnce(&mut Vec<Entry>) -> T) -> T {
+    static OPEN: Mutex<Vec<Entry>> = Mutex::new(Vec::new());
+    fork::without_fork(|| {
+        let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
+        open.retain(|(_, owner, adapter)| owner.is_current() && adapter.strong_count() > 0);
+        visit(&mut open)
+    })
+}
+
+/// The working adapter for `settings`, which is `new` unless there is one already.
+pub(crate) fn find_or_add(settings: &Settings, new: &Arc<Adapter>) -> Arc<Adapter> {
+    with_open(|open| {
+        open.iter().filter(|entry| entry.0 == *settings).find_map(|entry| entry.2.upgrade()).unwrap_or_else(|| {
+            open.push((settings.clone(), Process::current(), Arc::downgrade(new)));
+            Arc::clone(new)
+        })
+    })
+}
+
+/// Lets the next opening get a new adapter, as a card that has been reset would give.
+pub(crate) fn forget(adapter: &Arc<Adapter>) {
+    with_open(|open| open.retain(|entry| entry.2.as_ptr() != Arc::as_ptr(adapter)));
+}
+
+fn visit_open(visit: impl Fn(&Shared, &mut State)) {
+    for adapter in with_open(|open| open.iter().filter_map(|entry| entry.2.upgrade()).collect::<Vec<_>>()) {
+        let (shared, _scope) = (adapter.shared(), adapter.shared().enter());
+        if let Some(mut state) = shared.state.lock_by(Instant::now() + EXIT_PATIENCE) {
+            visit(shared, &mut state);
+        }
+    }
+}
+
+/// A program may exit right after its last completion, and its peer still needs the ACK.
+pub(crate) fn flush_all() {
+    visit_open(|shared, state| {
+        state.nic.flush();
+        shared.sum_up(&state.nic);
+        shared.aids.capture.iter().for_each(|capture| capture.settle());
+    });
+}
+
+/// Under `--strict`, looks at what is left once the program's own exit handlers have run.
+pub fn audit_at_exit() {
+    if findings::are_wanted() {
+        visit_open(|_, state| state.nic.audit_at_exit());
+    }
+}
+
+/// For a panic that may have struck outside any device's lock.
+pub fn fail_after_panic() {
+    visit_open(|_, state| state.fail(PANICKED));
+}
