@@ -133,14 +133,16 @@ macro_rules! plain_arguments {
 plain_arguments!(u8, u16, u32, i32, u64, usize);
 
 macro_rules! slot_makers {
-    ($($name:ident($($type:ident),*),)*) => {$(
+    ($abi:literal: $($name:ident($($type:ident),*),)*) => {$(
         /// Puts a function in a table's slot, provided that their signatures agree.
         pub fn $name<$($type: Argument,)* R>(
-            function: extern "C" fn($($type),*) -> R,
+            function: extern $abi fn($($type),*) -> R,
         ) -> Option<unsafe extern "C" fn($($type::C),*) -> R> {
             // SAFETY: by `Argument`, the two signatures are called alike.
             Some(unsafe { mem::transmute_copy(&function) })
         }
     )*};
 }
-slot_makers!(slot1(A), slot2(A, B), slot3(A, B, D), slot4(A, B, D, E), slot5(A, B, D, E, F), slot6(A, B, D, E, F, G),);
+slot_makers!("C": slot1(A), slot2(A, B), slot3(A, B, D), slot4(A, B, D, E), slot5(A, B, D, E, F), slot6(A, B, D, E, F, G),);
+// A signal handler may throw out of the verbs that programs spin on.
+slot_makers!("C-unwind": unwinding_slot3(A, B, D),);

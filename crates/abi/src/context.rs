@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 
 use nicless_verbs_sys::*;
 
-use crate::argument::{Argument, null, slot1, slot2, slot3, slot4, slot5};
+use crate::argument::{Argument, null, slot1, slot2, slot3, slot4, slot5, unwinding_slot3};
 use crate::boundary::{Result, or_minus_one, or_null};
 use crate::device::Device;
 use crate::object::Session;
@@ -93,11 +93,11 @@ fn tables() -> verbs_context {
         alloc_mw: slot2(memory::alloc_window),
         bind_mw: slot3(post::bind_window),
         dealloc_mw: slot1(memory::dealloc_window),
-        poll_cq: slot3(cq::poll),
+        poll_cq: unwinding_slot3(cq::poll),
         req_notify_cq: slot2(cq::request_notification),
-        post_srq_recv: slot3(post::shared_receive),
-        post_send: slot3(post::send),
-        post_recv: slot3(post::receive),
+        post_srq_recv: unwinding_slot3(post::shared_receive),
+        post_send: unwinding_slot3(post::send),
+        post_recv: unwinding_slot3(post::receive),
         ..Default::default()
     };
     verbs_context {

@@ -150,7 +150,7 @@ pub fn completion_to_c(completion: Completion) -> ibv_wc {
     }
 }
 
-pub extern "C" fn poll(cq: Handle<Cq>, most: i32, out: Ptr<ibv_wc>) -> i32 {
+pub extern "C-unwind" fn poll(cq: Handle<Cq>, most: i32, out: Ptr<ibv_wc>) -> i32 {
     let taken = fast("ibv_poll_cq", || {
         let (cq, most) = (cq.get()?, count("num_entries", most)?);
         let mut next = if most == 0 { out } else { out.required("wc")? }.raw();

@@ -199,7 +199,7 @@ fn post_list<W: Copy>(
     errno
 }
 
-pub extern "C" fn send(qp: Handle<Qp>, first: Ptr<ibv_send_wr>, bad: Ptr<*mut ibv_send_wr>) -> i32 {
+pub extern "C-unwind" fn send(qp: Handle<Qp>, first: Ptr<ibv_send_wr>, bad: Ptr<*mut ibv_send_wr>) -> i32 {
     post_list("ibv_post_send", first, bad, |cursor| {
         let qp = qp.get()?;
         let mut nic = qp.adapter.lock()?;
@@ -230,7 +230,7 @@ fn each_receive(cursor: &mut *mut ibv_recv_wr, mut post: impl FnMut(u64, &[Sge])
 }
 
 /// Most calls post one receive of one buffer. That way makes no call, and so needs no stack frame.
-pub extern "C" fn receive(qp: Handle<Qp>, first: Ptr<ibv_recv_wr>, bad: Ptr<*mut ibv_recv_wr>) -> i32 {
+pub extern "C-unwind" fn receive(qp: Handle<Qp>, first: Ptr<ibv_recv_wr>, bad: Ptr<*mut ibv_recv_wr>) -> i32 {
     // SAFETY: it is NULL or a request, whose list is NULL or has `num_sge` entries.
     let only = unsafe {
         let wr = first.raw().as_ref().filter(|wr| wr.next.is_null() && wr.num_sge == 1);
@@ -246,7 +246,7 @@ pub extern "C" fn receive(qp: Handle<Qp>, first: Ptr<ibv_recv_wr>, bad: Ptr<*mut
 }
 
 #[inline(never)]
-extern "C" fn receive_list(qp: Handle<Qp>, first: Ptr<ibv_recv_wr>, bad: Ptr<*mut ibv_recv_wr>) -> i32 {
+extern "C-unwind" fn receive_list(qp: Handle<Qp>, first: Ptr<ibv_recv_wr>, bad: Ptr<*mut ibv_recv_wr>) -> i32 {
     post_list("ibv_post_recv", first, bad, |cursor| {
         let qp = qp.get()?;
         let mut nic = qp.adapter.lock()?;
@@ -254,7 +254,7 @@ extern "C" fn receive_list(qp: Handle<Qp>, first: Ptr<ibv_recv_wr>, bad: Ptr<*mu
     })
 }
 
-pub extern "C" fn shared_receive(srq: Handle<Srq>, first: Ptr<ibv_recv_wr>, bad: Ptr<*mut ibv_recv_wr>) -> i32 {
+pub extern "C-unwind" fn shared_receive(srq: Handle<Srq>, first: Ptr<ibv_recv_wr>, bad: Ptr<*mut ibv_recv_wr>) -> i32 {
     post_list("ibv_post_srq_recv", first, bad, |cursor| {
         let srq = srq.get()?;
         let mut nic = srq.adapter.lock()?;

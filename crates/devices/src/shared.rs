@@ -37,7 +37,7 @@ impl State {
     }
 
     pub(crate) fn fail(&mut self, cause: &str) {
-        if let Some(broken) = self.nic.fail(cause) {
+        if let Some(broken) = self.nic.fail_device(cause) {
             (self.broken, self.window, self.link) = (Some(broken), None, None);
             self.reactor.wake_by(Instant::now());
         }

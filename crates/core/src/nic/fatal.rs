@@ -30,7 +30,7 @@ impl Nic {
     ///
     /// Returns the transport, the first time. Peers learn of the failure when it is dropped.
     #[cold]
-    pub fn fail(&mut self, cause: &str) -> Option<Box<dyn Transport>> {
+    pub fn fail_device(&mut self, cause: &str) -> Option<Box<dyn Transport>> {
         if self.has_failed() {
             return None;
         }
