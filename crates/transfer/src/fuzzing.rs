@@ -3,14 +3,14 @@
 use std::net::SocketAddr;
 
 use crate::listing::{Content, Entry, Kind, Listing, Time};
-use crate::receive::parse_receipts;
+use crate::receive::parse_journal;
 use crate::wire::message::{Answer, Hello, Outcome, Piece, Question, Welcome, decode, encode};
 use crate::{Address, Ticket};
 
 /// Gives `bytes` to each parser. Panics if one accepts what it must not.
 pub fn parse_everything(bytes: &[u8]) {
     let _ = (decode::<Welcome>(bytes), decode::<Hello>(bytes), decode::<Question>(bytes), decode::<Answer<'_>>(bytes));
-    let _ = parse_receipts(bytes, 64);
+    let _ = parse_journal(bytes);
     let text = String::from_utf8_lossy(bytes);
     assert!(text.parse::<Address>().ok().is_none_or(|address| address.is_well_formed()));
     let _ = text.parse::<Ticket>();

@@ -11,6 +11,7 @@ mod block;
 mod error;
 mod folders;
 pub mod fuzzing;
+mod holes;
 mod listing;
 mod platform;
 mod rdma;
@@ -25,9 +26,9 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use address::Address;
 pub use error::Error;
-pub use platform::prepare_process;
+pub use platform::{hide_argument, prepare_process};
 pub use receive::{Patience, Progress, ReceiveOptions, Summary, receive};
-pub use send::{SendOptions, Sender};
+pub use send::{SendOptions, Sender, TicketPipe};
 pub use ticket::Ticket;
 pub use wire::message::{Verdict, Via};
 

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Error;
 use crate::error::{Context, fail, quoted};
-use crate::wire::message::encode;
+use crate::wire::message::{BLOCK, encode};
 
 pub const MAX_BYTES: usize = 1 << 30;
 const MAX_DEPTH: u16 = 4096;
@@ -62,7 +62,12 @@ pub struct Content<'a> {
 impl Entry<'_> {
     /// The mode, less what would lend the receiver's identity to others.
     pub fn safe_mode(&self) -> u16 {
-        self.mode & if matches!(self.kind, Kind::Folder) { 0o1777 } else { 0o777 }
+        self.mode & self.mode_mask()
+    }
+
+    /// The bits of a mode that are transferred.
+    pub fn mode_mask(&self) -> u16 {
+        if matches!(self.kind, Kind::Folder) { 0o1777 } else { 0o777 }
     }
 }
 
@@ -84,6 +89,16 @@ impl Content<'_> {
 
     pub fn data_len(&self) -> u64 {
         self.data().map(|extent| extent.end - extent.start).sum()
+    }
+
+    /// Where the last run of data ends.
+    pub fn data_end(&self) -> u64 {
+        self.extents.map_or(self.size, |packed| packed.last_chunk().map_or(0, |end| u64::from_le_bytes(*end)))
+    }
+
+    /// Whether a single piece holds all of it.
+    pub fn is_one_piece(&self) -> bool {
+        self.extents.is_none() && self.size <= BLOCK as u64
     }
 
     pub fn holes(&self) -> impl Iterator<Item = Range<u64>> {

@@ -5,6 +5,8 @@ use std::io;
 use std::net::TcpStream;
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
 
 use rustix::fs::{FileType, Mode, OFlags, SeekFrom, Stat, Timespec, Timestamps, UTIME_OMIT, seek};
 use rustix::io::Errno;
@@ -30,8 +32,9 @@ pub struct Status {
     pub size: u64,
     pub allocated: u64,
     pub modified: Time,
-    inode: u64,
-    changed: Time,
+    pub device: u64,
+    pub inode: u64,
+    pub changed: Time,
 }
 
 impl From<Stat> for Status {
@@ -45,6 +48,7 @@ impl From<Stat> for Status {
             size: stat.st_size as u64,
             allocated: (stat.st_blocks as u64).saturating_mul(512),
             modified: Time { seconds: stat.st_mtime as i64, nanoseconds: stat.st_mtime_nsec as u32 },
+            device: stat.st_dev as u64,
             inode: stat.st_ino as u64,
             changed: Time { seconds: stat.st_ctime as i64, nanoseconds: stat.st_ctime_nsec as u32 },
         }
@@ -56,7 +60,12 @@ impl Status {
         rustix::fs::fstat(file).map(Self::from)
     }
 
-    /// Differs once the file is written or replaced, even if its size and time are put back.
+    pub fn is_same_file(&self, other: &Self) -> bool {
+        (self.device, self.inode) == (other.device, other.inode)
+    }
+
+    /// Differs once the file is written or replaced, even if its size and time are put back. A store
+    /// through a mapping, or a write within the clock's last tick, may leave it as it was.
     pub fn stamp(&self) -> [u8; 8] {
         let [modified, changed] = [self.modified, self.changed];
         let nanoseconds = u64::from(modified.nanoseconds) << 32 | u64::from(changed.nanoseconds);
@@ -163,6 +172,32 @@ pub fn sync_file_system(folder: BorrowedFd<'_>) -> io::Result<()> {
 /// On macOS, `fsync` gets a file only as far as the drive's cache.
 pub fn empty_drive_cache(folder: BorrowedFd<'_>) -> io::Result<()> {
     if cfg!(target_os = "macos") { File::from(folder.try_clone_to_owned()?).sync_all() } else { Ok(()) }
+}
+
+pub fn is_in_procfs(path: &Path) -> bool {
+    const PROCFS: u32 = 0x9fa0;
+    cfg!(target_os = "linux") && rustix::fs::statfs(path).is_ok_and(|volume| volume.f_type as u64 == PROCFS.into())
+}
+
+/// Whether this process has `pipe` open for writing. On Linux the mode of a descriptor's link shows that.
+pub fn is_writing_to(pipe: &Status) -> bool {
+    let mut descriptors = std::fs::read_dir("/dev/fd").into_iter().flatten().flatten().map(|entry| entry.path());
+    descriptors.any(|path| {
+        rustix::fs::stat(&path).is_ok_and(|behind| pipe.is_same_file(&behind.into()))
+            && rustix::fs::lstat(&path).is_ok_and(|link| link.st_mode & 0o200 != 0)
+    })
+}
+
+/// Overwrites the argument `secret` in the command line that other users see, where Linux allows it.
+pub fn hide_argument(secret: &[u8]) -> Option<()> {
+    // The 48th field is the command line's address. The second, a name in brackets, may hold spaces.
+    let status = std::fs::read_to_string("/proc/self/stat").ok()?;
+    let start: u64 = status.rsplit_once(')')?.1.split_whitespace().nth(45)?.parse().ok()?;
+    let line = std::fs::read("/proc/self/cmdline").ok()?;
+    let earlier = line.split(|&byte| byte == 0).take_while(|&word| word != secret);
+    let offset: usize = earlier.map(|word| word.len() + 1).sum();
+    let memory = File::options().write(true).open("/proc/self/mem").ok().filter(|_| offset < line.len())?;
+    memory.write_all_at(&vec![b'*'; secret.len()], start + offset as u64).ok()
 }
 
 /// Equal in two processes that share a kernel and a network namespace, as `shm` requires.

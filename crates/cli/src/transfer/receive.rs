@@ -67,6 +67,9 @@ fn via_parser() -> impl TypedValueParser<Value = Choice> {
 impl Receive {
     pub fn execute(self) -> ExitCode {
         nicless_transfer::prepare_process();
+        if self.ticket != "-" {
+            nicless_transfer::hide_argument(self.ticket.as_encoded_bytes());
+        }
         let (began, wants_json) = (Instant::now(), self.json);
         let (summary, failure) = match self.ticket_text().parse() {
             Ok(ticket) => (fetch(&ticket, &self.into_options()), FAILURE),
@@ -158,7 +161,7 @@ fn json(summary: &Summary, seconds: f64, complaints: &[String]) -> serde_json::V
         "files_received": summary.files_received,
         "bytes_received": summary.bytes_received,
         "kept": summary.verdict.kept,
-        "failed": summary.verdict.failed,
+        "failed": summary.verdict.failed - summary.skipped,
         "skipped": summary.skipped,
         "reconnections": summary.reconnections,
         "seconds": seconds,

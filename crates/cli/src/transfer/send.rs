@@ -1,18 +1,21 @@
 //! `nicless send`.
 
 use std::io::Write;
+use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Context;
 use indicatif::HumanBytes;
-use nicless_transfer::{Address, SendOptions, Sender, Verdict};
+use nicless_transfer::{Address, SendOptions, Sender, TicketPipe, Verdict};
 
 use super::{FAILURE, count, judge};
 
 const AFTER_HELP: &str = "\
 The ticket is all that goes to standard output. Whoever has it can fetch the files, with
 `nicless receive TICKET`, until one receiver has finished. A receiver that dies may come again.
+But if the ticket goes into a pipe, the command fails once the pipe's reader has ended and no
+receiver is connected; one that has yet to come has 10 s.
 
 Exit status: 0 once a receiver has confirmed everything; 3 if it kept existing files that differ;
 1 if anything else did not arrive; 2 for a wrong command line.";
@@ -20,7 +23,7 @@ Exit status: 0 once a receiver has confirmed everything; 3 if it kept existing f
 #[derive(clap::Args)]
 #[command(after_help = AFTER_HELP)]
 pub struct Send {
-    /// Files, folders and links; each arrives under its own last name
+    /// Files, folders, links and pipes; each arrives under its own last name
     #[arg(value_name = "PATH", required = true)]
     paths: Vec<PathBuf>,
     /// Listen here; all TCP streams use this one port [default: every address, any free port]
@@ -32,6 +35,9 @@ pub struct Send {
     /// Leave the files' data unencrypted, for a trusted fabric; it is still verified, and names stay secret
     #[arg(long)]
     plain: bool,
+    /// Wait for a receiver even after the program that reads the ticket has ended, as in `send | xclip`
+    #[arg(long)]
+    keep_waiting: bool,
 }
 
 impl Send {
@@ -53,14 +59,15 @@ impl Send {
     }
 
     fn serve(self) -> anyhow::Result<Verdict> {
-        let Self { paths, listen, advertise, plain } = self;
+        let Self { paths, listen, advertise, plain, keep_waiting } = self;
         let sender = Sender::new(&paths, &SendOptions { listen, advertise, plain }, &say)?;
         let (files, bytes) = sender.totals();
         let (files, bytes, address) = (count(files, "file", "files"), HumanBytes(bytes), sender.local_addr());
         say(&format!("offering {files} ({bytes}) on {address}; run `nicless receive TICKET` at the other end"));
         let line = format!("{}\n", sender.ticket());
         std::io::stdout().write_all(line.as_bytes()).context("cannot print the ticket")?;
-        Ok(sender.serve(&say)?)
+        let output = std::io::stdout().as_fd().try_clone_to_owned().ok().filter(|_| !keep_waiting);
+        Ok(sender.serve(output.and_then(TicketPipe::new), &say)?)
     }
 }
 

@@ -1,4 +1,4 @@
-//! Giving verified files their names: sync, rename, record. One sync serves all that are waiting.
+//! Giving verified files their names: sync, then rename. One sync serves all that are waiting.
 
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
@@ -8,7 +8,7 @@ use std::sync::mpsc::Receiver;
 use rustix::fs::{AtFlags, OFlags, RenameFlags, renameat, renameat_with, unlinkat};
 use rustix::io::Errno;
 
-use super::state::{Alias, Receipt, remove_entry};
+use super::state::{Alias, remove_entry};
 use super::survey::Step;
 use super::target::Target;
 use crate::Error;
@@ -45,25 +45,15 @@ pub fn commit(target: &Target<'_>, folders: &mut Folders<'_>, batch: &[Verified]
     };
     sync(target, batch.len(), batch.iter().map(open))?;
 
-    let mut receipts = Vec::with_capacity(batch.len());
-    let renamed = batch.iter().try_for_each(|file| {
-        let placed = folders.locate(target.listing, file.index).map_err(io::Error::from).and_then(|place| {
-            if file.step != Step::Compare {
-                put_in_place(target, file, place)?;
-                target.progress.files_received.fetch_add(1, Relaxed);
-            }
-            receipts.push(Receipt::new(&file.alias, &target.content(file.index), &place.status()?));
-            Ok(())
-        });
-        match placed {
+    for file in batch.iter().filter(|file| file.step != Step::Compare) {
+        let place = folders.locate(target.listing, file.index).map_err(io::Error::from);
+        match place.and_then(|place| put_in_place(target, file, place)) {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => target.keep(file.index),
             Err(error) => target.excuse(file.index, error)?,
-            Ok(()) => {}
+            Ok(()) => _ = target.progress.files_received.fetch_add(1, Relaxed),
         }
-        Ok::<_, Error>(())
-    });
-    target.state.record(&receipts);
-    renamed
+    }
+    Ok(())
 }
 
 /// Makes the names durable, and the folders' attributes.

@@ -3,6 +3,7 @@
 mod commit;
 mod dial;
 mod frame;
+mod journal;
 mod link;
 mod plan;
 mod route;
@@ -16,7 +17,7 @@ use std::num::NonZero;
 use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Once, mpsc};
+use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
 
@@ -24,15 +25,17 @@ use nicless::Capability;
 use rustix::fs::{Mode, OFlags};
 
 use self::dial::Dialler;
+use self::frame::Frame;
+use self::journal::Journal;
+pub use self::journal::parse as parse_journal;
 use self::plan::Plan;
 use self::route::Route;
 use self::state::State;
-pub use self::state::parse_receipts;
 use self::stream::Stream;
 use self::survey::Step;
 use self::target::Target;
 use self::worker::Worker;
-use crate::error::Context;
+use crate::error::{Context, fail};
 use crate::listing::Listing;
 use crate::platform::{Medium, PASS_THROUGH, descriptor_limit};
 use crate::wire::message::{BLOCK, MAX_PIECES};
@@ -85,6 +88,7 @@ pub struct Progress {
     kept: AtomicU64,
     failed: AtomicU64,
     skipped: AtomicU64,
+    without_attributes: AtomicU64,
 }
 
 impl Progress {
@@ -94,7 +98,8 @@ impl Progress {
     }
 
     fn verdict(&self) -> Verdict {
-        Verdict { failed: self.failed.load(Relaxed), kept: self.kept.load(Relaxed) }
+        let failed = [&self.failed, &self.skipped, &self.without_attributes].map(|count| count.load(Relaxed));
+        Verdict { failed: failed.iter().sum(), kept: self.kept.load(Relaxed) }
     }
 }
 
@@ -114,6 +119,7 @@ pub struct Summary {
     /// Devices, pipes and sockets.
     pub skipped: u64,
     pub reconnections: u64,
+    /// Its `failed` includes `skipped`, and the entries whose mode or time the file system refused.
     pub verdict: Verdict,
     /// What stopped it before it had dealt with every entry.
     pub error: Option<Error>,
@@ -158,7 +164,7 @@ fn run(
     std::fs::create_dir_all(to).context(&trouble)?;
     let root =
         rustix::fs::open(to, PASS_THROUGH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty()).context(&trouble)?;
-    let (state, receipts) = State::open(root.as_fd(), &listing, notify).context(&trouble)?;
+    let (state, journal) = State::open(root.as_fd(), &listing).context(&trouble)?;
     let target = Target {
         medium: Medium::of(state.folder()),
         root: root.as_fd(),
@@ -167,27 +173,44 @@ fn run(
         overwrite: *overwrite,
         progress,
         notify,
-        attribute_warning: Once::new(),
     };
 
-    let outcome = survey::survey(&target, receipts).and_then(|mut steps| {
-        frame::erect(&target, &mut steps)?;
-        fetch(&target, &steps, route, &mut stream)?;
-        frame::finish(&target, &steps)?;
-        commit::sync_names(&target)
-    });
-    if outcome.is_ok() && progress.verdict().failed == 0 || target.state.is_empty() {
+    let mut has_unfinished_folders = target.state.is_inherited;
+    let outcome = fill(&target, journal, route, &mut stream, &mut has_unfinished_folders);
+    let is_whole = outcome.is_ok() && progress.failed.load(Relaxed) == 0;
+    let is_resumable = !is_whole && (has_unfinished_folders || target.state.has_partial_files());
+    if !is_resumable {
         target.state.remove().unwrap_or_else(|error| notify(&error.to_string()));
-    } else if let Err(error) = outcome {
-        return Err(Error(format!("{error}\nWhat has arrived is kept. Receive into the same folder to resume.")));
     }
-    outcome?;
+    match outcome {
+        Err(error) if is_resumable || progress.files_received.load(Relaxed) > 0 => {
+            fail!("{error}\nWhat has arrived is kept. Receive into the same folder to resume.")
+        }
+        outcome => outcome?,
+    }
 
     // The files are right whether or not the sender hears of it.
     if let Err(error) = stream.persist(|| false, |link| link.finish(progress.verdict())) {
         notify(&format!("the sender may not know that the transfer is over: {error}"));
     }
     Ok(())
+}
+
+/// Deals with every entry. The folders get their modes back also after a failure.
+fn fill(
+    target: &Target<'_>,
+    journal: Option<Journal>,
+    route: &Route<'_>,
+    stream: &mut Stream<'_>,
+    has_unfinished_folders: &mut bool,
+) -> Result<(), Error> {
+    let mut steps = survey::survey(target)?;
+    let frame = Frame::plan(target, &steps, journal)?;
+    let fetched = frame.erect(&mut steps).and_then(|()| fetch(target, &steps, route, stream));
+    let finished =
+        frame.finish(&steps, |index, error| if fetched.is_ok() { target.excuse(index, error) } else { Ok(()) });
+    *has_unfinished_folders = finished.is_err();
+    fetched.and(finished).and_then(|()| commit::sync_names(target))
 }
 
 /// Runs the streams, the first on this thread, and the committer.

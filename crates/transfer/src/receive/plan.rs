@@ -1,7 +1,7 @@
 //! Cutting the files into pieces, and handing those to the streams a block at a time.
 
 use std::collections::VecDeque;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError};
 
 use super::state::{Alias, Aliases};
@@ -20,6 +20,10 @@ pub struct Task {
     /// Writers hold this, and so sleep where the kernel would spin.
     pub partial: Mutex<Partial>,
     pub flaw: OnceLock<Flaw>,
+    /// All its pieces are here, and the sender is reading them again to show that none has changed.
+    is_confirming: AtomicBool,
+    /// The exclusive or of the pieces' hashes, in which two equal readings cancel out.
+    readings: Mutex<u128>,
     /// Its pieces that are not settled; those that are not yet cut count as one.
     unsettled: AtomicU64,
 }
@@ -55,6 +59,19 @@ impl Task {
     pub fn settle_one(&self) -> bool {
         self.unsettled.fetch_sub(1, Ordering::AcqRel) == 1
     }
+
+    pub fn is_confirming(&self) -> bool {
+        self.is_confirming.load(Ordering::Relaxed)
+    }
+
+    pub fn note_reading(&self, piece: &Piece, hash: &[u8; 32]) {
+        let placed = blake3::keyed_hash(hash, &piece.offset.to_le_bytes());
+        *lock(&self.readings) ^= u128::from_le_bytes(placed.as_bytes().as_chunks().0[0]);
+    }
+
+    pub fn readings_agree(&self) -> bool {
+        *lock(&self.readings) == 0
+    }
 }
 
 /// One block's pieces, and the task of each.
@@ -84,7 +101,8 @@ pub struct Plan<'a> {
 struct Queue {
     /// Pieces that were cut, and come before all others.
     waiting: VecDeque<(Piece, Arc<Task>)>,
-    cut: Option<Cut>,
+    /// The last goes on first.
+    cuts: Vec<Cut>,
     /// Files that need another step.
     repeats: Vec<(Index, Step)>,
     next: Index,
@@ -132,6 +150,13 @@ impl<'a> Plan<'a> {
         lock(&self.queue).repeats.push((index, step));
     }
 
+    /// Has the sender read a file again, whose pieces are all settled. For a job that is still out.
+    pub fn confirm(&self, task: &Arc<Task>) {
+        task.is_confirming.store(true, Ordering::Relaxed);
+        task.unsettled.store(1, Ordering::Relaxed);
+        lock(&self.queue).cuts.push(Cut { task: Arc::clone(task), extent: 0, offset: 0, known: u64::MAX });
+    }
+
     /// Stops all streams. The first error stands.
     pub fn abort(&self, error: Error) {
         lock(&self.queue).error.get_or_insert(error);
@@ -163,7 +188,7 @@ impl<'a> Plan<'a> {
 
     /// A file without data, or one that is given up, ends with an empty piece.
     fn cut_piece(&self, queue: &mut Queue) -> Option<(Piece, Arc<Task>)> {
-        let Cut { task, extent, offset, known } = queue.cut.take().or_else(|| self.begin_file(queue))?;
+        let Cut { task, extent, offset, known } = queue.cuts.pop().or_else(|| self.begin_file(queue))?;
         let content = self.target.content(task.index);
         let data = content.extent(extent).filter(|_| task.flaw.get().is_none());
         let (start, end) = data.as_ref().map_or((0, 0), |data| {
@@ -173,9 +198,9 @@ impl<'a> Plan<'a> {
         let next = data.map(|data| extent + usize::from(end == data.end));
         if let Some(extent) = next.filter(|&next| content.extent(next).is_some()) {
             task.unsettled.fetch_add(1, Ordering::Relaxed);
-            queue.cut = Some(Cut { task: Arc::clone(&task), extent, offset: end, known });
+            queue.cuts.push(Cut { task: Arc::clone(&task), extent, offset: end, known });
         }
-        let hash_only = matches!(task.step, Step::Resume | Step::Compare) && end <= known;
+        let hash_only = task.is_confirming() || matches!(task.step, Step::Resume | Step::Compare) && end <= known;
         Some((Piece { file: task.index, offset: start, len: (end - start) as u32, hash_only }, task))
     }
 
@@ -193,7 +218,16 @@ impl<'a> Plan<'a> {
         let known = if step == Step::Resume { found.map_or(0, |status| status.size) } else { u64::MAX };
         let stamp = found.map(|status| status.stamp());
         let partial = Mutex::new(Partial { exists: step == Step::Resume, stamp, was_touched: false });
-        let task = Task { index, alias, step, partial, flaw: OnceLock::new(), unsettled: AtomicU64::new(1) };
+        let task = Task {
+            index,
+            alias,
+            step,
+            partial,
+            flaw: OnceLock::new(),
+            is_confirming: false.into(),
+            readings: Mutex::new(0),
+            unsettled: AtomicU64::new(1),
+        };
         Some(Cut { task: Arc::new(task), extent: 0, offset: 0, known })
     }
 }

@@ -1,30 +1,40 @@
 //! What a receiver leaves behind for the next, in one hidden folder of the target.
 //!
-//! None of it is trusted. A partial file is compared with the sender's hashes before any of it
-//! counts, and a receipt is a hash over both files' stamps, so damage only makes it match nothing.
+//! No data in it is trusted: a partial file is compared with the sender's hashes before any of it counts.
 
 use std::collections::HashSet;
+use std::fmt;
 use std::fs::File;
-use std::io::{self, BufReader, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 
 use data_encoding::HEXLOWER;
 use rustix::fs::{AtFlags, Dir, FlockOperation, Mode, OFlags, flock, mkdirat, unlinkat};
 use rustix::io::Errno;
 
+use super::journal::{self, Journal};
+use crate::Error;
 use crate::error::{Context, fail};
 use crate::folders::Place;
-use crate::listing::{Content, Index, Listing};
+use crate::listing::{Index, Listing};
 use crate::platform::Status;
-use crate::{Error, Notify};
 
 const PREFIX: &str = ".nicless-partial-";
-const RECEIPTS: &[u8] = b"receipts";
-const HEADER: &[u8; 16] = b"nicless state 1\n";
 
-/// The name of a partial file: a hash of the path that it will have.
-#[derive(Clone, Copy)]
+/// A hash of an entry's path, in hexadecimal. It is the name of a partial file.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Alias([u8; 32]);
+
+impl Alias {
+    pub fn parse(text: &str) -> Option<Self> {
+        text.as_bytes().try_into().ok().map(Self)
+    }
+}
+
+impl fmt::Display for Alias {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.escape_ascii().fmt(f)
+    }
+}
 
 /// Makes aliases. Remembers the last folder's, since neighbours in a listing share theirs.
 #[derive(Default)]
@@ -45,30 +55,18 @@ impl Aliases {
     }
 }
 
-/// Says that one version of the sender's file is equal to one version of ours.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Receipt([u8; 16]);
-
-impl Receipt {
-    pub fn new(alias: &Alias, theirs: &Content<'_>, ours: &Status) -> Self {
-        let hash = blake3::keyed_hash(&alias.0, [theirs.stamp, ours.stamp()].as_flattened());
-        Self(hash.as_bytes().as_chunks().0[0])
-    }
-}
-
 pub struct State<'a> {
     target: BorrowedFd<'a>,
     name: String,
     /// Locked, so that no second receiver works on the same files.
     folder: File,
-    receipts: File,
     /// Whether an earlier run has left it.
     pub is_inherited: bool,
 }
 
 impl<'a> State<'a> {
-    /// Also returns the receipts of earlier runs, in order.
-    pub fn open(target: BorrowedFd<'a>, listing: &Listing, notify: Notify<'_>) -> Result<(Self, Vec<Receipt>), Error> {
+    /// Also returns the journal, unless an earlier run has left none that can be read.
+    pub fn open(target: BorrowedFd<'a>, listing: &Listing) -> Result<(Self, Option<Journal>), Error> {
         let name = choose_name(target, listing);
         let trouble = format!("cannot keep the transfer's state in {name}");
         let is_inherited = match mkdirat(target, &name, Mode::RWXU) {
@@ -87,11 +85,12 @@ impl<'a> State<'a> {
         if is_inherited && is_foreign(status.owner) {
             fail!("{trouble}: it belongs to another user; remove it, or choose another folder");
         }
-        let (receipts, earlier) = open_receipts(&folder, listing, notify).context(&trouble).inspect_err(|_| {
-            _ = unlinkat(&folder, RECEIPTS, AtFlags::empty());
-            _ = unlinkat(target, &name, AtFlags::REMOVEDIR);
-        })?;
-        Ok((Self { target, name, folder, receipts, is_inherited }, earlier))
+        let state = Self { target, name, folder, is_inherited };
+        if !is_inherited {
+            journal::begin(state.journal()).context(&trouble).inspect_err(|_| _ = state.remove())?;
+        }
+        let earlier = journal::read(state.journal());
+        Ok((state, earlier))
     }
 
     pub fn folder(&self) -> BorrowedFd<'_> {
@@ -102,15 +101,12 @@ impl<'a> State<'a> {
         Place { folder: self.folder(), name: &alias.0 }
     }
 
-    /// Only for files that are durable. A receipt that is lost costs no more than a comparison.
-    pub fn record(&self, receipts: &[Receipt]) {
-        let _ = (&self.receipts).write_all(&receipts.iter().flat_map(|receipt| receipt.0).collect::<Vec<_>>());
+    pub fn journal(&self) -> Place<'_> {
+        Place { folder: self.folder(), name: journal::NAME }
     }
 
-    /// Whether a later run would gain nothing from it.
-    pub fn is_empty(&self) -> bool {
-        Status::of(&self.receipts).is_ok_and(|status| status.size <= HEADER.len() as u64)
-            && self.names().is_ok_and(|mut names| names.all(|name| name == RECEIPTS))
+    pub fn has_partial_files(&self) -> bool {
+        !self.names().is_ok_and(|mut names| names.all(|name| name.len() != size_of::<Alias>()))
     }
 
     pub fn remove(&self) -> Result<(), Error> {
@@ -153,32 +149,4 @@ fn choose_name(target: BorrowedFd<'_>, listing: &Listing) -> String {
     left_behind
         .or_else(|| candidates().next())
         .unwrap_or_else(|| format!("{PREFIX}{}", HEXLOWER.encode(&crate::random::<8>())))
-}
-
-fn open_receipts(folder: &File, listing: &Listing, notify: Notify<'_>) -> io::Result<(File, Vec<Receipt>)> {
-    let place = Place { folder: folder.as_fd(), name: RECEIPTS };
-    let flags = OFlags::RDWR | OFlags::APPEND;
-    if let Ok(file) = place.open(flags).map(File::from) {
-        // Each rerun can add a receipt for each file; a limit keeps damage from costing memory.
-        if let Some(receipts) = parse_receipts(BufReader::new(&file), 2 * listing.len() as usize + 4096) {
-            file.set_len(((receipts.len() + 1) * size_of::<Receipt>()) as u64)?;
-            return Ok((file, receipts));
-        }
-        notify("the record of finished files is damaged or of another version, so they are compared again");
-    }
-    let _ = remove_entry(place);
-    let mut file = File::from(place.open(flags | OFlags::CREATE | OFlags::EXCL)?);
-    file.write_all(HEADER)?;
-    Ok((file, Vec::new()))
-}
-
-pub fn parse_receipts(mut input: impl Read, most: usize) -> Option<Vec<Receipt>> {
-    let mut records = std::iter::from_fn(|| {
-        let mut record = [0; size_of::<Receipt>()];
-        input.read_exact(&mut record).ok().map(|()| record)
-    });
-    records.next().filter(|first| first == HEADER)?;
-    let mut receipts: Vec<_> = records.take(most).map(Receipt).collect();
-    receipts.sort_unstable();
-    Some(receipts)
 }

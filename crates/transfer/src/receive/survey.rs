@@ -5,17 +5,18 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, StatVfs, chmodat, fstatvfs, readlinkat};
 
-use super::state::{Alias, Aliases, Receipt, remove_entry};
-use super::target::{Target, holes_are_zero};
+use super::state::{Alias, Aliases, remove_entry};
+use super::target::Target;
 use crate::Error;
 use crate::error::{fail, printable};
 use crate::folders::Place;
+use crate::holes::holes_are_zero;
 use crate::listing::{Content, Index, Kind};
 use crate::platform::Status;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Step {
-    /// It is finished, kept or lost, or lies in a folder that is.
+    /// It is kept or lost, or lies in a folder that is.
     Nothing,
     Create,
     /// Something else has its name, and must go.
@@ -29,9 +30,9 @@ pub enum Step {
 }
 
 /// A step for each entry. Fails if the file system lacks the room.
-pub fn survey(target: &Target<'_>, receipts: Vec<Receipt>) -> Result<Vec<Step>, Error> {
+pub fn survey(target: &Target<'_>) -> Result<Vec<Step>, Error> {
     let (listing, volume) = (target.listing, fstatvfs(target.state.folder()).ok());
-    let mut survey = Survey { target, receipts, aliases: Aliases::default(), demand: Demand::new(volume.as_ref()) };
+    let mut survey = Survey { target, aliases: Aliases::default(), demand: Demand::new(volume.as_ref()) };
     let (mut steps, mut folders) = (Vec::with_capacity(listing.len() as usize), target.folders());
     for (index, entry) in listing.entries() {
         let place = match entry.parent.map_or(Step::Reuse, |parent| steps[parent as usize]) {
@@ -58,7 +59,6 @@ pub fn check_room(target: &Target<'_>, content: &Content<'_>) -> Result<(), Erro
 
 struct Survey<'a> {
     target: &'a Target<'a>,
-    receipts: Vec<Receipt>,
     aliases: Aliases,
     demand: Demand,
 }
@@ -98,11 +98,6 @@ impl Survey<'_> {
         let target = self.target;
         let alias = target.state.is_inherited.then(|| self.aliases.of(target.listing, index));
         let alike = found.filter(|status| status.kind == FileType::RegularFile && status.size == content.size);
-        if let (Some(alias), Some(status)) = (&alias, &alike)
-            && self.receipts.binary_search(&Receipt::new(alias, content, status)).is_ok()
-        {
-            return Step::Nothing;
-        }
         let may_write = found.is_none() || target.overwrite;
         let partial = alias.filter(|_| may_write).and_then(|alias| self.usable_partial(&alias, content));
         if partial.is_none() && alike.is_some() {

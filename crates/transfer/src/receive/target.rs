@@ -3,8 +3,6 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::BorrowedFd;
-use std::os::unix::fs::FileExt;
-use std::sync::Once;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::io::Errno;
@@ -14,8 +12,11 @@ use super::state::State;
 use crate::error::fail;
 use crate::folders::{Folders, Roots};
 use crate::listing::{Content, Entry, Index, Listing};
-use crate::platform::{self, Medium, Status, next_data};
+use crate::platform::{self, Medium, Status};
 use crate::{Error, Notify};
+
+/// The setuid and setgid bits.
+pub const SET_ID: u16 = 0o6000;
 
 pub struct Target<'a> {
     pub root: BorrowedFd<'a>,
@@ -25,7 +26,6 @@ pub struct Target<'a> {
     pub overwrite: bool,
     pub progress: &'a Progress,
     pub notify: Notify<'a>,
-    pub attribute_warning: Once,
 }
 
 impl<'a> Target<'a> {
@@ -38,14 +38,18 @@ impl<'a> Target<'a> {
         self.listing.content(index).expect("only files have pieces")
     }
 
-    /// FAT has no modes, and another user's folder keeps its own; the data matters more.
+    /// Where that is refused, as on FAT, the entry still arrives, and is counted as incomplete.
     pub fn set_attributes(&self, index: Index, file: &File) -> rustix::io::Result<()> {
         let entry = self.listing.get(index);
         let mode_set = rustix::fs::fchmod(file, platform::mode(entry.safe_mode()));
         match rustix::fs::futimens(file, &platform::timestamps(entry.modified)).and(mode_set) {
             Err(error @ (Errno::PERM | Errno::NOTSUP | Errno::NOSYS)) => {
-                let warning = || format!("cannot set the mode or time of {}: {error}", self.listing.shown(index));
-                self.attribute_warning.call_once(|| (self.notify)(&(warning() + "; further cases are not shown")));
+                if self.progress.without_attributes.fetch_add(1, Relaxed) == 0 {
+                    let name = self.listing.shown(index);
+                    (self.notify)(&format!(
+                        "cannot set the mode or time of {name}: {error}; further cases are not shown"
+                    ));
+                }
                 Ok(())
             }
             outcome => outcome,
@@ -82,22 +86,10 @@ impl<'a> Target<'a> {
     }
 }
 
-pub fn has_attributes(status: &Status, entry: &Entry<'_>) -> bool {
-    status.mode == entry.safe_mode() && status.modified == entry.modified
+pub fn has_permissions(status: &Status, entry: &Entry<'_>) -> bool {
+    status.mode & entry.mode_mask() == entry.safe_mode()
 }
 
-/// Whether `file` reads as zeros wherever the sender's has a hole. No piece covers those.
-pub fn holes_are_zero(file: &File, content: &Content<'_>) -> io::Result<bool> {
-    let mut buffer = Vec::new();
-    for mut hole in content.holes() {
-        while let Some(data) = next_data(file, hole.clone()) {
-            buffer.resize((data.end - data.start).min(1 << 18) as usize, 0);
-            let read = file.read_at(&mut buffer, data.start)?;
-            if buffer[..read].iter().fold(0, |any, byte| any | byte) != 0 {
-                return Ok(false);
-            }
-            hole.start = if read == 0 { hole.end } else { data.start + read as u64 };
-        }
-    }
-    Ok(true)
+pub fn has_attributes(status: &Status, entry: &Entry<'_>) -> bool {
+    has_permissions(status, entry) && status.modified == entry.modified
 }

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::SyncSender;
 
@@ -14,15 +15,17 @@ use super::link::{Link, split};
 use super::plan::{Flaw, Job, Plan, Task};
 use super::route::Route;
 use super::survey::{Step, check_room};
-use super::target::{Target, has_attributes, holes_are_zero};
+use super::target::{SET_ID, Target, has_attributes, has_permissions};
 use crate::block::Block;
 use crate::error::{Break, printable};
 use crate::folders::Folders;
-use crate::platform::{Medium, Status, start_writeback};
+use crate::holes::holes_are_zero;
+use crate::platform::{Medium, Status, start_writeback, timestamps};
 use crate::wire::message::{BLOCK, Outcome, Piece};
 use crate::{Error, lock};
 
 const WRITEBACK_STRIDE: u64 = 8 << 20;
+const CHANGED: &str = "it has changed since `nicless send` began; send it again";
 
 pub struct Worker<'a> {
     target: &'a Target<'a>,
@@ -81,8 +84,9 @@ impl<'a> Worker<'a> {
             self.file = None;
             let flaw = match outcome {
                 _ if task.flaw.get().is_some() => None,
-                Outcome::Changed => Some(Flaw::Lost("it has changed since `nicless send` began; send it again".into())),
+                Outcome::Changed => Some(Flaw::Lost(CHANGED.into())),
                 Outcome::Unreadable(why) => Some(Flaw::Lost(format!("the sender cannot read it: {}", printable(why)))),
+                Outcome::Hash(_) if task.is_confirming() => None,
                 Outcome::Hash(_) if !piece.hash_only => {
                     self.store(task, piece, bytes).err().map(|error| self.loss(task, error)).transpose()?
                 }
@@ -97,7 +101,10 @@ impl<'a> Worker<'a> {
             if let Some(flaw) = flaw {
                 let _ = task.flaw.set(flaw);
             }
-            settled += u64::from(piece.len);
+            if let (Outcome::Hash(hash), true) = (outcome, self.needs_confirming(task)) {
+                task.note_reading(piece, hash);
+            }
+            settled += if task.is_confirming() { 0 } else { u64::from(piece.len) };
             if task.settle_one() && self.conclude(task)? {
                 verified.push(Verified { index: task.index, alias: task.alias, step: task.step });
             }
@@ -112,6 +119,11 @@ impl<'a> Worker<'a> {
             _ => drop(self.commit.send(verified)),
         }
         Ok(left)
+    }
+
+    /// Whether the file is put together from pieces that the sender read at different times.
+    fn needs_confirming(&self, task: &Task) -> bool {
+        task.step != Step::Compare && !self.target.content(task.index).is_one_piece()
     }
 
     fn loss(&self, task: &Task, error: io::Error) -> Result<Flaw, Error> {
@@ -171,7 +183,7 @@ impl<'a> Worker<'a> {
     }
 
     /// After a file's last piece. Says whether it is right and has its attributes.
-    fn conclude(&mut self, task: &Task) -> Result<bool, Error> {
+    fn conclude(&mut self, task: &Arc<Task>) -> Result<bool, Error> {
         let target = self.target;
         let is_right = match task.flaw.get() {
             Some(Flaw::Lost(why)) => {
@@ -180,6 +192,14 @@ impl<'a> Worker<'a> {
             }
             Some(Flaw::Differs) => Ok(false),
             None if task.step == Step::Compare => self.adopt(task),
+            None if self.needs_confirming(task) && !task.is_confirming() => {
+                self.plan.confirm(task);
+                return Ok(false);
+            }
+            None if !task.readings_agree() => {
+                target.miss(task.index, CHANGED);
+                return Ok(false);
+            }
             None if self.was_touched(task) => {
                 // Only a survey looks into the holes of a partial file.
                 let has_holes = target.content(task.index).extents.is_some();
@@ -227,11 +247,22 @@ impl<'a> Worker<'a> {
         if status.kind != FileType::RegularFile || status.size != content.size || !holes_are_zero(file, &content)? {
             return Ok(false);
         }
-        match status.links {
-            _ if has_attributes(&status, &target.listing.get(task.index)) => Ok(true),
-            1 => Ok(target.set_attributes(task.index, file).map(|()| true)?),
-            // Its other names may lie outside the target, and would get the attributes too.
-            _ => Ok(false),
+        let entry = target.listing.get(task.index);
+        if !target.overwrite || has_attributes(&status, &entry) {
+            return Ok(has_permissions(&status, &entry));
         }
+        // Its other names may lie outside the target, and would get the attributes too.
+        if status.links > 1 {
+            return Ok(false);
+        }
+        if status.mode & SET_ID == 0 {
+            target.set_attributes(task.index, file)?;
+            return Ok(true);
+        }
+        // The sender must not choose who may run a setuid program, so that one keeps its mode or goes.
+        if has_permissions(&status, &entry) {
+            rustix::fs::futimens(file, &timestamps(entry.modified))?;
+        }
+        Ok(has_permissions(&status, &entry))
     }
 }

@@ -74,11 +74,23 @@ impl Callers {
         self.best_verdict.is_some()
     }
 
+    pub fn has_receiver(&self) -> bool {
+        self.connected.iter().any(|caller| caller.receiver.is_some())
+    }
+
+    pub fn has_had_receiver(&self) -> bool {
+        self.last_greeted.is_some()
+    }
+
+    pub fn dismiss_all(&mut self) {
+        self.dismiss(|_| true);
+    }
+
     /// Once a receiver has finished and no other is at work, sends everybody away.
     pub fn conclude(&mut self) -> Option<Verdict> {
         let is_at_work = |caller: &Caller| caller.receiver.is_some() && caller.last_heard.elapsed() < AT_WORK;
         let verdict = self.best_verdict.filter(|_| !self.connected.iter().any(is_at_work))?;
-        self.dismiss(|_| true);
+        self.dismiss_all();
         Some(verdict)
     }
 

@@ -2,9 +2,12 @@
 
 mod callers;
 mod port;
+mod roots;
 mod scan;
 mod session;
+mod snapshot;
 mod source;
+mod ticket_pipe;
 
 use std::io::{self, Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -17,15 +20,18 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use self::callers::Callers;
+use self::scan::Inventory;
 use self::session::Session;
+pub use self::ticket_pipe::TicketPipe;
 use crate::error::{Break, Context, fail};
-use crate::listing::Listing;
+use crate::listing::Kind;
 use crate::ticket::MAX_ADDRESSES;
 use crate::wire::handshake::Credentials;
 use crate::{Address, Error, Notify, Ticket, Verdict, lock, random};
 
 /// A caller has this long to show the ticket.
 const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
+const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 200_000_000 };
 
 #[derive(Clone, Debug, Default)]
 pub struct SendOptions {
@@ -38,8 +44,7 @@ pub struct SendOptions {
 }
 
 pub struct Sender {
-    pub(crate) listing: Listing,
-    roots: Vec<PathBuf>,
+    inventory: Inventory,
     plain: bool,
     listener: TcpListener,
     ticket: Ticket,
@@ -57,8 +62,8 @@ impl Sender {
             [] => port::addresses(bound),
             given => given.iter().map(|address| address.or_port(bound.port())).collect(),
         };
-        let (listing, roots) = scan::scan(paths, notify)?;
-        Ok(Self { listing, roots, plain: options.plain, listener, ticket: Ticket { secret: random(), addresses } })
+        let inventory = scan::scan(paths, notify)?;
+        Ok(Self { inventory, plain: options.plain, listener, ticket: Ticket { secret: random(), addresses } })
     }
 
     pub fn ticket(&self) -> &Ticket {
@@ -71,12 +76,12 @@ impl Sender {
 
     /// How many files are on offer, and how many bytes of data they hold.
     pub fn totals(&self) -> (u64, u64) {
-        self.listing.totals()
+        self.inventory.listing.totals()
     }
 
     /// Serves any number of receivers, until one has finished and no other is at work.
-    /// Returns the best of their verdicts.
-    pub fn serve(self, notify: Notify<'_>) -> Result<Verdict, Error> {
+    /// Returns the best of their verdicts. With a `ticket_pipe`, fails once no receiver can come.
+    pub fn serve(self, mut ticket_pipe: Option<TicketPipe>, notify: Notify<'_>) -> Result<Verdict, Error> {
         let (bell, mut ear) = self.prepare().context("cannot wait for a receiver")?;
         let (credentials, callers) = (Credentials::sender(&self.ticket.secret), Mutex::new(Callers::default()));
         let attend = |socket: Arc<TcpStream>| {
@@ -88,10 +93,21 @@ impl Sender {
         };
         thread::scope(|scope| {
             loop {
-                if let Some(verdict) = lock(&callers).conclude() {
-                    return Ok(verdict);
-                }
-                let timeout = lock(&callers).has_verdict().then_some(&Timespec { tv_sec: 1, tv_nsec: 0 });
+                let timeout = {
+                    let mut callers = lock(&callers);
+                    if let Some(verdict) = callers.conclude() {
+                        return Ok(self.correct(verdict));
+                    }
+                    let (has_receiver, has_had_receiver) = (callers.has_receiver(), callers.has_had_receiver());
+                    if ticket_pipe.as_mut().is_some_and(|pipe| pipe.is_hopeless(has_receiver, has_had_receiver)) {
+                        callers.dismiss_all();
+                        fail!(
+                            "the program that was given the ticket has ended, and no receiver has finished; \
+                             --keep-waiting waits for another"
+                        );
+                    }
+                    (callers.has_verdict() || ticket_pipe.is_some()).then_some(&TICK)
+                };
                 let mut watched = [PollFd::new(&self.listener, PollFlags::IN), PollFd::new(&ear, PollFlags::IN)];
                 let _ = poll(&mut watched, timeout);
                 let _ = ear.read(&mut [0; 256]);
@@ -113,6 +129,13 @@ impl Sender {
                 }
             }
         })
+    }
+
+    /// What was never on offer has not arrived, whatever a receiver says.
+    fn correct(&self, verdict: Verdict) -> Verdict {
+        let kinds = self.inventory.listing.entries().map(|(_, entry)| entry.kind);
+        let left_out = kinds.filter(|kind| matches!(kind, Kind::Special | Kind::Unreadable { .. })).count();
+        Verdict { failed: verdict.failed.max(left_out as u64), ..verdict }
     }
 
     /// Returns the two ends of a bell, with which a connection that ends wakes the main thread.

@@ -1,20 +1,23 @@
 //! Listing the files to be sent.
 
-use std::ffi::OsStr;
+use std::collections::HashMap;
 use std::fs::File;
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
-use std::thread;
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+use std::{io, thread};
 
-use rustix::fs::{Access, AtFlags, CWD, Dir, FileType, OFlags, accessat, readlinkat};
+use rustix::fs::{Dir, FileType, OFlags, readlinkat};
 use rustix::io::Result as SystemResult;
 
-use crate::error::{Context, fail};
+use super::roots::{Root, name_roots};
+use super::snapshot::Snapshots;
+use crate::error::Context;
 use crate::folders::{Folders, Place, Roots};
+use crate::holes::extents;
 use crate::listing::{Content, Entry, Index, Kind, Listing, Time};
-use crate::platform::{Status, next_data};
+use crate::platform::Status;
 use crate::{Error, Notify};
 
 /// Beyond this a file's smallest holes are sent as zeros, which bounds its entry at 4 MiB.
@@ -23,84 +26,85 @@ const MAX_EXTENTS: usize = 1 << 18;
 const BATCH: usize = 4096;
 const WORTH_A_THREAD: usize = 128;
 
-/// Returns the listing, and the paths of the entries that have no parent.
-pub fn scan(paths: &[PathBuf], notify: Notify<'_>) -> Result<(Listing, Vec<PathBuf>), Error> {
-    let (names, paths): (Vec<_>, Vec<_>) = name_roots(paths)?.into_iter().unzip();
-    let mut listing = Listing::default();
-    for (name, path) in names.iter().zip(&paths) {
-        let found = Found::at(root(path)).context(format_args!("cannot send {path:?}"))?;
-        listing.push(&found.entry(None, name))?;
+/// What is on offer, and where its contents are.
+pub struct Inventory {
+    pub listing: Listing,
+    /// The paths of the entries that have no parent.
+    pub roots: Vec<PathBuf>,
+    pub held: HashMap<Index, Held>,
+}
+
+/// Contents that cannot be had again by their name.
+pub enum Held {
+    Snapshot(Vec<u8>),
+    Open(File),
+}
+
+pub fn scan(paths: &[PathBuf], notify: Notify<'_>) -> Result<Inventory, Error> {
+    let (roots, mut scan) = (name_roots(paths)?, Scan::default());
+    for root in &roots {
+        let found = Found::root(root, &scan.snapshots, notify).context(format_args!("cannot send {:?}", root.path))?;
+        scan.add(None, &root.name, found)?;
     }
 
-    let mut folders = Folders::new(Roots::At(&paths));
+    let roots: Vec<_> = roots.into_iter().map(|root| root.path).collect();
+    let mut folders = Folders::new(Roots::At(&roots));
     let mut index = 0;
-    while index < listing.len() {
-        match listing.get(index).kind {
-            Kind::Folder => list_folder(&mut listing, &mut folders, index)?,
-            Kind::Special => notify(&format!("skipping {}: it is a device, pipe or socket", listing.shown(index))),
-            Kind::Unreadable { reason } => notify(&format!("cannot read {}: {reason}", listing.shown(index))),
+    while index < scan.listing.len() {
+        let shown = || scan.listing.shown(index);
+        match scan.listing.get(index).kind {
+            Kind::Folder => scan.list_folder(&mut folders, index)?,
+            Kind::Special => notify(&format!("skipping {}: it is a device, pipe or socket", shown())),
+            Kind::Unreadable { reason } => notify(&format!("cannot read {}: {reason}", shown())),
             Kind::File(_) | Kind::Link { .. } => {}
         }
         index += 1;
     }
-    Ok((listing, paths))
+    Ok(Inventory { listing: scan.listing, roots, held: scan.held })
 }
 
-fn root(path: &Path) -> Place<'_> {
-    Place { folder: CWD, name: path.as_os_str().as_bytes() }
+#[derive(Default)]
+struct Scan {
+    listing: Listing,
+    held: HashMap<Index, Held>,
+    snapshots: Snapshots,
 }
 
-/// The name under which each path arrives, in order. A path that is given twice counts once.
-fn name_roots(paths: &[PathBuf]) -> Result<Vec<(Vec<u8>, PathBuf)>, Error> {
-    let mut roots = Vec::new();
-    for path in paths {
-        let status = root(path).status().context(format_args!("cannot send {path:?}"))?;
-        let real = || path.canonicalize().ok()?.file_name().map(OsStr::to_owned);
-        let Some(name) = path.file_name().map(OsStr::to_owned).or_else(real) else {
-            fail!("cannot send {path:?}: it has no name; give the folders in it");
-        };
-        match status.kind {
-            FileType::Symlink => {}
-            FileType::Directory | FileType::RegularFile => {
-                accessat(CWD, path, Access::READ_OK, AtFlags::empty()).context(format_args!("cannot send {path:?}"))?;
-            }
-            _ => fail!("cannot send {path:?}: it is a device, pipe or socket"),
-        }
-        roots.push((name.into_encoded_bytes(), status.stamp(), path.clone()));
+impl Scan {
+    fn add(&mut self, parent: Option<Index>, name: &[u8], found: Found) -> Result<(), Error> {
+        self.listing.push(&found.entry(parent, name))?;
+        self.held.extend(found.held.map(|held| (self.listing.len() - 1, held)));
+        Ok(())
     }
-    roots.sort();
-    roots.dedup_by(|one, other| (&one.0, one.1) == (&other.0, other.1));
-    if let Some([one, other]) = roots.array_windows().find(|[one, other]| one.0 == other.0) {
-        fail!("{:?} and {:?} would arrive under one name; send a folder that holds both", one.2, other.2);
-    }
-    Ok(roots.into_iter().map(|(name, _, path)| (name, path)).collect())
-}
 
-fn list_folder(listing: &mut Listing, folders: &mut Folders<'_>, index: Index) -> Result<(), Error> {
-    let unreadable = |listing: &mut Listing, name: &[u8], error: rustix::io::Errno| {
+    fn add_unreadable(&mut self, parent: Index, name: &[u8], error: &io::Error) -> Result<(), Error> {
         let (modified, reason) = (Time { seconds: 0, nanoseconds: 0 }, &error.to_string());
-        listing.push(&Entry { parent: Some(index), name, mode: 0, modified, kind: Kind::Unreadable { reason } })
-    };
-    let opened = folders.locate(listing, index).and_then(|place| place.open(OFlags::RDONLY | OFlags::DIRECTORY));
-    let (folder, names) = match opened.and_then(|folder| Names::of(&folder).map(|names| (folder, names))) {
-        Ok(both) => both,
-        Err(error) => return unreadable(listing, b"*", error),
-    };
-    let mut names = names.sorted();
-    while let batch @ [_, ..] = &names.by_ref().take(BATCH).collect::<Vec<_>>()[..] {
-        for (name, found) in batch.iter().zip(examine(folder.as_fd(), batch)) {
-            match found {
-                Ok(found) => listing.push(&found.entry(Some(index), name))?,
-                Err(error) => unreadable(listing, name, error)?,
+        self.listing.push(&Entry { parent: Some(parent), name, mode: 0, modified, kind: Kind::Unreadable { reason } })
+    }
+
+    fn list_folder(&mut self, folders: &mut Folders<'_>, index: Index) -> Result<(), Error> {
+        let opened = folders.locate(&self.listing, index).and_then(|it| it.open(OFlags::RDONLY | OFlags::DIRECTORY));
+        let (folder, names) = match opened.and_then(|folder| Names::of(&folder).map(|names| (folder, names))) {
+            Ok(both) => both,
+            Err(error) => return self.add_unreadable(index, b"*", &error.into()),
+        };
+        let mut names = names.sorted();
+        while let batch @ [_, ..] = &names.by_ref().take(BATCH).collect::<Vec<_>>()[..] {
+            for (name, found) in batch.iter().zip(examine(folder.as_fd(), batch, &self.snapshots)) {
+                match found {
+                    Ok(found) => self.add(Some(index), name, found)?,
+                    Err(error) => self.add_unreadable(index, name, &error)?,
+                }
             }
         }
+        Ok(())
     }
-    Ok(())
 }
 
 /// The receiver can do nothing until the scan is over, so many names are shared with a second thread.
-fn examine(folder: BorrowedFd<'_>, names: &[&[u8]]) -> Vec<SystemResult<Found>> {
-    let each = |names: &[&[u8]]| names.iter().map(|name| Found::at(Place { folder, name })).collect::<Vec<_>>();
+fn examine(folder: BorrowedFd<'_>, names: &[&[u8]], snapshots: &Snapshots) -> Vec<io::Result<Found>> {
+    let each =
+        |names: &[&[u8]]| names.iter().map(|name| Found::at(Place { folder, name }, snapshots)).collect::<Vec<_>>();
     if names.len() < WORTH_A_THREAD {
         return each(names);
     }
@@ -146,19 +150,53 @@ struct Found {
     status: Status,
     /// A link's target, or the extents of a file with holes.
     detail: Option<Vec<u8>>,
+    held: Option<Held>,
 }
 
 impl Found {
-    fn at(place: Place<'_>) -> SystemResult<Self> {
+    fn root(root: &Root, snapshots: &Snapshots, notify: Notify<'_>) -> io::Result<Self> {
+        match root.status.kind {
+            FileType::Fifo => Ok(Self::snapshot(root.status, root.drain(snapshots, notify)?)),
+            FileType::RegularFile if root.is_followed => {
+                let file = root.open()?;
+                let found = Self::file(Status::of(&file)?, &file, snapshots)?;
+                Ok(Self { held: found.held.or(Some(Held::Open(file))), ..found })
+            }
+            _ => Self::at(root.place(), snapshots),
+        }
+    }
+
+    fn at(place: Place<'_>, snapshots: &Snapshots) -> io::Result<Self> {
         let status = place.status()?;
         let detail = match status.kind {
             FileType::Symlink => Some(readlinkat(place.folder, place.name, Vec::new())?.into_bytes()),
-            FileType::RegularFile if status.allocated < status.size => {
-                Some(Content::pack_extents(&extents(&place.open(OFlags::RDONLY)?.into(), status.size, MAX_EXTENTS)))
+            // Other files have the storage that their size needs. Their ends are checked as they are sent.
+            FileType::RegularFile if status.size == 0 || status.allocated < status.size => {
+                return Self::file(status, &place.open(OFlags::RDONLY)?.into(), snapshots);
             }
             _ => None,
         };
-        Ok(Self { status, detail })
+        Ok(Self { status, detail, held: None })
+    }
+
+    /// A file that may have holes, or another size than it states.
+    fn file(status: Status, file: &File, snapshots: &Snapshots) -> io::Result<Self> {
+        // One that is merely being written is listed as it was, and is later found to have changed.
+        let is_at_rest = || Status::of(file).map(|now| now.stamp() == status.stamp());
+        let ends_as_stated = status.size > 0 && matches!(file.read_at(&mut [0; 2], status.size - 1), Ok(1));
+        if !ends_as_stated && is_at_rest()? {
+            let bytes = snapshots.take(file)?;
+            if (status.size > 0 || !bytes.is_empty()) && is_at_rest()? {
+                return Ok(Self::snapshot(status, bytes));
+            }
+        }
+        let holes = || Content::pack_extents(&extents(file, status.size, MAX_EXTENTS));
+        Ok(Self { status, detail: (status.allocated < status.size).then(holes), held: None })
+    }
+
+    fn snapshot(status: Status, bytes: Vec<u8>) -> Self {
+        let status = Status { kind: FileType::RegularFile, size: bytes.len() as u64, ..status };
+        Self { status, detail: None, held: Some(Held::Snapshot(bytes)) }
     }
 
     fn entry<'a>(&'a self, parent: Option<Index>, name: &'a [u8]) -> Entry<'a> {
@@ -170,41 +208,5 @@ impl Found {
             _ => Kind::Special,
         };
         Entry { parent, name, mode: status.mode, modified: status.modified, kind }
-    }
-}
-
-fn extents(file: &File, size: u64, most: usize) -> Vec<Range<u64>> {
-    let (mut extents, mut least_hole) = (Vec::<Range<u64>>::new(), 1);
-    while let Some(data) = next_data(file, extents.last().map_or(0, |last| last.end)..size) {
-        extents.push(data);
-        while extents.len() > most {
-            least_hole *= 2;
-            extents.dedup_by(|next, last| {
-                let is_near = next.start - last.end < least_hole;
-                last.end = if is_near { next.end } else { last.end };
-                is_near
-            });
-        }
-    }
-    extents
-}
-
-#[cfg(test)]
-mod tests {
-    use std::os::unix::fs::FileExt;
-
-    use super::*;
-
-    #[test]
-    fn a_file_with_too_many_extents_loses_its_smallest_holes() {
-        const UNIT: u64 = 2 << 20;
-        let file = tempfile::tempfile().unwrap();
-        let starts = [0, 2, 40, 42, 100].map(|start| start * UNIT);
-        starts.iter().for_each(|&start| file.write_all_at(b"data", start).unwrap());
-        let size = 100 * UNIT + 4;
-        assert_eq!(extents(&file, size, 5).iter().map(|extent| extent.start).collect::<Vec<_>>(), starts);
-        let merged = extents(&file, size, 3);
-        assert_eq!(merged.iter().map(|extent| extent.start / UNIT).collect::<Vec<_>>(), [0, 40, 100]);
-        assert!(starts.iter().all(|start| merged.iter().any(|extent| extent.contains(start))));
     }
 }

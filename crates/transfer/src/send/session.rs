@@ -6,7 +6,6 @@ use super::Sender;
 use super::source::Source;
 use crate::block::Block;
 use crate::error::Break;
-use crate::folders::{Folders, Roots};
 use crate::platform::{HAS_SENDFILE, host_identity, send_file};
 use crate::rdma::Outlet;
 use crate::wire::channel::Channel;
@@ -28,13 +27,13 @@ impl<'a> Session<'a> {
         channel.send(&Welcome {
             version: VERSION,
             plain: sender.plain,
-            listing_len: sender.listing.bytes().len() as u64,
+            listing_len: sender.inventory.listing.bytes().len() as u64,
             host: host_identity(),
             user: rustix::process::geteuid().as_raw(),
         })?;
         let hello = channel.receive()?;
         channel.set_timeout(IDLE_TIME)?;
-        let source = Source::new(&sender.listing, Folders::new(Roots::At(&sender.roots)));
+        let source = Source::new(&sender.inventory);
         Ok((Self { sender, channel, source, outlet: None, block: Block::default() }, hello))
     }
 
@@ -45,8 +44,9 @@ impl<'a> Session<'a> {
             heard();
             let answered = match question {
                 Question::Listing { offset } => {
-                    let rest =
-                        usize::try_from(offset).ok().and_then(|offset| self.sender.listing.bytes().get(offset..));
+                    let rest = usize::try_from(offset)
+                        .ok()
+                        .and_then(|offset| self.sender.inventory.listing.bytes().get(offset..));
                     let rest = rest.ok_or_else(|| Break::violation("it asks beyond the listing"))?;
                     self.channel.send(&Answer::Listing(&rest[..rest.len().min(BLOCK)]))
                 }

@@ -6,21 +6,24 @@ use std::os::unix::fs::FileExt;
 
 use rustix::fs::OFlags;
 
+use super::scan::{Held, Inventory};
 use crate::error::Break;
-use crate::folders::Folders;
-use crate::listing::{Content, Index, Listing};
+use crate::folders::{Folders, Roots};
+use crate::holes::holes_are_zero;
+use crate::listing::{Content, Index};
 use crate::platform::Status;
 use crate::wire::message::{BLOCK, MAX_PIECES, Outcome, Piece};
 
 pub struct Source<'a> {
-    listing: &'a Listing,
+    inventory: &'a Inventory,
     folders: Folders<'a>,
     last: Option<(Index, File)>,
+    second_reading: Vec<u8>,
 }
 
 impl<'a> Source<'a> {
-    pub fn new(listing: &'a Listing, folders: Folders<'a>) -> Self {
-        Self { listing, folders, last: None }
+    pub fn new(inventory: &'a Inventory) -> Self {
+        Self { inventory, folders: Folders::new(Roots::At(&inventory.roots)), last: None, second_reading: Vec::new() }
     }
 
     /// Fills the start of `block` with the payload, and returns its length.
@@ -31,7 +34,7 @@ impl<'a> Source<'a> {
         let (mut outcomes, mut filled) = (Vec::with_capacity(pieces.len()), 0);
         for piece in pieces {
             let end = piece.offset.saturating_add(piece.len.into());
-            let content = self.listing.content(piece.file).filter(|content| end <= content.size);
+            let content = self.inventory.listing.content(piece.file).filter(|content| end <= content.size);
             let content = content.ok_or_else(|| Break::violation("it asks for what is not on offer"))?;
             let bytes = &mut block[filled..filled + piece.len as usize];
             let outcome = self.read_piece(piece, &content, bytes);
@@ -47,23 +50,76 @@ impl<'a> Source<'a> {
 
     fn read_piece(&mut self, piece: &Piece, content: &Content<'_>, bytes: &mut [u8]) -> io::Result<Outcome> {
         self.last.take_if(|last| last.0 != piece.file);
-        let file = match &mut self.last {
-            Some((_, file)) => file,
-            none => {
-                let file = self.folders.locate(self.listing, piece.file)?.open(OFlags::RDONLY)?;
+        let file = match (&mut self.last, self.inventory.held.get(&piece.file)) {
+            (Some((_, file)), _) => file,
+            (_, Some(Held::Snapshot(all))) => {
+                bytes.copy_from_slice(&all[piece.offset as usize..][..bytes.len()]);
+                return Ok(Outcome::Hash(blake3::hash(bytes).into()));
+            }
+            (none, Some(Held::Open(file))) => &mut none.insert((piece.file, file.try_clone()?)).1,
+            (none, None) => {
+                let file = self.folders.locate(&self.inventory.listing, piece.file)?.open(OFlags::RDONLY)?;
                 &mut none.insert((piece.file, file.into())).1
             }
         };
-        let read = file.read_exact_at(bytes, piece.offset);
-        // A write changes the stamp before the bytes. So if it is still the old one, so were they.
-        if Status::of(file)?.stamp() != content.stamp {
-            return Ok(Outcome::Changed);
+        let mut is_steady = || {
+            file.read_exact_at(bytes, piece.offset)?;
+            // A store through a mapping need not move the stamp, so every file is read twice. The
+            // receiver asks for the second reading of a larger one, once it has all of the first.
+            if content.is_one_piece() {
+                self.second_reading.resize(bytes.len(), 0);
+                file.read_exact_at(&mut self.second_reading, piece.offset)?;
+                if self.second_reading != bytes {
+                    return Ok(false);
+                }
+            }
+            let is_last = piece.offset + u64::from(piece.len) == content.data_end();
+            if is_last && file.read_at(&mut [0], content.size)? > 0 {
+                return Err(io::Error::other("it is longer than its stated size"));
+            }
+            Ok(!is_last || holes_are_zero(file, content)?)
+        };
+        match is_steady() {
+            _ if Status::of(file)?.stamp() != content.stamp => Ok(Outcome::Changed),
+            Ok(true) => Ok(Outcome::Hash(blake3::hash(bytes).into())),
+            Ok(false) => Ok(Outcome::Changed),
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
+                Err(io::Error::other("it is shorter than its stated size"))
+            }
+            Err(error) => Err(error),
         }
-        read.map(|()| Outcome::Hash(blake3::hash(bytes).into()))
     }
 
     /// The file of the last piece, if that could be opened.
     pub fn last_file(&self) -> Option<&File> {
         self.last.as_ref().map(|last| &last.1)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::listing::{Entry, Kind, Listing};
+
+    /// What becomes of the last piece of a file of 1 MiB, which keeps its stamp and is listed as `content`.
+    fn last_outcome(content: Content<'_>) -> Outcome {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, vec![1; 1 << 20]).unwrap();
+        let (status, mut listing) = (Status::of(file.as_file()).unwrap(), Listing::default());
+        let kind = Kind::File(Content { stamp: status.stamp(), ..content });
+        listing.push(&Entry { parent: None, name: b"file", mode: 0, modified: status.modified, kind }).unwrap();
+        let inventory = Inventory { listing, roots: vec![file.path().into()], held: Default::default() };
+        let piece = Piece { file: 0, offset: content.data_end() - 1, len: 1, hash_only: false };
+        Source::new(&inventory).read(&[piece], &mut [0]).unwrap().0.remove(0)
+    }
+
+    #[test]
+    fn a_stated_size_or_hole_that_is_wrong_is_noticed_without_the_stamp() {
+        let whole = |size| last_outcome(Content { size, ..Content::default() });
+        assert!(matches!(whole(1 << 20), Outcome::Hash(_)));
+        assert_eq!(whole(10), Outcome::Unreadable("it is longer than its stated size".into()));
+        assert_eq!(whole(2 << 20), Outcome::Unreadable("it is shorter than its stated size".into()));
+        let extents = Content::pack_extents(&[0..4096, 8192..12288]);
+        assert_eq!(last_outcome(Content { size: 1 << 20, stamp: [0; 8], extents: Some(&extents) }), Outcome::Changed);
     }
 }

@@ -20,7 +20,7 @@ fn with_sender(trial: impl FnOnce(&dyn Fn(u8) -> Channel) -> Channel) {
     let options = SendOptions { listen: "127.0.0.1".parse().ok(), ..SendOptions::default() };
     let sender = Sender::new(&[folder.path().into()], &options, &|_| ()).unwrap();
     let (address, credentials) = (sender.local_addr(), Credentials::receiver(&sender.ticket().secret));
-    let serving = thread::spawn(|| sender.serve(&|_| ()));
+    let serving = thread::spawn(|| sender.serve(None, &|_| ()));
     let connect = |receiver| {
         let mut channel = credentials.secure(TcpStream::connect(address).unwrap().into(), deadline()).unwrap();
         channel.receive::<Welcome>().and_then(|_| channel.send(&Hello { receiver: [receiver; 8] })).unwrap();

@@ -4,6 +4,7 @@ use std::fs;
 
 use super::proxy::{Fault, Proxy};
 use super::scene::{MIB, Received, Scene, Sending};
+use super::sources::Mapped;
 use crate::support::{Launch, Running, skip, wait_until};
 
 const SIZE: u64 = 20 * MIB;
@@ -12,7 +13,7 @@ const FLIP: &str =
     r#"dd if="$file" bs=1 skip=$at count=1 | tr '\0-\377' '\1-\377\0' | dd of="$file" bs=1 seek=$at conv=notrunc"#;
 
 /// Leaves a receiver waiting, with 60% of `size` through the proxy and over half on its disk.
-fn hold(scene: &Scene, sending: &Sending, size: u64) -> (Running, Proxy) {
+pub fn hold(scene: &Scene, sending: &Sending, size: u64) -> (Running, Proxy) {
     let proxy = Proxy::new(sending.address(), &[(size * 6 / 10, Fault::Hold)]);
     let receiver = scene.receiver(sending, &["--via", "tcp", "--streams", "2", "--connect", &proxy.address]).start();
     proxy.wait_until_holding();
@@ -53,28 +54,37 @@ fn after_a_killed_sender_the_receiver_gives_up_and_resumes_with_a_new_ticket() {
 }
 
 #[test]
-fn finished_files_are_not_read_again_unless_they_have_changed() {
-    need!("strace");
+fn finished_files_are_compared_again_and_not_fetched() {
     let scene =
         Scene::new("mkdir from/d; for name in $(seq 100 179); do head -c 256K /dev/urandom >from/d/$name; done");
+    let source = Mapped::new(&scene.path("from/d/100"));
     let sending = scene.send(&["from/d"]);
     let held = hold(&scene, &sending, SIZE);
-    let receipts =
-        || scene.shell("cat to/.nicless-partial-*/receipts | wc -c").trim().parse::<usize>().unwrap() / 16 - 1;
-    let finished = || fs::read_dir(scene.path("to/d")).unwrap().count();
-    wait_until("the finished files have receipts", || finished() > 40 && receipts() == finished());
+    let has_arrived = |name: u32| scene.path(&format!("to/d/{name}")).exists();
+    wait_until("files are finished", || (100..180).filter(|&name| has_arrived(name)).count() > 40);
     drop((held, sending));
-    let with_receipt = receipts();
-    scene.shell(&format!("file=$(ls to/d/* | head -1) at=5; {FLIP}; touch -r from/${{file#to/}} $file"));
-
-    let tracer = ["strace", "-f", "-o", "trace", "-e", "trace=pread64"];
-    let sending = Sending::start(&mut scene.command(&tracer, &["send", "--listen", "127.0.0.1", "from/d"]));
-    assert!(Received::of(scene.receiver(&sending, &["--overwrite"]).start(), 0).number("bytes_received") < SIZE / 2);
-    sending.finish(0);
+    source.flip(0);
+    let damaged = (101..180).find(|&name| has_arrived(name)).unwrap();
+    Mapped::new(&scene.path(&format!("to/d/{damaged}"))).flip(0);
+    assert!(scene.transfer(&["from/d"], &["--overwrite"], 0).number("bytes_received") < SIZE * 6 / 10);
     scene.expect_copy();
-    // The changed one is read twice: to compare it, and to send it.
-    let reads = fs::read_to_string(scene.path("trace")).unwrap().matches("= 262144").count();
-    assert_eq!(reads, 80 - with_receipt + 2);
+}
+
+/// The names and bytes are those that a receiver with format 1 left when it was killed.
+#[test]
+fn a_partial_folder_of_format_1_resumes_whole() {
+    let scene = Scene::new(
+        r"mkdir -p from/d/sub from/d/ro; echo done >from/d/a; seq 1000000 >from/d/sub/big; echo x >from/d/ro/f
+          chmod 555 from/d/ro; touch -d 2001-01-01 from/d from/d/ro from/d/sub
+          state=to/.nicless-partial-d5ede538f628f687
+          mkdir to; mkdir -m 700 $state to/d to/d/ro to/d/sub; cp -p from/d/a to/d; cp -p from/d/ro/f to/d/ro
+          umask 77; head -c 3145728 from/d/sub/big >$state/c56de1d51e69413cbbe9a73945ab97b2
+          printf 'nicless state 1\n\311\224<\350y\323\271\301`\204l\n\252\326)h' >$state/receipts
+          printf 'c\317\0gJ\316\226s\366\245pm\326\237k\025' >>$state/receipts",
+    );
+    let received = scene.transfer(&["from/d"], &[], 0);
+    assert_eq!((received.number("bytes_received"), received.number("files_received")), (6_888_896 - 3_145_728, 1));
+    scene.expect_copy();
 }
 
 #[test]
@@ -89,7 +99,7 @@ fn no_damage_between_two_runs_makes_a_wrong_copy() {
         (each("head -c 3000 /dev/urandom >$file"), SIZE),
         (each("rm $file; ln -s ../../from/file $file"), SIZE),
         (each("rm $file; mkfifo $file"), SIZE),
-        ("echo 'nicless state 9' | tee to/.nicless-partial-*/receipts".into(), SIZE / 2),
+        ("echo 'nicless state 9' | tee to/.nicless-partial-*/journal".into(), SIZE / 2),
         (format!("file=from/file at=2000000; touch -r $file time; {FLIP}; touch -r time $file"), SIZE / 2),
         ("truncate -s 5000000 from/file".into(), MIB),
     ] {
