@@ -95,7 +95,7 @@ impl fmt::Debug for Capabilities {
     }
 }
 
-/// A device's name and limits.
+/// A device's name and limits. Its addresses and `max_datagram` are those that it had when it was opened.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct DeviceInfo {
@@ -119,7 +119,8 @@ pub struct DeviceInfo {
     pub max_completions: usize,
     /// The most queue pairs in one process.
     pub max_queue_pairs: usize,
-    /// The most registrations at once. Each call that allocates or exposes memory makes one.
+    /// The most registrations at once. Each call that allocates or exposes memory makes one, and
+    /// on an iWARP adapter so does each READ while it is under way.
     pub max_registrations: usize,
     /// On a device that carries messages in frames, as Thunderbolt does, the bytes in a frame.
     ///
@@ -127,6 +128,8 @@ pub struct DeviceInfo {
     /// each message's size. A work queue holds [`max_queue_depth`](Self::max_queue_depth) frames.
     pub frame: Option<usize>,
     pub(crate) capabilities: Capabilities,
+    /// An iWARP adapter takes a READ's answer only into memory that peers may write.
+    pub(crate) reads_need_open_memory: bool,
 }
 
 impl DeviceInfo {
@@ -223,6 +226,13 @@ impl Device {
     /// Opens the device that the `NICLESS_*` variables select; with none set, shared memory.
     pub fn open() -> Result<Self> {
         Self::builder().open()
+    }
+
+    /// As an iWARP adapter, it READs only into memory that is open to peers.
+    #[cfg(all(test, target_os = "linux"))]
+    pub(crate) fn needing_open_memory(mut self) -> Self {
+        Arc::get_mut(&mut self.0).expect("it is new").info.reads_need_open_memory = true;
+        self
     }
 
     /// Starts to choose a device.

@@ -12,6 +12,7 @@ use std::sync::Arc;
 use crate::completion::{Detail, failure};
 use crate::endpoint::Header;
 use crate::error::fail;
+use crate::memory::ReadSink;
 use crate::provider::{Action, Finished, Posted, Qp};
 use crate::{
     Buffer, Capability, Completion, Destination, Device, DeviceInfo, Endpoint, ErrorKind, Local, Operation, Request,
@@ -37,6 +38,7 @@ struct Entry {
     operation: Operation,
     local: Local,
     scratch: Option<Box<Buffer>>,
+    sink: Option<Box<ReadSink>>,
     frames: u32,
     /// An adapter may use the address handle until the completion.
     _destination: Option<Destination>,
@@ -108,7 +110,7 @@ impl Ledger {
             .map(|(request, place)| request.work(next.wrapping_add(place) << LANE_BITS | index as u64, max_message));
         // SAFETY: the requests own their memory, and those taken move it to `entries` below. It
         // leaves there only in `settle`, for their completion, and in `close_lane`.
-        let (posted, result) = unsafe { queue.qp.post(queue.receives, &mut list) };
+        let (posted, mut result) = unsafe { queue.qp.post(queue.receives, &mut list) };
         entries.extend(requests[..posted].iter_mut().map(|request| {
             let own_frames = frames_of(request, self.device.info());
             *frames += own_frames as usize;
@@ -118,12 +120,16 @@ impl Ledger {
                 operation: request.operation(),
                 local: mem::replace(&mut request.local, Local::empty()),
                 scratch: request.scratch.take(),
+                sink: request.sink.take(),
                 _destination: request.destination.take(),
             })
         }));
         *outstanding += posted;
         self.room -= posted;
-        self.scratch.extend(requests[posted..admitted].iter_mut().filter_map(|request| request.scratch.take()));
+        for request in &mut requests[posted..admitted] {
+            self.scratch.extend(request.scratch.take());
+            result = request.sink.take().map_or(Ok(()), |sink| request.local.close_sink(*sink)).and(result);
+        }
         (posted, if admitted == 0 { verdict } else { result.and(verdict) })
     }
 
@@ -153,6 +159,14 @@ impl Ledger {
             }
             request.scratch = self.scratch.pop();
         }
+        if self.device.info().reads_need_open_memory
+            && matches!(request.action, Action::Read(_))
+            && let Some((buffer, part)) = request.local.place().filter(|place| !place.1.is_empty())
+        {
+            // SAFETY: the request holds the memory. It gives that back only in `post` and `settle`,
+            // which both close the sink first.
+            request.sink = Some(unsafe { ReadSink::open(buffer, part) }?);
+        }
         Ok(())
     }
 
@@ -162,7 +176,7 @@ impl Ledger {
         let lane = self.lanes.get_mut((finished.id % (1 << LANE_BITS)) as usize)?;
         let queue = lane.queue.as_ref()?;
         let place = (finished.id >> LANE_BITS).wrapping_sub(lane.first) & NUMBER_MASK;
-        let Entry { id, mut operation, local, scratch, frames, .. } =
+        let Entry { id, mut operation, mut local, scratch, sink, frames, .. } =
             lane.entries.get_mut(place.try_into().ok()?)?.take()?;
         while lane.entries.pop_front_if(|entry| entry.is_none()).is_some() {
             lane.first = lane.first.wrapping_add(1);
@@ -171,9 +185,12 @@ impl Ledger {
         lane.frames -= frames as usize;
         self.room += 1;
 
+        let closed = sink.map_or(Ok(()), |sink| local.close_sink(*sink));
         let mut byte_count = local.len() as u32;
         let mut buffer = local.into_buffer();
-        let detail = if let Some(kind) = finished.failure {
+        let detail = if let Err(error) = closed {
+            Detail::Failed(error)
+        } else if let Some(kind) = finished.failure {
             byte_count = 0;
             let kind = if kind == ErrorKind::TooLong && !queue.receives { ErrorKind::Other } else { kind };
             Detail::Failed(failure(kind, queue.qp.cause()))
@@ -218,3 +235,6 @@ fn check_capabilities(request: &Request, device: &Device) -> Result<()> {
 fn frames_of(request: &Request, device: &DeviceInfo) -> u32 {
     device.frame.map_or(0, |frame| request.work(0, device.max_message).data.length.div_ceil(frame as u32).max(1))
 }
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests;

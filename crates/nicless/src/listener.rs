@@ -1,6 +1,5 @@
 //! The passive end of connecting by address: listening, and answering requests.
 
-use std::collections::VecDeque;
 use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -8,7 +7,7 @@ use std::time::Duration;
 
 use crate::connection::PrivateData;
 use crate::error::fail;
-use crate::provider::{Backlog, Call, Link, Port};
+use crate::provider::{Backlog, Call, Link, Port, Requests};
 use crate::{Device, QueuePair, Result};
 
 /// A port that takes requests for connections; [`Device::listen`] opens one.
@@ -34,9 +33,10 @@ impl Listener {
     }
 
     /// Sleeps until a peer asks for a connection; [`Duration::MAX`] waits for ever.
+    /// Fails with [`System`](crate::ErrorKind::System) once the device has been removed.
     pub fn incoming(&self, timeout: Duration) -> Result<Incoming> {
-        match self.backlog.wait(timeout, VecDeque::pop_front) {
-            Some(call) => Ok(self.present(call)),
+        match self.backlog.wait(timeout, Requests::take) {
+            Some(call) => Ok(self.present(call?)),
             None => fail!(TimedOut, "nobody connected to {} within {timeout:?}", self.address),
         }
     }
@@ -44,7 +44,7 @@ impl Listener {
     /// [`incoming`](Self::incoming) for tokio. Cancelling it loses no request.
     #[cfg(feature = "tokio")]
     pub async fn incoming_async(&self) -> Result<Incoming> {
-        Ok(self.present(self.backlog.wait_async(VecDeque::pop_front).await))
+        Ok(self.present(self.backlog.wait_async(Requests::take).await?))
     }
 
     fn present(&self, Call { link, private_data }: Call) -> Incoming {

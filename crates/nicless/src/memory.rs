@@ -137,13 +137,19 @@ impl Buffer {
         if self.is_empty() {
             fail!(Invalid, "a region cannot be empty");
         }
-        let pages = Arc::clone(&self.block.registered.pages);
-        let offset = self.start.addr().get() - pages.start().addr().get();
+        let (pages, part) = self.within_pages(0..self.len);
         // SAFETY: the part is this buffer's, `Registered` keeps the pages, and `Exposed` gives out
         // nothing but atomics until it has deregistered.
-        let registration = unsafe { self.device().context().register(&*pages, offset..offset + self.len, access) }?;
+        let registration = unsafe { self.device().context().register(&*pages, part, access) }?;
         let remote = RemoteRegion::new(self.segment(0..0).address, registration.remote_key(), self.len as u64);
         Ok((Registered { registration: Some(registration), pages }, remote))
+    }
+
+    /// The pages that hold the buffer, and where `part` of it lies in them.
+    fn within_pages(&self, part: Range<usize>) -> (Arc<dyn Pages>, Range<usize>) {
+        let pages = Arc::clone(&self.block.registered.pages);
+        let offset = self.start.addr().get() - pages.start().addr().get();
+        (pages, offset + part.start..offset + part.end)
     }
 
     #[inline]
@@ -202,6 +208,34 @@ impl fmt::Debug for Buffer {
     }
 }
 
+/// Opens the memory of one READ to peers, for as long as the request holds that memory.
+pub(crate) struct ReadSink {
+    registered: Registered,
+    pub key: u32,
+}
+
+impl ReadSink {
+    /// # Safety
+    /// No slice of `buffer` is made until [`close`](Self::close) has succeeded.
+    pub unsafe fn open(buffer: &Buffer, part: Range<usize>) -> Result<Box<Self>> {
+        let (pages, part) = buffer.within_pages(part);
+        // SAFETY: the part is the buffer's, `Registered` keeps the pages, and our caller promises the rest.
+        let registration = unsafe { buffer.device().context().register_sink(&*pages, part) }?;
+        let key = registration.local_key();
+        Ok(Box::new(Self { registered: Registered { registration: Some(registration), pages }, key }))
+    }
+
+    pub fn close(mut self) -> Result<()> {
+        self.registered.deregister()
+    }
+}
+
+impl fmt::Debug for ReadSink {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ReadSink").finish_non_exhaustive()
+    }
+}
+
 /// A buffer that others may write at any moment.
 #[derive(Clone, Debug)]
 pub(crate) struct Shared(Arc<Buffer>);
@@ -220,6 +254,11 @@ impl Shared {
     #[inline]
     pub fn segment(&self, part: Range<usize>) -> Segment {
         self.0.segment(part)
+    }
+
+    /// Not to be dereferenced.
+    pub fn buffer(&self) -> &Buffer {
+        &self.0
     }
 
     /// Every byte; the last word may be partly padding.

@@ -108,6 +108,7 @@ impl QueuePairBuilder {
             ack_timeout_code: (1..31).find(|code| 4096 << code >= self.ack_timeout.as_nanos()).unwrap_or(31),
             link: Mutex::default(),
             can_send: AtomicBool::new(self.service == Service::Ud),
+            is_used: false.into(),
         })
     }
 }
@@ -128,7 +129,10 @@ pub struct QueuePair {
     receives: (CompletionQueue, usize),
     endpoint: Endpoint,
     pub(crate) ack_timeout_code: u8,
+    /// Spares `post` the question to the provider. It may lag behind the handshake.
     can_send: AtomicBool,
+    /// A call has returned that connected or flushed it.
+    is_used: AtomicBool,
 }
 
 impl QueuePair {
@@ -171,21 +175,33 @@ impl QueuePair {
             fail!(Invalid, "this queue pair is {service} and the peer's is {}; they must be alike", peer.service);
         }
         self.device().require(Capability::ConnectByEndpoint)?;
-        self.check_unused(lock(&self.link).is_some())?;
+        // Held to the end, since a message may arrive, and be answered, before this call returns.
+        let link = lock(&self.link);
+        self.check_unused(link.is_some())?;
         self.qp.connect(&self.endpoint, peer, self.ack_timeout_code)?;
         self.allow_sending();
         Ok(())
     }
 
     pub(crate) fn check_unused(&self, has_other_peer: bool) -> Result<()> {
-        if has_other_peer || self.can_send.load(Ordering::Relaxed) {
+        if has_other_peer || self.is_used.load(Ordering::Relaxed) {
             fail!(Invalid, "queue pair {} has been connected or flushed already; create a new one", self.number());
         }
         Ok(())
     }
 
     pub(crate) fn allow_sending(&self) {
+        self.is_used.store(true, Ordering::Relaxed);
         self.can_send.store(true, Ordering::Relaxed);
+    }
+
+    /// The device takes messages as soon as its queue pair is ready. The call that connects learns
+    /// of that later, or never if it has timed out, so a reply must not wait for it.
+    #[cold]
+    fn has_become_ready(&self) -> bool {
+        let link = lock(&self.link);
+        let is_ready = link.as_ref().is_some_and(|link| link.id.takes_sends(&*self.qp));
+        self.can_send.fetch_or(is_ready, Ordering::Relaxed) || is_ready
     }
 
     /// Hands a request to the device. A refused one comes back, and harms nothing.
@@ -212,7 +228,7 @@ impl QueuePair {
     #[inline]
     fn post_alike(&self, requests: &mut [Request]) -> Posted {
         let receives = requests[0].action.is_receive();
-        if !receives && !self.can_send.load(Ordering::Relaxed) {
+        if !receives && !self.can_send.load(Ordering::Relaxed) && !self.has_become_ready() {
             return (0, Err(Error::new(ErrorKind::Invalid, "the queue pair has no peer; connect it before sending")));
         }
         let (cq, lane) = if receives { &self.receives } else { &self.sends };

@@ -1,6 +1,9 @@
 //! What a queue pair is asked to do.
 
+use std::ops::Range;
+
 use crate::error::fail;
+use crate::memory::ReadSink;
 use crate::provider::{Action, Segment, Work};
 use crate::{Buffer, Destination, Device, Operation, RemoteRegion, Result, Service, Span};
 
@@ -62,6 +65,22 @@ impl Local {
         }
     }
 
+    /// The buffer that holds its bytes, which is not to be dereferenced, and where they are in that.
+    pub(crate) fn place(&self) -> Option<(&Buffer, Range<usize>)> {
+        match &self.0 {
+            Memory::None => None,
+            Memory::Buffer(buffer) => Some((buffer, 0..buffer.length())),
+            Memory::Span(Span { memory, part }) => Some((memory.buffer(), part.clone())),
+        }
+    }
+
+    /// Ends the peers' access through `sink`. If that fails, the memory is given up.
+    #[cold]
+    pub(crate) fn close_sink(&mut self, sink: ReadSink) -> Result<()> {
+        let closed = sink.close().inspect_err(|_| std::mem::forget(std::mem::replace(self, Self::empty())));
+        closed.map_err(|error| error.within("the memory of a READ stays open to peers, and is given up"))
+    }
+
     #[inline]
     pub(crate) fn into_buffer(self) -> Option<Buffer> {
         if let Memory::Buffer(buffer) = self.0 { Some(buffer) } else { None }
@@ -89,12 +108,24 @@ pub struct Request {
     pub(crate) destination: Option<Destination>,
     /// Lent by the ledger, for an atomic's result or a datagram's header.
     pub(crate) scratch: Option<Box<Buffer>>,
+    /// Opened by the ledger, which closes it again unless it takes the request.
+    pub(crate) sink: Option<Box<ReadSink>>,
 }
 
 impl Request {
     #[inline]
     fn new(action: Action, local: Local) -> Self {
-        Self { id: 0, action, local, immediate: None, fence: false, whole: false, destination: None, scratch: None }
+        Self {
+            id: 0,
+            action,
+            local,
+            immediate: None,
+            fence: false,
+            whole: false,
+            destination: None,
+            scratch: None,
+            sink: None,
+        }
     }
 
     /// Takes the next message. A buffer offers its whole capacity, and comes back with the
@@ -230,6 +261,7 @@ impl Request {
                 scratch.as_ref().map(|header| header.segment(0..header.capacity())),
             ),
         };
+        let data = self.sink.as_ref().map_or(data, |sink| Segment { key: sink.key, ..data });
         let destination = self.destination.as_ref().map(Destination::route);
         Work { id, action: &self.action, data, header, immediate: self.immediate, fence: self.fence, destination }
     }

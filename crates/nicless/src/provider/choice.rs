@@ -6,6 +6,7 @@ use crate::device::Capabilities;
 use crate::error::fail;
 use crate::{Capability, DeviceInfo, Result};
 
+/// The last is accepted, and has no effect.
 const OWN_OPTIONS: [&str; 4] = ["device", "reaching", "without", "writable-buffers"];
 /// On an adapter these would do nothing, and a test that relied on them would pass.
 const NOT_ON_SYSTEM: [&str; 3] = ["fault", "strict", "pcap"];

@@ -12,8 +12,38 @@ use crate::{Error, Result};
 /// A listening port, which closes on drop.
 pub(crate) trait Port: Send + Sync {}
 
-/// The requests that a port has had, oldest first.
-pub(crate) type Backlog = Watch<VecDeque<Call>>;
+pub(crate) type Backlog = Watch<Requests>;
+
+/// The requests that a port has had.
+#[derive(Default)]
+pub(crate) struct Requests {
+    /// The oldest first.
+    calls: VecDeque<Call>,
+    /// Why no more will come.
+    ended: Option<Error>,
+}
+
+impl Requests {
+    pub fn take(&mut self) -> Option<Result<Call>> {
+        self.ended.clone().map(Err).or_else(|| self.calls.pop_front().map(Ok))
+    }
+}
+
+impl Backlog {
+    /// Beyond `most` requests, the oldest is turned down.
+    pub fn add(&self, call: Call, most: usize) {
+        // Dropping a call enters the provider, so that must wait until the lock is free.
+        let mut oldest = None;
+        self.update(|Requests { calls, .. }| {
+            calls.push_back(call);
+            oldest = (calls.len() > most).then(|| calls.pop_front());
+        });
+    }
+
+    pub fn end(&self, why: Error) {
+        self.update(|requests| _ = requests.ended.get_or_insert(why));
+    }
+}
 
 pub(crate) struct Call {
     pub link: Link,
@@ -40,6 +70,10 @@ pub(crate) trait ConnectionId: Send + Sync {
     fn accept(&self, qp: &dyn Qp, terms: &Terms<'_>) -> Result<()>;
 
     fn reject(&self, private_data: &[u8]) -> Result<()>;
+
+    /// Whether the handshake has taken `qp` so far that it carries sends out, or else flushes them.
+    /// That holds from before the first message can arrive.
+    fn takes_sends(&self, qp: &dyn Qp) -> bool;
 
     /// Ends the handshake or the connection, and tells the peer. It may be called again.
     fn close(&self);

@@ -26,11 +26,11 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 
 use self::choice::Choice;
-pub(crate) use self::connection::{Backlog, Call, ConnectionId, History, Link, Port, Terms};
+pub(crate) use self::connection::{Backlog, Call, ConnectionId, History, Link, Port, Requests, Terms};
 #[cfg(feature = "tokio")]
 pub(crate) use self::readiness::notified;
 use crate::error::fail;
-use crate::{Access, DeviceInfo, Endpoint, ErrorKind, RemoteRegion, Result, Service};
+use crate::{Access, DeviceInfo, Endpoint, Error, ErrorKind, RemoteRegion, Result, Service};
 
 /// 80 us: a receiver that has fallen behind is usually about to post.
 const RNR_TIMER: u8 = 6;
@@ -40,6 +40,10 @@ const NAP: Duration = Duration::from_micros(200);
 /// Keeps the internal crates' error types out of the public interface, where a `From` would put them.
 trait OrError<T> {
     fn or_error(self) -> Result<T>;
+}
+
+fn removed() -> Error {
+    Error::new(ErrorKind::System, "the device has been removed or reset")
 }
 
 type Opened = (Box<dyn Context>, DeviceInfo);
@@ -75,6 +79,15 @@ pub(crate) trait Context: Send + Sync {
     /// `part` lies within `pages`, which live until [`Registration::deregister`] has succeeded.
     /// No reference covers a byte while a request or a peer may write it.
     unsafe fn register(&self, pages: &dyn Pages, part: Range<usize>, access: Access) -> Result<Box<dyn Registration>>;
+
+    /// Registers a part of `pages` for a READ's answer, on a device that takes that for a peer's WRITE.
+    ///
+    /// # Safety
+    /// As for [`Self::register`].
+    unsafe fn register_sink(&self, pages: &dyn Pages, part: Range<usize>) -> Result<Box<dyn Registration>> {
+        // SAFETY: our caller promises the same.
+        unsafe { self.register(pages, part, Access::WRITE) }
+    }
 
     fn create_cq(&self, capacity: u32) -> Result<Box<dyn Cq>>;
 
@@ -130,9 +143,7 @@ pub(crate) trait Cq: Any + Send + Sync {
         let timeout = Timespec::try_from(timeout.min(Duration::from_secs(1 << 20))).ok();
         let mut watched = [PollFd::new(&descriptor, PollFlags::IN)];
         match rustix::event::poll(&mut watched, timeout.as_ref()) {
-            Ok(_) if watched[0].revents().intersects(PollFlags::HUP | PollFlags::ERR) => {
-                fail!(System, "the adapter has been removed or reset")
-            }
+            Ok(_) if watched[0].revents().intersects(PollFlags::HUP | PollFlags::ERR) => Err(removed()),
             Ok(_) | Err(Errno::INTR) => Ok(()),
             Err(error) => fail!(System, "cannot wait for a completion: {error}"),
         }

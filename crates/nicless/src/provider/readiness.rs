@@ -3,23 +3,27 @@
 use std::io;
 use std::os::fd::BorrowedFd;
 
-use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
+use tokio::io::{Interest, Ready};
 
-use crate::{Error, ErrorKind, Result};
+use crate::Result;
+use crate::error::fail;
 
 /// Each wait registers a duplicate, so any number of tasks and runtimes can share `descriptor`.
 /// Without one it naps on a blocking thread, since the runtime may have no timer.
 pub(crate) async fn notified(descriptor: Option<BorrowedFd<'_>>) -> Result<()> {
     let wait = async {
         let Some(descriptor) = descriptor else {
-            return Ok(tokio::task::spawn_blocking(|| std::thread::sleep(super::NAP)).await?);
+            return Ok(tokio::task::spawn_blocking(|| std::thread::sleep(super::NAP)).await.map(|()| Ready::EMPTY)?);
         };
-        let duplicate = descriptor.try_clone_to_owned()?;
+        let (duplicate, interest) = (descriptor.try_clone_to_owned()?, Interest::READABLE | Interest::ERROR);
         // SAFETY: the `AsyncFd` owns the descriptor, which so stays open and the same until it drops.
-        let registered = unsafe { AsyncFd::register_with_interest(duplicate, Interest::READABLE) }?;
-        registered.readable().await.map(drop)
+        let registered = unsafe { AsyncFd::register_with_interest(duplicate, interest) }?;
+        registered.ready(interest).await.map(|guard| guard.ready())
     };
-    wait.await
-        .map_err(|error: io::Error| Error::new(ErrorKind::System, format_args!("cannot await a descriptor: {error}")))
+    match wait.await {
+        Ok(ready) if ready.is_error() || ready.is_read_closed() => Err(super::removed()),
+        Ok(_) => Ok(()),
+        Err::<_, io::Error>(error) => fail!(System, "cannot await a descriptor: {error}"),
+    }
 }

@@ -12,7 +12,7 @@ use std::thread::{self, JoinHandle};
 
 use nicless_core::{
     Caller, CmChannel, CmEvent, CmEventKind, CmId, CmOptions, CmState, ConnectOptions, Heard, Nic, PortSpace,
-    QpAttributes, Refusal, limits,
+    QpAttributes, QpState, Refusal, limits, ports,
 };
 use nicless_devices::Adapter;
 use rustix::io::Errno;
@@ -54,6 +54,7 @@ impl Manager {
 
     pub fn listen(&self, address: SocketAddr, backlog: Arc<Backlog>) -> Result<(Box<dyn Port>, SocketAddr)> {
         let port = self.create(Owner::Port(backlog))?;
+        let _turn = ports::take_turn(address.port());
         let bound = self.board.with(|nic| {
             // A server that restarts must not wait for its old TCP connections to time out.
             nic.set_endpoint_options(port.id, CmOptions { reuse_address: true, ..CmOptions::default() })?;
@@ -136,11 +137,7 @@ impl Switchboard {
         if let (Some(Owner::Port(backlog)), Ok(Some(peer))) = (self.owner(listener), peer) {
             let call = Call { link: Link { id, peer, history }, private_data: event.offer.private_data };
             // The core bounds the requests that are alive, but not those that were given up.
-            let mut oldest = None;
-            backlog.update(|calls| {
-                calls.push_back(call);
-                oldest = (calls.len() > limits::MAX_UNDECIDED_REQUESTS).then(|| calls.pop_front());
-            });
+            backlog.add(call, limits::MAX_UNDECIDED_REQUESTS);
         }
     }
 
@@ -220,6 +217,12 @@ impl ConnectionId for Id {
             CmState::Closed => Ok(()),
             _ => nic.reject(self.id, private_data.to_vec()),
         })
+    }
+
+    fn takes_sends(&self, qp: &dyn Qp) -> bool {
+        let state = self.board.with(|nic| Ok(nic.query_qp(ours::<QueuePair>(qp).id)?.state()));
+        // A device that refuses the question gives `post` its reason too.
+        !matches!(state, Ok(QpState::Reset | QpState::Init | QpState::Rtr))
     }
 
     fn close(&self) {

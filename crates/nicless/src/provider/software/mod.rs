@@ -1,6 +1,7 @@
 //! The provider for nicless's own devices: opening one, its memory and its address handles.
 
 mod connections;
+mod fork;
 mod queues;
 
 use std::collections::BTreeMap;
@@ -9,7 +10,7 @@ use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::{Arc, OnceLock};
 
-use nicless_core::{self as core, Allocation, Capabilities, LinkLayer, Nic, Refusal, RefusalKind, limits};
+use nicless_core::{self as core, Allocation, Capabilities, Code, LinkLayer, Nic, Refusal, RefusalKind, limits};
 use nicless_devices::{Adapter, OPTIONS, Settings};
 use rustix::io::Errno;
 
@@ -24,6 +25,7 @@ impl<T> OrError<T> for Result<T, Refusal> {
     fn or_error(self) -> Result<T> {
         self.map_err(|refusal| {
             let kind = match refusal.kind() {
+                _ if refusal.code() == Code::PortTaken => ErrorKind::AddressInUse,
                 RefusalKind::BeyondLimit | RefusalKind::Exhausted => ErrorKind::Limit,
                 RefusalKind::QueueFull => ErrorKind::QueueFull,
                 RefusalKind::Busy => ErrorKind::Busy,
@@ -79,7 +81,7 @@ fn describe(device: &core::DeviceInfo, transport: &str) -> DeviceInfo {
         capabilities.extend([Capability::Acknowledgements, Capability::ConnectByEndpoint]);
     }
     let addresses = if device.link_layer == LinkLayer::Ethernet {
-        device.gids.iter().map(|entry| Ipv6Addr::from(entry.gid.0).to_canonical()).collect()
+        device.addresses().collect()
     } else {
         vec![Ipv4Addr::LOCALHOST.into()]
     };
@@ -96,6 +98,7 @@ fn describe(device: &core::DeviceInfo, transport: &str) -> DeviceInfo {
         max_queue_pairs: device.max_qp,
         max_registrations: limits::MAX_MR,
         frame: None,
+        reads_need_open_memory: false,
         capabilities: capabilities.into_iter().collect(),
     }
 }
@@ -121,12 +124,19 @@ impl Domain {
             None => Manager::start(&self.adapter).map(|started| self.manager.get_or_init(|| started)),
         }
     }
+}
 
-    fn address_of(&self, peer: &Endpoint) -> core::Address {
-        let routed = self.adapter.device().link_layer == LinkLayer::Ethernet;
-        let route = routed.then(|| core::GlobalRoute { gid: core::Gid(peer.gid), hop_limit: 64, ..Default::default() });
-        core::Address { route, lid: peer.lid, port: limits::PORT, ..Default::default() }
-    }
+/// The way to `peer`, from the addresses that the device has now.
+fn address_of(nic: &Nic, peer: &Endpoint) -> core::Address {
+    let (device, is_ipv4) = (nic.verbs().device(), |gid: [u8; 16]| Ipv6Addr::from(gid).to_canonical().is_ipv4());
+    let source = device.valid_gids().min_by_key(|(_, own)| is_ipv4(own.gid.0) != is_ipv4(peer.gid));
+    let route = (device.link_layer == LinkLayer::Ethernet).then(|| core::GlobalRoute {
+        gid: core::Gid(peer.gid),
+        source_gid_index: source.map_or(0, |(index, _)| index as u8),
+        hop_limit: 64,
+        ..Default::default()
+    });
+    core::Address { route, lid: peer.lid, port: limits::PORT, ..Default::default() }
 }
 
 impl Drop for Domain {
@@ -142,7 +152,9 @@ impl Context for Arc<Domain> {
     }
 
     fn allocate(&self, length: usize) -> Result<Box<dyn Pages>> {
-        Ok(Box::new(Allocation::new(length).or_error()?))
+        let allocation = Allocation::new(length).or_error()?;
+        fork::copy_at_fork(&allocation);
+        Ok(Box::new(allocation))
     }
 
     unsafe fn register(&self, pages: &dyn Pages, part: Range<usize>, access: Access) -> Result<Box<dyn Registration>> {
@@ -173,7 +185,7 @@ impl Context for Arc<Domain> {
     }
 
     fn create_ah(&self, peer: &Endpoint) -> Result<Box<dyn Ah>> {
-        let id = self.with(|nic| nic.create_ah(self.pd, self.address_of(peer)))?;
+        let id = self.with(|nic| nic.create_ah(self.pd, address_of(nic, peer)))?;
         Ok(Box::new(AddressHandle { domain: Arc::clone(self), id }))
     }
 

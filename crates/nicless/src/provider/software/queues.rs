@@ -8,7 +8,7 @@ use nicless_core::{
     SendFlags, Sge, Status, Tag, limits,
 };
 
-use super::{AddressHandle, Domain, OrError};
+use super::{AddressHandle, Domain, OrError, address_of};
 use crate::provider::{Action, Cq, Finished, Posted, Qp, QpOptions, RNR_TIMER, Segment, Work, ours};
 use crate::{Endpoint, ErrorKind, RemoteRegion, Result, Service};
 
@@ -104,14 +104,15 @@ pub(super) fn create_qp(domain: &Arc<Domain>, options: &QpOptions<'_>) -> Result
     let id = domain.adapter.create_qp(domain.pd, wanted).or_error()?;
     let psn = Psn::new(nicless_host::random::u32());
     let number = domain.with(|nic| start(nic, id, options.qkey, psn).inspect_err(|_| _ = nic.destroy_qp(id)))?;
-    let device = domain.adapter.device();
+    let nic = domain.adapter.lock().or_error()?;
+    let device = nic.verbs().device();
     let endpoint = Endpoint {
         service: options.service,
         qp: number.get(),
         psn: psn.get(),
         qkey: options.qkey,
         lid: device.lid,
-        gid: device.gids.first().map_or([0; 16], |entry| entry.gid.0),
+        gid: device.valid_gids().next().map_or([0; 16], |(_, entry)| entry.gid.0),
         mtu: device.active_mtu as u8,
         read_depth: limits::MAX_READ_DEPTH,
     };
@@ -142,7 +143,6 @@ fn start(nic: &mut Nic, id: core::QpId, qkey: u32, send_psn: Psn) -> Result<Qpn,
 impl Qp for QueuePair {
     fn connect(&self, own: &Endpoint, peer: &Endpoint, ack_timeout_code: u8) -> Result<()> {
         let with = QpAttributes {
-            address: self.domain.address_of(peer),
             path_mtu: Mtu::from_code(own.mtu.min(peer.mtu).into()).unwrap_or_default(),
             peer_qp: Qpn::new(peer.qp),
             receive_psn: Psn::new(peer.psn),
@@ -162,6 +162,7 @@ impl Qp for QueuePair {
             sending |= QpMask::TIMEOUT | QpMask::RETRY_CNT | QpMask::RNR_RETRY | QpMask::MAX_QP_RD_ATOMIC;
         }
         self.domain.with(|nic| {
+            let with = QpAttributes { address: address_of(nic, peer), ..with };
             enter(nic, self.id, QpState::Rtr, &with, receiving)?;
             enter(nic, self.id, QpState::Rts, &with, sending)
         })

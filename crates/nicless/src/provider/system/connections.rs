@@ -6,18 +6,20 @@
 use std::collections::HashMap;
 use std::io::{self, PipeReader, PipeWriter, Write};
 use std::net::SocketAddr;
+use std::os::fd::AsFd;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::thread::{self, JoinHandle};
 
-use nicless_system::{self as sys, CmChannel, CmEvent, CmId, Library};
+use nicless_system::{self as sys, CmChannel, CmEvent, CmEventKind, CmId, CompletionChannel, Library};
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 
 use super::handshake::Handshake;
 use super::queue_pair::QueuePair;
-use super::{Domain, OrError};
+use super::{Domain, OrError, errno};
 use crate::error::fail;
-use crate::provider::{Backlog, Call, ConnectionId, Link, Port, Qp, Terms, ours};
+use crate::provider::{Backlog, Call, ConnectionId, Link, Port, Qp, Terms, ours, removed};
 use crate::watch::lock;
 use crate::{Error, ErrorKind, Result};
 
@@ -34,6 +36,11 @@ struct Switchboard {
     channel: Arc<CmChannel>,
     /// The name and port of our device. The channel serves all of the machine's.
     device: (String, u8),
+    /// Serves no queue, and only reports an error once the device has gone. The connection manager
+    /// does not tell a wildcard listener of that.
+    sentinel: CompletionChannel,
+    /// Set before `owners` is locked to tell them.
+    is_removed: AtomicBool,
     owners: Mutex<HashMap<usize, Owner>>,
 }
 
@@ -48,7 +55,9 @@ impl Manager {
     pub fn start(domain: &Domain) -> Result<Self> {
         let channel = Library::get().and_then(CmChannel::new).or_error()?;
         let device = (domain.info.name.clone(), domain.port.number);
-        let board = Arc::new(Switchboard { channel, device, owners: Mutex::default() });
+        let sentinel = CompletionChannel::new(domain.pd.context()).or_error()?;
+        let board =
+            Arc::new(Switchboard { channel, device, sentinel, is_removed: false.into(), owners: Mutex::default() });
         let attended = Arc::clone(&board);
         let started = io::pipe().and_then(|(closed, closing)| {
             let attend = move || attended.attend(&closed);
@@ -63,8 +72,12 @@ impl Manager {
 
     pub fn listen(&self, address: SocketAddr, backlog: Arc<Backlog>) -> Result<(Box<dyn Port>, SocketAddr)> {
         let mut id = self.board.channel.create_id().or_error()?;
-        let entry = self.board.enrol(id.token, Owner::Port(backlog));
-        let listening = id.listen(address, BACKLOG as i32).or_error();
+        let entry = self.board.enrol(id.token, Owner::Port(backlog))?;
+        let listening = match id.listen(address, BACKLOG as i32) {
+            // The address is the device's, so this is Linux's answer to a clash that involves a wildcard.
+            Err(taken) if errno(&taken) == Some(Errno::ADDRNOTAVAIL) => Err(Error::new(ErrorKind::AddressInUse, taken)),
+            listening => listening.or_error(),
+        };
         listening.map_err(|error| error.within(format_args!("cannot listen at {address}")))?;
         let port = id.addresses()[0].unwrap_or(address).port();
         Ok((Box::new(Listening { _id: id, _entry: entry }), SocketAddr::new(address.ip(), port)))
@@ -86,7 +99,7 @@ impl Manager {
         if is_this_machine {
             target.set_ip(source);
         }
-        let (link, handshake) = self.board.link(self.board.channel.create_id().or_error()?, peer, None);
+        let (link, handshake) = self.board.link(self.board.channel.create_id().or_error()?, peer, None)?;
         handshake.dial(&shared(qp), (source, 0).into(), target, terms);
         Ok(link)
     }
@@ -110,28 +123,42 @@ impl Drop for Manager {
 }
 
 impl Switchboard {
-    fn enrol(self: &Arc<Self>, token: usize, owner: Owner) -> Entry {
+    /// Fails once the device has gone, since nobody would hear of the owner's events.
+    fn enrol(self: &Arc<Self>, token: usize, owner: Owner) -> Result<Entry> {
         lock(&self.owners).insert(token, owner);
-        Entry { board: Arc::clone(self), token }
+        let entry = Entry { board: Arc::clone(self), token };
+        if self.is_removed.load(Ordering::Relaxed) { Err(removed()) } else { Ok(entry) }
     }
 
-    fn link(self: &Arc<Self>, id: CmId, peer: SocketAddr, request: Option<sys::Offer>) -> (Link, Arc<Handshake>) {
+    fn link(
+        self: &Arc<Self>,
+        id: CmId,
+        peer: SocketAddr,
+        request: Option<sys::Offer>,
+    ) -> Result<(Link, Arc<Handshake>)> {
         let token = id.token;
         let handshake = Handshake::new(id, peer, request);
-        let entry = self.enrol(token, Owner::Link(Arc::downgrade(&handshake)));
+        let entry = self.enrol(token, Owner::Link(Arc::downgrade(&handshake)))?;
         let id = Box::new(Connection { handshake: Arc::clone(&handshake), _entry: entry });
-        (Link { id, peer, history: Arc::clone(&handshake.history) }, handshake)
+        Ok((Link { id, peer, history: Arc::clone(&handshake.history) }, handshake))
     }
 
     fn attend(self: &Arc<Self>, closed: &PipeReader) {
-        let events = self.channel.descriptor();
-        let mut watched = [PollFd::new(closed, PollFlags::IN), PollFd::new(&events, PollFlags::IN)];
-        while matches!(rustix::event::poll(&mut watched, None), Ok(_) | Err(Errno::INTR))
-            && watched[0].revents().is_empty()
-            && watched[1].revents().difference(PollFlags::IN).is_empty()
-        {
-            if let Some(event) = self.channel.take_event() {
-                self.deliver(event);
+        let (events, sentinel) = (self.channel.descriptor(), self.sentinel.descriptor());
+        let mut watched = [closed.as_fd(), events, sentinel].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+        while matches!(rustix::event::poll(&mut watched, None), Ok(_) | Err(Errno::INTR)) {
+            match watched.each_ref().map(PollFd::revents) {
+                [closed, ..] if !closed.is_empty() => return,
+                [_, events, sentinel] if !(events - PollFlags::IN | sentinel).is_empty() => break,
+                _ => self.channel.take_event().into_iter().for_each(|event| self.deliver(event)),
+            }
+        }
+        self.is_removed.store(true, Ordering::Relaxed);
+        let owners: Vec<_> = lock(&self.owners).values().cloned().collect();
+        for owner in owners {
+            match owner {
+                Owner::Port(backlog) => backlog.end(removed()),
+                Owner::Link(handshake) => handshake.upgrade().into_iter().for_each(|it| it.lose_device()),
             }
         }
     }
@@ -142,15 +169,13 @@ impl Switchboard {
             (Some(id), Some(Owner::Port(backlog))) if id.device().as_ref() == Some(&self.device) => {
                 let Some(peer) = id.addresses()[1] else { return };
                 let private_data = std::mem::take(&mut event.offer.private_data);
-                let call = Call { link: self.link(id, peer, Some(event.offer)).0, private_data };
-                let mut oldest = None;
-                backlog.update(|calls| {
-                    calls.push_back(call);
-                    oldest = (calls.len() > BACKLOG).then(|| calls.pop_front());
-                });
+                if let Ok((link, _)) = self.link(id, peer, Some(event.offer)) {
+                    backlog.add(Call { link, private_data }, BACKLOG);
+                }
             }
             (Some(mut id), _) => _ = id.reject(&[]),
             (None, Some(Owner::Link(handshake))) => handshake.upgrade().into_iter().for_each(|it| it.handle(&event)),
+            (None, Some(Owner::Port(backlog))) if event.kind == CmEventKind::DeviceRemoval => backlog.end(removed()),
             (None, _) => {}
         }
     }
@@ -189,6 +214,10 @@ impl ConnectionId for Connection {
 
     fn reject(&self, private_data: &[u8]) -> Result<()> {
         self.handshake.reject(private_data)
+    }
+
+    fn takes_sends(&self, qp: &dyn Qp) -> bool {
+        self.handshake.takes_sends(ours(qp))
     }
 
     fn close(&self) {

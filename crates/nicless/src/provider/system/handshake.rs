@@ -11,7 +11,7 @@ use rustix::io::Errno;
 use super::queue_pair::{QueuePair, RETRY_COUNT};
 use super::{OrError, errno};
 use crate::error::fail;
-use crate::provider::{History, RNR_TIMER, Terms};
+use crate::provider::{History, RNR_TIMER, Terms, removed};
 use crate::watch::{Watch, lock};
 use crate::{Error, ErrorKind, Result};
 
@@ -30,6 +30,7 @@ struct State {
     id: Option<CmId>,
     /// The peer's request, until it is answered.
     request: Option<Offer>,
+    has_accepted: bool,
     qp: Weak<QueuePair>,
     /// What we offer.
     offer: Offer,
@@ -46,7 +47,14 @@ fn no_listener() -> Error {
 
 impl Handshake {
     pub fn new(id: CmId, peer: SocketAddr, request: Option<Offer>) -> Arc<Self> {
-        let state = State { id: Some(id), request, qp: Weak::new(), offer: Offer::default(), ack_timeout_code: 0 };
+        let state = State {
+            id: Some(id),
+            request,
+            has_accepted: false,
+            qp: Weak::new(),
+            offer: Offer::default(),
+            ack_timeout_code: 0,
+        };
         Arc::new(Self { state: Mutex::new(state), peer, history: Arc::default() })
     }
 
@@ -87,6 +95,7 @@ impl Handshake {
         };
         let depths = [request.responder_depth, request.requester_depth].map(|depth| depth.min(qp.domain.read_depth));
         state.adopt(qp, terms, depths);
+        state.has_accepted = true;
         self.advance(&mut state, |id, qp, step| {
             step.make_ready(id, qp)?;
             id.accept(qp.raw.number, step.offer, RETRY_COUNT)
@@ -101,6 +110,20 @@ impl Handshake {
             (None, Some(_)) => fail!(Invalid, "the request has been accepted already"),
             (_, None) => Ok(()),
         }
+    }
+
+    /// The lock waits for a step that is under way. On iWARP the kernel readies the caller's queue
+    /// pair before it reports that, so only the queue pair can tell.
+    pub fn takes_sends(&self, qp: &QueuePair) -> bool {
+        let state = lock(&self.state);
+        state.has_accepted
+            || state.id.is_none()
+            || self.history.lock().established.is_some()
+            || qp.raw.state().is_ok_and(|state| state == IBV_QPS_RTS)
+    }
+
+    pub fn lose_device(&self) {
+        self.end(&mut lock(&self.state), removed());
     }
 
     pub fn close(&self) {
@@ -140,7 +163,7 @@ impl Handshake {
             }
             CmEventKind::Rejected => rejection(event),
             CmEventKind::Disconnected => unreachable("it has disconnected or died"),
-            CmEventKind::DeviceRemoval => Error::new(ErrorKind::System, "the adapter has been removed"),
+            CmEventKind::DeviceRemoval => removed(),
             CmEventKind::Request | CmEventKind::Other => return,
         };
         self.end(state, end);

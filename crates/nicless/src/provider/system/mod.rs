@@ -10,7 +10,6 @@ use std::collections::{BTreeMap, HashMap};
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::ops::Range;
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use nicless_system::{self as sys, Failure, Family, Gid};
@@ -20,10 +19,10 @@ use rustix::io::Errno;
 use self::connections::Manager;
 pub(super) use self::opening::{list, open};
 use self::queue_pair::QueuePair;
-use super::{Ah, Backlog, Context, Cq, Link, OrError, Pages, Port, Qp, QpOptions, Registration, Terms, ours};
+use super::{Ah, Backlog, Context, Cq, Link, OrError, Pages, Port, Qp, QpOptions, Registration, Terms};
 use crate::error::fail;
 use crate::watch::lock;
-use crate::{Access, Capability, DeviceInfo, Endpoint, Error, ErrorKind, Result};
+use crate::{Access, DeviceInfo, Endpoint, Error, ErrorKind, Result};
 
 impl<T> OrError<T> for Result<T, Failure> {
     #[inline]
@@ -115,7 +114,7 @@ impl Domain {
     }
 
     /// Explains the failure to make something that takes locked memory, or one of `most` slots.
-    fn or_shortage<T>(&self, result: Result<T, Failure>, what: &str, most: usize) -> Result<T> {
+    fn or_shortage<T>(&self, result: Result<T, Failure>, what: impl std::fmt::Display, most: usize) -> Result<T> {
         let Err(failure) = &result else { return result.or_error() };
         if !failure.is_shortage() {
             return result.or_error();
@@ -124,6 +123,21 @@ impl Domain {
             format!("this process may lock {} KiB in all (raise `ulimit -l`), and ", limit / 1024)
         });
         fail!(Limit, "cannot have {what}: {failure}; {locked}{} has room for {most}", self.info.name)
+    }
+
+    /// # Safety
+    /// As for [`Context::register`].
+    unsafe fn register_with(
+        &self,
+        pages: &dyn Pages,
+        part: Range<usize>,
+        rights: u32,
+    ) -> Result<Box<dyn Registration>> {
+        let (start, rights) = (pages.start().as_ptr().wrapping_add(part.start), rights | IBV_ACCESS_LOCAL_WRITE);
+        // SAFETY: our caller promises what this asks for.
+        let region = unsafe { sys::MemoryRegion::new(&self.pd, start, part.len(), rights) };
+        let what = format_args!("a registration of {} bytes", part.len());
+        Ok(Box::new(self.or_shortage(region, what, self.info.max_registrations)?))
     }
 
     fn has_address(&self, address: IpAddr) -> bool {
@@ -137,27 +151,24 @@ impl Context for Arc<Domain> {
     }
 
     fn allocate(&self, length: usize) -> Result<Box<dyn Pages>> {
-        Ok(Box::new(Memory { pages: sys::Pages::new(length).or_error()?, is_registered: false.into() }))
+        Ok(Box::new(sys::Pages::new(length).or_error()?))
     }
 
     unsafe fn register(&self, pages: &dyn Pages, part: Range<usize>, access: Access) -> Result<Box<dyn Registration>> {
-        let (mut rights, mut part) = (self.remote_rights(access), part);
+        let (rights, mut part) = (self.remote_rights(access), part);
         if rights == 0 {
             // Thunderbolt takes only whole pages, and the rest of them is open to nobody.
             let page = rustix::param::page_size();
             part = part.start - part.start % page..part.end.next_multiple_of(page);
         }
-        // On iWARP a READ's answer is a write to its sink. siw alone does not ask for the right.
-        let is_rnic = self.port.family == Family::Iwarp && self.info.is_hardware;
-        let is_for_requests = !ours::<Memory>(pages).is_registered.swap(true, Ordering::Relaxed);
-        if is_for_requests && is_rnic && self.info.supports(Capability::Read) {
-            rights |= IBV_ACCESS_REMOTE_WRITE;
-        }
-        let (start, rights) = (pages.start().as_ptr().wrapping_add(part.start), rights | IBV_ACCESS_LOCAL_WRITE);
         // SAFETY: our caller promises what this asks for, and `Pages` come whole.
-        let region = unsafe { sys::MemoryRegion::new(&self.pd, start, part.len(), rights) };
-        let what = format!("a registration of {} bytes", part.len());
-        Ok(Box::new(self.or_shortage(region, &what, self.info.max_registrations)?))
+        unsafe { self.register_with(pages, part, rights) }
+    }
+
+    /// Also on a device that is made to deny [`Capability::Write`](crate::Capability::Write).
+    unsafe fn register_sink(&self, pages: &dyn Pages, part: Range<usize>) -> Result<Box<dyn Registration>> {
+        // SAFETY: our caller promises the same.
+        unsafe { self.register_with(pages, part, IBV_ACCESS_REMOTE_WRITE) }
     }
 
     fn create_cq(&self, capacity: u32) -> Result<Box<dyn Cq>> {
@@ -185,16 +196,10 @@ impl Context for Arc<Domain> {
     }
 }
 
-struct Memory {
-    pages: sys::Pages,
-    /// The first registration is the one that requests use; later ones are regions.
-    is_registered: AtomicBool,
-}
-
 // SAFETY: the pages are a private mapping of their own.
-unsafe impl Pages for Memory {
+unsafe impl Pages for sys::Pages {
     fn start(&self) -> NonNull<u8> {
-        self.pages.start()
+        self.start()
     }
 }
 

@@ -107,9 +107,6 @@ fn objection(choice: &Choice<'_>, port: &sys::Port) -> Option<String> {
 fn attach(Candidate { context, adapter, port }: Candidate, choice: &Choice<'_>) -> Result<Domain, String> {
     let Adapter { name, limits, is_hardware, .. } = adapter;
     let pd = sys::ProtectionDomain::new(&context).map_err(|failure| format!("{name}: {failure}"))?;
-    // Such an adapter READs only into memory that peers may write, which no `Buffer` may be unasked.
-    let is_rnic = is_hardware && port.family == Family::Iwarp;
-    let may_read = !is_rnic || choice.value("writable-buffers").is_some_and(|value| value == "1");
     let info = choice.adjust(DeviceInfo {
         name,
         port: port.number,
@@ -123,7 +120,9 @@ fn attach(Candidate { context, adapter, port }: Candidate, choice: &Choice<'_>) 
         max_queue_pairs: limits.queue_pairs as usize,
         max_registrations: limits.regions as usize,
         frame: (port.family == Family::Thunderbolt).then_some(sys::THUNDERBOLT_FRAME as usize),
-        capabilities: capabilities(&pd, &port, &limits).filter(|&it| may_read || it != Capability::Read).collect(),
+        capabilities: capabilities(&pd, &port, &limits).collect(),
+        // siw alone does not ask for the right.
+        reads_need_open_memory: is_hardware && port.family == Family::Iwarp,
     });
     let gids = sys::Port { addresses: info.addresses.clone(), ..port.clone() }.gids_by_merit();
     let read_depth = limits.read_depth.min(READ_DEPTH) as u8;
