@@ -6,6 +6,9 @@
 use crc32fast::Hasher;
 use nicless_host::bytes::{Sink, Source};
 
+/// Small, since it lies on the program's stack.
+const STAGE: usize = 512;
+
 /// Copies `from` into `to`, which is as long, and continues `crc` over the copy.
 #[inline]
 pub(crate) fn copy_and_update(crc: &mut Hasher, from: Source<'_>, to: &mut [u8]) {
@@ -20,7 +23,7 @@ pub(crate) fn update(crc: &mut Hasher, from: Source<'_>) {
     let mut rest = from.split_at(fold_strides::<false>(crc, from, &mut [])).1;
     // The hasher takes only slices, which this memory must not become.
     while !rest.is_empty() {
-        let staged = &mut [0; 1024][..rest.len().min(1024)];
+        let staged = &mut [0; STAGE][..rest.len().min(STAGE)];
         Sink::from(&mut *staged).copy_from(rest);
         crc.update(staged);
         rest = rest.split_at(staged.len()).1;

@@ -51,8 +51,9 @@ pub(super) struct Call<T> {
     id: u32,
     /// The peer's id; 0 until it is known.
     pub(super) peer: u32,
-    peer_qp: Qpn,
-    transaction: u64,
+    pub(super) peer_qp: Qpn,
+    /// The request's, which every answer to it repeats.
+    pub(super) transaction: u64,
     pub(super) is_passive: bool,
     /// Set for a look-up.
     look_up: Option<ServiceId>,
@@ -65,6 +66,8 @@ pub(super) struct Call<T> {
     pub(super) last_sent: Instant,
     /// When it began, or the peer last spoke.
     pub(super) last_heard: Instant,
+    /// Since when it is closed and released.
+    pub(super) lingers_since: Option<Instant>,
 }
 
 pub(super) fn rejection(about: About, reason: u16, private_data: Vec<u8>) -> Message {
@@ -79,7 +82,7 @@ impl<T: Copy> Call<T> {
             id,
             peer: 0,
             peer_qp: Qpn::default(),
-            transaction: id.into(),
+            transaction: 0,
             is_passive: false,
             look_up: request.terms.is_none().then_some(request.service),
             state: State::Requested,
@@ -89,11 +92,13 @@ impl<T: Copy> Call<T> {
             give_up: now,
             last_sent: now,
             last_heard: now,
+            lingers_since: None,
         }
     }
 
-    pub(super) fn active(step: &mut Step<'_, T>, owner: T, path: Path, id: u32, request: Request) -> Self {
+    pub(super) fn active(step: &mut Step<'_, T>, owner: T, path: Path, id: u32, serial: u32, request: Request) -> Self {
         let mut call = Self::new(step.now, owner, path, id, &request);
+        call.transaction = u64::from(serial) << 32 | u64::from(id);
         call.insist(step, State::Requesting, Message::Request(Box::new(request)), timeouts::patience(PATIENCE));
         call
     }
@@ -222,9 +227,10 @@ impl<T: Copy> Call<T> {
         }
     }
 
-    /// Whether a message that names us comes from our peer.
+    /// Whether a message that names us comes from our peer. Our id alone does not show that: an earlier
+    /// call may have had it, in this process or in one that had our slot.
     pub(super) fn is_from_peer(&self, mad: &Mad) -> bool {
-        self.peer == 0 || self.peer == mad.sender
+        if self.peer == 0 { self.transaction == mad.transaction } else { self.peer == mad.sender }
     }
 
     pub(super) fn hear(&mut self, step: &mut Step<'_, T>, mad: &Mad) {

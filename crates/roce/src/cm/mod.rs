@@ -25,7 +25,7 @@ const BETWEEN_PROBES: Duration = Duration::from_secs(1);
 /// Once a peer has lost one connection, its others are probed in rounds this far apart.
 const BETWEEN_SUSPICIONS: Duration = Duration::from_millis(10);
 const PROBES_PER_ROUND: usize = 64;
-/// Past this many, a call that is closed and released is forgotten at once.
+/// Past this many, the oldest of the calls that are closed and released is forgotten.
 const MOST_LINGERING: usize = 8192;
 
 #[derive(Debug, PartialEq, Eq)]
@@ -46,15 +46,21 @@ pub enum Absence {
 /// A peer's address, and the top byte of its ids.
 type Process = (IpAddr, u8);
 
+/// What tells a request from all others: its sender's address, communication id, transaction and
+/// queue pair. The first two would not, since an id comes again while its last call is remembered.
+type Origin = (IpAddr, u32, u64, u32);
+
 /// The calls of one process, each owned by a `T`. The tables are trees, which shrink again.
 pub struct Manager<T> {
     prefix: u8,
     guid: u64,
+    /// Counts our requests, and is the top half of their transactions.
+    serial: u32,
     calls: BTreeMap<u32, Call<T>>,
-    /// The calls that peers began, by their address and their id.
-    requests: BTreeMap<(IpAddr, u32), u32>,
+    /// The calls that peers began.
+    requests: BTreeMap<Origin, u32>,
     timers: BTreeSet<(Instant, u32)>,
-    lingering: BTreeSet<u32>,
+    lingering: BTreeSet<(Instant, u32)>,
     next_probes: Option<Instant>,
     suspects: BTreeSet<Process>,
     outputs: Vec<Output<T>>,
@@ -66,10 +72,11 @@ pub fn prefix_of(id: u32) -> u8 {
 }
 
 impl<T: Copy> Manager<T> {
-    /// Its ids will begin with the byte `prefix`, which is not 0.
-    pub fn new(prefix: u8, guid: u64) -> Self {
+    /// Its ids will begin with the byte `prefix`, which is not 0. `serial` is random, so that its
+    /// requests differ from those of a process that had the prefix before.
+    pub fn new(prefix: u8, guid: u64, serial: u32) -> Self {
         let (calls, requests, timers, lingering, suspects, outputs) = Default::default();
-        Self { prefix, guid, calls, requests, timers, lingering, next_probes: None, suspects, outputs }
+        Self { prefix, guid, serial, calls, requests, timers, lingering, next_probes: None, suspects, outputs }
     }
 
     /// Whether it remembers no call at all.
@@ -89,7 +96,8 @@ impl<T: Copy> Manager<T> {
 
     pub fn request(&mut self, now: Instant, id: u32, owner: T, path: Path, request: Request) {
         let step = &mut Step { now, guid: self.guid, outputs: &mut self.outputs };
-        self.calls.insert(id, Call::active(step, owner, path, id, request));
+        self.serial = self.serial.wrapping_add(1);
+        self.calls.insert(id, Call::active(step, owner, path, id, self.serial, request));
         self.step(now, id, |_, _| ());
     }
 
@@ -98,7 +106,7 @@ impl<T: Copy> Manager<T> {
         let Message::Request(request) = &mad.message else { return };
         let step = &mut Step { now, guid: self.guid, outputs: &mut self.outputs };
         self.calls.insert(id, Call::passive(step, owner, back, id, mad, request));
-        self.requests.insert((back.destination, mad.sender), id);
+        self.requests.insert((back.destination, mad.sender, mad.transaction, request.offer.qp.get()), id);
         self.step(now, id, |_, _| ());
     }
 
@@ -124,8 +132,10 @@ impl<T: Copy> Manager<T> {
 
     /// Takes a message from `source`, and returns false if it is for none of our calls.
     pub fn handle(&mut self, now: Instant, source: IpAddr, mad: &Mad) -> bool {
+        let origin = |qp| (source, mad.sender, mad.transaction, qp);
         let id = match (mad.receiver, &mad.message) {
-            (0, Message::Request(_) | Message::Reject { .. }) => self.requests.get(&(source, mad.sender)).copied(),
+            (0, Message::Request(request)) => self.requests.get(&origin(request.offer.qp.get())).copied(),
+            (0, Message::Reject { .. }) => self.requests.range(origin(0)..=origin(u32::MAX)).next().map(|(_, &id)| id),
             (id, _) => Some(id),
         };
         let fits = |call: &Call<T>| call.path.destination == source && call.is_from_peer(mad);
@@ -244,17 +254,24 @@ impl<T: Copy> Manager<T> {
         if call.needs_probes() {
             self.next_probes.get_or_insert(now + BETWEEN_PROBES);
         }
+        self.timers.extend(call.timer.map(|due| (due, id)));
         if call.is_closed() && call.owner.is_none() {
-            self.lingering.insert(id);
-            if call.timer.is_none() || self.lingering.len() > MOST_LINGERING {
-                if call.is_passive {
-                    self.requests.remove(&(call.path.destination, call.peer));
-                }
-                self.lingering.remove(&id);
-                self.calls.remove(&id);
-                return;
+            self.lingering.insert((*call.lingers_since.get_or_insert(now), id));
+            if call.timer.is_none() {
+                self.forget(id);
+            } else if let Some(&(_, oldest)) = self.lingering.first().filter(|_| self.lingering.len() > MOST_LINGERING)
+            {
+                self.forget(oldest);
             }
         }
-        self.timers.extend(call.timer.map(|due| (due, id)));
+    }
+
+    fn forget(&mut self, id: u32) {
+        let Some(call) = self.calls.remove(&id) else { return };
+        call.timer.inspect(|&due| _ = self.timers.remove(&(due, id)));
+        call.lingers_since.inspect(|&since| _ = self.lingering.remove(&(since, id)));
+        if call.is_passive {
+            self.requests.remove(&(call.path.destination, call.peer, call.transaction, call.peer_qp.get()));
+        }
     }
 }

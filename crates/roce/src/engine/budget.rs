@@ -25,13 +25,15 @@ pub(super) struct Budget {
     probes: u32,
     /// TID READs land in sockets of their own, and spend nothing.
     pub(super) flows: Flows,
+    /// Room for a flow's datagram or for a bundle, which a program's stack may not have. Empty without TID READ.
+    pub(super) buffer: Box<[u8]>,
 }
 
 impl Budget {
     pub(super) fn new(receive_buffer: usize) -> Self {
         // The last request may overdraw it by one part of a READ.
         let limit = (receive_buffer as u64 / 4 * 3).clamp(1, MOST);
-        Self { limit, spent: 0, written_off: 0, probes: 0, flows: Flows::default() }
+        Self { limit, spent: 0, written_off: 0, probes: 0, flows: Flows::default(), buffer: Box::default() }
     }
 
     /// What the kernel may charge a socket for these: it rounds buffers up, and adds its own records.

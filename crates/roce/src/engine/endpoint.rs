@@ -2,9 +2,10 @@
 
 use std::time::Instant;
 
-use nicless_core::{Caller, Psn, QpId, QpState, Service, Verbs, XrcRole};
+use nicless_core::{Psn, QpId, QpState, Service, Verbs, XrcRole};
 
 use super::budget::Budget;
+use super::congestion::{self, Notifier};
 use super::requester::Requester;
 use super::responder::Responder;
 use super::segment::{Connection, Peer};
@@ -70,12 +71,13 @@ pub(super) struct Endpoint {
     connection: Connection,
     outbound: Option<Outbound>,
     inbound: Option<Inbound>,
+    notifier: Notifier,
     pub(super) listed: Listed,
 }
 
 impl Endpoint {
     pub(super) fn new(connection: Connection) -> Self {
-        Self { connection, outbound: None, inbound: None, listed: Listed::default() }
+        Self { connection, outbound: None, inbound: None, notifier: Notifier::default(), listed: Listed::default() }
     }
 
     #[inline]
@@ -125,10 +127,12 @@ impl Endpoint {
     #[inline]
     pub(super) fn admit(&self, verbs: &Verbs, header: Option<&Header>, arrived: &Path) -> Result<(), Unwanted> {
         let ours = &self.connection;
-        let service = header.map_or(Service::Rc, |header| header.service);
-        let fits_role = header.is_none_or(|header| match (ours.xrc, header.marks.xrc) {
+        // One opcode serves as the CNP of every service.
+        let header = header.map(|header| (header, header.body == Body::Congestion));
+        let service = header.map_or(Service::Rc, |(header, is_cnp)| if is_cnp { ours.service } else { header.service });
+        let fits_role = header.is_none_or(|(header, is_cnp)| match (ours.xrc, header.marks.xrc) {
             (Some(role), Some(_)) => header.body.is_request() == (role == XrcRole::Target),
-            (role, xrc) => role.is_none() && xrc.is_none() || header.body == Body::Congestion,
+            (role, xrc) => role.is_none() && xrc.is_none() || is_cnp,
         });
         let is_for_us = || match service {
             // The socket takes more addresses than the device has, such as all of 127.0.0.0/8.
@@ -148,11 +152,15 @@ impl Endpoint {
 
     #[inline]
     pub(super) fn receive(&mut self, world: &mut World<'_, impl Link>, budget: &mut Budget, packet: &Packet<'_>) {
+        if packet.header.body == Body::Congestion {
+            return self.slow_down(world);
+        }
         let shown = if packet.header.marks.negotiates { Peer::Negotiates } else { Peer::Standard };
         self.connection.heard = self.connection.heard.max(shown);
         let marks = packet.header.marks;
         self.connection.sends_bundles |= self.connection.takes_bundles && marks.negotiates && marks.takes_bundles;
         let at = &self.connection;
+        self.notifier.note(world, at, packet);
         match (!packet.header.body.is_request(), &mut self.outbound, &mut self.inbound) {
             (true, Some(Outbound::Reliable(requester)), _) => requester.receive(world, at, budget, packet),
             (true, Some(Outbound::Unreliable(sender)), _) => sender.receive_receipt(world.now, packet.header.psn),
@@ -162,6 +170,21 @@ impl Endpoint {
         }
     }
 
+    #[cold]
+    fn slow_down(&mut self, world: &mut World<'_, impl Link>) {
+        // A pause is not drawn out, so that no stream of CNPs stops a sender altogether.
+        let end = Some(world.now + congestion::PAUSE);
+        if let Some(Inbound::Reliable(responder)) = &mut self.inbound {
+            responder.replies.paused_until = responder.replies.paused_until.or(end);
+        }
+        match &mut self.outbound {
+            Some(Outbound::Reliable(requester)) => return requester.slow_down(world),
+            Some(Outbound::Unreliable(sender)) => sender.slowed_until = sender.slowed_until.or(end),
+            None => {}
+        }
+        world.verbs.count("congestion_notices");
+    }
+
     /// Takes one datagram from the queue pair's flow, and returns false if there was none.
     pub(super) fn land(&mut self, world: &mut World<'_, impl Link>, budget: &mut Budget, flow: u8) -> bool {
         let sends = world.verbs.qp(self.connection.id).state().sends();
@@ -169,7 +192,11 @@ impl Endpoint {
             Some(Outbound::Reliable(requester)) if sends && requester.awaits_flow() => {
                 requester.land(world, &self.connection, budget)
             }
-            _ => world.link.receive_on_flow(flow, &[]).inspect(|_| world.verbs.count("tid_dropped_stale")).is_some(),
+            _ => world
+                .link
+                .receive_on_flow(flow, &mut budget.buffer)
+                .inspect(|_| world.verbs.count("tid_dropped_stale"))
+                .is_some(),
         }
     }
 
@@ -183,14 +210,6 @@ impl Endpoint {
     pub(super) fn look_again(&mut self) {
         if let Some(Outbound::Reliable(requester)) = &mut self.outbound {
             requester.look_again();
-        }
-    }
-
-    #[inline]
-    pub(super) fn posted(&mut self, now: Instant) {
-        self.look_again();
-        if let Some(Inbound::Reliable(responder)) = &mut self.inbound {
-            responder.replies.habit.posted(now);
         }
     }
 
@@ -230,10 +249,10 @@ impl Endpoint {
     }
 
     /// Returns whether responses are left that did not fit into `turn`.
-    pub(super) fn answer(&mut self, world: &mut World<'_, impl Link>, turn: &mut Turn, caller: Option<Caller>) -> bool {
+    pub(super) fn answer(&mut self, world: &mut World<'_, impl Link>, turn: &mut Turn) -> bool {
         match &mut self.inbound {
             Some(Inbound::Reliable(responder)) => {
-                return responder.replies.send(world, &self.connection, turn, caller);
+                return responder.replies.send(world, &self.connection, turn);
             }
             Some(Inbound::Unreliable(receiver)) => receiver.answer(world, turn),
             None => {}
@@ -241,22 +260,36 @@ impl Endpoint {
         false
     }
 
+    /// Those of the sending and of the receiving half.
     #[inline]
-    pub(super) fn deadline(&self) -> Option<Instant> {
-        match self.outbound.as_ref()? {
+    fn deadlines(&self) -> [Option<Instant>; 2] {
+        let outbound = self.outbound.as_ref().and_then(|outbound| match outbound {
             Outbound::Reliable(requester) => requester.deadline(),
             Outbound::Unreliable(sender) => sender.deadline(),
+        });
+        [outbound, if let Some(Inbound::Reliable(responder)) = &self.inbound { responder.deadline() } else { None }]
+    }
+
+    #[inline]
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        match self.deadlines() {
+            [Some(first), Some(second)] => Some(first.min(second)),
+            [first, second] => first.or(second),
         }
     }
 
     /// Acts on the deadline, and returns false if it has moved back meanwhile.
     pub(super) fn expire(&mut self, world: &mut World<'_, impl Link>, budget: &mut Budget) -> bool {
-        let due = self.deadline().is_some_and(|deadline| deadline <= world.now);
+        let [sends, receives] = self.deadlines().map(|deadline| deadline.is_some_and(|due| due <= world.now));
         match &mut self.outbound {
-            Some(Outbound::Reliable(requester)) if due => requester.expire(world, &self.connection, budget),
-            Some(Outbound::Unreliable(sender)) if due => sender.expire(world.now),
+            Some(Outbound::Reliable(requester)) if sends => requester.expire(world, &self.connection, budget),
+            Some(Outbound::Unreliable(sender)) if sends => sender.expire(world.now),
             _ => {}
         }
-        due
+        if let (true, Some(Inbound::Reliable(responder))) = (receives, &mut self.inbound) {
+            responder.expire(world);
+            responder.replies.send(world, &self.connection, &mut Turn::new(0));
+        }
+        sends || receives
     }
 }

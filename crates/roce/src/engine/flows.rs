@@ -37,7 +37,7 @@ pub struct Landed {
     /// Only its source address and port need be known.
     pub envelope: Envelope,
     pub segment: usize,
-    /// Of all of them, even if they did not fit.
+    /// Of all of them, as far as they fitted.
     pub length: usize,
 }
 

@@ -7,9 +7,11 @@
 
 mod assembly;
 mod budget;
+mod congestion;
 mod endpoint;
 mod flows;
-mod habit;
+mod gap;
+mod integrity;
 mod neighbours;
 mod replies;
 mod requester;
@@ -25,16 +27,16 @@ use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
 use std::time::Instant;
 
-use nicless_core::{Caller, Fault, Notice, QpId, Qpn, Service, Verbs};
+use nicless_core::{Fault, Notice, QpId, Qpn, Service, Verbs};
 use nicless_host::bytes::{Sink, Source};
 
-use crate::wire::{self, Envelope, Header, Malformed, Path, icrc, tid};
+use crate::wire::{self, Envelope, Header, Malformed, Path, tid};
 use budget::Budget;
 use endpoint::{Endpoint, Turn};
 use flows::Flows;
 pub use flows::{FlowSocket, Landed, MOST_FLOWS, TidOptions};
+use integrity::Integrity;
 pub use neighbours::{Neighbours, Presence};
-pub use requester::LONGEST_VECTOR;
 pub use roster::MAX_QP;
 use roster::Roster;
 use segment::Connection;
@@ -77,9 +79,11 @@ pub trait Link {
     /// The socket of one of our flows, which is opened if need be.
     fn open_flow(&mut self, flow: u8) -> Option<FlowSocket>;
 
-    /// Scatters the flow's next datagram over `vector`, which has at most [`LONGEST_VECTOR`]
-    /// entries. What does not fit is lost.
-    fn receive_on_flow(&mut self, flow: u8, vector: &[Sink<'_>]) -> Option<Landed>;
+    /// Receives the flow's next datagram. What does not fit `buffer` is lost.
+    fn receive_on_flow(&mut self, flow: u8, buffer: &mut [u8]) -> Option<Landed>;
+
+    /// Gives what has been sent to the kernel, where it outlives the process, unless the link is backed up.
+    fn hand_over(&mut self) {}
 
     /// Whether packets are piling up, so that only acknowledgements should be added.
     fn is_backed_up(&self) -> bool;
@@ -110,6 +114,7 @@ pub struct Engine {
     roster: Roster,
     budget: Budget,
     lists: Lists,
+    integrity: Integrity,
     /// The most that a TID READ response may carry on our link, if we take part.
     tid_payload: Option<u32>,
     bundles: bool,
@@ -138,6 +143,7 @@ impl Engine {
             roster: Roster::new(prefix),
             budget: Budget::new(receive_buffer),
             lists: Lists { timers: BinaryHeap::with_capacity(IDLE_TIMERS), ..Lists::default() },
+            integrity: Integrity::new(),
             tid_payload: None,
             bundles: true,
         }
@@ -146,6 +152,7 @@ impl Engine {
     /// Lets the queue pairs that are added from now on take part in TID READ, and use bundles.
     pub fn with_tid(mut self, options: TidOptions) -> Self {
         let room = options.link_mtu.saturating_sub(wire::MOST_OVERHEAD).min(tid::LONGEST_PAYLOAD);
+        self.budget.buffer = vec![0; wire::LONGEST_DATAGRAM].into();
         (self.tid_payload, self.budget.flows) = (Some(room - room % 256), Flows::new(&options));
         self
     }
@@ -179,12 +186,12 @@ impl Engine {
         }
     }
 
-    /// Sends the new requests of `qp`, and behind them the acknowledgements that were held. Short
-    /// requests behind many others may wait for the next [`Self::advance`], to leave together.
+    /// Sends the new requests of `qp`. Short RC requests behind many others may wait for the next
+    /// [`Self::advance`], to leave together; an ACK or the retransmit timer brings that about.
     pub fn handle_doorbell(&mut self, world: &mut World<'_, impl Link>, qp: QpId) {
         if let Some(endpoint) = self.roster.get(qp) {
-            endpoint.posted(world.now);
-            if self.lists.answering.is_empty() && endpoint.may_gather(world.verbs) {
+            endpoint.look_again();
+            if endpoint.may_gather(world.verbs) {
                 if !std::mem::replace(&mut endpoint.listed.gathering, true) {
                     self.lists.gathering.push(qp);
                 }
@@ -193,13 +200,24 @@ impl Engine {
             self.lists.enter(endpoint, world.verbs);
         }
         self.send_requests(world);
-        self.answer(world, None, Turn::new(PACKETS_PER_CALL));
+        self.answer(world, Turn::new(PACKETS_PER_CALL));
+    }
+
+    /// Checks a packet's length and ICRC, and corrects `envelope.id`. An error names the counter of the drop.
+    #[inline]
+    pub fn check_integrity(
+        &mut self,
+        now: Instant,
+        envelope: &mut Envelope,
+        packet: &[u8],
+    ) -> Result<(), &'static str> {
+        self.integrity.check(now, envelope, packet)
     }
 
     /// Takes the payload of one UDP datagram. `envelope.id` need only be a guess.
     #[inline]
     pub fn handle_packet(&mut self, world: &mut World<'_, impl Link>, mut envelope: Envelope, packet: &[u8]) {
-        if let Err(counter) = check_integrity(&mut envelope, packet) {
+        if let Err(counter) = self.check_integrity(world.now, &mut envelope, packet) {
             return world.verbs.count(counter);
         }
         let decoded = wire::decode(packet);
@@ -217,6 +235,8 @@ impl Engine {
             return unwanted.discard(world, &envelope.path, packet);
         }
         self.budget.heard();
+        // Until `advance` has sent the ACK.
+        world.verbs.hold_cq_events();
         match decoded {
             Ok((header, payload)) => {
                 endpoint.receive(world, &mut self.budget, &Packet { header, payload, envelope, length: packet.len() })
@@ -243,21 +263,25 @@ impl Engine {
 
     /// Runs the timers that are due and sends what can be sent. Returns whether anything was.
     ///
-    /// It may hold an ACK back, to travel with the program's reply.
-    pub fn advance(&mut self, world: &mut World<'_, impl Link>, caller: Caller) -> bool {
+    /// A program may exit as soon as it sees a message, so the ACKs leave before anything else is done.
+    pub fn advance(&mut self, world: &mut World<'_, impl Link>) -> bool {
+        let answered = self.answer(world, Turn::new(PACKETS_PER_CALL));
+        world.link.hand_over();
+        world.verbs.release_cq_events();
         let expired = !world.link.is_behind() && self.expire(world);
-        let answered = self.answer(world, Some(caller), Turn::new(PACKETS_PER_CALL));
         self.send_requests(world) || answered || expired
     }
 
-    /// Sends every request and acknowledgement that was held.
+    /// Sends the requests that wait for each other, and runs no timer.
     pub fn release(&mut self, world: &mut World<'_, impl Link>) {
         self.send_requests(world);
-        self.answer(world, None, Turn::new(0));
+        self.answer(world, Turn::new(0));
+        // After a panic, `advance` may not have been reached.
+        world.verbs.release_cq_events();
     }
 
-    /// Whether acknowledgements wait for [`Self::release`].
-    pub fn holds_acks(&self) -> bool {
+    /// Whether a UC or UD receipt waits for the program to poll, so that [`Self::advance`] is soon due again.
+    pub fn holds_receipts(&self) -> bool {
         !self.lists.answering.is_empty()
     }
 
@@ -312,12 +336,12 @@ impl Engine {
         turn.was_used()
     }
 
-    fn answer(&mut self, world: &mut World<'_, impl Link>, caller: Option<Caller>, mut turn: Turn) -> bool {
+    fn answer(&mut self, world: &mut World<'_, impl Link>, mut turn: Turn) -> bool {
         self.lists.answers_left = false;
         for _ in 0..self.lists.answering.len() {
             if let Some(endpoint) = self.lists.answering.pop_front().and_then(|id| self.roster.get(id)) {
                 endpoint.listed.answering = false;
-                self.lists.answers_left |= endpoint.answer(world, &mut turn, caller);
+                self.lists.answers_left |= endpoint.answer(world, &mut turn);
                 self.lists.enter(endpoint, world.verbs);
             }
         }
@@ -345,15 +369,6 @@ impl Lists {
             self.timers.push(Reverse((deadline, id.index())));
         }
     }
-}
-
-/// Checks a packet's length and ICRC, and corrects `envelope.id`. An error names the counter of the drop.
-#[inline]
-pub(crate) fn check_integrity(envelope: &mut Envelope, packet: &[u8]) -> Result<(), &'static str> {
-    if !(wire::BTH + wire::ICRC..=wire::LONGEST_PACKET).contains(&packet.len()) {
-        return Err(Malformed::Length.counter());
-    }
-    if icrc::verify(envelope, packet) { Ok(()) } else { Err("dropped_bad_icrc") }
 }
 
 /// A packet that has passed every check that needs no state.

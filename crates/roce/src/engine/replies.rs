@@ -4,11 +4,11 @@
 //! has arrived, since a requester takes an ACK that overtakes a response as the loss of it.
 
 use std::collections::VecDeque;
+use std::time::Instant;
 
-use nicless_core::{Caller, Fault, Mtu, Psn, limits};
+use nicless_core::{Fault, Mtu, Psn, limits};
 
 use super::endpoint::Turn;
-use super::habit::Habit;
 use super::segment::Connection;
 use super::streams::Streams;
 use super::{Link, World};
@@ -48,13 +48,14 @@ pub(super) struct Replies {
     nak: Option<Syndrome>,
     /// A request that was turned down for good, whose NAK waits behind `responses`.
     rejected: Option<(Psn, Fault)>,
-    pub(super) habit: Habit,
+    /// After a CNP, what is left of long READs waits until then.
+    pub(super) paused_until: Option<Instant>,
 }
 
 impl Replies {
     pub(super) fn new(expected: Psn) -> Self {
-        let (responses, streams, habit) = Default::default();
-        Self { expected, messages: 0, responses, streams, ack: false, nak: None, rejected: None, habit }
+        let (responses, streams) = Default::default();
+        Self { expected, messages: 0, responses, streams, ack: false, nak: None, rejected: None, paused_until: None }
     }
 
     /// The expected request has been served, and has used `packets` PSNs.
@@ -112,19 +113,15 @@ impl Replies {
     }
 
     /// Sends what is owed, and returns whether responses are left that did not fit into `turn`.
-    pub(super) fn send(
-        &mut self,
-        world: &mut World<'_, impl Link>,
-        at: &Connection,
-        turn: &mut Turn,
-        caller: Option<Caller>,
-    ) -> bool {
-        self.send_responses(world, at, turn);
+    pub(super) fn send(&mut self, world: &mut World<'_, impl Link>, at: &Connection, turn: &mut Turn) -> bool {
+        self.paused_until.take_if(|end| *end <= world.now);
+        if self.paused_until.is_none() {
+            self.send_responses(world, at, turn);
+        }
         if self.has_responses() {
             return true;
         }
-        let may_wait = caller.filter(|_| self.nak.is_none());
-        if !self.habit.holds_ack(may_wait, world.now) && self.acknowledge(world.link, at) {
+        if self.acknowledge(world.link, at) {
             turn.count();
         }
         false
@@ -150,6 +147,8 @@ impl Replies {
     #[cold]
     fn fail(&mut self, world: &mut World<'_, impl Link>, at: &Connection, psn: Psn, fault: Fault) {
         self.send_syndrome(world.link, at, psn, Syndrome::Rejected(fault.rejection()));
+        // The program may exit on the event that follows.
+        world.link.hand_over();
         self.responses.clear();
         self.streams.clear();
         (self.ack, self.nak, self.rejected) = (false, None, None);

@@ -2,13 +2,15 @@
 
 use std::cmp::Ordering;
 use std::collections::VecDeque;
+use std::time::Instant;
 
 use nicless_core::{Arrival, Fault, Origin, Psn, Verbs, limits};
 
 use super::assembly::{Assembly, Placed, out_of_order};
 use super::endpoint::Turn;
+use super::gap::Gap;
 use super::replies::{Replies, Response};
-use super::segment::Connection;
+use super::segment::{Connection, Peer};
 use super::{Link, Packet, World};
 use crate::wire::tid::{self, Terms};
 use crate::wire::{Body, Header, Marks, Reth, Syndrome, bundle};
@@ -20,8 +22,8 @@ pub(super) struct Responder {
     assembly: Assembly,
     /// How many PSNs have been used, up to the most that can be told apart.
     history: u32,
-    /// A NAK has named the expected PSN, and until that arrives the rest is dropped in silence.
-    awaits_resend: bool,
+    /// Until it closes, later packets are dropped.
+    gap: Option<Gap>,
     /// What the latest atomics found, so that none is performed twice.
     atomics: VecDeque<(Psn, u64)>,
     pub(super) replies: Replies,
@@ -30,7 +32,7 @@ pub(super) struct Responder {
 impl Responder {
     pub(super) fn new(expected: Psn) -> Self {
         let replies = Replies::new(expected);
-        Self { assembly: Assembly::Idle, history: 0, awaits_resend: false, atomics: VecDeque::new(), replies }
+        Self { assembly: Assembly::Idle, history: 0, gap: None, atomics: VecDeque::new(), replies }
     }
 
     #[inline]
@@ -58,7 +60,6 @@ impl Responder {
                     Some(to) => entry.immediate.is_none() && world.verbs.place_short_write(at.id, to, payload.into()),
                 };
             if is_placed {
-                self.replies.habit.message_arrived(world.now);
                 self.replies.owe_ack();
                 self.accept(1, true);
             } else if world.verbs.qp(at.id).state().receives() {
@@ -82,7 +83,7 @@ impl Responder {
                 self.serve_again(world.verbs, at, packet);
                 Ok(())
             }
-            (Ordering::Greater, _) => return self.came_too_soon(world.verbs),
+            (Ordering::Greater, _) => return self.came_too_soon(world, at, psn),
         };
         match served {
             Ok(()) if self.replies.has_responses() => {
@@ -109,10 +110,32 @@ impl Responder {
         self.replies.reject(world, at, psn, Fault::InvalidRequest(format!("opcode {code:#x} is not supported")));
     }
 
-    fn came_too_soon(&mut self, verbs: &mut Verbs) {
-        verbs.count("dropped_out_of_sequence");
-        if !std::mem::replace(&mut self.awaits_resend, true) {
-            self.replies.owe_nak(Syndrome::OutOfSequence);
+    fn came_too_soon(&mut self, world: &mut World<'_, impl Link>, at: &Connection, psn: Psn) {
+        world.verbs.count("dropped_out_of_sequence");
+        // Another nicless end probes by itself, and needs no timer of ours.
+        let is_overrun = world.link.is_overrun() && at.heard != Peer::Negotiates;
+        let Some(gap) = &mut self.gap else {
+            self.gap = Some(Gap::new(world.now, psn, is_overrun));
+            return self.replies.owe_nak(Syndrome::OutOfSequence);
+        };
+        if gap.hear(world.now, psn, is_overrun) {
+            self.repeat_nak(world.verbs);
+        }
+    }
+
+    fn repeat_nak(&mut self, verbs: &mut Verbs) {
+        verbs.count("repeated_naks");
+        self.replies.owe_nak(Syndrome::OutOfSequence);
+    }
+
+    #[inline]
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        self.gap.as_ref()?.deadline()
+    }
+
+    pub(super) fn expire(&mut self, world: &mut World<'_, impl Link>) {
+        if self.gap.as_mut().is_some_and(|gap| gap.repeat(world.now)) {
+            self.repeat_nak(world.verbs);
         }
     }
 
@@ -155,15 +178,11 @@ impl Responder {
             }
             _ => {
                 let placed = self.assembly.place(verbs, at, packet)?;
-                match placed {
-                    Placed::NoReceive => {
-                        verbs.count("rnr_naks_sent");
-                        self.awaits_resend = true;
-                        self.replies.owe_nak(Syndrome::NotReady { timer: verbs.qp(at.id).attributes().min_rnr_timer });
-                        return Ok(());
-                    }
-                    Placed::Message => self.replies.habit.message_arrived(world.now),
-                    Placed::Part => {}
+                if matches!(placed, Placed::NoReceive) {
+                    verbs.count("rnr_naks_sent");
+                    self.gap = Some(Gap::new(world.now, psn, false));
+                    self.replies.owe_nak(Syndrome::NotReady { timer: verbs.qp(at.id).attributes().min_rnr_timer });
+                    return Ok(());
                 }
                 // Some requesters ask rarely, and count on an ACK for each message all the same.
                 let ends_message = !matches!(placed, Placed::Part);
@@ -180,7 +199,7 @@ impl Responder {
     #[inline]
     fn accept(&mut self, packets: u32, ends_message: bool) {
         self.replies.accept(packets, ends_message);
-        (self.history, self.awaits_resend) = (self.history.saturating_add(packets), false);
+        (self.history, self.gap) = (self.history.saturating_add(packets), None);
     }
 
     /// A TID READ request may be new, a repeat, or a repeat that reaches further than before.

@@ -84,7 +84,7 @@ impl Connection {
             destination: ip_of(route.gid),
             traffic_class: route.traffic_class,
         });
-        Self { path, peer, ..self }
+        Self { path: path.unmarked(), peer, ..self }
     }
 
     #[inline]

@@ -29,11 +29,15 @@ pub(super) struct Sender {
     psn: Psn,
     /// The request that is partly sent, and its next packet.
     current: Option<(u64, u32)>,
+    /// The link has all packets of the requests before this one. They complete once the kernel has them.
+    sent: u64,
     /// Packets sent since the one that the last receipt names.
     lead: u32,
     longest_lead: u32,
     unasked: u32,
     paused_until: Option<Instant>,
+    /// The end of the pause that a CNP has asked for.
+    pub(super) slowed_until: Option<Instant>,
     /// The last pause ended without a receipt. Only one that comes after this time brings pauses back.
     ignored: Option<Instant>,
     /// How far off that time will be when a pause next runs out.
@@ -45,20 +49,39 @@ impl Sender {
         let longest_lead = (2 * share).clamp(RECEIPTS_PER_LEAD, LONGEST_LEAD);
         // On UC, a receipt can only come from the peer that was silent.
         let hold_off = if service == Service::Ud { LONGEST_PAUSE } else { Duration::ZERO };
-        Self { psn, current: None, lead: 0, longest_lead, unasked: 0, paused_until: None, ignored: None, hold_off }
+        Self {
+            psn,
+            current: None,
+            sent: 0,
+            lead: 0,
+            longest_lead,
+            unasked: 0,
+            paused_until: None,
+            slowed_until: None,
+            ignored: None,
+            hold_off,
+        }
     }
 
     #[inline]
     pub(super) fn wants_to_send(&self, qp: &Qp) -> bool {
         let sends = qp.sends();
         let may_start = qp.state() == QpState::Rts && sends.started() < sends.tail();
-        self.paused_until.is_none() && (may_start || sends.head() < sends.started())
+        sends.head() < self.sent || self.deadline().is_none() && (may_start || sends.head() < sends.started())
     }
 
     pub(super) fn send(&mut self, world: &mut World<'_, impl Link>, at: &Connection, turn: &mut Turn) {
+        self.send_packets(world, at, turn);
+        world.link.hand_over();
+        if !world.link.is_backed_up() {
+            world.verbs.finish_sends_before(at.id, self.sent);
+        }
+    }
+
+    fn send_packets(&mut self, world: &mut World<'_, impl Link>, at: &Connection, turn: &mut Turn) {
         // A request that was flushed half way is not taken up again.
         self.current.take_if(|(number, _)| *number < world.verbs.qp(at.id).sends().head());
-        while turn.may_send(world.link) && self.paused_until.is_none() {
+        while turn.may_send(world.link) && self.deadline().is_none() {
             let started = self.current.take().or_else(|| Some((world.verbs.start_send(at.id)?, 0)));
             let Some((number, index)) = started else { return };
             let sends = world.verbs.qp(at.id).sends();
@@ -70,6 +93,10 @@ impl Sender {
             self.unasked = (self.unasked + 1) % (self.longest_lead / RECEIPTS_PER_LEAD);
             let marks = Marks { wants_receipt: self.unasked == 0, ..Marks::PLAIN };
             if let Err(fault) = to.send_segment(world, (number, index), self.psn, marks) {
+                // Failing now would flush the requests before it, which have been sent.
+                if world.verbs.qp(at.id).sends().head() < number {
+                    return self.current = Some((number, index));
+                }
                 return world.verbs.fail_send(at.id, number, fault);
             }
             turn.count();
@@ -79,7 +106,7 @@ impl Sender {
                 self.paused_until = Some(world.now + LONGEST_PAUSE);
             }
             if index + 1 == packets {
-                world.verbs.finish_send(at.id, number);
+                self.sent = number + 1;
             } else {
                 self.current = Some((number, index + 1));
             }
@@ -95,11 +122,16 @@ impl Sender {
         }
     }
 
+    /// When the pause ends, if it is in one.
+    #[inline]
     pub(super) fn deadline(&self) -> Option<Instant> {
-        self.paused_until
+        self.slowed_until.or(self.paused_until)
     }
 
     pub(super) fn expire(&mut self, now: Instant) {
+        if self.slowed_until.take().is_some() {
+            return;
+        }
         (self.paused_until, self.ignored) = (None, Some(now + self.hold_off));
         self.hold_off = (2 * self.hold_off).min(LONGEST_HOLD_OFF);
     }

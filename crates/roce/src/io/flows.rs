@@ -2,7 +2,6 @@
 
 use std::net::SocketAddr;
 
-use nicless_host::bytes::Sink;
 use nicless_host::fork::PrivateFd;
 use nicless_host::log;
 use nicless_host::lookout::PACKETS;
@@ -44,19 +43,14 @@ impl Flows {
     }
 
     /// Every datagram of a flow is received here.
-    pub(super) fn receive(&self, place: &Place, flow: u8, vector: &[Sink<'_>]) -> Option<Landed> {
+    pub(super) fn receive(&self, place: &Place, flow: u8, buffer: &mut [u8]) -> Option<Landed> {
         let (socket, FlowSocket { port, .. }) = self.sockets[usize::from(flow)].as_ref()?;
-        if let Some(tap) = &place.tap {
-            // What the engine does not expect may not fit its vector, and a capture shows all of it.
-            let mut whole = vec![0; sys::DATAGRAM];
-            let Landed { envelope, segment, length } =
-                sys::receive_scattered(socket, &[Sink::from(&mut whole[..])], libc::MSG_PEEK).ok()?;
-            let mut packets = (0..).zip(whole[..length].chunks(segment.max(1)));
-            if !packets.all(|(id, packet)| tap.receives(Envelope { id, destination_port: *port, ..envelope }, packet)) {
-                return sys::receive_scattered(socket, &[], 0).ok().and(None);
-            }
-        }
-        sys::receive_scattered(socket, vector, 0).ok()
+        let landed @ Landed { envelope, segment, length } = sys::receive(socket, buffer).ok()?;
+        let is_taken = place.tap.as_ref().is_none_or(|tap| {
+            let mut packets = (0..).zip(buffer[..length].chunks(segment.max(1)));
+            packets.all(|(id, packet)| tap.receives(Envelope { id, destination_port: *port, ..envelope }, packet))
+        });
+        is_taken.then_some(landed)
     }
 
     /// Those of `busy` that are worth reading.

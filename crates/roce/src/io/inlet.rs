@@ -54,11 +54,9 @@ impl Inlet {
         self.capacity
     }
 
-    /// Only a UD receive shows traffic class and hop limit, so they are not asked for before.
+    /// Only a UD receive shows the hop limit, so it is not asked for before.
     pub(super) fn report_whole_headers(&self) {
-        let _ = sys::set_option(self, libc::SOL_IP, libc::IP_RECVTOS, 1);
         let _ = sys::set_option(self, libc::SOL_IP, libc::IP_RECVTTL, 1);
-        let _ = sys::set_option(self, libc::SOL_IPV6, libc::IPV6_RECVTCLASS, 1);
         let _ = sys::set_option(self, libc::SOL_IPV6, libc::IPV6_RECVHOPLIMIT, 1);
     }
 
@@ -150,6 +148,9 @@ pub(super) fn receiving_socket(place: &Place) -> rustix::io::Result<(PrivateFd, 
         };
     }
     let _ = sys::set_option(&socket, libc::SOL_UDP, libc::UDP_GRO, 1);
+    // The traffic class holds the ECN field.
+    let _ = sys::set_option(&socket, libc::SOL_IP, libc::IP_RECVTOS, 1);
+    let _ = sys::set_option(&socket, libc::SOL_IPV6, libc::IPV6_RECVTCLASS, 1);
     sockopt::set_socket_recv_buffer_size(&socket, SOCKET_BUFFER)?;
     Ok((socket, address))
 }

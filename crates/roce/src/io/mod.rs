@@ -24,7 +24,7 @@ use nicless_host::reactor::Reactor;
 use nicless_inject::Injector;
 use nicless_pcap::Capture;
 
-use crate::engine::{Engine, Link, TidOptions, Unwanted, World, check_integrity};
+use crate::engine::{Engine, Link, TidOptions, Unwanted, World};
 use crate::wire::tid::Generation;
 use crate::wire::{self, Body, ip_of, mad};
 use cm::{Delivery, Switchboard};
@@ -36,7 +36,7 @@ use outlet::Outlet;
 pub use stand_in::StandIn;
 use tap::Tap;
 
-/// How long an ACK waits for a reply that does not come.
+/// How soon a receipt that waits for the program to poll is looked at again.
 const LONGEST_HOLD: Duration = Duration::from_millis(1);
 /// How soon a full socket is tried again.
 const SOCKET_FULL: Duration = Duration::from_micros(50);
@@ -180,7 +180,7 @@ impl Port {
         } else if self.engine.has_work() {
             Some(now)
         } else {
-            self.engine.holds_acks().then(|| now + LONGEST_HOLD)
+            self.engine.holds_receipts().then(|| now + LONGEST_HOLD)
         };
         [soon, self.outlet.deadline(), self.engine.next_deadline(), self.group.deadline(), self.switchboard.deadline()]
             .into_iter()
@@ -189,7 +189,7 @@ impl Port {
     }
 
     #[inline]
-    fn progress(&mut self, verbs: &mut Verbs, now: Instant, caller: Caller) -> bool {
+    fn progress(&mut self, verbs: &mut Verbs, now: Instant) -> bool {
         let Self { engine, switchboard, inlet, outlet, group } = self;
         let mut world = World { verbs, link: outlet, now };
         let (mut received, mut bytes) = (false, 0);
@@ -217,7 +217,7 @@ impl Port {
                 received |= (0..FLOW_BATCH).take_while(|_| engine.handle_flow(&mut world, flow)).count() > 0;
             }
         }
-        engine.advance(&mut world, caller) || received
+        engine.advance(&mut world) || received
     }
 }
 
@@ -227,7 +227,8 @@ fn deliver(world: &mut World<'_, Outlet>, engine: &mut Engine, board: &mut Switc
     match delivery.packet.get(wire::DESTINATION_OFFSET) {
         _ if !world.link.takes(&delivery.envelope, delivery.packet) => world.verbs.count("dropped_port_down"),
         Some(slot) if !group::SLOTS.contains(slot) => {
-            deliver_to_well_known_qp(world, board, delivery).unwrap_or_else(|counter| world.verbs.count(counter));
+            deliver_to_well_known_qp(world, engine, board, delivery)
+                .unwrap_or_else(|counter| world.verbs.count(counter));
         }
         _ => engine.handle_packet(world, delivery.envelope, delivery.packet),
     }
@@ -236,11 +237,12 @@ fn deliver(world: &mut World<'_, Outlet>, engine: &mut Engine, board: &mut Switc
 /// An error names the counter of the drop.
 fn deliver_to_well_known_qp(
     world: &mut World<'_, Outlet>,
+    engine: &mut Engine,
     board: &mut Switchboard,
     mut delivery: Delivery<'_>,
 ) -> Result<(), &'static str> {
     let packet = delivery.packet;
-    check_integrity(&mut delivery.envelope, packet)?;
+    engine.check_integrity(world.now, &mut delivery.envelope, packet)?;
     let (header, payload) = wire::decode(packet).map_err(wire::Malformed::counter)?;
     match (header.destination, header.body) {
         (mad::QP, Body::Datagram { qkey: mad::QKEY, .. }) => board.receive(world.verbs, world.now, payload, delivery),
@@ -269,8 +271,7 @@ impl Transport for Roce {
         if let (Notice::Port { active }, Some(tap)) = (notice, &self.tap) {
             tap.set_port_down(!active);
         }
-        // With an ACK held, what the program waits for has come, and it is about to reply.
-        if notice == Notice::PollerMayLeave && !self.port.as_ref().is_some_and(|port| port.engine.holds_acks()) {
+        if notice == Notice::PollerMayLeave {
             self.lookout.poller_may_leave();
         }
         self.drive(verbs, |port, verbs, now| {
@@ -293,7 +294,7 @@ impl Transport for Roce {
         if caller == Caller::Poller {
             self.lookout.polled();
         }
-        self.drive(verbs, |port, verbs, now| port.progress(verbs, now, caller))
+        self.drive(verbs, |port, verbs, now| port.progress(verbs, now))
     }
 
     fn descriptor_ready(&mut self, verbs: &mut Verbs, token: u64) {
@@ -305,7 +306,7 @@ impl Transport for Roce {
                 group.serve(token, |envelope, packet| {
                     deliver(&mut world, engine, switchboard, Delivery { envelope, packet, group: None })
                 });
-                engine.advance(&mut world, Caller::Thread);
+                engine.advance(&mut world);
             });
         }
     }

@@ -21,17 +21,37 @@ use super::tap::Held;
 use super::{Place, slot_of, sys};
 use crate::engine::{FlowSocket, Landed, Link, Neighbours};
 use crate::fold;
-use crate::wire::{BTH, Encoded, Envelope, Header, ICRC, Path, icrc};
+use crate::wire::{BLOCK_PACKETS, BTH, Body, Encoded, Envelope, Header, ICRC, Path, icrc};
 
-/// The longest UDP payload, and the most segments that every kernel takes.
+/// The longest UDP payload.
 const BLOCK_BYTES: usize = 65_507;
-const BLOCK_PACKETS: u16 = 64;
 /// A shorter payload is checksummed faster after a plain copy.
 const WORTH_FOLDING: usize = 1024;
 /// A payload this long is worth a system call of its own, so it need not be copied into a block.
 const WORTH_LENDING: usize = 16 << 10;
 /// Blocks kept while the socket is full. Past this they are lost, as in any other queue.
 const MOST_WAITING: usize = 16;
+/// The most of a socket's buffer that is kept for ACKs.
+const ACK_RESERVE: usize = 256 << 10;
+
+/// The queue pairs that a block has ACKs and responses for, each as the bit of its number modulo 64.
+#[derive(Clone, Copy, Default)]
+struct Answers {
+    acks: u64,
+    responses: u64,
+}
+
+impl Answers {
+    #[inline]
+    fn of(header: &Header) -> Self {
+        let bit = 1 << (header.destination.get() % 64);
+        match header.body {
+            Body::Acknowledge(_) => Self { acks: bit, responses: 0 },
+            Body::ReadResponse { .. } | Body::AtomicAcknowledge { .. } => Self { acks: 0, responses: bit },
+            _ => Self::default(),
+        }
+    }
+}
 
 struct Block {
     bytes: Box<[u8]>,
@@ -42,11 +62,14 @@ struct Block {
     envelope: Envelope,
     /// The kernel steers a block by its first packet, so all are for one process.
     slot: u8,
+    /// ACKs share a block with nothing else.
+    answers: Answers,
 }
 
 impl Block {
     fn new() -> Self {
-        Self { bytes: vec![0; BLOCK_BYTES].into(), filled: 0, segment: 0, envelope: Envelope::default(), slot: 0 }
+        let (envelope, answers) = Default::default();
+        Self { bytes: vec![0; BLOCK_BYTES].into(), filled: 0, segment: 0, envelope, slot: 0, answers }
     }
 
     #[inline]
@@ -67,6 +90,8 @@ pub(super) struct Source {
     pub(super) port: u16,
     pub(super) socket: PrivateFd,
     segments: bool,
+    /// The `SO_SNDBUF` that leaves the reserve for ACKs.
+    usual_buffer: usize,
 }
 
 pub(super) struct Outlet {
@@ -167,6 +192,9 @@ impl Outlet {
                 return self.block.filled = 0;
             }
         }
+        if self.block.answers.acks != 0 && self.overtake() {
+            return self.block.filled = 0;
+        }
         if self.waiting.len() < MOST_WAITING {
             let fresh = self.spare.pop().unwrap_or_else(Block::new);
             self.waiting.push_back(std::mem::replace(&mut self.block, fresh));
@@ -174,6 +202,24 @@ impl Outlet {
             self.failures += 1;
         }
         self.block.filled = 0;
+    }
+
+    /// Sends a block of ACKs although the socket is full, since the program may exit before it has room.
+    /// An ACK never overtakes a response to its queue pair, whose requester would take that for lost.
+    #[cold]
+    fn overtake(&mut self) -> bool {
+        if self.waiting.iter().any(|earlier| earlier.answers.responses & self.block.answers.acks != 0) {
+            return false;
+        }
+        let address = self.block.envelope.path.source;
+        let resize = |outlet: &mut Self, size: fn(&Source) -> usize| {
+            source(&mut outlet.sources, &outlet.place, address)
+                .and_then(|source| sockopt::set_socket_send_buffer_size(&source.socket, size(source)))
+        };
+        let _ = resize(self, |_| SOCKET_BUFFER);
+        let sent = transmit(&mut self.sources, &self.place, &mut self.block);
+        let _ = resize(self, |source| source.usual_buffer);
+        self.settle(sent, self.block.envelope)
     }
 
     fn dispose_of(&mut self, block: &mut Block) -> bool {
@@ -217,11 +263,15 @@ impl Outlet {
         write: impl FnOnce(&Envelope, &mut [u8]) -> std::result::Result<(), E>,
     ) -> std::result::Result<(), E> {
         let (slot, length) = (slot_of(header.destination), encoded.packet_length());
-        if self.block.takes(path, port, slot, length) || self.open_block(path, port, slot, length) {
+        let answers = Answers::of(header);
+        let is_alike = (answers.acks == 0) == (self.block.answers.acks == 0);
+        if is_alike && self.block.takes(path, port, slot, length) || self.open_block(path, port, slot, length) {
             let block = &mut self.block;
             write(&block.envelope, &mut block.bytes[block.filled..][..length])?;
             block.filled += length;
             block.envelope.id += 1;
+            block.answers.acks |= answers.acks;
+            block.answers.responses |= answers.responses;
         }
         Ok(())
     }
@@ -274,6 +324,7 @@ impl Outlet {
         };
         let envelope = Envelope { path: *path, source_port, destination_port: port, ..Envelope::default() };
         (self.block.envelope, self.block.slot, self.block.segment) = (envelope, slot, segment);
+        self.block.answers = Answers::default();
         true
     }
 }
@@ -342,8 +393,13 @@ impl Link for Outlet {
         self.flows.open(&self.place, flow)
     }
 
-    fn receive_on_flow(&mut self, flow: u8, vector: &[bytes::Sink<'_>]) -> Option<Landed> {
-        self.flows.receive(&self.place, flow, vector)
+    fn receive_on_flow(&mut self, flow: u8, buffer: &mut [u8]) -> Option<Landed> {
+        self.flows.receive(&self.place, flow, buffer)
+    }
+
+    #[inline]
+    fn hand_over(&mut self) {
+        self.close_block();
     }
 
     #[inline]
@@ -421,6 +477,10 @@ impl Source {
         let socket = sys::socket(family, SocketType::DGRAM)?;
         sys::set_option(&socket, level, name, libc::IP_PMTUDISC_DO)?;
         sockopt::set_socket_send_buffer_size(&socket, SOCKET_BUFFER)?;
+        let granted = sockopt::socket_send_buffer_size(&socket)?;
+        // The kernel doubles what it is given.
+        let usual_buffer = (granted - ACK_RESERVE.min(granted / 2)) / 2;
+        sockopt::set_socket_send_buffer_size(&socket, usual_buffer)?;
         // Nothing is ever read from it.
         sockopt::set_socket_recv_buffer_size(&socket, 0)?;
         if address.is_ipv6() {
@@ -430,7 +490,7 @@ impl Source {
         net::bind(&socket, &place.socket_address(address, 0))?;
         let port = SocketAddr::try_from(net::getsockname(&socket)?)?.port();
         let segments = sys::set_option(&socket, libc::SOL_UDP, libc::UDP_SEGMENT, 0).is_ok();
-        Ok(Self { address, port, socket, segments })
+        Ok(Self { address, port, socket, segments, usual_buffer })
     }
 }
 
@@ -441,7 +501,7 @@ mod tests {
     use nicless_core::{Psn, Qpn, Service, Tag};
 
     use super::*;
-    use crate::wire::{Body, Marks, Part};
+    use crate::wire::{Marks, Part};
 
     #[test]
     fn a_block_that_the_kernel_will_not_cut_goes_packet_by_packet_with_id_zero() {

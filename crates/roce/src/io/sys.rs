@@ -6,19 +6,17 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd};
 
 use libc::{c_int, cmsghdr, sock_filter};
-use nicless_host::bytes::{Sink, Source};
+use nicless_host::bytes::Source;
 use nicless_host::fork::PrivateFd;
 use rustix::io::{Errno, Result};
 use rustix::net::addr::SocketAddrArg;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 
-use crate::engine::{LONGEST_VECTOR, Landed};
-use crate::wire::Envelope;
+use crate::engine::Landed;
+use crate::wire::{Envelope, LONGEST_DATAGRAM};
 
 /// Datagrams, each perhaps a block of packets, that one call receives.
 pub(super) const BATCH: usize = 4;
-/// Room for the longest UDP datagram.
-pub(super) const DATAGRAM: usize = 1 << 16;
 
 fn checked(result: impl Into<i64>) -> Result<usize> {
     usize::try_from(result.into())
@@ -129,34 +127,16 @@ pub(super) fn receive_error(socket: impl AsFd, quoted: &mut [u8]) -> Result<Errn
     Ok(Errno::from_io_error(&error).unwrap_or(Errno::IO))
 }
 
-/// Receives one datagram into the parts of `vector`, in order. Parts that adjoin become one run.
-pub(super) fn receive_scattered(socket: impl AsFd, vector: &[Sink<'_>], flags: c_int) -> Result<Landed> {
+/// Receives one datagram, or as much of it as fits `buffer`.
+pub(super) fn receive(socket: impl AsFd, buffer: &mut [u8]) -> Result<Landed> {
     // SAFETY: all zeros is valid for these C structures.
-    let (mut runs, mut report, mut message): ([libc::iovec; LONGEST_VECTOR], Report, libc::msghdr) =
-        unsafe { zeroed() };
-    let count = merge(vector, &mut runs);
-    report.attach_to(&mut message);
-    (message.msg_iov, message.msg_iovlen) = (runs.as_mut_ptr(), count as _);
-    let (fd, flags) = (socket.as_fd().as_raw_fd(), flags | libc::MSG_DONTWAIT | libc::MSG_TRUNC);
-    // SAFETY: the header points to `report` and to sinks, which may be written, with their true lengths.
-    let length = checked(unsafe { libc::syscall(libc::SYS_recvmsg, fd, &raw mut message, flags) })?;
-    let Datagram { envelope, segment, .. } = report.describe(&message, length, &[]);
+    let (mut report, mut message): (Report, libc::msghdr) = unsafe { zeroed() };
+    report.attach_to(&mut message, buffer);
+    let fd = socket.as_fd().as_raw_fd();
+    // SAFETY: the header points to `report` and `buffer`, with their true lengths.
+    let length = checked(unsafe { libc::syscall(libc::SYS_recvmsg, fd, &raw mut message, libc::MSG_DONTWAIT) })?;
+    let Datagram { envelope, segment, .. } = report.describe(&message, &buffer[..length]);
     Ok(Landed { envelope, segment, length })
-}
-
-/// Returns how many of `runs` it has filled.
-fn merge(parts: &[Sink<'_>], runs: &mut [libc::iovec]) -> usize {
-    let mut count = 0;
-    for part in parts {
-        match runs[..count].last_mut() {
-            Some(run) if run.iov_base.addr() + run.iov_len == part.as_ptr().addr() => run.iov_len += part.len(),
-            _ => {
-                runs[count] = libc::iovec { iov_base: part.as_ptr().cast(), iov_len: part.len() };
-                count += 1;
-            }
-        }
-    }
-    count
 }
 
 /// What the kernel tells of one received datagram.
@@ -190,19 +170,16 @@ impl Batch {
     pub(super) fn new() -> Box<Self> {
         // SAFETY: all zeros is valid for these C structures.
         let (reports, headers) = unsafe { zeroed() };
-        Box::new(Self { bytes: vec![0; BATCH * DATAGRAM], reports, headers })
+        Box::new(Self { bytes: vec![0; BATCH * LONGEST_DATAGRAM], reports, headers })
     }
 
     /// Receives up to `most` datagrams that are waiting, and returns how many.
     #[inline]
     pub(super) fn receive(&mut self, socket: impl AsFd, most: usize) -> Result<usize> {
         let most = most.min(BATCH);
-        let places = self.headers.iter_mut().zip(&mut self.reports).zip(self.bytes.chunks_exact_mut(DATAGRAM));
+        let places = self.headers.iter_mut().zip(&mut self.reports).zip(self.bytes.chunks_exact_mut(LONGEST_DATAGRAM));
         for ((header, report), bytes) in places.take(most) {
-            report.data = libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: bytes.len() };
-            let message = &mut header.msg_hdr;
-            report.attach_to(message);
-            (message.msg_iov, message.msg_iovlen) = (&raw mut report.data, 1);
+            report.attach_to(&mut header.msg_hdr, bytes);
         }
         let (fd, headers) = (socket.as_fd().as_raw_fd(), self.headers.as_mut_ptr());
         // SAFETY: the first `most` headers point into `self`, with the true lengths.
@@ -219,22 +196,24 @@ impl Batch {
     #[inline]
     pub(super) fn datagram(&self, index: usize) -> Datagram<'_> {
         let (header, report) = (&self.headers[index], &self.reports[index]);
-        let bytes = &self.bytes[index * DATAGRAM..][..header.msg_len as usize];
-        report.describe(&header.msg_hdr, bytes.len(), bytes)
+        let bytes = &self.bytes[index * LONGEST_DATAGRAM..][..header.msg_len as usize];
+        report.describe(&header.msg_hdr, bytes)
     }
 }
 
 impl Report {
     #[inline]
-    fn attach_to(&mut self, message: &mut libc::msghdr) {
+    fn attach_to(&mut self, message: &mut libc::msghdr, bytes: &mut [u8]) {
+        self.data = libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: bytes.len() };
+        (message.msg_iov, message.msg_iovlen) = (&raw mut self.data, 1);
         (message.msg_name, message.msg_namelen) = ((&raw mut self.source).cast(), size_of_val(&self.source) as _);
         (message.msg_control, message.msg_controllen) = (self.controls.as_mut_ptr().cast(), self.controls.len() as _);
     }
 
-    /// The datagram of `length` bytes that `message` has received.
+    /// The datagram that `message` has received.
     #[inline]
-    fn describe<'a>(&self, message: &libc::msghdr, length: usize, bytes: &'a [u8]) -> Datagram<'a> {
-        let mut datagram = Datagram { envelope: Envelope::default(), segment: length, bytes };
+    fn describe<'a>(&self, message: &libc::msghdr, bytes: &'a [u8]) -> Datagram<'a> {
+        let mut datagram = Datagram { envelope: Envelope::default(), segment: bytes.len(), bytes };
         let envelope = &mut datagram.envelope;
         envelope.source_port = u16::from_be(self.source.sin6_port);
         envelope.path.source = match c_int::from(self.source.sin6_family) {
@@ -275,21 +254,5 @@ impl Datagram<'_> {
             _ => {}
         }
         Some(())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn adjacent_pages_are_merged_into_runs() {
-        let mut memory = vec![0; 8 * 4096];
-        let all = Sink::from(&mut memory[..]);
-        let pages = [0, 1, 2, 5, 6, 4].map(|page| all.get(page * 4096, 4096).unwrap());
-        let mut runs = [libc::iovec { iov_base: std::ptr::null_mut(), iov_len: 0 }; 6];
-        let count = merge(&pages, &mut runs);
-        let in_pages = |run: &libc::iovec| ((run.iov_base.addr() - all.as_ptr().addr()) / 4096, run.iov_len / 4096);
-        assert_eq!(runs[..count].iter().map(in_pages).collect::<Vec<_>>(), [(0, 3), (5, 2), (4, 1)]);
     }
 }

@@ -41,8 +41,20 @@ impl Path {
         if self.source.is_ipv4() { 0b1010 } else { 0b1001 }
     }
 
+    /// Whether the ECN field says "congestion experienced" (RFC 3168).
+    #[inline]
+    pub fn is_congested(self) -> bool {
+        self.traffic_class & 3 == 3
+    }
+
+    /// The same with ECT(0) in place of that mark, which only a switch may set.
+    #[inline]
+    pub fn unmarked(self) -> Self {
+        Self { traffic_class: self.traffic_class & !u8::from(self.is_congested()), ..self }
+    }
+
     pub fn reversed(self) -> Self {
-        Self { source: self.destination, destination: self.source, ..self }
+        Self { source: self.destination, destination: self.source, ..self.unmarked() }
     }
 }
 

@@ -44,6 +44,12 @@ pub(super) mod opcode {
     pub const TID_RESPONSE: u8 = 0xe5;
 }
 
+/// Whether `code` is an opcode of UC or UD.
+#[inline]
+pub fn is_unreliable(code: u8) -> bool {
+    matches!(code & opcode::SERVICE, opcode::UC | opcode::UD)
+}
+
 /// A packet's place in its message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Part {

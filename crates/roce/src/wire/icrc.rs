@@ -1,7 +1,8 @@
 //! The invariant CRC: CRC-32 over everything that no router changes (annex A17.3.3).
 //!
 //! That includes IPv4's identification field, which a UDP socket neither sets nor shows. A sender
-//! predicts it. A receiver guesses it, and if the guess fails, solves the CRC for it.
+//! predicts it. A receiver guesses it, and if the guess fails, solves the CRC for it. That leaves only
+//! 16 bits of the check, so it must also judge whether the solution is likely.
 
 use std::net::IpAddr;
 
@@ -81,23 +82,17 @@ pub fn seal(envelope: &Envelope, packet: &mut [u8]) {
     packet[end..].copy_from_slice(&crc.to_le_bytes());
 }
 
-/// Whether `packet` ends with its ICRC. `envelope.id` is a guess, and is put right.
+/// Whether `packet` ends with its ICRC under some identification, which replaces the guess in `envelope.id`.
 #[inline]
 pub fn verify(envelope: &mut Envelope, packet: &[u8]) -> bool {
     let Some(&carried) = packet.last_chunk().filter(|_| packet.len() >= BTH + ICRC) else { return false };
-    agrees(envelope, packet.len(), compute(envelope, packet), carried)
-}
-
-/// The same for a packet of `length` bytes whose CRC was `computed` piece by piece.
-#[inline]
-pub fn agrees(envelope: &mut Envelope, length: usize, computed: u32, carried: [u8; ICRC]) -> bool {
-    let difference = computed ^ u32::from_le_bytes(carried);
+    let difference = compute(envelope, packet) ^ u32::from_le_bytes(carried);
     if difference == 0 || envelope.path.source.is_ipv6() {
         return difference == 0;
     }
     // The CRC is linear, so running the difference backwards to the identification field gives
     // what differs in that word. Its other half, the flags, must not.
-    let distance = (IPV4 - 4) + UDP + length - ICRC;
+    let distance = (IPV4 - 4) + UDP + packet.len() - ICRC;
     let [high, low, 0, 0] = rewind(difference, distance).to_le_bytes() else { return false };
     envelope.id ^= u16::from_be_bytes([high, low]);
     true

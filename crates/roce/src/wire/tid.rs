@@ -2,8 +2,8 @@
 
 use nicless_core::{Atomic, Mtu, Psn, Qpn, Remote};
 
+use super::BTH;
 use super::header::{Body, Reth, opcode};
-use super::{BTH, ICRC};
 
 /// The most that one request asks for.
 pub const SEGMENT: u32 = 256 << 10;
@@ -14,8 +14,6 @@ pub const LABEL: usize = BTH + 4;
 /// All but the last response to a request have this many zeros after the label. Linux merges
 /// datagrams only up to a shorter one, so nothing that it hands us spans two READs.
 pub const SPACER: usize = 4;
-/// What a response that is not the last has besides its payload.
-pub const OVERHEAD: usize = LABEL + SPACER + ICRC;
 
 /// Names one use of a flow, in 31 bits, so that what is left of earlier ones can be told apart.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

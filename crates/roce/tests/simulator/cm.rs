@@ -45,7 +45,7 @@ fn path_from(side: usize) -> Path {
 
 impl Pair {
     fn new(seed: u64, trouble: u32) -> Self {
-        let (managers, (programs, in_flight)) = ([1, 2].map(|prefix| Manager::new(prefix, 7)), Default::default());
+        let (managers, (programs, in_flight)) = ([1, 2].map(|prefix| Manager::new(prefix, 7, 0)), Default::default());
         let (now, random) = (Instant::now(), Random::new(seed));
         Self { now, random, trouble, loses: |_| false, listens: true, managers, programs, in_flight, sent: 0 }
     }
@@ -252,7 +252,7 @@ fn a_peer_that_has_forgotten_everything_is_noticed_at_any_step() {
         let mut pair = Pair::new(1, 0);
         pair.shake_hands(0..steps);
         pair.wait(SECOND);
-        pair.managers[dead] = Manager::new(3, 7);
+        pair.managers[dead] = Manager::new(3, 7, 0);
         assert!(ends_it(&pair.next_news(1 - dead, 2 * SECOND)));
     }
 }
@@ -266,7 +266,7 @@ fn a_thousand_connections_take_one_probe_a_second_outlast_a_stop_and_end_togethe
         pair.wait(100 * SECOND);
         assert_eq!((pair.sent, pair.programs[CLIENT].news.len()), (100, 0));
         if has_successor {
-            (pair.managers[SERVER], pair.programs[SERVER].is_stopped) = (Manager::new(2, 7), false);
+            (pair.managers[SERVER], pair.programs[SERVER].is_stopped) = (Manager::new(2, 7, 0), false);
         } else {
             let probes = pair.managers[CLIENT].advance(pair.now + SECOND, |()| false);
             let [Output::Send(_, probe)] = &probes[..] else { panic!("{probes:?}") };
@@ -287,4 +287,66 @@ fn a_stranger_needs_the_address_and_both_ids() {
     };
     assert!(!end(5, sender, receiver) && !end(CLIENT, sender ^ 1, receiver) && !end(CLIENT, sender, receiver ^ 1));
     assert!(!end(CLIENT, sender, 0) && end(CLIENT, sender, receiver));
+}
+
+/// Makes the client draw the id that it drew first.
+fn rewind_ids(pair: &mut Pair) {
+    pair.random = Random::new(1);
+}
+
+#[test]
+fn a_request_under_an_id_that_the_server_remembers_is_a_new_one() {
+    for (space, restarts) in [PortSpace::Tcp, PortSpace::Udp].into_iter().flat_map(|it| [(it, false), (it, true)]) {
+        let mut pair = Pair::new(1, 0);
+        for round in 0..3 {
+            rewind_ids(&mut pair);
+            pair.request(space);
+            assert_eq!(pair.programs[CLIENT].ids[0], pair.programs[CLIENT].ids[round]);
+            pair.random = Random::new(2 + round as u64);
+            assert!(pair.run(SECOND, |pair| pair.programs[SERVER].ids.len() > round), "{:?}", pair.programs[0].news);
+            pair.say(SERVER, Say::Reject(vec![round as u8]));
+            let news = pair.next_news(CLIENT, SECOND);
+            assert!(matches!(&news, Heard::Rejected { private_data, .. } if private_data[0] == round as u8));
+            (0..2).for_each(|side| pair.release(side));
+            if restarts {
+                pair.managers[CLIENT] = Manager::new(1, 7, 1000 << round);
+            }
+        }
+    }
+}
+
+#[test]
+fn a_successor_with_the_same_id_does_not_get_the_reply_to_the_dead() {
+    let mut pair = Pair::new(1, 0);
+    pair.shake_hands(0..1);
+    pair.say(SERVER, Say::Reply(Offer { private_data: vec![1], ..Offer::default() }));
+    pair.managers[CLIENT] = Manager::new(1, 7, 1000);
+    rewind_ids(&mut pair);
+    pair.request(PortSpace::Tcp);
+    pair.random = Random::new(2);
+    assert!(ends_it(&pair.next_news(SERVER, SECOND)));
+    assert_eq!((pair.programs[SERVER].ids.len(), &pair.programs[CLIENT].news), (2, &vec![]));
+    pair.say(SERVER, Say::Reply(Offer { private_data: vec![2], ..Offer::default() }));
+    assert!(matches!(pair.next_news(CLIENT, SECOND), Heard::Reply(offer) if offer.private_data[0] == 2));
+}
+
+#[test]
+fn a_lost_rejection_is_repeated_however_many_came_before() {
+    let mut pair = Pair::new(1, 0);
+    for _ in 0..100 {
+        (0..100).for_each(|_| pair.request(PortSpace::Tcp));
+        pair.wait(Duration::from_millis(2));
+        pair.release(SERVER);
+        pair.programs[SERVER].ids.clear();
+    }
+    pair.wait(SECOND);
+    pair.programs[CLIENT].news.clear();
+    pair.shake_hands(0..1);
+    pair.loses = |message| matches!(message, Message::Reject { .. });
+    pair.say(SERVER, Say::Reject(vec![9]));
+    pair.release(SERVER);
+    pair.wait(Duration::from_millis(10));
+    pair.loses = |_| false;
+    let news = pair.next_news(CLIENT, PATIENCE);
+    assert!(matches!(&news, Heard::Rejected { private_data, .. } if private_data[0] == 9), "{news:?}");
 }

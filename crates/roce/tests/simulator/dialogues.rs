@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use nicless_core::{Atomic, Mtu, Operation, QpAttributes, QpMask, QpState, Rejection, Remote, Status, Tag};
+use nicless_core::{Atomic, Mtu, Operation, QpState, Rejection, Remote, Status, Tag};
 use nicless_roce::wire::{Body, Header, Part, Reth, Syndrome};
 
 use crate::host::{Pair, attributes, remote};
@@ -193,44 +193,17 @@ fn unequal_mtus_are_explained_at_both_ends() {
     }
 }
 
-/// Plays ping-pong until the second host holds an ACK back, and returns how many pings there were.
-fn until_an_ack_is_held(pair: &mut Pair) -> usize {
-    let buffers = [0, 1].map(|side| pair.hosts[side].blank(8));
+#[test]
+fn the_ack_has_left_when_a_receive_completes_however_promptly_the_program_replies() {
+    let mut pair = Pair::calm(|_| ());
+    let (buffers, pinger) = ([0, 1].map(|side| pair.hosts[side].blank(8)), pair.hosts[0].number);
     for round in 1..100 {
         (0..2).for_each(|side| pair.hosts[side].post_receive(0, buffers[side]));
         pair.hosts[0].post(0, SEND, buffers[0]);
         pair.run_until(Duration::from_secs(1), |hosts| hosts[1].received.len() == round);
-        let number = pair.hosts[0].number;
-        let last_ack = pair
-            .network()
-            .sent
-            .iter()
-            .rfind(|sent| sent.destination == number && sent.body != Body::Send { part: Part::ONLY, tag: Tag::None })
-            .copied();
-        if syndromes(last_ack.as_slice()) != [(Syndrome::ACK, round as i32 - 1)] {
-            return round;
-        }
+        let last = pair.network().sent.iter().rfind(|sent| sent.destination == pinger).copied();
+        assert_eq!(syndromes(last.as_slice()), [(Syndrome::ACK, round as i32 - 1)]);
         pair.hosts[1].post(0, SEND, buffers[1]);
         pair.run_until(Duration::from_secs(1), |hosts| hosts[0].received.len() == round);
-    }
-    panic!("no ACK was held");
-}
-
-#[test]
-fn held_ack_leaves_with_the_next_post_poll_move_or_destroy() {
-    let error = QpAttributes { state: QpState::Error, ..attributes() };
-    for trigger in 0..4 {
-        let mut pair = Pair::calm(|_| ());
-        let pings = until_an_ack_is_held(&mut pair);
-        let host = &mut pair.hosts[1];
-        let reply = host.blank(8);
-        match trigger {
-            0 => host.post(0, SEND, reply),
-            1 => host.poll(),
-            2 => host.nic.modify_qp(host.qp, &error, QpMask::STATE).unwrap(),
-            _ => drop(host.nic.destroy_qp(host.qp)),
-        }
-        assert!(pings > 1);
-        assert_eq!(syndromes(pair.network().sent.last_chunk::<1>().unwrap()), [(Syndrome::ACK, pings as i32 - 1)]);
     }
 }

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use nicless_core::{Address, Caller, Fault, Notice, QpId, Qpn, Refusal, Transport, Verbs};
-use nicless_host::bytes::{Sink, Source};
+use nicless_host::bytes::Source;
 use nicless_roce::engine::{Engine, FlowSocket, Landed, Link, MOST_FLOWS, World};
 use nicless_roce::wire::{Encoded, Envelope, Header, Path, UDP_PORT, icrc};
 
@@ -53,6 +53,10 @@ pub struct Network {
     pub flow_capacity: Option<usize>,
     /// The hosts have packets left to read.
     pub behind: bool,
+    /// The hosts' sockets are nearly full.
+    pub overrun: bool,
+    /// The IP ID of the next packet to each side's RoCE port, where they run on as a card's do.
+    next_ids: [Option<u16>; 2],
     random: Random,
     /// By side and port.
     queues: BTreeMap<(usize, u16), Queue>,
@@ -76,6 +80,8 @@ impl Network {
             flow_mtu: usize::MAX,
             flow_capacity: Some(8 << 20),
             behind: false,
+            overrun: false,
+            next_ids: [(); 2].map(|()| random.pick(&[None, Some(0xffe0)])),
             echoes: false,
             merges: true,
             side: 0,
@@ -109,9 +115,11 @@ impl Network {
 
     pub fn carry_to(&mut self, path: Path, port: u16, mut packet: Vec<u8>, spoil: impl FnOnce(&mut Vec<u8>)) {
         let envelope = Envelope { path, source_port: 0xc000, destination_port: port, ..Envelope::default() };
-        icrc::seal(&Envelope { id: self.random.pick(&[0, 0, 0, 0xbeef]), ..envelope }, &mut packet);
-        spoil(&mut packet);
         let side = usize::from(path.destination == self.addresses[1]);
+        let id = self.next_ids[side].as_mut().filter(|_| port == UDP_PORT);
+        let id = id.map_or(0, |next| std::mem::replace(next, next.wrapping_add(1)));
+        icrc::seal(&Envelope { id, ..envelope }, &mut packet);
+        spoil(&mut packet);
         for _ in 0..1 + u32::from(self.random.percent(self.weather.duplication)) {
             let late =
                 if self.random.percent(self.weather.reordering) { self.random.pick(&[1, 3, 20, 500]) } else { 0 };
@@ -171,7 +179,7 @@ impl Link for Network {
     }
 
     /// Merges packets by Linux's rules, as far as chance has it.
-    fn receive_on_flow(&mut self, flow: u8, vector: &[Sink<'_>]) -> Option<Landed> {
+    fn receive_on_flow(&mut self, flow: u8, buffer: &mut [u8]) -> Option<Landed> {
         let port = FIRST_FLOW_PORT + u16::from(flow);
         let (envelope, mut datagram) = self.take(port, |_, _| true)?;
         let segment = datagram.len();
@@ -180,10 +188,7 @@ impl Link for Network {
             let fits = |next: &Envelope, length| next.path == envelope.path && (1..=room).contains(&length);
             datagram.extend(self.take(port, fits).map(|(_, packet)| packet).unwrap_or_default());
         }
-        vector.iter().fold(Source::from(&datagram[..]), |rest, part| {
-            part.copy_from(rest);
-            rest.split_at(part.len()).1
-        });
+        buffer[..datagram.len()].copy_from_slice(&datagram);
         Some(Landed { envelope, segment, length: datagram.len() })
     }
 
@@ -192,7 +197,7 @@ impl Link for Network {
     }
 
     fn is_overrun(&self) -> bool {
-        false
+        self.overrun
     }
 
     fn is_behind(&self) -> bool {
@@ -214,7 +219,7 @@ impl Simulated {
         network.backed_up = network.random.percent(network.weather.back_pressure);
         let result = work(&mut self.engine, &mut World { verbs, link: network, now });
         network.busy_flows[self.side] = self.engine.busy_flows();
-        let soon = (self.engine.has_work() || self.engine.holds_acks()).then_some(now + LATENCY);
+        let soon = (self.engine.has_work() || self.engine.holds_receipts()).then_some(now + LATENCY);
         network.wakes[self.side] = soon.into_iter().chain(self.engine.next_deadline()).min();
         result
     }
@@ -238,7 +243,7 @@ impl Transport for Simulated {
         self.drive(verbs, |engine, world| engine.handle_doorbell(world, qp));
     }
 
-    fn progress(&mut self, verbs: &mut Verbs, caller: Caller) -> bool {
+    fn progress(&mut self, verbs: &mut Verbs, _: Caller) -> bool {
         self.drive(verbs, |engine, world| {
             for _ in 0..PACKETS_PER_RECEIVE {
                 let Some((envelope, packet)) = world.link.take(UDP_PORT, |_, _| true) else { break };
@@ -247,7 +252,7 @@ impl Transport for Simulated {
             for flow in 0..MOST_FLOWS - engine.busy_flows().leading_zeros() as u8 {
                 (0..PACKETS_PER_RECEIVE).take_while(|_| engine.handle_flow(world, flow)).count();
             }
-            engine.advance(world, caller)
+            engine.advance(world)
         })
     }
 

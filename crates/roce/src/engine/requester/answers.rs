@@ -18,9 +18,6 @@ impl Requester {
         answer: &Packet<'_>,
     ) {
         let header = &answer.header;
-        if header.body == Body::Congestion {
-            return self.slow_down(world);
-        }
         if self.started.front().is_some_and(|oldest| oldest.kind == Kind::Tid) {
             return self.hear_beside_flow(world, at, header);
         }
@@ -30,7 +27,8 @@ impl Requester {
             self.silence.heard_stray(header);
             return world.verbs.count("dropped_stale_response");
         }
-        if header.marks.congested {
+        // Our window is all that paces the responses to our READs.
+        if header.marks.congested || answer.envelope.path.is_congested() && !answer.payload.is_empty() {
             self.slow_down(world);
         }
         let syndrome = if let Body::Acknowledge(aeth) = header.body { Some(aeth.syndrome) } else { None };
@@ -52,7 +50,7 @@ impl Requester {
         }
     }
 
-    fn slow_down(&mut self, world: &mut World<'_, impl Link>) {
+    pub(in crate::engine) fn slow_down(&mut self, world: &mut World<'_, impl Link>) {
         world.verbs.count("congestion_notices");
         self.window.shrink(self.acked..self.frontier);
     }

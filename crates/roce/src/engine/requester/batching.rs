@@ -16,7 +16,6 @@ const BUSY: u64 = 8;
 /// So many requests are worth a system call, and so is one that is longer than `SHORT`.
 const WORTH_SENDING: u64 = 60;
 const SHORT: u32 = 1024;
-const LARGEST_MTU: usize = 4096;
 
 impl Requester {
     /// Whether what has just been posted may wait for more, until the next answer or empty poll.
@@ -49,7 +48,7 @@ impl Requester {
         at: &Connection,
         budget: &mut Budget,
     ) -> bool {
-        let room = &mut [0; LARGEST_MTU][..at.mtu.bytes() as usize];
+        let room = &mut budget.buffer[..at.mtu.bytes() as usize];
         let (mut filled, mut end, limit) = (0, self.next, self.acked + u64::from(self.window.packets()));
         world.verbs.start_short_sends(at.id, bundle::LONGEST_MESSAGE, usize::MAX, |number, wqe, payload| {
             let entry = entry_for(wqe).filter(|_| end < limit);

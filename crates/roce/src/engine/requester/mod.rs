@@ -20,7 +20,6 @@ use super::window::Window;
 use super::{Link, World};
 use crate::wire::{Body, Marks, Reth};
 use silence::Silence;
-pub use tid::LONGEST_VECTOR;
 use tid::Tid;
 
 /// The most packets that one READ request asks for.

@@ -42,7 +42,7 @@ impl Connector for Roce {
 
     fn say(&mut self, verbs: &mut Verbs, owner: CmId, message: Say) {
         self.drive(verbs, |port, verbs, now| {
-            // A DREQ that overtook an ACK would have the peer flush a request that has succeeded.
+            // A DREQ must not overtake the requests that were posted before it.
             port.engine.release(&mut World { verbs, link: &mut port.outlet, now });
             let board = &mut port.switchboard;
             match (message, board.calls.get(owner)) {

@@ -56,7 +56,7 @@ impl Switchboard {
         Self {
             place: place.clone(),
             slot,
-            manager: Manager::new(slot, guid),
+            manager: Manager::new(slot, guid, random::u32()),
             calls: SideTable::default(),
             ports: Ports::new(place.clone(), slot),
             mailer: Mailer::new(place.clone(), Arc::clone(reactor)),

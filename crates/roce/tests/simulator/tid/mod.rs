@@ -55,6 +55,15 @@ impl Read {
         Self::prepare(pair, id, &[(0, length)]).post(pair)
     }
 
+    /// The start of each page of the sink is blank or right. Looking at every byte after every step would take minutes.
+    #[track_caller]
+    fn check_so_far(&self, pair: &Pair) {
+        let pages = self.sink.iter().flat_map(|&sge| pair.hosts[0].load(sge).chunks(PAGE as usize));
+        for (page, expected) in pages.zip(NOISE[self.id as usize * 13..].chunks(PAGE as usize)) {
+            assert!(page[..8] == [0; 8] || page[..8] == expected[..8], "READ {} shows foreign bytes", self.id);
+        }
+    }
+
     #[track_caller]
     fn check(&self, pair: &Pair) {
         let us = &pair.hosts[0];

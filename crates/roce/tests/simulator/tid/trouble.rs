@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use nicless_core::Psn;
+use nicless_core::{Psn, QpMask, QpState};
 use nicless_roce::wire::tid::Generation;
 use nicless_roce::wire::{Header, Marks, Path, Reth};
 
@@ -65,6 +65,11 @@ fn scenario(seed: u64, totals: &mut BTreeMap<&'static str, u64>) {
             intrude(&mut pair, &mut random);
         }
         pair.hosts.iter_mut().for_each(Host::poll);
+        reads.iter().for_each(|read| read.check_so_far(&pair));
+        // A queue pair that has never been answered sends no probes, and has only its eight tries.
+        if pair.network().now > began + Duration::from_secs(6) {
+            pair.network().weather.loss = 0;
+        }
         // Right at the completion, and the sink is then the program's again.
         while let Some(done) = pair.hosts[0].sent.get(checked) {
             let read = &reads[done.wr_id as usize];
@@ -209,4 +214,23 @@ fn a_request_of_an_unsound_shape_is_dropped() {
     }
     assert_eq!(pair.hosts[1].counter("dropped_bad_header"), 8);
     assert_eq!(pair.inject(pair.header(0, Body::TidRequest(good)), &[]).len(), 2);
+}
+
+#[test]
+fn a_read_that_is_flushed_leaves_nothing_foreign_in_its_sink() {
+    for_seeds(50, |seed| {
+        let mut random = Random::new(seed);
+        let weather = Weather { loss: 10, reordering: 10, ..Weather::default() };
+        let mut pair = Pair::new(seed, weather, Service::Rc, large_packets());
+        let reads = [0, 1].map(|id| Read::aligned(&mut pair, id, 2 * MIB));
+        pair.run_until(Duration::from_secs(1), |hosts| hosts[0].counter("tid_requests") > 0);
+        for _ in 0..1 + random.below(10) {
+            intrude(&mut pair, &mut random);
+            pair.run_for(Duration::from_micros(10));
+        }
+        let (qp, error) = (pair.hosts[0].qp, QpAttributes { state: QpState::Error, ..attributes() });
+        pair.hosts[0].nic.modify_qp(qp, &error, QpMask::STATE).unwrap();
+        assert_eq!(pair.finish(2), Status::Flushed);
+        reads.iter().for_each(|read| read.check_so_far(&pair));
+    });
 }

@@ -22,7 +22,6 @@ use crate::engine::{Link, World};
 use crate::wire::tid::{Generation, Request, SEGMENT};
 use crate::wire::{Body, Marks, Reth};
 use choice::Merging;
-pub use landing::LONGEST_VECTOR;
 
 /// More in flight only pushes the data out of the caches before it is read.
 const MOST_IN_FLIGHT: u32 = 6 * SEGMENT;
@@ -114,8 +113,8 @@ impl Requester {
             self.release_flow(at, budget);
             return Err(NoFlow::NoSocket);
         };
-        // What the last owner left unread must not land in our memory.
-        for _ in (0..MOST_LEFT_OVER).map_while(|_| world.link.receive_on_flow(index, &[])) {
+        // What the last owner left unread would take the room of our responses.
+        for _ in (0..MOST_LEFT_OVER).map_while(|_| world.link.receive_on_flow(index, &mut budget.buffer)) {
             world.verbs.count("tid_dropped_stale");
         }
         let flow = Flow { index, socket, generation: budget.flows.new_generation(), payload, first: self.next };
