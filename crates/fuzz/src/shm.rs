@@ -14,7 +14,8 @@ use crate::dialogue::{self, Medium};
 use crate::end::{End, REGION};
 use crate::script::Bytes;
 
-/// How far into each half of a link's memory records are looked for.
+/// The size of each of a link's two rings, and how far into each records are looked for.
+const RING: usize = 256 << 10;
 const SEARCHED: usize = 24 << 10;
 const LINE: usize = 64;
 
@@ -61,15 +62,16 @@ fn links() -> Vec<Range<usize>> {
     let mut links: Vec<_> = maps.lines().filter(|line| line.contains("memfd:nicless-link")).filter_map(link).collect();
     links.sort_by_key(|(inode, _)| *inode);
     links.dedup_by_key(|(inode, _)| *inode);
-    links.into_iter().map(|(_, range)| range).collect()
+    let halves = |Range { start, end }: Range<usize>| [start..start.midpoint(end), start.midpoint(end)..end];
+    links.into_iter().flat_map(|(_, pair)| halves(pair)).collect()
 }
 
-/// Spoils the bytes from a line that is in use on. Requests lie in the first half, responses in the second.
-fn spoil_half(half: usize, link: usize, mut choices: Bytes<'_>) {
+/// Spoils the bytes from a line that is in use on. Requests lie in the first ring, responses in the second.
+fn spoil_ring(ring: usize, link: usize, mut choices: Bytes<'_>) {
     let Some(range) = links().into_iter().nth(link) else { return };
     // SAFETY: the link is mapped writable until its device next runs, which is on this thread.
     let all = unsafe { Sink::from_raw(std::ptr::with_exposed_provenance_mut(range.start), range.len()) };
-    let searched = all.get(half * (range.len() / 2), SEARCHED).unwrap();
+    let searched = all.get(ring * RING, SEARCHED).unwrap();
     let mut bytes = searched.as_source().to_vec();
     let mut used = bytes.chunks(LINE).enumerate().rev().filter(|(_, line)| *line != [0; LINE]);
     let Some((line, _)) = used.nth(choices.u8().into()) else { return };
@@ -86,11 +88,11 @@ impl Medium for Reactors {
     }
 
     fn spoil(&mut self, _: &mut [End; 2], side: usize, choices: Bytes<'_>) {
-        spoil_half(1 - side, 0, choices);
+        spoil_ring(1 - side, 0, choices);
     }
 
     fn forge(&mut self, _: &mut [End; 2], side: usize, choices: Bytes<'_>) {
-        spoil_half(side, 1, choices);
+        spoil_ring(side, 1, choices);
     }
 }
 

@@ -1,4 +1,4 @@
-//! Memory that we map ourselves: private, or shared with a peer through a sealed memfd.
+//! Memory that we map ourselves: private, or shared with a peer through a sealed memfd or a System V segment.
 #![allow(unsafe_code)]
 
 use std::io;
@@ -43,6 +43,22 @@ impl Pages {
         Ok(Self::of_file(file, len, protection)?.hidden_from_children())
     }
 
+    /// Attaches a System V segment of `len` bytes. `munmap` detaches it as well as `shmdt` does.
+    fn of_segment(id: i32, len: usize) -> io::Result<Self> {
+        // SAFETY: the kernel picks the address, so nothing is replaced.
+        let start = unsafe { libc::shmat(id, ptr::null(), 0) };
+        if start.addr() == usize::MAX {
+            return Err(io::Error::last_os_error());
+        }
+        // Only now is it certain that the id stays with one segment.
+        if segment_size(id) != Some(len) {
+            // SAFETY: it was just attached, and nothing refers to it.
+            unsafe { libc::shmdt(start) };
+            return Err(io::Error::other("the shared memory has the wrong size"));
+        }
+        Ok(Self { start: start.cast(), len, only_in: None }.hidden_from_children())
+    }
+
     fn hidden_from_children(mut self) -> Self {
         let process = Process::current();
         // SAFETY: the range is ours, and `source` refuses a child that lacks it.
@@ -61,6 +77,14 @@ impl Pages {
     fn source(&self) -> Source<'_> {
         // SAFETY: the pages are readable until `self` drops; where they are absent the view is empty.
         unsafe { Source::from_raw(self.start, if self.mapped() { self.len } else { 0 }) }
+    }
+}
+
+fn segment_size(id: i32) -> Option<usize> {
+    // SAFETY: all zeros is a valid `shmid_ds`, and the kernel writes no more than one.
+    unsafe {
+        let mut status: libc::shmid_ds = std::mem::zeroed();
+        (libc::shmctl(id, libc::IPC_STAT, &raw mut status) == 0).then_some(status.shm_segsz)
     }
 }
 
@@ -89,6 +113,34 @@ impl Mapping {
     pub fn shared(name: &str, len: usize) -> io::Result<(Self, PrivateFd)> {
         let (pages, file) = Self::sealed(name, len, SealFlags::empty())?;
         Ok((Self(pages.hidden_from_children()), file))
+    }
+
+    /// Memory that this user's processes can attach by the id beside it, while one of them has it attached.
+    /// Unlike a memfd it takes no descriptor, and `ulimit -f` does not apply; but it stays in one IPC namespace.
+    pub fn segment(len: usize) -> io::Result<(Self, i32)> {
+        // SAFETY: the call takes no pointer.
+        let id = unsafe { libc::shmget(libc::IPC_PRIVATE, len, libc::SHM_NORESERVE | 0o600) };
+        if id < 0 {
+            return Err(io::Error::last_os_error());
+        }
+        let attached = Self::of_segment(id, len);
+        // SAFETY: the command needs no buffer. Linux removes the segment when it is last detached.
+        unsafe { libc::shmctl(id, libc::IPC_RMID, ptr::null_mut()) };
+        Ok((attached?, id))
+    }
+
+    /// Attaches a peer's [`Mapping::segment`], if it has this length.
+    pub fn of_segment(id: i32, len: usize) -> io::Result<Self> {
+        Pages::of_segment(id, len).map(Self)
+    }
+
+    /// Two mappings that go their own ways, unless a half would not be whole pages.
+    pub fn into_halves(self) -> Option<[Self; 2]> {
+        let len = self.0.len / 2;
+        self.0.len.is_multiple_of(2 * rustix::param::page_size()).then(|| {
+            let whole = std::mem::ManuallyDrop::new(self.0);
+            [0, len].map(|offset| Self(Pages { start: whole.start.wrapping_add(offset), len, only_in: whole.only_in }))
+        })
     }
 
     /// Memory that whoever gets the descriptor can only read.
@@ -187,6 +239,19 @@ mod tests {
         assert_eq!(theirs.bytes().get(0, 5).unwrap().to_vec(), b"hello");
         assert!(Mapping::of_peer(file.as_fd()).is_err());
         assert!(fs::ftruncate(&file, 0).is_err());
+    }
+
+    #[test]
+    fn a_segment_is_shared_and_ends_with_its_last_mapping() {
+        const LEN: usize = 128 << 10;
+        let (mine, id) = Mapping::segment(LEN).unwrap();
+        assert!(Mapping::of_segment(id, 2 * LEN).is_err());
+        let [front, back] = Mapping::of_segment(id, LEN).unwrap().into_halves().unwrap();
+        mine.bytes().split_at(LEN / 2).1.copy_from(b"hello"[..].into());
+        drop((mine, front));
+        assert_eq!(back.bytes().as_source().get(0, 5).unwrap().to_vec(), b"hello");
+        drop(back);
+        assert_eq!(segment_size(id), None);
     }
 
     #[test]

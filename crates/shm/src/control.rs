@@ -12,23 +12,36 @@ use rustix::io::Errno;
 use rustix::net::{
     self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,
 };
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::fabric::Slot;
 
 /// Rises with every change to these messages, the link's memory or its records.
-const PROTOCOL: u16 = 2;
+const PROTOCOL: u16 = 3;
 const RELEASE: &str = env!("CARGO_PKG_VERSION");
 const LONGEST: usize = 512;
+/// The `Goodbye` that a closed socket reads as.
+pub(crate) const HUNG_UP: &str = "its process has ended, or has closed the device";
+
+/// Names the links' memory where no descriptor can.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+#[repr(C, packed)]
+pub(crate) struct Segment {
+    pub(crate) id: i32,
+    /// That of the first link in it. Another IPC namespace may have another segment with this id.
+    pub(crate) identity: u64,
+}
 
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Message {
-    /// Opens a link, and carries its memory.
+    /// Opens a link each way, and carries their memfd unless it names a segment.
     Hello {
         protocol: u16,
         slot: Slot,
         release: String,
+        segment: Option<Segment>,
     },
-    /// Closes it, and says why.
+    /// Closes them, and says why.
     Goodbye(String),
     /// Wakes the progress thread.
     Bell,
@@ -40,14 +53,14 @@ pub(crate) enum Message {
 }
 
 impl Message {
-    pub(crate) fn hello(slot: Slot) -> Self {
-        Self::Hello { protocol: PROTOCOL, slot, release: RELEASE.into() }
+    pub(crate) fn hello(slot: Slot, segment: Option<Segment>) -> Self {
+        Self::Hello { protocol: PROTOCOL, slot, release: RELEASE.into(), segment }
     }
 
-    /// The sender's slot, if this is a first message that we can take up.
-    pub(crate) fn introduction(self) -> Result<Slot, String> {
+    /// The sender's slot and segment, if this is a first message that we can take up.
+    pub(crate) fn introduction(self) -> Result<(Slot, Option<Segment>), String> {
         match self {
-            Self::Hello { protocol: PROTOCOL, slot, .. } => Ok(slot),
+            Self::Hello { protocol: PROTOCOL, slot, segment, .. } => Ok((slot, segment)),
             Self::Hello { protocol, release, .. } => Err(format!(
                 "the caller runs nicless {release} (shm protocol {protocol}) and the called process nicless {RELEASE} \
                  (shm protocol {PROTOCOL}); run both with one version"
@@ -58,9 +71,12 @@ impl Message {
 
     /// Never waits: a stopped peer's socket may be full.
     pub(crate) fn send(&self, socket: &PrivateFd, file: Option<BorrowedFd<'_>>) -> Result<(), Errno> {
+        let mut tail: &[u8] = &[];
         let (kind, number, text): (_, _, &[u8]) = match self {
-            Self::Hello { protocol, slot, release } => {
-                (b'H', u64::from(slot.0) << 16 | u64::from(*protocol), release.as_bytes())
+            Self::Hello { protocol, slot, release, segment } => {
+                tail = segment.as_ref().map_or(tail, IntoBytes::as_bytes);
+                let number = u64::from(segment.is_some()) << 32 | u64::from(slot.0) << 16 | u64::from(*protocol);
+                (b'H', number, release.as_bytes())
             }
             Self::Goodbye(reason) => (b'G', 0, reason.as_bytes()),
             Self::Call(number, bytes) => (b'C', *number, bytes),
@@ -74,7 +90,7 @@ impl Message {
             ancillary.push(SendAncillaryMessage::ScmRights(file.as_slice()));
         }
         let (kind, number) = ([kind], number.to_le_bytes());
-        let parts = [IoSlice::new(&kind), IoSlice::new(&number), IoSlice::new(text)];
+        let parts = [IoSlice::new(&kind), IoSlice::new(&number), IoSlice::new(text), IoSlice::new(tail)];
         net::sendmsg(socket, &parts, &mut ancillary, SendFlags::DONTWAIT | SendFlags::NOSIGNAL).map(drop)
     }
 
@@ -97,7 +113,7 @@ impl Message {
         });
         let message = match outcome {
             Err(Errno::AGAIN | Errno::INTR) => return None,
-            Ok(0) | Err(_) => Self::Goodbye("its process has ended, or has closed the device".into()),
+            Ok(0) | Err(_) => Self::Goodbye(HUNG_UP.into()),
             Ok(length) => {
                 Self::parse(&bytes[..length]).unwrap_or_else(|| Self::Goodbye("it does not speak nicless".into()))
             }
@@ -111,7 +127,12 @@ impl Message {
         let number = u64::from_le_bytes(*number);
         Some(match kind {
             b'H' => {
-                Self::Hello { protocol: number as u16, slot: Slot((number >> 16) as u16), release: printable(text) }
+                let (release, segment) = match Segment::read_from_suffix(text) {
+                    Ok((release, segment)) if number >> 32 == 1 => (release, Some(segment)),
+                    _ => (text, None),
+                };
+                let (protocol, slot) = (number as u16, Slot((number >> 16) as u16));
+                Self::Hello { protocol, slot, release: printable(release), segment }
             }
             b'G' => Self::Goodbye(printable(text)),
             b'C' => Self::Call(number, text.to_vec()),

@@ -5,18 +5,23 @@
 #![allow(unsafe_code)]
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use nicless_host::bytes::Sink;
+use nicless_host::mapping::Mapping;
 use nicless_host::patience::Patience;
-use nicless_host::signals;
-use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity, sched_yield};
+use nicless_host::thread::{is_real_time, spawn_deaf};
+use rustix::thread::{CpuSet, futex, sched_getaffinity, sched_getcpu, sched_setaffinity, sched_yield};
+
+use crate::pull;
 
 /// Below this, waking the assistant takes as long as the copy.
 pub(crate) const WORTH_SHARING: usize = 384 << 10;
+/// Each thread's bounce buffer: 128 KiB, which stay in a second-level cache, and a page for a message's tail.
+pub(crate) const BOUNCE: usize = 132 << 10;
 /// Shares are whole numbers of these, and shrink towards the end so that both finish together.
 const GRAIN: usize = 32 << 10;
 /// How long the assistant looks for the next copy before it sleeps.
@@ -24,12 +29,14 @@ const LINGER: Duration = Duration::from_micros(60);
 /// An assistant that keeps its caller waiting this long has had to share its processor.
 const TOO_LATE: Duration = Duration::from_micros(300);
 
-/// Fills a part of the sink, given with its offset, and says whether it could.
-type Fill<'a> = dyn Fn(usize, Sink<'_>) -> bool + Sync + 'a;
+/// Fills a part of the sink, given with its offset and the thread's bounce buffer, and says whether it could.
+type Fill<'a> = dyn Fn(usize, Sink<'_>, Sink<'_>) -> bool + Sync + 'a;
 
 struct Job<'a> {
     sink: Sink<'a>,
     fill: &'a Fill<'a>,
+    /// The caller's bounce buffer, and the assistant's.
+    bounces: (Sink<'a>, Sink<'a>),
     /// The grains that nobody has taken: the first in the low half, and the end in the high.
     left: AtomicU64,
     failed: AtomicBool,
@@ -51,8 +58,9 @@ impl Job<'_> {
     }
 
     fn work(&self, from_front: bool) {
+        let bounce = if from_front { self.bounces.0 } else { self.bounces.1 };
         while let Some(part) = self.take(from_front) {
-            if !(self.fill)(part.start, self.sink.split_at(part.start).1.split_at(part.len()).0) {
+            if !(self.fill)(part.start, self.sink.split_at(part.start).1.split_at(part.len()).0, bounce) {
                 self.failed.store(true, Ordering::Relaxed);
             }
         }
@@ -63,7 +71,9 @@ impl Job<'_> {
 struct Desk {
     /// Whoever takes the job from here owes the count of `finished`.
     offer: AtomicPtr<Job<'static>>,
-    finished: AtomicUsize,
+    finished: AtomicU32,
+    /// The caller has stopped spinning on `finished`, and must be woken.
+    awaited: AtomicBool,
     closing: AtomicBool,
 }
 
@@ -76,7 +86,10 @@ impl Desk {
             if let Some(job) = unsafe { self.offer.swap(std::ptr::null_mut(), Ordering::Acquire).as_ref() } {
                 let callers = job.processor;
                 job.work(false);
-                self.finished.fetch_add(1, Ordering::Release);
+                self.finished.fetch_add(1, Ordering::SeqCst);
+                if self.awaited.load(Ordering::SeqCst) {
+                    let _ = futex::wake(&self.finished, futex::Flags::PRIVATE, 1);
+                }
                 // The kernel likes to wake a thread beside its waker, where it is of no use.
                 if avoided.replace(callers) != Some(callers) && callers < CpuSet::MAX_CPU {
                     let mut elsewhere = allowed;
@@ -99,27 +112,44 @@ struct Assistant {
     /// `Some(None)` where it cannot help.
     thread: Option<Option<JoinHandle<()>>>,
     patience: Patience,
+    bounces: Option<Mapping>,
 }
 
 /// Its thread starts with the first large copy, if the process may use more than one processor.
-#[derive(Default)]
 pub(crate) struct Copier {
     desk: Arc<Desk>,
     assistant: Mutex<Assistant>,
+    was_filtered: bool,
 }
 
 impl Copier {
+    pub(crate) fn new() -> Self {
+        Self { desk: Arc::default(), assistant: Mutex::default(), was_filtered: pull::is_filtered() }
+    }
+
+    /// Whether the program has put this thread in a sandbox since it opened the device. Its filter was
+    /// written for a card, and may kill the process for `process_vm_readv` or `clone`.
+    pub(crate) fn is_newly_filtered(&self) -> bool {
+        !self.was_filtered && pull::is_filtered()
+    }
+
     /// Has `fill` fill all of `sink`, in parts and from two threads if that is likely to pay.
     pub(crate) fn fill(&self, sink: Sink<'_>, fill: &Fill<'_>) -> bool {
-        if sink.len() < WORTH_SHARING {
-            return fill(0, sink);
+        let Assistant { thread, patience, bounces } =
+            &mut *self.assistant.lock().unwrap_or_else(PoisonError::into_inner);
+        if bounces.is_none() {
+            *bounces = Mapping::private(2 * BOUNCE).ok();
         }
-        let Assistant { thread, patience } = &mut *self.assistant.lock().unwrap_or_else(PoisonError::into_inner);
+        let Some(bounces) = bounces.as_ref().map(|both| both.bytes().split_at(BOUNCE)) else { return false };
+        // A real-time thread must not come to wait for an assistant that others like it keep from running.
+        if sink.len() < WORTH_SHARING || self.is_newly_filtered() || is_real_time() {
+            return fill(0, sink, bounces.0);
+        }
         let Some(thread) = thread.get_or_insert_with(|| self.hire()).as_ref().filter(|_| patience.willing()) else {
-            return fill(0, sink);
+            return fill(0, sink, bounces.0);
         };
         let left = AtomicU64::new((sink.len().div_ceil(GRAIN) as u64) << 32);
-        let job = Job { sink, fill, left, failed: AtomicBool::new(false), processor: sched_getcpu() };
+        let job = Job { sink, fill, bounces, left, failed: AtomicBool::new(false), processor: sched_getcpu() };
         let mut offer = Offer::make(&self.desk, &job);
         thread.thread().unpark();
         job.work(true);
@@ -134,14 +164,14 @@ impl Copier {
     fn hire(&self) -> Option<JoinHandle<()>> {
         let (allowed, desk) =
             (sched_getaffinity(None).ok().filter(|allowed| allowed.count() > 1)?, Arc::clone(&self.desk));
-        signals::spawn_deaf("nicless-copy", move || desk.assist(allowed)).ok()
+        spawn_deaf("nicless-copy", move || desk.assist(allowed)).ok()
     }
 }
 
 /// A job on the desk. It cannot go, even in a panic, while the assistant has the job.
 struct Offer<'a> {
     desk: &'a Desk,
-    finished_before: Option<usize>,
+    finished_before: Option<u32>,
 }
 
 impl<'a> Offer<'a> {
@@ -151,7 +181,7 @@ impl<'a> Offer<'a> {
         Self { desk, finished_before }
     }
 
-    /// Takes the job back, or else waits for the assistant and returns for how long.
+    /// Takes the job back, or else waits for the assistant to finish its last part, and returns for how long.
     fn settle(&mut self) -> Option<Duration> {
         let before = self.finished_before.take()?;
         if !self.desk.offer.swap(std::ptr::null_mut(), Ordering::Relaxed).is_null() {
@@ -159,7 +189,14 @@ impl<'a> Offer<'a> {
         }
         let began = Instant::now();
         while self.desk.finished.load(Ordering::Acquire) == before {
-            if began.elapsed() < LINGER { std::hint::spin_loop() } else { sched_yield() }
+            if began.elapsed() < LINGER {
+                std::hint::spin_loop();
+            } else {
+                // It has lost its processor, and can have ours.
+                self.desk.awaited.store(true, Ordering::SeqCst);
+                let _ = futex::wait(&self.desk.finished, futex::Flags::PRIVATE, before, None);
+                self.desk.awaited.store(false, Ordering::Relaxed);
+            }
         }
         Some(began.elapsed())
     }
@@ -183,20 +220,22 @@ impl Drop for Copier {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::atomic::AtomicUsize;
+
     use super::*;
 
     #[test]
     fn every_byte_is_filled_once_and_a_failed_part_fails_the_copy() {
-        let copier = Copier::default();
+        let copier = Copier::new();
         let from: Vec<u8> = (0..(1 << 20) + 4097u32).map(|at| (at.wrapping_mul(0x9e37_79b9) >> 24) as u8).collect();
         for length in [0, WORTH_SHARING - 1, WORTH_SHARING, from.len()].repeat(25) {
             let (mut to, filled) = (vec![0; length], AtomicUsize::new(0));
-            assert!(copier.fill((&mut to[..]).into(), &|offset, part| {
+            assert!(copier.fill((&mut to[..]).into(), &|offset, part, _| {
                 filled.fetch_add(part.len(), Ordering::Relaxed);
                 part.copy_from(from[offset..].into()).is_empty()
             }));
             assert!(to == from[..length] && filled.into_inner() == length);
-            assert!(!copier.fill((&mut to[..]).into(), &|offset, part| offset + part.len() < length));
+            assert!(!copier.fill((&mut to[..]).into(), &|offset, part, _| offset + part.len() < length));
         }
     }
 }

@@ -1,7 +1,7 @@
 //! The `shm` transport: queue pairs of one user's processes, joined by shared memory.
 //!
-//! A process that sends to another opens a *link* to it: a Unix socket, and a memfd with one
-//! block queue for requests and one for responses. All its queue pairs share that link. The
+//! Two processes that talk share a Unix socket, and memory with a *link* each way: one block queue
+//! for requests and one for responses. All their queue pairs share those links. The
 //! responder counts the requests that it has handled, and that count acknowledges every request
 //! to which it sent no other answer. Large payloads are *lent* and pulled, not copied in.
 //!
@@ -14,11 +14,13 @@ mod fabric;
 mod link;
 mod loans;
 mod narrator;
+mod pair;
 mod pull;
 mod records;
 mod rendezvous;
 mod requester;
 mod responder;
+mod socket;
 #[cfg(test)]
 mod tests;
 mod token;
@@ -27,13 +29,15 @@ use std::sync::Arc;
 
 pub use fabric::{Fabric, describe};
 pub use loans::CopyMode;
-use nicless_core::{Address, Caller, Connector, Gid, Notice, QpId, Qpn, Refusal, Transport, Verbs, Witness};
+use nicless_core::{
+    Address, Caller, Connector, Gid, Notice, QpId, QpState, Qpn, Refusal, Service, Transport, Verbs, Witness,
+};
 use nicless_host::reactor::Reactor;
 
 use crate::cm::Switchboard;
 use crate::copier::Copier;
 use crate::fabric::Slot;
-use crate::requester::Requester;
+use crate::requester::{Changes, Requester};
 use crate::responder::Responder;
 use crate::token::Token;
 
@@ -67,7 +71,7 @@ impl Shm {
             slot: Slot::default(),
             watching: false,
             witness: None,
-            copier: Arc::default(),
+            copier: Arc::new(Copier::new()),
         };
         Self { site, requester: Requester::default(), responder: Responder::default(), switchboard }
     }
@@ -76,6 +80,39 @@ impl Shm {
     pub fn witnessed(mut self, witness: Option<Arc<dyn Witness>>) -> Self {
         self.site.witness = witness;
         self
+    }
+
+    /// Gets a queue pair that has entered RTR all that its traffic will need, in both directions.
+    #[cold]
+    fn link_up(&mut self, verbs: &mut Verbs, id: QpId) {
+        let Some(qp) = verbs.find_qp(id) else { return };
+        if qp.service() == Service::Ud || !fabric::leads_here(&qp.attributes().address) {
+            return;
+        }
+        let peer = Slot::of(qp.attributes().peer_qp);
+        self.responder.admit_callers(&self.site, &mut self.requester);
+        self.requester.reach(&self.site, peer);
+        if let Some(changes) = self.requester.take_changes() {
+            self.follow(verbs, changes);
+            self.responder.admit_callers(&self.site, &mut self.requester);
+        }
+        self.requester.attach(id, peer);
+    }
+
+    /// Opens and closes the inbound halves of the pairs that the requester has opened and closed.
+    #[inline]
+    fn follow_requester(&mut self, verbs: &mut Verbs) {
+        if let Some(changes) = self.requester.take_changes() {
+            self.follow(verbs, changes);
+        }
+    }
+
+    #[cold]
+    fn follow(&mut self, verbs: &mut Verbs, changes: Changes) {
+        changes.opened.into_iter().for_each(|link| _ = self.responder.add_link(&self.site, link, None));
+        if changes.any_closed {
+            self.responder.remove_closed(&self.site, verbs);
+        }
     }
 }
 
@@ -96,16 +133,26 @@ impl Transport for Shm {
         if notice != Notice::PollerMayLeave {
             self.requester.notice(&self.site, verbs, notice);
             self.responder.notice(verbs, notice);
+            if let Notice::Moved { qp, to: QpState::Rtr, .. } = notice {
+                self.link_up(verbs, qp);
+            }
         }
     }
 
     fn transmit(&mut self, verbs: &mut Verbs, qp: QpId) {
         self.requester.transmit(&self.site, verbs, qp);
+        self.follow_requester(verbs);
     }
 
     fn progress(&mut self, verbs: &mut Verbs, caller: Caller) -> bool {
+        if caller == Caller::Thread {
+            self.responder.retry_doors(&self.site);
+            self.switchboard.retry_doors();
+        }
         let served = self.responder.progress(&self.site, verbs, &mut self.requester, caller);
-        self.requester.progress(&self.site, verbs, caller) | served
+        let answered = self.requester.progress(&self.site, verbs, caller);
+        self.follow_requester(verbs);
+        answered | served
     }
 
     fn descriptor_ready(&mut self, verbs: &mut Verbs, token: u64) {
@@ -113,10 +160,11 @@ impl Transport for Shm {
             Token::Door(index) => self.responder.accept(&self.site, index),
             Token::Port(index) => self.switchboard.accept(index),
             Token::Trunk(index) => self.switchboard.hear(verbs, index),
-            Token::Stranger(index) => self.responder.greet(&self.site, index),
+            Token::Stranger(index) => self.responder.greet(&self.site, &mut self.requester, index),
             Token::Inbound(index) => self.responder.hear(&self.site, verbs, index),
             Token::Outbound(index) => self.requester.hear(&self.site, verbs, index),
         }
+        self.follow_requester(verbs);
     }
 
     fn shares_processor(&mut self) -> Option<bool> {

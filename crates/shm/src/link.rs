@@ -1,24 +1,18 @@
 //! One end of a link: the shared memory, its layout, and the socket beside it.
 
 use std::io;
-use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
-use std::time::Instant;
 
 use nicless_blockq::Ring;
 use nicless_host::bytes::Sink;
 use nicless_host::credentials::Credentials;
-use nicless_host::fork::PrivateFd;
 use nicless_host::mapping::{Fixed, Mapping};
-use nicless_host::random;
-use nicless_host::reactor::Reactor;
 
 use crate::Site;
-use crate::control::Message;
 use crate::fabric::Slot;
 use crate::loans::{LOAN_SLOTS, Loans};
-use crate::rendezvous::{self, Name};
+use crate::socket::ControlSocket;
 
 const RING: usize = Ring::footprint(256 << 10);
 /// Words that different ends write lie this far apart, as processors fetch lines in pairs.
@@ -26,7 +20,8 @@ const APART: usize = 128;
 const STAMPS: usize = 8 * APART;
 const REQUESTS: usize = STAMPS + 2 * LOAN_SLOTS * 8;
 const RESPONSES: usize = REQUESTS + RING;
-const SIZE: usize = RESPONSES + RING;
+/// Whole pages on every machine.
+pub(crate) const SIZE: usize = (RESPONSES + RING).next_multiple_of(64 << 10);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum End {
@@ -47,8 +42,12 @@ pub(crate) struct Memory(Fixed<SIZE>);
 pub(crate) struct Layout<'a>(Sink<'a>);
 
 impl Memory {
-    fn new(mapping: Mapping) -> io::Result<Self> {
-        Fixed::new(mapping).map(Self).ok_or_else(|| io::Error::other("the shared memory has the wrong size"))
+    /// That of the link from the process that made `mapping`, and that of the link back.
+    pub(crate) fn of_pair(mapping: Mapping) -> io::Result<[Self; 2]> {
+        match mapping.into_halves().map(|halves| halves.map(Fixed::new)) {
+            Some([Some(there), Some(back)]) => Ok([Self(there), Self(back)]),
+            _ => Err(io::Error::other("the shared memory has the wrong size")),
+        }
     }
 
     #[inline(always)]
@@ -77,6 +76,11 @@ impl<'a> Layout<'a> {
     /// this link's request blocks. It changes only while no request is in flight.
     pub(crate) fn reports_on(self) -> &'a AtomicU64 {
         self.word(8)
+    }
+
+    /// Set once the called process has mapped the link.
+    pub(crate) fn accepted(self) -> &'a AtomicU64 {
+        self.word(16)
     }
 
     /// How many requests the responder has handled. Their responses are published first.
@@ -118,55 +122,14 @@ impl<'a> Layout<'a> {
     }
 }
 
-/// The slow half of a link: its socket, and what is agreed over it.
+/// The slow half of a link: its socket and its loans.
 pub(crate) struct Line {
-    pub(crate) socket: PrivateFd,
+    pub(crate) socket: Arc<ControlSocket>,
     pub(crate) end: End,
     pub(crate) loans: Loans,
-    /// Why the link is over, once it is.
-    pub(crate) closed: Option<String>,
-    reactor: Arc<Reactor>,
 }
 
 impl Line {
-    /// Takes in the messages that wait on the socket; a flood is left for the next call.
-    pub(crate) fn hear(&mut self) {
-        for _ in 0..512 {
-            match Message::receive(&self.socket) {
-                None => return,
-                Some((Message::Goodbye(reason), _)) => {
-                    self.closed.get_or_insert(reason);
-                    return;
-                }
-                Some((Message::Share(allocation), file)) => self.loans.map(allocation, file),
-                Some((Message::Forget(allocation), _)) => self.loans.unmap(allocation),
-                Some((Message::Bell | Message::Hello { .. } | Message::Call(..), _)) => {}
-            }
-        }
-    }
-
-    /// As [`Self::hear`], ahead of the progress thread. A bell may be among the messages, so the
-    /// thread is woken in its place.
-    pub(crate) fn hear_early(&mut self) {
-        self.hear();
-        self.reactor.wake_by(Instant::now());
-    }
-
-    /// Ends a link whose memory holds nonsense.
-    #[cold]
-    pub(crate) fn condemn(&mut self, fault: impl std::fmt::Display) {
-        let reason = format!("the memory shared with it is corrupt: {fault}");
-        nicless_host::explain!(Error, nicless_core::Code::BadPeer, "closing the link to a peer, because {reason}");
-        let _ = Message::Goodbye(reason.clone()).send(&self.socket, None);
-        self.closed = Some(reason);
-    }
-
-    /// A full socket has rung already.
-    #[inline(never)]
-    pub(crate) fn ring(&self) {
-        let _ = Message::Bell.send(&self.socket, None);
-    }
-
     /// After publishing something: rings if the peer asked for that, and returns whether it did.
     #[inline]
     pub(crate) fn wake_peer(&self, layout: Layout<'_>) -> bool {
@@ -181,7 +144,7 @@ impl Line {
         let asleep = layout.asleep(self.end.other());
         let wanted = asleep.load(Ordering::Relaxed) != 0 && asleep.swap(0, Ordering::Relaxed) != 0;
         if wanted {
-            self.ring();
+            self.socket.ring();
         }
         wanted
     }
@@ -195,51 +158,23 @@ pub(crate) struct Link {
 }
 
 impl Link {
-    /// Opens a link to `peer`. It can be written at once, before the peer has looked at it.
-    pub(crate) fn connect(site: &Site, name: Name, peer: Slot) -> io::Result<Self> {
-        let (socket, credentials) = rendezvous::connect(&site.fabric, name)?;
-        let (mapping, file) = Mapping::shared("nicless-link", SIZE)?;
-        let memory = Memory::new(mapping)?;
-        memory.layout().identity().store(random::u64() | 1, Ordering::Relaxed);
-        Message::hello(site.slot).send(&socket, Some(file.as_fd()))?;
-        Ok(Self::new(site, End::Requester, socket, memory, peer, credentials))
-    }
-
-    /// Answers the first message on an accepted socket, or tells the stranger why not.
-    pub(crate) fn accept(
+    pub(crate) fn new(
         site: &Site,
-        socket: PrivateFd,
-        first: Message,
-        file: Option<PrivateFd>,
-    ) -> Result<Self, String> {
-        let admitted = || -> io::Result<_> {
-            let credentials = rendezvous::same_user(&socket)?;
-            let slot = first.introduction().map_err(io::Error::other)?;
-            let file =
-                file.ok_or_else(|| io::Error::other("the responder is out of descriptors; raise its `ulimit -n`"))?;
-            Ok((Memory::new(Mapping::of_peer(file.as_fd())?)?, slot, credentials))
-        };
-        match admitted() {
-            Ok((memory, peer, credentials)) => Ok(Self::new(site, End::Responder, socket, memory, peer, credentials)),
-            Err(error) => {
-                let _ = Message::Goodbye(error.to_string()).send(&socket, None);
-                Err(error.to_string())
-            }
-        }
-    }
-
-    fn new(site: &Site, end: End, socket: PrivateFd, memory: Memory, peer: Slot, credentials: Credentials) -> Self {
+        end: End,
+        socket: &Arc<ControlSocket>,
+        memory: Memory,
+        (peer, credentials): (Slot, Credentials),
+    ) -> Self {
         let identity = memory.layout().identity().load(Ordering::Relaxed);
-        let line = Line {
-            socket,
-            end,
-            loans: Loans::new(site, credentials.process, identity),
-            closed: None,
-            reactor: Arc::clone(&site.reactor),
-        };
+        let line = Line { socket: Arc::clone(socket), end, loans: Loans::new(site, credentials.process, identity) };
         let link = Self { memory, line, peer, identity };
         link.set_asleep(site.watching);
         link
+    }
+
+    /// Whether both processes hold the link, so that it works whatever either gives up from now on.
+    pub(crate) fn is_accepted(&self) -> bool {
+        self.memory.layout().accepted().load(Ordering::Relaxed) != 0
     }
 
     /// Takes the request ring's page faults now and not between messages, for a process's first

@@ -1,23 +1,19 @@
-//! Lending large payloads, so that they are copied once, by the process that owns the target.
+//! Lending large payloads, which the process that owns the target then fetches itself.
 //!
 //! A lender cannot wait for a borrower, which may be stopped. It revokes a loan by clearing the
-//! loan's stamp; the borrower looks at the stamp before and after it copies.
+//! loan's stamp, and its program may then store anything there. So the borrower fetches into a
+//! bounce buffer that stays in its cache, and places each piece only if the stamp still stands.
 
-use std::collections::{HashMap, HashSet};
-use std::os::fd::AsFd;
 use std::str::FromStr;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 use std::sync::{Arc, OnceLock};
 
-use nicless_core::{Notice, Piece, QpId, Verbs};
+use nicless_core::{Notice, Piece, QpId};
 use nicless_host::bytes::Sink;
-use nicless_host::fork::PrivateFd;
 use nicless_host::log;
-use nicless_host::mapping::ReadOnlyMapping;
 
 use crate::Site;
-use crate::control::Message;
-use crate::copier::Copier;
+use crate::copier::{BOUNCE, Copier};
 use crate::link::{End, Layout, Line, Link};
 use crate::pull;
 use crate::records::{BORROWS_MAPPED, BORROWS_PULLED, Loan};
@@ -26,8 +22,12 @@ use crate::records::{BORROWS_MAPPED, BORROWS_PULLED, Loan};
 pub(crate) const LOAN_SLOTS: usize = 64;
 /// Below this, two overlapping copies through the ring beat one by system call.
 pub(crate) const SMALLEST_LOAN: u32 = 64 << 10;
-/// Allocations of one peer that we keep mapped.
-const MOST_MAPPED: usize = 1024;
+/// The last bytes of a sink, which land after all others.
+const TAIL: usize = 8;
+/// How much is fetched at a time: from a mapping what fits the first-level cache, and by
+/// system call as much as makes the call's own cost small.
+const MAPPED_STEP: usize = 8 << 10;
+const PULLED_STEP: usize = BOUNCE - 4096;
 
 /// How large payloads cross between processes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -78,15 +78,10 @@ pub(crate) struct Loans {
     /// The key and the queue pair that each slot's latest loan depends on.
     lent: Vec<Option<(u32, QpId)>>,
     last_stamp: u64,
-    /// Our allocations that the peer has been sent.
-    shared: HashSet<u64>,
-    /// Those that it has yet to be told to forget, because its socket was full.
-    released: Vec<u64>,
-    mapped: HashMap<u64, ReadOnlyMapping>,
-    mapping_works: bool,
+    /// A capture reads payloads in the ring.
+    captured: bool,
     /// The peer, for as long as we may read its memory.
     process: Option<i32>,
-    has_tried_pulling: bool,
     link_identity: u64,
     copier: Arc<Copier>,
 }
@@ -96,45 +91,25 @@ impl Loans {
         Self {
             lent: Vec::new(),
             last_stamp: 0,
-            shared: HashSet::new(),
-            released: Vec::new(),
-            mapped: HashMap::new(),
-            // A capture reads payloads in the ring.
-            mapping_works: site.witness.is_none(),
+            captured: site.witness.is_some(),
             process: process.filter(|_| site.copy == CopyMode::Auto && site.witness.is_none()),
-            has_tried_pulling: false,
             link_identity,
             copier: Arc::clone(&site.copier),
         }
     }
 
-    /// The kinds of loan that this end can use.
-    pub(crate) fn borrows(&self) -> u8 {
-        (u8::from(self.mapping_works) * BORROWS_MAPPED) | (u8::from(self.process.is_some()) * BORROWS_PULLED)
-    }
-
-    /// The same, for a READ. If its loan fell through, it could not be repeated once a later READ has
-    /// failed the responder. So the kernel is asked first, for address 0: a refusal precedes EFAULT.
-    pub(crate) fn surely_borrows(&mut self) -> u8 {
-        if !std::mem::replace(&mut self.has_tried_pulling, true) {
-            let _ = self.pull(0, 0, (&mut [][..]).into(), (&mut [][..]).into());
-        }
-        self.borrows()
-    }
-
-    pub(crate) fn map(&mut self, allocation: u64, file: Option<PrivateFd>) {
-        match file.filter(|_| self.mapped.len() < MOST_MAPPED).map(|file| ReadOnlyMapping::of_peer(file.as_fd())) {
-            Some(Ok(mapping)) => _ = self.mapped.insert(allocation, mapping),
-            _ => self.mapping_works = false,
-        }
-    }
-
-    pub(crate) fn unmap(&mut self, allocation: u64) {
-        self.mapped.remove(&allocation);
+    pub(crate) fn has_lent(&self) -> bool {
+        !self.lent.is_empty()
     }
 }
 
 impl Line {
+    /// The kinds of loan that this end can use.
+    pub(crate) fn borrows(&self) -> u8 {
+        let maps = !self.loans.captured && self.socket.can_map();
+        (u8::from(maps) * BORROWS_MAPPED) | (u8::from(self.loans.process.is_some()) * BORROWS_PULLED)
+    }
+
     /// Lends `piece` to a peer that `borrows` such loans, if it can use this one.
     pub(crate) fn lend(
         &mut self,
@@ -146,7 +121,7 @@ impl Line {
     ) -> Option<Loan> {
         let address = piece.source().as_ptr().addr();
         let (allocation, at) = match piece.allocation().filter(|_| borrows & BORROWS_MAPPED != 0) {
-            Some(allocation) if self.share(allocation) => {
+            Some(allocation) if self.socket.share(allocation) => {
                 (allocation.id(), address - allocation.bytes().as_ptr().addr())
             }
             _ if borrows & BORROWS_PULLED != 0 => (0, address),
@@ -161,104 +136,119 @@ impl Line {
         Some(Loan { allocation, at: at as u64, proof, stamp: loans.last_stamp, length, slot: slot.into() })
     }
 
-    /// Sends the peer an allocation's file unless it has it, and returns whether it now does.
-    fn share(&mut self, allocation: &nicless_core::Allocation) -> bool {
-        let id = allocation.id();
-        if !self.loans.shared.contains(&id) {
-            let Some(file) = allocation.file() else { return false };
-            if !self.send_releases() || Message::Share(id).send(&self.socket, Some(file)).is_err() {
-                return false;
-            }
-            self.loans.shared.insert(id);
-        }
-        true
-    }
-
-    /// Returns whether none is left.
-    fn send_releases(&mut self) -> bool {
-        self.loans.released.retain(|&allocation| Message::Forget(allocation).send(&self.socket, None).is_err());
-        self.loans.released.is_empty()
-    }
-
     pub(crate) fn borrower<'a>(&'a mut self, layout: Layout<'a>, loan: &'a Loan) -> Borrower<'a> {
         Borrower { line: self, layout, loan, copied: Some(0) }
     }
 
-    /// Fills `sink` from `offset` in the loan. The last bytes land last, and only if the loan
-    /// still stood when all had been read.
+    /// Fills `sink` from `offset` in the loan.
     fn borrow(&mut self, layout: Layout<'_>, loan: &Loan, offset: usize, sink: Sink<'_>) -> Result<(), FellThrough> {
-        let stamp = layout.stamp(self.end.other(), loan.slot as u8);
-        let standing = || if stamp.load(Ordering::Acquire) == loan.stamp { Ok(()) } else { Err(FellThrough) };
-        let (body, end) = sink.split_at(sink.len().saturating_sub(8));
-        let mut last_bytes = [0; 8];
-        let held = Sink::from(&mut last_bytes[..end.len()]);
+        let stamp = Stamp { word: layout.stamp(self.end.other(), loan.slot as u8), expected: loan.stamp };
         let at = loan.at.wrapping_add(offset as u64);
-        standing()?;
-        if loan.allocation == 0 {
-            self.loans.pull(loan.proof, at, body, held)?;
-        } else {
-            if !self.loans.mapped.contains_key(&loan.allocation) {
-                self.hear_early();
-            }
-            let mapping = self.loans.mapped.get(&loan.allocation).ok_or(FellThrough)?;
-            let back = mapping.bytes().get(at as usize, sink.len()).ok_or(FellThrough)?.split_at(body.len()).1;
-            let part_at = |offset| mapping.bytes().split_at(at as usize + offset).1;
-            self.loans.copier.fill(body, &|offset, part| part.copy_from(part_at(offset)).is_empty());
-            held.copy_from(back);
+        if !stamp.stands() {
+            return Err(FellThrough);
         }
-        fence(Ordering::SeqCst);
-        standing()?;
-        end.copy_in_order_from(held.as_source());
-        Ok(())
+        if loan.allocation == 0 {
+            return self.loans.pull(&stamp, loan.proof, at, sink);
+        }
+        let copied = self.socket.with_mapped(loan.allocation, |all| {
+            all.bytes().get(at as usize, sink.len()).ok_or(FellThrough)?;
+            let fetch = |offset, to: Sink<'_>| to.copy_from(all.bytes().split_at(at as usize + offset).1).is_empty();
+            stamp.copy(sink, &self.loans.copier, MAPPED_STEP, fetch)
+        });
+        copied.unwrap_or(Err(FellThrough))
+    }
+}
+
+/// Where a lender shows that it stands by a loan.
+struct Stamp<'a> {
+    word: &'a AtomicU64,
+    expected: u64,
+}
+
+impl Stamp<'_> {
+    fn stands(&self) -> bool {
+        // Pairs with the fence in `take_back`: if a byte from after it was read, the stamp reads as cleared.
+        fence(Ordering::Acquire);
+        self.word.load(Ordering::Relaxed) == self.expected
+    }
+
+    /// Fills `sink`, its last bytes last, with nothing that the lender stored after it revoked the loan.
+    /// `fetch` fills a bounce buffer from an offset, and says whether it could.
+    fn copy(
+        &self,
+        sink: Sink<'_>,
+        copier: &Copier,
+        step: usize,
+        fetch: impl Fn(usize, Sink<'_>) -> bool + Sync,
+    ) -> Result<(), FellThrough> {
+        let (body, tail) = sink.split_at(sink.len().saturating_sub(TAIL));
+        let (body_length, tail_length, last_bytes) = (body.len(), tail.len(), AtomicU64::new(0));
+        let filled = copier.fill(body, &|mut offset, mut part, bounce| {
+            loop {
+                let (piece, rest) = part.split_at(step);
+                let ends = offset + piece.len() == body_length;
+                let staged = bounce.split_at(piece.len() + if ends { tail_length } else { 0 }).0;
+                // A sink that faults is left for the copy through the ring to report.
+                if !(fetch(offset, staged) && self.stands() && piece.copy_from(staged.as_source()).is_empty()) {
+                    return false;
+                }
+                if ends {
+                    let mut last = [0; TAIL];
+                    Sink::from(&mut last[..]).copy_from(staged.split_at(piece.len()).1.as_source());
+                    last_bytes.store(u64::from_ne_bytes(last), Ordering::Relaxed);
+                }
+                if rest.is_empty() {
+                    return true;
+                }
+                (offset, part) = (offset + step, rest);
+            }
+        });
+        let last = last_bytes.into_inner().to_ne_bytes();
+        if filled && tail.copy_in_order_from(last[..].into()).is_empty() { Ok(()) } else { Err(FellThrough) }
     }
 }
 
 impl Loans {
-    fn pull(&mut self, proof: u64, at: u64, body: Sink<'_>, end: Sink<'_>) -> Result<(), FellThrough> {
-        let (process, length, trouble) = (self.process.ok_or(FellThrough)?, body.len(), OnceLock::new());
-        let (identity, last_bytes) = (self.link_identity, AtomicU64::new(0));
-        let held = end.len();
-        let pulled = self.copier.fill(body, &|offset, part| {
-            let (mut proven, mut last) = ([0; 8], [0; 8]);
-            let is_last = offset + part.len() == length;
-            let parts = [
-                (Sink::from(&mut proven[..]), proof),
-                (part, at.wrapping_add(offset as u64)),
-                (Sink::from(&mut last[..if is_last { held } else { 0 }]), at.wrapping_add(length as u64)),
-            ];
-            let read = pull::read(process, parts).map_err(|error| trouble.set(error));
-            last_bytes.fetch_or(u64::from_ne_bytes(last), Ordering::Relaxed);
-            read.is_ok() && u64::from_ne_bytes(proven) == identity
-        });
-        match trouble.into_inner() {
-            None if pulled => {
-                end.copy_from(last_bytes.into_inner().to_ne_bytes()[..].into());
-                return Ok(());
+    fn pull(&mut self, stamp: &Stamp<'_>, proof: u64, at: u64, sink: Sink<'_>) -> Result<(), FellThrough> {
+        self.process = self.process.filter(|_| !self.copier.is_newly_filtered());
+        let (process, identity, trouble) = (self.process.ok_or(FellThrough)?, self.link_identity, OnceLock::new());
+        let copied = stamp.copy(sink, &self.copier, PULLED_STEP, |offset, to| {
+            let mut proven = [0; 8];
+            match pull::read(process, [(Sink::from(&mut proven[..]), proof), (to, at.wrapping_add(offset as u64))]) {
+                Ok(()) if u64::from_ne_bytes(proven) == identity => return true,
+                Ok(()) => _ = trouble.set(std::io::Error::other("the PID is another process's by now")),
+                // The kernel cannot pin this memory, but may well pin the next.
+                Err(error) if error.raw_os_error() == Some(libc::EFAULT) => {}
+                Err(error) => _ = trouble.set(error),
             }
-            // The kernel cannot pin this memory, but may well pin the next.
-            Some(error) if error.raw_os_error() == Some(libc::EFAULT) => return Err(FellThrough),
-            Some(error) => log!(Info, "process_vm_readv failed ({error}), so large payloads go through the ring"),
-            None => {}
+            false
+        });
+        if let Some(error) = trouble.into_inner() {
+            log!(Info, "process_vm_readv failed ({error}), so large payloads go through the ring");
+            self.process = None;
         }
-        self.process = None;
-        Err(FellThrough)
+        copied
+    }
+}
+
+impl Drop for Link {
+    /// The peer may still come to the link's requests, when no notice can reach it any more.
+    fn drop(&mut self) {
+        self.take_back(|_, _| true);
     }
 }
 
 impl Link {
     /// Takes back the loans that `notice` ends.
-    pub(crate) fn revoke_loans(&mut self, verbs: &Verbs, notice: Notice) {
-        let line = &mut self.line;
+    pub(crate) fn revoke_loans(&mut self, notice: Notice) {
         match notice {
-            Notice::Released { allocation } if line.loans.shared.remove(&allocation) => {
-                line.loans.released.push(allocation);
-                line.send_releases();
-            }
-            _ if line.loans.lent.is_empty() => {}
+            Notice::Released { allocation } => self.line.socket.release(allocation),
+            _ if !self.line.loans.has_lent() => {}
             Notice::Revoked { key } => self.take_back(|lent_key, _| lent_key == key),
-            // A READ that was served stays served when a later request fails the queue pair.
-            Notice::Moved { qp, .. } if line.end == End::Responder && verbs.qp(qp).cause().is_some() => {}
-            Notice::Moved { qp, to, .. } if !to.sends() => self.take_back(|_, lent_qp| lent_qp == qp),
+            // Any change may have taken the right to READ away. If it has not, the READ is served again.
+            Notice::Moved { qp, to, .. } if !to.sends() || self.line.end == End::Responder => {
+                self.take_back(|_, lent_qp| lent_qp == qp);
+            }
             _ => {}
         }
     }
@@ -271,6 +261,38 @@ impl Link {
                 self.memory.layout().stamp(line.end, slot as u8).store(0, Ordering::Relaxed);
                 // The program may reuse the memory next, and the borrower must see this first.
                 fence(Ordering::SeqCst);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::AtomicUsize;
+
+    use super::*;
+
+    /// The lender revokes the loan and stores new bytes during one fetch or another, or never.
+    #[test]
+    fn no_byte_from_after_a_revocation_is_placed() {
+        let copier = Copier::new();
+        for (step, length) in [MAPPED_STEP, PULLED_STEP]
+            .into_iter()
+            .flat_map(|step| [1, TAIL, step, step + TAIL, step + TAIL + 1, (1 << 20) - 3].map(|length| (step, length)))
+        {
+            let old: Vec<u8> = (0..length).map(|at| (at % 251 + 1) as u8).collect();
+            for fatal_fetch in [0, 1, 5, usize::MAX] {
+                let (word, fetches, mut sink) = (AtomicU64::new(7), AtomicUsize::new(0), vec![0; length]);
+                let copied =
+                    Stamp { word: &word, expected: 7 }.copy((&mut sink[..]).into(), &copier, step, |offset, to| {
+                        if fetches.fetch_add(1, Ordering::Relaxed) < fatal_fetch {
+                            return to.copy_from(old[offset..].into()).is_empty();
+                        }
+                        word.store(0, Ordering::SeqCst);
+                        to.copy_from(vec![255; to.len()][..].into()).is_empty()
+                    });
+                assert_eq!(copied.is_ok(), word.into_inner() == 7);
+                assert!(if copied.is_ok() { sink == old } else { !sink.contains(&255) && sink[length - 1] == 0 });
             }
         }
     }

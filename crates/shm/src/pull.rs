@@ -4,6 +4,12 @@
 use std::io;
 
 use nicless_host::bytes::Sink;
+use rustix::thread::{SecureComputingMode, secure_computing_mode};
+
+/// Whether this thread runs under a seccomp filter, or is not even allowed to ask.
+pub(crate) fn is_filtered() -> bool {
+    !matches!(secure_computing_mode(), Ok(SecureComputingMode::Disabled))
+}
 
 /// Fills each sink from the address beside it in `process`, in one call.
 pub(crate) fn read<const N: usize>(process: i32, parts: [(Sink<'_>, u64); N]) -> io::Result<()> {

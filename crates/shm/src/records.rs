@@ -83,7 +83,7 @@ impl Request {
     const INVALIDATE: u8 = 1 << 2;
     pub(crate) const LENT: u8 = 1 << 3;
     pub(crate) const HAS_GRH: u8 = 1 << 4;
-    /// A READ that was answered before with a loan that fell through.
+    /// A READ that is sent again, after [`Response::COPY_IT`] or a loan that fell through.
     pub(crate) const REPEATED: u8 = 1 << 5;
     /// Nothing of its queue pair that still counts is in flight before it.
     pub(crate) const FRESH_START: u8 = 1 << 6;

@@ -3,6 +3,7 @@
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
 
 use nicless_core::{Code, Gid, PortSpace};
 use nicless_host::credentials::Credentials;
@@ -20,6 +21,9 @@ use crate::fabric::{Fabric, Slot};
 use crate::token::Token;
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+/// Edge-triggered, or a caller that cannot be accepted would keep the thread spinning.
+const CALLERS: Interest = Interest::IN.union(Interest::ET);
+const BETWEEN_ACCEPTS: Duration = Duration::from_millis(20);
 
 /// Something that one process in a fabric can own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -93,17 +97,33 @@ pub(crate) struct Door {
     socket: PrivateFd,
     /// Given up when descriptors run out, so that a caller can be told, and does not wait.
     spare: Option<PrivateFd>,
+    token: Option<Token>,
+    /// When to try again for callers that could be neither accepted nor told.
+    retry_at: Option<Instant>,
 }
 
 impl Door {
     pub(crate) fn new(socket: PrivateFd) -> Self {
-        Self { spare: spare(&socket), socket }
+        Self { spare: spare(&socket), socket, token: None, retry_at: None }
     }
 
-    pub(crate) fn open(&self, reactor: &Reactor, token: Token) -> io::Result<()> {
+    pub(crate) fn open(&mut self, reactor: &Reactor, token: Token) -> io::Result<()> {
         net::listen(&self.socket, 4096)?;
-        // Edge-triggered, or a caller that cannot be accepted would keep the thread spinning.
-        reactor.add(&self.socket, token.into(), Interest::IN | Interest::ET)
+        self.token = Some(token);
+        reactor.add(&self.socket, token.into(), CALLERS)
+    }
+
+    /// For the progress thread: has the reactor report callers that are left over, since no new edge will.
+    #[inline]
+    pub(crate) fn retry(&mut self, reactor: &Reactor) {
+        match self.retry_at.zip(self.token) {
+            Some((due, _)) if due > Instant::now() => reactor.wake_by(due),
+            Some((_, token)) => {
+                self.retry_at = None;
+                let _ = reactor.modify(&self.socket, token.into(), CALLERS);
+            }
+            None => {}
+        }
     }
 
     pub(crate) fn close(self, reactor: &Reactor) {
@@ -113,10 +133,14 @@ impl Door {
     /// The next caller that is this user's. Call it until there is none.
     pub(crate) fn accept(&mut self) -> Option<PrivateFd> {
         let accept = || PrivateFd::open(|| net::accept_with(&self.socket, FLAGS));
-        loop {
+        let error = loop {
             match accept() {
                 Ok(socket) if same_user(&socket).is_ok() => return Some(socket),
-                Ok(_) | Err(Errno::CONNABORTED | Errno::INTR) => {}
+                Ok(socket) => {
+                    let _ = Message::Goodbye("it runs as another user, and shm does not cross users".into())
+                        .send(&socket, None);
+                }
+                Err(Errno::CONNABORTED | Errno::INTR) => {}
                 Err(Errno::MFILE | Errno::NFILE) if self.spare.take().is_some() => {
                     let turned_away = accept().map(|socket| {
                         explain!(
@@ -128,11 +152,15 @@ impl Door {
                             .send(&socket, None);
                     });
                     self.spare = spare(&self.socket);
-                    turned_away.ok()?;
+                    if let Err(error) = turned_away {
+                        break error;
+                    }
                 }
-                Err(_) => return None,
+                Err(error) => break error,
             }
-        }
+        };
+        self.retry_at = (error != Errno::AGAIN).then(|| Instant::now() + BETWEEN_ACCEPTS);
+        None
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
-use nicless_blockq::Producer;
+use nicless_blockq::{Consumer, Producer};
 use nicless_core::*;
 use nicless_host::log::{self, Level};
 use nicless_host::reactor::Reactor;
@@ -16,6 +16,7 @@ use zerocopy::IntoBytes;
 use crate::control::Message;
 use crate::fabric::{LID, Slot, index_of};
 use crate::link::Link;
+use crate::pair::LinkPair;
 use crate::records::{Request, Response};
 use crate::rendezvous::{self, Door, Name};
 use crate::token::Token;
@@ -31,6 +32,7 @@ struct Victim {
     /// The test's own place in the fabric.
     site: Site,
     door: Option<Door>,
+    pd: PdId,
     cq: CqId,
     qp: QpId,
     memory: Arc<Allocation>,
@@ -47,12 +49,12 @@ impl Victim {
             fabric,
             copy: CopyMode::Auto,
             witness: None,
-            copier: Default::default(),
+            copier: Arc::new(crate::copier::Copier::new()),
             reactor: Arc::new(Reactor::new().unwrap()),
             slot: Slot(1),
             watching: false,
         };
-        let door = Door::new(rendezvous::claim(&site.fabric, Name::Process(site.slot)).unwrap());
+        let mut door = Door::new(rendezvous::claim(&site.fabric, Name::Process(site.slot)).unwrap());
         door.open(&site.reactor, Token::Door(0)).unwrap();
 
         let reactor = Arc::new(Reactor::new().unwrap());
@@ -111,7 +113,7 @@ impl Victim {
         ] {
             nic.modify_qp(qp, &QpAttributes { state, ..attributes }, mask | QpMask::STATE).unwrap();
         }
-        Self { nic, reactor, site, door: Some(door), cq, qp, memory, whole }
+        Self { nic, reactor, site, door: Some(door), pd, cq, qp, memory, whole }
     }
 
     fn slot(&self) -> Slot {
@@ -153,7 +155,7 @@ impl Victim {
     fn accept_its_link(&mut self) -> Link {
         let socket = self.door.as_mut().unwrap().accept().unwrap();
         let (hello, file) = Message::receive(&socket).unwrap();
-        Link::accept(&self.site, socket, hello, file).unwrap()
+        LinkPair::accept(&self.site, socket, hello, file).unwrap().inbound
     }
 
     fn guards_are_intact(&self) -> bool {
@@ -173,7 +175,7 @@ fn write(producer: &mut Producer, ring: nicless_blockq::Ring<'_>, parts: &[&[u8]
 fn another_version_is_told_both_versions() {
     let mut victim = Victim::new();
     let (socket, _) = rendezvous::connect(&victim.site.fabric, Name::Process(victim.slot())).unwrap();
-    Message::Hello { protocol: 99, slot: Slot(1), release: "7.7.7".into() }.send(&socket, None).unwrap();
+    Message::Hello { protocol: 99, slot: Slot(1), release: "7.7.7".into(), segment: None }.send(&socket, None).unwrap();
     victim.run();
     let Some((Message::Goodbye(reason), _)) = Message::receive(&socket) else { panic!("no goodbye") };
     assert!(
@@ -189,6 +191,55 @@ fn a_refused_link_fails_the_request_with_the_peers_reason_as_plain_text() {
     Message::Goodbye("it is 7.7.7\x1b[2J".into()).send(&victim.door.as_mut().unwrap().accept().unwrap(), None).unwrap();
     assert_eq!(victim.statuses(1), [Status::RetryExceeded]);
     assert!(victim.nic.verbs().qp(victim.qp).cause().unwrap().to_string().contains("it is 7.7.7?[2J. "));
+}
+
+#[test]
+fn a_peer_that_has_ended_is_gone_whoever_takes_its_slot() {
+    for is_slot_taken in [false, true] {
+        let mut victim = Victim::new();
+        drop(victim.accept_its_link());
+        if !is_slot_taken {
+            victim.door = None;
+        }
+        let newcomer = is_slot_taken
+            .then(|| LinkPair::connect(&victim.site, Name::Process(victim.slot()), victim.slot()).unwrap());
+        victim.run();
+        victim.post(Operation::Send { tag: Tag::None }, 8);
+        assert_eq!(victim.statuses(1), [Status::RetryExceeded]);
+        assert_eq!(victim.nic.verbs().qp(victim.qp).cause().unwrap().code(), Code::PeerGone);
+        assert!(newcomer.is_none_or(|pair| !Consumer::default().has_news(pair.inbound.memory.layout().requests())));
+    }
+}
+
+#[test]
+fn datagrams_do_not_wait_long_for_a_process_whose_backlog_is_full() {
+    let mut victim = Victim::new();
+    let (fabric, stopped) = (&victim.site.fabric, if victim.slot() == Slot(2) { Slot(3) } else { Slot(2) });
+    let listener = rendezvous::claim(fabric, Name::Process(stopped)).unwrap();
+    rustix::net::listen(&listener, 0).unwrap();
+    let _caller = rendezvous::connect(fabric, Name::Process(stopped)).unwrap();
+
+    let (nic, connected) = (&mut victim.nic, victim.qp);
+    let options = QpOptions { service: Service::Ud, ..*nic.verbs().qp(connected).options() };
+    let (qp, attributes) = (nic.create_qp(victim.pd, options).unwrap(), *nic.verbs().qp(connected).attributes());
+    for (state, mask) in [
+        (QpState::Init, QpMask::PKEY_INDEX | QpMask::PORT | QpMask::QKEY),
+        (QpState::Rtr, QpMask::empty()),
+        (QpState::Rts, QpMask::SQ_PSN),
+    ] {
+        nic.modify_qp(qp, &QpAttributes { state, ..attributes }, mask | QpMask::STATE).unwrap();
+    }
+    let ah = nic.create_ah(victim.pd, attributes.address).unwrap();
+    let request = SendRequest {
+        wr_id: 0,
+        operation: Operation::Send { tag: Tag::None },
+        flags: SendFlags::empty(),
+        payload: Payload::Registered(&[]),
+        destination: Some(Destination { ah, qp: stopped.qp(0), qkey: 0 }),
+    };
+    (0..2).for_each(|_| nic.send_batch(qp).unwrap().push(&request).unwrap());
+    assert_eq!(victim.statuses(2), [Status::Success; 2]);
+    assert_eq!(victim.nic.verbs().counters()["dropped_unreachable"], 2);
 }
 
 #[test]
@@ -227,7 +278,7 @@ proptest! {
     ) {
         let mut victim = Victim::new();
         victim.nic.post_receive(victim.qp, 0, &[victim.whole]).unwrap();
-        let link = Link::connect(&victim.site, Name::Process(victim.slot()), victim.slot()).unwrap();
+        let link = LinkPair::connect(&victim.site, Name::Process(victim.slot()), victim.slot()).unwrap().outbound;
         let to = index_of(victim.nic.verbs().qp(victim.qp).number());
         let mut producer = Producer::default();
         let path = (Service::Rc as u8) << 4 | Mtu::default() as u8;

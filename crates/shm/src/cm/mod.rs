@@ -159,7 +159,7 @@ impl Switchboard {
             io::ErrorKind::ConnectionRefused => rendezvous::connect(&self.fabric, wildcard),
             _ => Err(error),
         })?;
-        Message::hello(Slot::default()).send(&socket, None)?;
+        Message::hello(Slot::default(), None).send(&socket, None)?;
         self.add_trunk(socket, Role::Dialed).inspect(|&trunk| _ = self.dialed.insert(name, trunk))
     }
 
@@ -194,6 +194,11 @@ impl Switchboard {
             self.fabric
         );
         Heard::NoListener { status: Heard::NO_LISTENER, reason }
+    }
+
+    /// See [`Door::retry`].
+    pub(crate) fn retry_doors(&mut self) {
+        self.doors.values_mut().for_each(|(_, door)| door.retry(&self.reactor));
     }
 
     pub(crate) fn accept(&mut self, index: u32) {

@@ -54,7 +54,7 @@ impl Outbound {
             || self.responses.has_news(self.link.memory.layout().responses());
         let worked = news
             && self.take_answers(site, verbs, flows, handled).unwrap_or_else(|malformed| {
-                self.link.line.condemn(malformed);
+                self.link.line.socket.condemn(malformed);
                 true
             });
         if worked {
@@ -62,7 +62,7 @@ impl Outbound {
             self.stalled = false;
         } else if let Step::LookAndNudge = step {
             self.pace.nudged();
-            self.link.line.ring();
+            self.link.line.socket.ring();
         }
         worked | (caller == Caller::Thread && self.release_datagrams_if_stalled(site, verbs, flows))
     }
@@ -220,15 +220,12 @@ impl Outbound {
 
     /// Ends whatever is left on a closed link.
     pub(super) fn give_up(self, site: &Site, verbs: &mut Verbs, flows: &mut Flows) {
-        let reason = self.link.line.closed.unwrap_or_default();
+        let reason = self.link.line.socket.ending.reason().unwrap_or_default();
         for sent in self.in_flight.iter() {
             if !sent.reliable {
                 succeed(verbs, flows, &sent);
             } else if flows.awaiting(verbs, &sent).is_some() {
-                let peer = verbs.qp(sent.qp).attributes().peer_qp;
-                let gone =
-                    Unheard::new(Code::PeerGone, format_args!("the link to queue pair {peer} is closed: {reason}"));
-                flows.doom(site, verbs, sent.qp, gone);
+                flows.doom(site, verbs, sent.qp, link_closed(verbs.qp(sent.qp).attributes().peer_qp, reason));
             }
         }
         for qp in self.waiting {
@@ -238,6 +235,10 @@ impl Outbound {
             }
         }
     }
+}
+
+pub(super) fn link_closed(peer: Qpn, reason: &str) -> Unheard {
+    Unheard::new(Code::PeerGone, format_args!("the link to queue pair {peer} is closed: {reason}"))
 }
 
 #[inline(always)]

@@ -213,7 +213,7 @@ impl Outbound {
         let (large, repeated) = (length >= SMALLEST_LOAN, flow.next < flow.copy_before);
         head.request.kind = Request::READ;
         head.request.flags |= if repeated { Request::REPEATED } else { 0 };
-        let borrows = if large && !repeated { self.link.line.loans.surely_borrows() } else { 0 };
+        let borrows = if large && !repeated { self.link.line.borrows() } else { 0 };
         let fetch = Fetch { length, borrows, slot: self.on_loan.next_slot, unused: 0 };
         let written = (!large || self.on_loan.has_room()) && self.write_fixed(head, &source, &fetch);
         flow.borrowing += u32::from(written && large);

@@ -9,6 +9,7 @@ use nicless_core::{Caller, Fault, Psn, QpId, Unheard, Verbs, ack_timeout};
 use super::flight::Sent;
 use super::{FlowTable, OutboundId};
 use crate::Site;
+use crate::socket::Ending;
 
 /// The longest that a request to a dead process takes to fail, whatever the timeout.
 const LONGEST_DOOM: Duration = Duration::from_secs(2);
@@ -34,6 +35,8 @@ pub(super) struct Flow {
     pub(super) under_way: bool,
     /// A connected queue pair's link.
     pub(super) link: Option<OutboundId>,
+    /// What became of that link.
+    pub(super) ending: Option<Ending>,
     /// It is in a link's line of those that wait for room.
     pub(super) in_line: bool,
     /// READ fragments in flight that may be answered with a loan.

@@ -1,4 +1,4 @@
-//! The sending half: which link a request takes, whose turn it is, and what a broken link means.
+//! The sending half: whose turn it is, and what a broken link means.
 
 mod answers;
 mod encode;
@@ -8,24 +8,19 @@ mod flow;
 mod multicast;
 mod outbound;
 mod pace;
+mod routes;
 
 use std::collections::BTreeMap;
-use std::io;
 use std::time::{Duration, Instant};
 
-use nicless_core::{Caller, Code, Gid, Id, Notice, QpId, QpState, Qpn, Service, SideTable, Table, Unheard, Verbs};
-use nicless_host::log;
-use nicless_host::reactor::Interest;
-use rustix::io::Errno;
+use nicless_core::{Caller, Gid, Id, Notice, QpId, QpState, SideTable, Table, Verbs};
 
 use self::flow::{Flow, Flows};
 pub(crate) use self::outbound::Outbound;
 use self::outbound::Stop;
 use crate::Site;
-use crate::fabric::{self, Slot};
+use crate::fabric::Slot;
 use crate::link::Link;
-use crate::rendezvous::Name;
-use crate::token::Token;
 
 const SECOND_LOOK: Duration = Duration::from_millis(1);
 
@@ -37,7 +32,17 @@ pub(crate) struct Requester {
     links: Table<Outbound>,
     by_slot: BTreeMap<Slot, OutboundId>,
     groups: BTreeMap<Gid, multicast::Group>,
+    /// Since when each of these processes has had no room for our call.
+    engaged: BTreeMap<Slot, Instant>,
+    changes: Option<Changes>,
     qp_count: usize,
+}
+
+/// What the requester has done to pairs of links, whose other halves are the responder's.
+#[derive(Default)]
+pub(crate) struct Changes {
+    pub(crate) opened: Vec<Link>,
+    pub(crate) any_closed: bool,
 }
 
 /// Each queue pair's place in its send queue.
@@ -51,6 +56,11 @@ impl Requester {
 
     pub(crate) fn links(&mut self) -> impl Iterator<Item = &mut Link> {
         self.links.values_mut().map(|outbound| &mut outbound.link)
+    }
+
+    #[inline]
+    pub(crate) fn take_changes(&mut self) -> Option<Changes> {
+        if self.changes.is_some() { self.changes.take() } else { None }
     }
 
     pub(crate) fn lends_much(&self) -> bool {
@@ -80,11 +90,14 @@ impl Requester {
     }
 
     pub(crate) fn notice(&mut self, site: &Site, verbs: &mut Verbs, notice: Notice) {
-        self.links().for_each(|link| link.revoke_loans(verbs, notice));
+        self.links().for_each(|link| link.revoke_loans(notice));
         match notice {
             Notice::Moved { qp, from, to } => {
                 let Some(flow) = self.flows.table.get_mut(qp) else { return };
-                flow.link = None;
+                // Only in these states can the destination change.
+                if to == QpState::Reset || (from, to) == (QpState::Sqd, QpState::Sqd) {
+                    (flow.link, flow.ending) = (None, None);
+                }
                 if !to.sends() {
                     flow.abandon();
                 } else if from == QpState::Rtr {
@@ -95,7 +108,8 @@ impl Requester {
                 self.flows.table.remove(qp);
                 self.qp_count -= 1;
                 if self.qp_count == 0 {
-                    self.links.ids_where(|_| true).into_iter().for_each(|id| self.close(site, verbs, id));
+                    let to_members = self.links.ids_where(|outbound| outbound.link.peer == Slot::default());
+                    to_members.into_iter().for_each(|id| self.close(site, verbs, id));
                     self.groups.clear();
                 }
             }
@@ -135,81 +149,13 @@ impl Requester {
         }
     }
 
-    /// Finds or opens the link for a request. If there is none, the request is dealt with.
-    #[inline(never)]
-    fn route(&mut self, site: &Site, verbs: &mut Verbs, id: QpId, number: u64) -> Option<OutboundId> {
-        let qp = verbs.qp(id);
-        let (address, peer) = match qp.service() {
-            Service::Ud => (&qp.sends().datagram(number).address, qp.sends().datagram(number).qp),
-            _ => (&qp.attributes().address, qp.attributes().peer_qp),
-        };
-        if let Some(route) = address
-            .route
-            .filter(|route| qp.service() == Service::Ud && peer == Qpn::MULTICAST && route.gid.is_multicast())
-        {
-            self.multicast(site, verbs, id, number, route.gid);
-            return None;
-        }
-        let found = if fabric::leads_here(address) {
-            let known = self.by_slot.get(&Slot::of(peer)).copied();
-            match known.map_or_else(|| self.connect(site, peer), Ok) {
-                // A user may have only `ulimit -n` descriptors on their way to other processes.
-                Err(error) if matches!(Errno::from_io_error(&error), Some(Errno::TOOMANYREFS | Errno::AGAIN)) => {
-                    verbs.count("link_waits");
-                    self.flows.await_link(site, id);
-                    return None;
-                }
-                found => found.map_err(|error| out_of_reach(site, peer, &error)),
-            }
-        } else {
-            let gid = address.route.map_or(String::new(), |route| format!(" and GID {}", route.gid));
-            Err(Unheard::new(
-                Code::WrongAddress,
-                format_args!(
-                    "nothing has LID {}{gid}; every process on shm has LID {} and GID {}",
-                    address.lid,
-                    fabric::LID,
-                    fabric::GID
-                ),
-            ))
-        };
-        match found {
-            Ok(link) => {
-                self.flows.table.get_mut(id)?.link = (qp.service() != Service::Ud).then_some(link);
-                return Some(link);
-            }
-            Err(reason) if qp.service() == Service::Rc => self.flows.doom(site, verbs, id, reason),
-            Err(reason) => {
-                log::suspect(reason.code, format_args!("{qp} sent a message into the void: {reason}"));
-                verbs.count("dropped_unreachable");
-                self.flows.table.get_mut(id)?.skip(verbs, id);
-            }
-        }
-        None
-    }
-
-    fn connect(&mut self, site: &Site, peer: Qpn) -> io::Result<OutboundId> {
-        let id = self.open_link(site, Name::Process(Slot::of(peer)), Slot::of(peer))?;
-        self.by_slot.insert(Slot::of(peer), id);
-        Ok(id)
-    }
-
-    fn open_link(&mut self, site: &Site, name: Name, peer: Slot) -> io::Result<OutboundId> {
-        let link = Link::connect(site, name, peer)?;
-        link.warm_up(self.links.len());
-        let id = self.links.insert(Outbound::new(site, link));
-        let added =
-            site.reactor.add(&self.links[id].link.line.socket, Token::Outbound(id.index()).into(), Interest::IN);
-        added.map(|()| id).inspect_err(|_| _ = self.links.remove(id))
-    }
-
     #[inline]
     pub(crate) fn progress(&mut self, site: &Site, verbs: &mut Verbs, caller: Caller) -> bool {
         let (mut worked, mut more_to_do) = (false, false);
         for outbound in self.links.values_mut().filter(|outbound| outbound.is_busy()) {
             if outbound.collect(site, verbs, &mut self.flows, caller) {
                 worked = true;
-                more_to_do |= !outbound.waiting.is_empty() || outbound.link.line.closed.is_some();
+                more_to_do |= !outbound.waiting.is_empty() || outbound.link.line.socket.is_closed();
             }
         }
         if more_to_do {
@@ -227,7 +173,7 @@ impl Requester {
     /// After answers have come in: closes the link if it is over, or uses the room that they made.
     #[inline(never)]
     fn follow_up(&mut self, site: &Site, verbs: &mut Verbs, id: OutboundId) {
-        if self.links[id].link.line.closed.is_some() {
+        if self.links[id].link.line.socket.is_closed() {
             self.close(site, verbs, id);
         } else {
             for _ in 0..self.links[id].waiting.len() {
@@ -251,36 +197,22 @@ impl Requester {
     /// Reads a link's socket.
     pub(crate) fn hear(&mut self, site: &Site, verbs: &mut Verbs, index: u32) {
         let Some(id) = self.links.id_at(index) else { return };
-        let outbound = &mut self.links[id];
-        outbound.link.line.hear();
-        if outbound.link.line.closed.is_some() {
-            outbound.collect_last_answers(site, verbs, &mut self.flows);
+        let socket = &self.links[id].link.line.socket;
+        socket.hear();
+        if socket.is_closed() {
             self.follow_up(site, verbs, id);
         }
     }
 
     #[cold]
     fn close(&mut self, site: &Site, verbs: &mut Verbs, id: OutboundId) {
-        let Some(outbound) = self.links.remove(id) else { return };
-        self.by_slot.remove(&outbound.link.peer);
+        let Some(mut outbound) = self.links.remove(id) else { return };
+        if self.by_slot.get(&outbound.link.peer) == Some(&id) {
+            self.by_slot.remove(&outbound.link.peer);
+        }
+        self.changes.get_or_insert_default().any_closed = true;
+        outbound.collect_last_answers(site, verbs, &mut self.flows);
         site.reactor.remove(&outbound.link.line.socket);
         outbound.give_up(site, verbs, &mut self.flows);
-    }
-}
-
-fn out_of_reach(site: &Site, peer: Qpn, error: &io::Error) -> Unheard {
-    match error.kind() {
-        io::ErrorKind::ConnectionRefused => Unheard::new(
-            Code::WrongQpn,
-            format_args!(
-                "no process in the fabric \"{}\" has queue pair {peer}; that may be the wrong QP number \
-                     (dest_qp_num), or its process may have ended or run with another --fabric, user or network namespace",
-                site.fabric
-            ),
-        ),
-        _ => Unheard::new(
-            Code::PeerGone,
-            format_args!("the process that has queue pair {peer} cannot be reached: {error}"),
-        ),
     }
 }

@@ -7,6 +7,7 @@ use nicless_core::{Gid, QpId, Verbs, limits};
 use super::{OutboundId, Requester};
 use crate::Site;
 use crate::fabric::{GROUP_SEATS, ROLL_CALL, Slot};
+use crate::pair::LinkPair;
 use crate::rendezvous::Name;
 
 pub(super) struct Group {
@@ -42,14 +43,16 @@ impl Requester {
         for (seat, link) in (0..).zip(&mut group.links) {
             if let Some(id) = link.filter(|&id| due && self.links.get(id).is_some()) {
                 // The seat may have changed hands.
-                self.links[id].link.line.hear_early();
-                if self.links[id].link.line.closed.is_some() {
+                self.links[id].link.line.socket.hear_early();
+                if self.links[id].link.line.socket.is_closed() {
                     self.close(site, verbs, id);
                 }
             }
             *link = link.filter(|&id| self.links.get(id).is_some());
             if due && link.is_none() {
-                *link = self.open_link(site, Name::Seat { group: gid, seat }, Slot::default()).ok();
+                *link = LinkPair::connect(site, Name::Seat { group: gid, seat }, Slot::default())
+                    .and_then(|pair| self.add_link(site, pair.outbound))
+                    .ok();
             }
         }
         group.called = if due { Some(now) } else { group.called };

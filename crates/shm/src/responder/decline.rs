@@ -82,6 +82,14 @@ impl Server<'_> {
         if !is_reliable(request) && !matches!(decline, Decline::Ignored(..)) {
             expected.awaits_copy = false;
         }
+        // Failing the queue pair revokes its loans, and earlier READs would fail with this one. Once it is
+        // repeated, the requester has taken them.
+        let may_fail_others =
+            request.kind == Request::READ && !request.has(Request::REPEATED) && self.line.loans.has_lent();
+        let decline = match decline {
+            Decline::Failed(_) if may_fail_others && is_reliable(request) => Decline::MustCopy,
+            other => other,
+        };
         match decline {
             Decline::Malformed(malformed) => return Err(malformed),
             Decline::Ignored(silence, detail) => self.ignore(verbs, request, silence, detail),
@@ -92,7 +100,7 @@ impl Server<'_> {
             Decline::NoReceive => verbs.drop_for_no_receive(expected.qp),
             Decline::MustCopy => {
                 (expected.psn, expected.offset, expected.awaits_copy) = (Psn::new(request.psn), request.offset, true);
-                self.respond(Response::COPY_IT, self.line.loans.borrows().into(), 0, nothing);
+                self.respond(Response::COPY_IT, self.line.borrows().into(), 0, nothing);
             }
             Decline::OtherMtu(mtu) => _ = self.respond(Response::OTHER_MTU, mtu as u16, 0, nothing),
             Decline::Failed(fault) => {
@@ -107,9 +115,7 @@ impl Server<'_> {
                         Source::from(reason.as_bytes()).split_at(LONGEST_REASON).0,
                     );
                 }
-                if verbs.qp(expected.qp).state().receives() {
-                    verbs.fail_request(expected.qp, fault);
-                }
+                verbs.fail_request(expected.qp, fault);
             }
         }
         Ok(Served::Done)
@@ -117,7 +123,7 @@ impl Server<'_> {
 
     /// Waiting holds up the whole link, so it is never done where RC requests could be behind.
     fn may_await_receive(&mut self, verbs: &Verbs, expected: &mut Expectation) -> bool {
-        if self.session.carries_reliable || self.line.closed.is_some() || !verbs.has_unpolled_receives(expected.qp) {
+        if self.session.carries_reliable || self.line.socket.is_closed() || !verbs.has_unpolled_receives(expected.qp) {
             return false;
         }
         let now = Instant::now();

@@ -18,7 +18,7 @@ use crate::requester::{OutboundId, Requester};
 const ROUND_REQUESTS: u32 = 64;
 const ROUND_BYTES: u32 = 64 << 10;
 
-pub(super) struct Inbound {
+pub(crate) struct Inbound {
     pub(super) link: Link,
     /// The multicast group whose datagrams it carries, if that is what it is for.
     pub(super) group: Option<Gid>,

@@ -7,7 +7,7 @@ mod serve;
 
 use std::time::Instant;
 
-use nicless_core::{Caller, Code, Gid, Notice, QpId, Qpn, Refusal, Table, Verbs, refuse};
+use nicless_core::{Caller, Code, Gid, Id, Notice, QpId, Qpn, Refusal, Table, Verbs, refuse};
 use nicless_host::fork::PrivateFd;
 use nicless_host::reactor::Interest;
 use nicless_host::{explain, random};
@@ -19,6 +19,7 @@ use crate::Site;
 use crate::control::Message;
 use crate::fabric::{GROUP_SEATS, Slot};
 use crate::link::Link;
+use crate::pair::LinkPair;
 use crate::rendezvous::{self, Door, Name};
 use crate::requester::Requester;
 use crate::token::Token;
@@ -97,8 +98,13 @@ impl Responder {
     }
 
     pub(crate) fn notice(&mut self, verbs: &Verbs, notice: Notice) {
-        self.links().for_each(|link| link.revoke_loans(verbs, notice));
+        self.links().for_each(|link| link.revoke_loans(notice));
         self.numbers.notice(verbs, notice);
+    }
+
+    /// See [`Door::retry`].
+    pub(crate) fn retry_doors(&mut self, site: &Site) {
+        self.doors.values_mut().for_each(|(_, door)| door.retry(&site.reactor));
     }
 
     pub(crate) fn accept(&mut self, site: &Site, index: u32) {
@@ -111,8 +117,20 @@ impl Responder {
         }
     }
 
-    /// Reads a stranger's first message, which makes it a link or ends it.
-    pub(crate) fn greet(&mut self, site: &Site, index: u32) {
+    /// Takes up the links that peers have opened so far, without waiting for the progress thread.
+    pub(crate) fn admit_callers(&mut self, site: &Site, requester: &mut Requester) {
+        for door in self.doors.ids_where(|door| door.0.is_none()) {
+            self.accept(site, door.index());
+        }
+        for stranger in self.strangers.ids_where(|_| true) {
+            self.greet(site, requester, stranger.index());
+            // Its requests may have come before it could see that we sleep.
+            site.reactor.wake_by(Instant::now());
+        }
+    }
+
+    /// Reads a stranger's first message, which makes it a pair of links or ends it.
+    pub(crate) fn greet(&mut self, site: &Site, requester: &mut Requester, index: u32) {
         let Some(id) = self.strangers.id_at(index) else { return };
         let Some((first, file)) = Message::receive(&self.strangers[id].1) else { return };
         let Some((scope, socket)) = self.strangers.remove(id) else { return };
@@ -120,37 +138,51 @@ impl Responder {
         if let Message::Goodbye(_) = first {
             return;
         }
-        match Link::accept(site, socket, first, file) {
-            Ok(link) => {
-                link.warm_up(self.links.len());
-                let id = self.links.insert(Inbound::new(site, link, scope));
-                if site
-                    .reactor
-                    .add(&self.links[id].link.line.socket, Token::Inbound(id.index()).into(), Interest::IN)
-                    .is_err()
-                {
+        match (LinkPair::accept(site, socket, first, file), scope) {
+            (Ok(pair), None) => {
+                if requester.add_link(site, pair.outbound).is_ok() {
+                    self.add_link(site, pair.inbound, None);
+                }
+            }
+            // Nothing goes back to a group's sender, so here the inbound link watches the socket.
+            (Ok(pair), Some(_)) => {
+                let id = self.add_link(site, pair.inbound, scope);
+                let token = Token::Inbound(id.index()).into();
+                if site.reactor.add(&self.links[id].link.line.socket, token, Interest::IN).is_err() {
                     self.links.remove(id);
                 }
             }
-            Err(reason) => explain!(Error, Code::BadPeer, "refused a link from another process: {reason}"),
+            (Err(reason), _) => explain!(Error, Code::BadPeer, "refused a link from another process: {reason}"),
         }
     }
 
-    /// Reads a link's socket.
+    pub(crate) fn add_link(&mut self, site: &Site, link: Link, group: Scope) -> Id<Inbound> {
+        link.warm_up(self.links.len());
+        self.links.insert(Inbound::new(site, link, group))
+    }
+
+    /// Reads the socket of a group's link.
     pub(crate) fn hear(&mut self, site: &Site, verbs: &mut Verbs, index: u32) {
-        let Some(id) = self.links.id_at(index) else { return };
-        let inbound = &mut self.links[id];
-        inbound.link.line.hear();
-        if inbound.link.line.closed.is_some() {
+        let Some(socket) = self.links.id_at(index).map(|id| &self.links[id].link.line.socket) else { return };
+        socket.hear();
+        if socket.is_closed() {
+            self.remove_closed(site, verbs);
+        }
+    }
+
+    #[cold]
+    pub(crate) fn remove_closed(&mut self, site: &Site, verbs: &mut Verbs) {
+        for id in self.links.ids_where(|inbound| inbound.link.line.socket.is_closed()) {
             // What the peer sent before it left is still delivered, as from a wire.
-            inbound.serve_the_rest(site, verbs, &mut self.numbers);
-            self.close(site, index);
+            self.links[id].serve_the_rest(site, verbs, &mut self.numbers);
+            self.close(site, id.index());
         }
     }
 
     #[cold]
     fn close(&mut self, site: &Site, index: u32) {
-        if let Some(inbound) = self.links.id_at(index).and_then(|id| self.links.remove(id)) {
+        let removed = self.links.id_at(index).and_then(|id| self.links.remove(id));
+        if let Some(inbound) = removed.filter(|inbound| inbound.group.is_some()) {
             site.reactor.remove(&inbound.link.line.socket);
         }
     }
@@ -172,7 +204,7 @@ impl Responder {
                 Ok(false) => continue,
                 Ok(true) => inbound.trade_notes(requester),
                 Err(malformed) => {
-                    inbound.link.line.condemn(malformed);
+                    inbound.link.line.socket.condemn(malformed);
                     inbound.corrupt = true;
                     broken = true;
                 }

@@ -2,7 +2,7 @@
 
 use nicless_blockq::{Producer, Records};
 use nicless_core::{
-    Arrival, Atomic, Fault, Gid, Grh, Mtu, Origin, Psn, Qp, QpId, QpState, Remote, Service, Tag, Verbs, XrcRole, limits,
+    Arrival, Atomic, Fault, Gid, Grh, Mtu, Origin, Psn, Qp, QpId, Remote, Service, Tag, Verbs, XrcRole, limits,
 };
 use nicless_host::bytes::Source;
 use zerocopy::IntoBytes;
@@ -188,11 +188,7 @@ impl Server<'_> {
             return Err(Decline::Ignored(Silence::OtherService, 0));
         }
         if !qp.state().receives() {
-            // The rejection that failed this queue pair went to a request that is being repeated.
-            let unheard = qp.cause().filter(|_| qp.state() == QpState::Error && request.has(Request::REPEATED));
-            return Err(unheard
-                .cloned()
-                .map_or(Decline::Ignored(Silence::NotReceiving, qp.state() as u32), Decline::Failed));
+            return Err(Decline::Ignored(Silence::NotReceiving, qp.state() as u32));
         }
         if qp.service() == Service::Ud {
             return self.receive_datagram(verbs, id, request, body);
