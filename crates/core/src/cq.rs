@@ -89,6 +89,12 @@ impl Verbs {
         }
     }
 
+    /// Fires every notification that is held or armed, although nothing may have completed.
+    pub(crate) fn wake_cq_sleepers(&mut self) {
+        self.release_cq_events();
+        self.cqs.ids_where(|cq| cq.armed.is_some()).into_iter().for_each(|id| self.cqs[id].notify(id));
+    }
+
     #[inline(never)]
     fn fire_held_events(&mut self) {
         self.held_events.due.drain(..).for_each(|id| self.cqs[id].notify(id));

@@ -6,14 +6,14 @@
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use nicless_host::bytes::Sink;
 use nicless_host::mapping::Mapping;
 use nicless_host::patience::Patience;
-use nicless_host::thread::{is_real_time, spawn_deaf};
+use nicless_host::thread::{is_real_time, spawn_later};
 use rustix::thread::{CpuSet, futex, sched_getaffinity, sched_getcpu, sched_setaffinity, sched_yield};
 
 use crate::pull;
@@ -109,8 +109,8 @@ impl Desk {
 
 #[derive(Default)]
 struct Assistant {
-    /// `Some(None)` where it cannot help.
-    thread: Option<Option<JoinHandle<()>>>,
+    /// Asked for by the first large copy, and started once the device is unlocked, if it can be and can help.
+    thread: Option<Arc<OnceLock<Option<JoinHandle<()>>>>>,
     patience: Patience,
     bounces: Option<Mapping>,
 }
@@ -145,7 +145,8 @@ impl Copier {
         if sink.len() < WORTH_SHARING || self.is_newly_filtered() || is_real_time() {
             return fill(0, sink, bounces.0);
         }
-        let Some(thread) = thread.get_or_insert_with(|| self.hire()).as_ref().filter(|_| patience.willing()) else {
+        let thread = thread.get_or_insert_with(|| self.hire()).get().and_then(Option::as_ref);
+        let Some(thread) = thread.filter(|_| patience.willing()) else {
             return fill(0, sink, bounces.0);
         };
         let left = AtomicU64::new((sink.len().div_ceil(GRAIN) as u64) << 32);
@@ -161,10 +162,12 @@ impl Copier {
         !job.failed.load(Ordering::Relaxed)
     }
 
-    fn hire(&self) -> Option<JoinHandle<()>> {
-        let (allowed, desk) =
-            (sched_getaffinity(None).ok().filter(|allowed| allowed.count() > 1)?, Arc::clone(&self.desk));
-        spawn_deaf("nicless-copy", move || desk.assist(allowed)).ok()
+    fn hire(&self) -> Arc<OnceLock<Option<JoinHandle<()>>>> {
+        let desk = Arc::clone(&self.desk);
+        match sched_getaffinity(None) {
+            Ok(allowed) if allowed.count() > 1 => spawn_later("nicless-copy", move || desk.assist(allowed)),
+            _ => Arc::default(),
+        }
     }
 }
 
@@ -211,7 +214,8 @@ impl Drop for Offer<'_> {
 impl Drop for Copier {
     fn drop(&mut self) {
         self.desk.closing.store(true, Ordering::Relaxed);
-        if let Some(Some(thread)) = self.assistant.get_mut().unwrap_or_else(PoisonError::into_inner).thread.take() {
+        let thread = self.assistant.get_mut().unwrap_or_else(PoisonError::into_inner).thread.take();
+        if let Some(thread) = thread.and_then(Arc::into_inner).and_then(OnceLock::into_inner).flatten() {
             thread.thread().unpark();
             let _ = thread.join();
         }
@@ -229,6 +233,7 @@ mod tests {
         let copier = Copier::new();
         let from: Vec<u8> = (0..(1 << 20) + 4097u32).map(|at| (at.wrapping_mul(0x9e37_79b9) >> 24) as u8).collect();
         for length in [0, WORTH_SHARING - 1, WORTH_SHARING, from.len()].repeat(25) {
+            nicless_host::thread::start_requested();
             let (mut to, filled) = (vec![0; length], AtomicUsize::new(0));
             assert!(copier.fill((&mut to[..]).into(), &|offset, part, _| {
                 filled.fetch_add(part.len(), Ordering::Relaxed);

@@ -282,6 +282,7 @@ mod tests {
         {
             let old: Vec<u8> = (0..length).map(|at| (at % 251 + 1) as u8).collect();
             for fatal_fetch in [0, 1, 5, usize::MAX] {
+                nicless_host::thread::start_requested();
                 let (word, fetches, mut sink) = (AtomicU64::new(7), AtomicUsize::new(0), vec![0; length]);
                 let copied =
                     Stamp { word: &word, expected: 7 }.copy((&mut sink[..]).into(), &copier, step, |offset, to| {

@@ -53,6 +53,7 @@ impl Nic {
         self.verbs.news.clear();
         attempt(|| self.report_to_bound_endpoints(CmEventKind::DeviceRemoval));
         attempt(|| self.settle());
+        attempt(|| self.verbs.wake_cq_sleepers());
         Some(broken)
     }
 
