@@ -314,7 +314,8 @@ static void expect_key_to_end_receive(struct side *side, bool is_shared)
     if (side->requester) {
         fill(link->data, SIZE, 1);
         POST(link, opcode, .local = part(link->buffer, 0, SIZE), .remote = remote, .invalidate = remote.rkey);
-        CHECK(next_completion(link->send_cq).status != IBV_WC_SUCCESS || is_iwarp(side));
+        /* The SEND itself has been delivered, so a device may acknowledge it. */
+        CHECK(next_completion(link->send_cq).status == IBV_WC_REM_ACCESS_ERR || opcode == IBV_WR_SEND_WITH_INV);
         return;
     }
     struct ibv_wc wc = next_completion(link->recv_cq);

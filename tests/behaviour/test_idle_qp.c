@@ -14,7 +14,7 @@ SOLO(takes_receives_and_flushes_them, .needs = IWARP, .cases = "new reset")
         CHECK_OK(modify(link, IBV_QPS_RESET, 0));
     CHECK_EQ(state_of(link), IBV_QPS_INIT);
     RECEIVE(link, 1, part(link->buffer, 0, 8));
-    CHECK(TRY_POST(link, IBV_WR_SEND) != 0);
+    CHECK(ibv_post_send(link->qp, &(struct ibv_send_wr){.opcode = IBV_WR_SEND}, &(struct ibv_send_wr *){NULL}) != 0);
     CHECK_OK(modify(link, IBV_QPS_ERR, 0));
     expect_flushed(link->recv_cq, 1, 1);
 }

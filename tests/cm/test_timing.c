@@ -1,6 +1,7 @@
 /* When each step of the handshake happens, and what the queue pairs may do by then. */
 #include "suite.h"
 
+#include <fcntl.h>
 #include <signal.h>
 
 enum { QUIET_MS = 100, READING = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC };
@@ -60,8 +61,18 @@ TEST(a_server_that_leaves_before_the_clients_event_fails_the_connection)
 	rdma_destroy_qp(pair.server);
 	CHECK(rdma_destroy_id(pair.server) == 0);
 	/* The rejection may still be on its way when the reply is taken. */
-	EXPECT_ANY(pair.client->channel, ON(CONNECT_ERROR) | ON(ESTABLISHED));
-	EXPECT_ANY(pair.client->channel, ON(REJECTED) | ON(DISCONNECTED));
+	usleep(QUIET_MS * 1000);
+	if (EXPECT_ANY(pair.client->channel, ON(CONNECT_ERROR) | ON(ESTABLISHED)).event.event == RDMA_CM_EVENT_ESTABLISHED) {
+		EXPECT_ANY(pair.client->channel, ON(REJECTED) | ON(DISCONNECTED));
+		return;
+	}
+	/* One failure is one event. librdmacm finds that out only as it reads the next. */
+	struct rdma_cm_event *event;
+	CHECK(fcntl(pair.client->channel->fd, F_SETFL, O_NONBLOCK) == 0);
+	if (rdma_get_cm_event(pair.client->channel, &event) == 0)
+		EQUAL(event->event, RDMA_CM_EVENT_TIMEWAIT_EXIT);
+	else
+		EQUAL(errno, EAGAIN);
 }
 
 static unsigned rights_of(struct ibv_qp *qp)

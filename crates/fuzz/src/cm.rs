@@ -29,7 +29,8 @@ struct Process {
 pub fn run(input: &[u8]) {
     let [source, destination] = [1, 2].map(|host| IpAddr::from([10, 0, 0, host]));
     let path = Path { source, destination, traffic_class: 0 };
-    let mut process = Process { manager: Manager::new(1, 7, 0), now: Instant::now(), path, ids: vec![], last_sent: None };
+    let mut process =
+        Process { manager: Manager::new(1, 7, 0), now: Instant::now(), path, ids: vec![], last_sent: None };
     Bytes(input).steps().for_each(|(kind, choices)| process.act(kind % (MISS + 1), choices));
 
     // Once the program has let go, nothing that a stranger said is remembered for ever.

@@ -33,7 +33,12 @@ impl Nic {
 
     /// Reports `DeviceRemoval` or `AddressChange` to each id that has the device. The former is an id's last event.
     pub(crate) fn report_to_bound_endpoints(&mut self, kind: CmEventKind) {
-        for id in self.verbs.endpoints.ids_where(|endpoint| endpoint.device_address().is_some()) {
+        // After a fatal error no other device is left, so a listener on the wildcard would wait for ever.
+        let has_failed = self.has_failed();
+        let is_concerned = |endpoint: &Endpoint| {
+            endpoint.device_address().is_some() || has_failed && endpoint.state == CmState::Listening
+        };
+        for id in self.verbs.endpoints.ids_where(is_concerned) {
             let state = self.verbs.endpoints[id].state;
             // An id has no events until it is accepted.
             if state != CmState::Requested {

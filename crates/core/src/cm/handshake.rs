@@ -336,8 +336,12 @@ impl Nic {
         match self.confirm_reply(event.id) {
             Ok(kind) => event.kind = kind,
             Err(refusal) => {
-                // If the peer has given up, that has been explained, and has an event of its own.
-                if !had_failed {
+                // If the peer has given up, that has been explained. As in librdmacm, its own event is dropped.
+                if had_failed {
+                    let ends = [CmEventKind::Rejected, CmEventKind::Unreachable, CmEventKind::Disconnected];
+                    let channel = &self.verbs.endpoints[event.id].channel;
+                    channel.withdraw(|later| later.id == event.id && ends.contains(&later.kind));
+                } else {
                     refusal.explain("readying the queue pair for the peer's reply");
                 }
                 self.stop_qp(event.id);
