@@ -15,6 +15,8 @@ use crate::{Device, QueuePair, Result};
 /// Dropping it rejects the requests that it still holds. Connections stay.
 pub struct Listener {
     _port: Box<dyn Port>,
+    /// A port at a wildcard address belongs to no device, and so is not told when ours is removed.
+    _watch: Option<Box<dyn Port>>,
     backlog: Arc<Backlog>,
     address: SocketAddr,
     device: Device,
@@ -24,7 +26,9 @@ impl Listener {
     pub(crate) fn new(device: &Device, address: SocketAddr) -> Result<Self> {
         let backlog = Arc::default();
         let (_port, address) = device.context().listen(address, Arc::clone(&backlog))?;
-        Ok(Self { _port, backlog, address, device: device.clone() })
+        let mut own = device.info().addresses.iter().filter(|_| address.ip().is_unspecified());
+        let _watch = own.find_map(|&ip| device.context().watch(ip, Arc::clone(&backlog)).ok());
+        Ok(Self { _port, _watch, backlog, address, device: device.clone() })
     }
 
     /// Where it listens, with the port that it got if it asked for port 0.

@@ -1,36 +1,67 @@
-//! Every wait ends when the adapter is removed.
+//! Every wait ends when the device is removed.
+
+#[path = "support/end.rs"]
+#[expect(dead_code, reason = "nothing is sent")]
+mod end;
 
 use std::net::Ipv4Addr;
 use std::process::Command;
-use std::time::Duration;
 
+use end::{End, PATIENCE};
 use nicless::{Device, ErrorKind};
 use tokio::task::JoinSet;
 
-const PATIENCE: Duration = Duration::from_secs(60);
+/// Runs a shell script in a network namespace of its own.
+fn isolated(script: &str) -> Command {
+    let mut command = Command::new("unshare");
+    command.args(["--map-root-user", "--net", "sh", "-ec", &format!("PATH=$PATH:/usr/sbin:/sbin; {script}")]);
+    command
+}
+
+#[test]
+fn waits_end_when_the_interface_is_deleted() {
+    let setup = "ip link set lo up; ip link add near type veth peer name far; ip address add 192.0.2.1/24 dev near
+                 ip link set near up; ip link set far up";
+    if !isolated(setup).status().is_ok_and(|status| status.success()) {
+        assert!(std::env::var_os("CI").is_none(), "network namespaces with veth are not available");
+        return eprintln!("skipped: network namespaces with veth are not available");
+    }
+    for transport in ["roce", "iwarp"] {
+        let mut command = isolated(&format!("{setup}; exec \"$0\" --ignored"));
+        command.arg(std::env::current_exe().unwrap()).env("REMOVAL", "ip link delete near");
+        let output = command.env("NICLESS_TRANSPORT", transport).env("NICLESS_INTERFACE", "near").output().unwrap();
+        let [stdout, stderr] = [&output.stdout, &output.stderr].map(|text| String::from_utf8_lossy(text));
+        assert!(stdout.contains("1 passed"), "{transport}: {stdout}{stderr}");
+    }
+}
 
 #[tokio::test]
-#[ignore = "it deletes the kernel's software device that NICLESS_REMOVABLE_DEVICE names"]
-async fn waits_fail_when_the_adapter_is_removed() {
-    let name = std::env::var("NICLESS_REMOVABLE_DEVICE").expect("a device is named");
-    let device = Device::builder().transport("system").device(&name).open().unwrap();
-    let mut waits = JoinSet::new();
+#[ignore = "it needs a device that the command in REMOVAL removes"]
+async fn waits_end_at_the_removal() {
+    let Ok(removal) = std::env::var("REMOVAL") else { return };
+    let (device, mut waits) = (Device::open().unwrap(), JoinSet::new());
     for ip in [device.info().addresses[0], Ipv4Addr::UNSPECIFIED.into()] {
         let [one, other] = [(); 2].map(|()| device.listen((ip, 0).into()).unwrap());
-        waits.spawn(async move { one.incoming_async().await.map(drop) });
-        waits.spawn_blocking(move || other.incoming(PATIENCE).map(drop));
+        waits.spawn(async move { assert_eq!(one.incoming_async().await.unwrap_err().kind(), ErrorKind::System) });
+        waits.spawn_blocking(move || assert_eq!(other.incoming(PATIENCE).unwrap_err().kind(), ErrorKind::System));
     }
-    let [one, other] = [(); 2].map(|()| device.completion_queue(1).unwrap());
-    waits.spawn(async move { one.wait_async().await.map(drop) });
-    waits.spawn_blocking(move || other.wait(PATIENCE).map(drop));
+    let (client, server) = (End::new(&device, 1), End::new(&device, 1));
+    end::join(&device.listen((device.info().addresses[0], 0).into()).unwrap(), &client, &server);
+    waits.spawn(async move {
+        assert!(client.cq.wait_async().await.and_then(|completion| completion.check()).is_err());
+        client.qp.wait_disconnected_async().await.unwrap();
+    });
+    waits.spawn_blocking(move || {
+        let error = server.cq.wait(PATIENCE).and_then(|completion| completion.check()).unwrap_err();
+        assert_ne!(error.kind(), ErrorKind::TimedOut);
+        server.qp.wait_disconnected(PATIENCE).unwrap();
+    });
     drop(device);
     // Lets the tasks fall asleep.
     tokio::task::yield_now().await;
 
-    // A driver that cannot take the device from us waits until we have let go of it.
-    let mut removal = Command::new("rdma").args(["link", "delete", &name]).spawn().unwrap();
-    for outcome in tokio::time::timeout(PATIENCE, waits.join_all()).await.expect("a wait hangs") {
-        assert_eq!(outcome.unwrap_err().kind(), ErrorKind::System);
-    }
+    // The kernel's software drivers wait until we have let go of the device.
+    let mut removal = Command::new("sh").args(["-ec", &removal]).spawn().unwrap();
+    tokio::time::timeout(PATIENCE, waits.join_all()).await.expect("a wait hangs");
     assert!(removal.wait().unwrap().success());
 }

@@ -173,9 +173,13 @@ impl CmId {
         let _ = self.set_option(RDMA_OPTION_ID_ACK_TIMEOUT, code);
     }
 
-    pub fn listen(&mut self, address: SocketAddr, backlog: i32) -> Result<()> {
+    pub fn bind(&mut self, address: SocketAddr) -> Result<()> {
         let address = SocketAddrAny::from(address);
-        call!(self, rdma_bind_addr, address.as_ptr().cast())?;
+        call!(self, rdma_bind_addr, address.as_ptr().cast())
+    }
+
+    pub fn listen(&mut self, address: SocketAddr, backlog: i32) -> Result<()> {
+        self.bind(address)?;
         call!(self, rdma_listen, backlog)
     }
 

@@ -21,7 +21,7 @@ pub use library::Library;
 pub use loader::is_drop_in;
 pub use memory::{MemoryRegion, Pages, locked_memory_limit};
 pub use network::{interface_with, source_for};
-pub use queues::{CompletionChannel, CompletionQueue, QueuePair, RNR_RETRY_FOR_EVER};
+pub use queues::{CompletionQueue, QueuePair, RNR_RETRY_FOR_EVER};
 pub use survey::{Adapter, Family, Gid, GidKind, Limits, Port, PortState, THUNDERBOLT_FRAME};
 
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

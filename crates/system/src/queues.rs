@@ -13,13 +13,13 @@ use crate::{Context, Failure, Library, ProtectionDomain, Result};
 pub const RNR_RETRY_FOR_EVER: u8 = 7;
 
 /// A completion channel that never blocks.
-pub struct CompletionChannel {
+struct Channel {
     raw: Pointer<ibv_comp_channel>,
     context: Arc<Context>,
 }
 
-impl CompletionChannel {
-    pub fn new(context: &Arc<Context>) -> Result<Self> {
+impl Channel {
+    fn new(context: &Arc<Context>) -> Result<Self> {
         let library = context.library;
         let create = provided("ibv_create_comp_channel", library.verbs().ibv_create_comp_channel)?;
         // SAFETY: the device is open.
@@ -29,8 +29,7 @@ impl CompletionChannel {
         Ok(channel)
     }
 
-    /// It reports an error once the device has been removed.
-    pub fn descriptor(&self) -> BorrowedFd<'_> {
+    fn descriptor(&self) -> BorrowedFd<'_> {
         // SAFETY: the channel keeps its descriptor open.
         unsafe { BorrowedFd::borrow_raw((*self.raw.get()).fd) }
     }
@@ -50,7 +49,7 @@ impl CompletionChannel {
     }
 }
 
-impl Drop for CompletionChannel {
+impl Drop for Channel {
     fn drop(&mut self) {
         if let Some(destroy) = self.context.library.verbs().ibv_destroy_comp_channel {
             // SAFETY: the channel is destroyed once, after its queue.
@@ -61,14 +60,14 @@ impl Drop for CompletionChannel {
 
 pub struct CompletionQueue {
     raw: Pointer<ibv_cq>,
-    channel: Option<CompletionChannel>,
+    channel: Option<Channel>,
     context: Arc<Context>,
 }
 
 impl CompletionQueue {
     /// It has a channel if it `notifies` and the device has channels.
     pub fn new(context: &Arc<Context>, capacity: u32, notifies: bool) -> Result<Arc<Self>> {
-        let channel = match notifies.then(|| CompletionChannel::new(context)) {
+        let channel = match notifies.then(|| Channel::new(context)) {
             Some(Err(failure)) if failure.is_unsupported() => None,
             channel => channel.transpose()?,
         };
@@ -107,7 +106,7 @@ impl CompletionQueue {
 
     /// Readable from a notification until the next [`Self::arm`].
     pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        self.channel.as_ref().map(CompletionChannel::descriptor)
+        self.channel.as_ref().map(Channel::descriptor)
     }
 }
 

@@ -9,7 +9,7 @@ use super::Qp;
 use crate::watch::Watch;
 use crate::{Error, Result};
 
-/// A listening port, which closes on drop.
+/// A bound port, which closes on drop.
 pub(crate) trait Port: Send + Sync {}
 
 pub(crate) type Backlog = Watch<Requests>;

@@ -15,7 +15,7 @@ mod system;
 
 use std::any::Any;
 use std::collections::BTreeMap;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
@@ -98,6 +98,9 @@ pub(crate) trait Context: Send + Sync {
 
     /// Also returns the address with the port that it got.
     fn listen(&self, address: SocketAddr, backlog: Arc<Backlog>) -> Result<(Box<dyn Port>, SocketAddr)>;
+
+    /// Binds to `ip`, an address of the device, only so that `backlog` ends when the device is removed.
+    fn watch(&self, ip: IpAddr, backlog: Arc<Backlog>) -> Result<Box<dyn Port>>;
 
     /// Starts to connect a new RC queue pair.
     fn connect(&self, qp: &dyn Qp, peer: SocketAddr, terms: &Terms<'_>) -> Result<Link>;

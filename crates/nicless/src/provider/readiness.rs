@@ -27,3 +27,17 @@ pub(crate) async fn notified(descriptor: Option<BorrowedFd<'_>>) -> Result<()> {
         Err::<_, io::Error>(error) => fail!(System, "cannot await a descriptor: {error}"),
     }
 }
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use std::os::fd::AsFd;
+
+    /// A pipe without a reader reports an error and nothing else, as the channel of a removed adapter does.
+    #[tokio::test]
+    async fn an_error_on_the_descriptor_ends_the_wait() {
+        let (reader, writer) = std::io::pipe().unwrap();
+        let wait = tokio::time::timeout(std::time::Duration::from_secs(30), super::notified(Some(writer.as_fd())));
+        let (outcome, ()) = tokio::join!(wait, async { drop(reader) });
+        assert_eq!(outcome.unwrap(), Err(crate::provider::removed()));
+    }
+}

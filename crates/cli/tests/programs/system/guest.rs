@@ -9,7 +9,7 @@ use serde_json::Value;
 use crate::probe::{codes, report_of};
 use crate::support::{KernelPeer, Launch, SHM, Sandbox, in_repository, take_the_cores};
 
-const SUITES: [&str; 5] = ["api", "connect", "tokio", "killed", "footprint"];
+const SUITES: [&str; 6] = ["api", "connect", "replies", "tokio", "killed", "footprint"];
 const PATIENCE: Duration = Duration::from_secs(600);
 const AS_USER: &str = "setpriv --reuid=65534 --regid=65534 --clear-groups";
 
@@ -18,7 +18,7 @@ fn executables() -> HashMap<String, String> {
     let mut cargo = Command::new(env!("CARGO"));
     cargo.current_dir(in_repository("")).args(["test", "--workspace", "--all-features", "--no-run"]);
     cargo
-        .args(["--message-format=json", "--example", "key_value"])
+        .args(["--message-format=json", "--example", "key_value", "--test", "removal"])
         .args(SUITES.iter().flat_map(|name| ["--test", name]));
     let messages = cargo.start().finish_within(PATIENCE).expect_status(0).stdout;
     let executable = |message: Value| {
@@ -63,6 +63,7 @@ fn the_api_and_the_probe_work_on_the_kernel_s_devices() {
     the_api_s_tests_pass(&guest, &executables);
     bench_runs(&guest);
     the_probe_finds_software_devices(&guest);
+    waits_end_when_siw_is_removed(&guest, &executables["removal"]);
     the_probe_names_each_shortfall(&guest);
 }
 
@@ -105,6 +106,11 @@ fn the_probe_finds_software_devices(guest: &Guest) {
     assert!(report["system"]["fast_paths"].as_array().unwrap().iter().all(|path| path["works"] == true), "{report}");
 }
 
+fn waits_end_when_siw_is_removed(guest: &Guest, test: &str) {
+    let settings = "NICLESS_TRANSPORT=system NICLESS_DEVICE=siw0 REMOVAL='rdma link delete siw0'";
+    assert!(guest.output(&format!("{settings} '{test}' --ignored")).contains("1 passed"));
+}
+
 fn the_probe_names_each_shortfall(guest: &Guest) {
     // Each change stays, and hides those before it.
     for (change, verdict, code) in [
@@ -113,7 +119,7 @@ fn the_probe_names_each_shortfall(guest: &Guest) {
         (format!("chmod 600 /dev/infiniband/*; {AS_USER}"), "LIMITED SUPPORT", "device-denied"),
         ("rm /dev/infiniband/uverbs*;".into(), "NOT SUPPORTED", "node-missing"),
     ] {
-        let report = guest.probe(&format!("rdma link delete siw0 2>/dev/null || true; {change}"));
+        let report = guest.probe(&change);
         assert_eq!((&report["verdict"], codes(&report, "error")), (&verdict.into(), vec![code]), "{report}");
     }
 }

@@ -5,7 +5,7 @@
 //! must flush when its peer goes.
 
 use std::collections::HashMap;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
@@ -19,7 +19,8 @@ use rustix::io::Errno;
 
 use super::OrError;
 use super::queues::{QueuePair, RETRY_COUNT};
-use crate::provider::{Backlog, Call, ConnectionId, History, Link, Port, Qp, RNR_TIMER, Terms, ours};
+use crate::error::fail;
+use crate::provider::{Backlog, Call, ConnectionId, History, Link, Port, Qp, RNR_TIMER, Terms, ours, removed};
 use crate::watch::{Watch, lock};
 use crate::{Error, ErrorKind, Result};
 
@@ -55,14 +56,27 @@ impl Manager {
     pub fn listen(&self, address: SocketAddr, backlog: Arc<Backlog>) -> Result<(Box<dyn Port>, SocketAddr)> {
         let port = self.create(Owner::Port(backlog))?;
         let _turn = ports::take_turn(address.port());
-        let bound = self.board.with(|nic| {
+        let (bound, is_ours) = self.board.with(|nic| {
             // A server that restarts must not wait for its old TCP connections to time out.
             nic.set_endpoint_options(port.id, CmOptions { reuse_address: true, ..CmOptions::default() })?;
             nic.bind(port.id, address)?;
             nic.listen(port.id)?;
-            Ok(nic.query_endpoint(port.id)?.local().unwrap_or(address))
+            nic.query_endpoint(port.id).map(|it| (it.local().unwrap_or(address), it.device_address().is_some()))
         })?;
+        if !is_ours && !address.ip().is_unspecified() {
+            fail!(
+                Invalid,
+                "cannot listen at {address}: {} does not have that address",
+                self.board.adapter.device().name
+            );
+        }
         Ok((Box::new(port), bound))
+    }
+
+    pub fn watch(&self, ip: IpAddr, backlog: Arc<Backlog>) -> Result<Box<dyn Port>> {
+        let port = self.create(Owner::Port(backlog))?;
+        self.board.with(|nic| nic.bind(port.id, (ip, 0).into()))?;
+        Ok(Box::new(port))
     }
 
     pub fn connect(&self, qp: &dyn Qp, peer: SocketAddr, terms: &Terms<'_>) -> Result<Link> {
@@ -121,10 +135,13 @@ impl Switchboard {
             && !self.closing.load(Ordering::Acquire)
         {
             let Some(event) = self.channel.redeem_token() else { continue };
-            if let Some(listener) = event.listener {
-                self.take_request(listener, event);
-            } else if let Some(Owner::Link(history)) = self.owner(event.id) {
-                self.take_news(&history, event);
+            match (event.listener, self.owner(event.id)) {
+                (Some(listener), _) => self.take_request(listener, event),
+                (None, Some(Owner::Link(history))) => self.take_news(&history, event),
+                (None, Some(Owner::Port(backlog))) if event.kind == CmEventKind::DeviceRemoval => {
+                    backlog.end(removed())
+                }
+                (None, _) => {}
             }
         }
     }
@@ -143,7 +160,8 @@ impl Switchboard {
 
     fn take_news(&self, history: &Watch<History>, event: CmEvent) {
         let end = match (event.kind, event.reason) {
-            (CmEventKind::AddressResolved | CmEventKind::RouteResolved, _) => return,
+            (CmEventKind::AddressResolved | CmEventKind::RouteResolved | CmEventKind::AddressChange, _) => return,
+            (CmEventKind::DeviceRemoval, _) => removed(),
             (CmEventKind::Established, _) => {
                 return history.update(|history| history.established = Some(event.offer.private_data));
             }

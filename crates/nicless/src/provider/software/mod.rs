@@ -5,7 +5,7 @@ mod fork;
 mod queues;
 
 use std::collections::BTreeMap;
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::{Arc, OnceLock};
@@ -191,6 +191,10 @@ impl Context for Arc<Domain> {
 
     fn listen(&self, address: SocketAddr, backlog: Arc<Backlog>) -> Result<(Box<dyn Port>, SocketAddr)> {
         self.manager()?.listen(address, backlog)
+    }
+
+    fn watch(&self, ip: IpAddr, backlog: Arc<Backlog>) -> Result<Box<dyn Port>> {
+        self.manager()?.watch(ip, backlog)
     }
 
     fn connect(&self, qp: &dyn Qp, peer: SocketAddr, terms: &Terms<'_>) -> Result<Link> {

@@ -5,13 +5,11 @@
 
 use std::collections::HashMap;
 use std::io::{self, PipeReader, PipeWriter, Write};
-use std::net::SocketAddr;
-use std::os::fd::AsFd;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, Mutex, Weak};
 use std::thread::{self, JoinHandle};
 
-use nicless_system::{self as sys, CmChannel, CmEvent, CmEventKind, CmId, CompletionChannel, Library};
+use nicless_system::{self as sys, CmChannel, CmEvent, CmEventKind, CmId, Library};
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 
@@ -36,11 +34,6 @@ struct Switchboard {
     channel: Arc<CmChannel>,
     /// The name and port of our device. The channel serves all of the machine's.
     device: (String, u8),
-    /// Serves no queue, and only reports an error once the device has gone. The connection manager
-    /// does not tell a wildcard listener of that.
-    sentinel: CompletionChannel,
-    /// Set before `owners` is locked to tell them.
-    is_removed: AtomicBool,
     owners: Mutex<HashMap<usize, Owner>>,
 }
 
@@ -55,9 +48,7 @@ impl Manager {
     pub fn start(domain: &Domain) -> Result<Self> {
         let channel = Library::get().and_then(CmChannel::new).or_error()?;
         let device = (domain.info.name.clone(), domain.port.number);
-        let sentinel = CompletionChannel::new(domain.pd.context()).or_error()?;
-        let board =
-            Arc::new(Switchboard { channel, device, sentinel, is_removed: false.into(), owners: Mutex::default() });
+        let board = Arc::new(Switchboard { channel, device, owners: Mutex::default() });
         let attended = Arc::clone(&board);
         let started = io::pipe().and_then(|(closed, closing)| {
             let attend = move || attended.attend(&closed);
@@ -72,7 +63,7 @@ impl Manager {
 
     pub fn listen(&self, address: SocketAddr, backlog: Arc<Backlog>) -> Result<(Box<dyn Port>, SocketAddr)> {
         let mut id = self.board.channel.create_id().or_error()?;
-        let entry = self.board.enrol(id.token, Owner::Port(backlog))?;
+        let entry = self.board.enrol(id.token, Owner::Port(backlog));
         let listening = match id.listen(address, BACKLOG as i32) {
             // The address is the device's, so this is Linux's answer to a clash that involves a wildcard.
             Err(taken) if errno(&taken) == Some(Errno::ADDRNOTAVAIL) => Err(Error::new(ErrorKind::AddressInUse, taken)),
@@ -81,6 +72,16 @@ impl Manager {
         listening.map_err(|error| error.within(format_args!("cannot listen at {address}")))?;
         let port = id.addresses()[0].unwrap_or(address).port();
         Ok((Box::new(Listening { _id: id, _entry: entry }), SocketAddr::new(address.ip(), port)))
+    }
+
+    pub fn watch(&self, ip: IpAddr, backlog: Arc<Backlog>) -> Result<Box<dyn Port>> {
+        let mut id = self.board.channel.create_id().or_error()?;
+        let entry = self.board.enrol(id.token, Owner::Port(backlog));
+        id.bind((ip, 0).into()).or_error()?;
+        if id.device().as_ref() != Some(&self.board.device) {
+            fail!(Invalid, "{ip} leads to another device");
+        }
+        Ok(Box::new(Listening { _id: id, _entry: entry }))
     }
 
     pub fn connect(&self, domain: &Domain, qp: &dyn Qp, peer: SocketAddr, terms: &Terms<'_>) -> Result<Link> {
@@ -99,7 +100,7 @@ impl Manager {
         if is_this_machine {
             target.set_ip(source);
         }
-        let (link, handshake) = self.board.link(self.board.channel.create_id().or_error()?, peer, None)?;
+        let (link, handshake) = self.board.link(self.board.channel.create_id().or_error()?, peer, None);
         handshake.dial(&shared(qp), (source, 0).into(), target, terms);
         Ok(link)
     }
@@ -123,42 +124,28 @@ impl Drop for Manager {
 }
 
 impl Switchboard {
-    /// Fails once the device has gone, since nobody would hear of the owner's events.
-    fn enrol(self: &Arc<Self>, token: usize, owner: Owner) -> Result<Entry> {
+    fn enrol(self: &Arc<Self>, token: usize, owner: Owner) -> Entry {
         lock(&self.owners).insert(token, owner);
-        let entry = Entry { board: Arc::clone(self), token };
-        if self.is_removed.load(Ordering::Relaxed) { Err(removed()) } else { Ok(entry) }
+        Entry { board: Arc::clone(self), token }
     }
 
-    fn link(
-        self: &Arc<Self>,
-        id: CmId,
-        peer: SocketAddr,
-        request: Option<sys::Offer>,
-    ) -> Result<(Link, Arc<Handshake>)> {
+    fn link(self: &Arc<Self>, id: CmId, peer: SocketAddr, request: Option<sys::Offer>) -> (Link, Arc<Handshake>) {
         let token = id.token;
         let handshake = Handshake::new(id, peer, request);
-        let entry = self.enrol(token, Owner::Link(Arc::downgrade(&handshake)))?;
+        let entry = self.enrol(token, Owner::Link(Arc::downgrade(&handshake)));
         let id = Box::new(Connection { handshake: Arc::clone(&handshake), _entry: entry });
-        Ok((Link { id, peer, history: Arc::clone(&handshake.history) }, handshake))
+        (Link { id, peer, history: Arc::clone(&handshake.history) }, handshake)
     }
 
     fn attend(self: &Arc<Self>, closed: &PipeReader) {
-        let (events, sentinel) = (self.channel.descriptor(), self.sentinel.descriptor());
-        let mut watched = [closed.as_fd(), events, sentinel].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
-        while matches!(rustix::event::poll(&mut watched, None), Ok(_) | Err(Errno::INTR)) {
-            match watched.each_ref().map(PollFd::revents) {
-                [closed, ..] if !closed.is_empty() => return,
-                [_, events, sentinel] if !(events - PollFlags::IN | sentinel).is_empty() => break,
-                _ => self.channel.take_event().into_iter().for_each(|event| self.deliver(event)),
-            }
-        }
-        self.is_removed.store(true, Ordering::Relaxed);
-        let owners: Vec<_> = lock(&self.owners).values().cloned().collect();
-        for owner in owners {
-            match owner {
-                Owner::Port(backlog) => backlog.end(removed()),
-                Owner::Link(handshake) => handshake.upgrade().into_iter().for_each(|it| it.lose_device()),
+        let events = self.channel.descriptor();
+        let mut watched = [PollFd::new(closed, PollFlags::IN), PollFd::new(&events, PollFlags::IN)];
+        while matches!(rustix::event::poll(&mut watched, None), Ok(_) | Err(Errno::INTR))
+            && watched[0].revents().is_empty()
+            && watched[1].revents().difference(PollFlags::IN).is_empty()
+        {
+            if let Some(event) = self.channel.take_event() {
+                self.deliver(event);
             }
         }
     }
@@ -169,9 +156,8 @@ impl Switchboard {
             (Some(id), Some(Owner::Port(backlog))) if id.device().as_ref() == Some(&self.device) => {
                 let Some(peer) = id.addresses()[1] else { return };
                 let private_data = std::mem::take(&mut event.offer.private_data);
-                if let Ok((link, _)) = self.link(id, peer, Some(event.offer)) {
-                    backlog.add(Call { link, private_data }, BACKLOG);
-                }
+                let call = Call { link: self.link(id, peer, Some(event.offer)).0, private_data };
+                backlog.add(call, BACKLOG);
             }
             (Some(mut id), _) => _ = id.reject(&[]),
             (None, Some(Owner::Link(handshake))) => handshake.upgrade().into_iter().for_each(|it| it.handle(&event)),

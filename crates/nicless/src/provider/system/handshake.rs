@@ -122,10 +122,6 @@ impl Handshake {
             || qp.raw.state().is_ok_and(|state| state == IBV_QPS_RTS)
     }
 
-    pub fn lose_device(&self) {
-        self.end(&mut lock(&self.state), removed());
-    }
-
     pub fn close(&self) {
         lock(&self.state).close();
     }

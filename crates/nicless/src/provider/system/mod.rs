@@ -191,6 +191,10 @@ impl Context for Arc<Domain> {
         self.manager()?.listen(address, backlog)
     }
 
+    fn watch(&self, ip: IpAddr, backlog: Arc<Backlog>) -> Result<Box<dyn Port>> {
+        self.manager()?.watch(ip, backlog)
+    }
+
     fn connect(&self, qp: &dyn Qp, peer: SocketAddr, terms: &Terms<'_>) -> Result<Link> {
         self.manager()?.connect(self, qp, peer, terms)
     }
