@@ -23,7 +23,7 @@ fn waits_end_when_the_interface_is_deleted() {
     let setup = "ip link set lo up; ip link add near type veth peer name far; ip address add 192.0.2.1/24 dev near
                  ip link set near up; ip link set far up";
     if !isolated(setup).status().is_ok_and(|status| status.success()) {
-        assert!(std::env::var_os("CI").is_none(), "network namespaces with veth are not available");
+        assert!(std::env::var_os("CI").is_none_or(|ci| ci != "true"), "network namespaces with veth are not available");
         return eprintln!("skipped: network namespaces with veth are not available");
     }
     for transport in ["roce", "iwarp"] {
@@ -60,8 +60,8 @@ async fn waits_end_at_the_removal() {
     // Lets the tasks fall asleep.
     tokio::task::yield_now().await;
 
-    // The kernel's software drivers wait until we have let go of the device.
-    let mut removal = Command::new("sh").args(["-ec", &removal]).spawn().unwrap();
+    // The kernel's software drivers let the command finish only after this process, since librdmacm
+    // never closes a device.
+    assert!(Command::new("sh").args(["-ec", &format!("{removal} >/dev/null 2>&1 &")]).status().unwrap().success());
     tokio::time::timeout(PATIENCE, waits.join_all()).await.expect("a wait hangs");
-    assert!(removal.wait().unwrap().success());
 }

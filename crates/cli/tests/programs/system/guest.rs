@@ -109,6 +109,7 @@ fn the_probe_finds_software_devices(guest: &Guest) {
 fn waits_end_when_siw_is_removed(guest: &Guest, test: &str) {
     let settings = "NICLESS_TRANSPORT=system NICLESS_DEVICE=siw0 REMOVAL='rdma link delete siw0'";
     assert!(guest.output(&format!("{settings} '{test}' --ignored")).contains("1 passed"));
+    guest.output("while [ -e /sys/class/infiniband/siw0 ]; do sleep 0.1; done");
 }
 
 fn the_probe_names_each_shortfall(guest: &Guest) {
