@@ -34,22 +34,34 @@ fn split(line: &str) -> (&str, &str) {
 
 /// Without a version, a name stands in for every version of libc's.
 fn generate_shim(table: &str, out: &mut Generated) -> std::fmt::Result {
+    let is_arm = env::var("CARGO_CFG_TARGET_ARCH").is_ok_and(|architecture| architecture == "aarch64");
+    let old = if is_arm { "GLIBC_2.17" } else { "GLIBC_2.2.5" };
+    let mut hidden = String::new();
     for (shape, names) in entries(table).map(split) {
+        let (kind, shape) = shape.split_once(' ').unwrap_or(("", shape));
         let handler = if shape.contains("::") { shape.into() } else { format!("calls::{shape}.call") };
         for name in names.split(' ') {
-            writeln!(out.rust, "interpose!({name}, c{name:?}, None, {handler});")?;
+            if kind == "hidden" {
+                // References to this version bind to it, and a search without a version does not.
+                writeln!(out.rust, "interpose!(hidden_{name}, c{name:?}, None, {handler});")?;
+                writeln!(out.rust, "global_asm!(\".symver hidden_{name}, {name}@{old}\");")?;
+                write!(hidden, "{name}; ")?;
+                continue;
+            }
+            match kind {
+                "raw" => writeln!(out.rust, "export!({name}, crate::shim::{handler});")?,
+                _ => writeln!(out.rust, "interpose!({name}, c{name:?}, None, {handler});")?,
+            }
             write!(out.unversioned, "{name}; ")?;
         }
     }
     // The two versions of `glob` read different fields of their argument, so each leads to its own.
-    let is_arm = env::var("CARGO_CFG_TARGET_ARCH").is_ok_and(|architecture| architecture == "aarch64");
-    let old = if is_arm { "GLIBC_2.17" } else { "GLIBC_2.2.5" };
     for (age, version, next) in [("old", old, format!("Some(c{old:?})")), ("new", "GLIBC_2.27", "None".into())] {
         for name in ["glob", "glob64"] {
             writeln!(out.rust, "interpose!({age}_{name}, c{name:?}, {next}, glob::call);")?;
             writeln!(out.rust, "global_asm!(\".symver {age}_{name}, {name}@{version}\");")?;
         }
-        writeln!(out.versioned, "{version} {{ global: glob; glob64; }};")?;
+        writeln!(out.versioned, "{version} {{ global: glob; glob64; {}}};", std::mem::take(&mut hidden))?;
     }
     Ok(())
 }

@@ -38,6 +38,14 @@ SOLO(unusable_memory_is_refused, .cases = "hole read_only no_access")
     own(side, KIND_MR, ibv_reg_mr(side->pd, pages + 2 * page, page, FULL_ACCESS));
 }
 
+/* Linux refuses only a range that covers no page. */
+SOLO(empty_region_must_lie_within_a_page)
+{
+    struct buffer *memory = new_memory(side, 64);
+    own(side, KIND_MR, ibv_reg_mr(side->pd, memory->data, 0, FULL_ACCESS));
+    CHECK_REFUSED(ibv_reg_mr(side->pd, memory->mapping, 0, FULL_ACCESS), EINVAL);
+}
+
 SOLO(range_that_wraps_is_refused) { CHECK(!ibv_reg_mr(side->pd, new_memory(side, 64)->data, SIZE_MAX, 0)); }
 
 PAIR(read_only_memory_can_be_sent_and_read)

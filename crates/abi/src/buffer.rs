@@ -34,7 +34,7 @@ pub extern "C" fn allocate(pd: Handle<Pd>, size: usize, out: Ptr<*mut Buffer>) -
 pub extern "C" fn free(buffer: Option<Box<Buffer>>) {
     if let Some(buffer) = buffer {
         // SAFETY: `allocate` mapped these pages, and the program is done with them.
-        let _ = unsafe { mm::munmap(buffer.start, buffer.size) };
+        unsafe { crate::shim::memory::system_call::unmap(buffer.start.expose_provenance(), buffer.size) };
     }
 }
 

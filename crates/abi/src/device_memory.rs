@@ -63,13 +63,13 @@ fn between(dm: &Handle<Dm>, offset: u64, host: Ptr<c_void>, length: usize, copy:
 
 extern "C" fn copy_in(dm: Handle<Dm>, offset: u64, host: Ptr<c_void>, length: usize) -> i32 {
     fast_or_errno("ibv_memcpy_to_dm", || {
-        between(&dm, offset, host, length, |device, host| _ = device.copy_from(host.as_source()))
+        between(&dm, offset, host, length, |device, host| _ = device.copy_unguarded_from(host.as_source()))
     })
 }
 
 extern "C" fn copy_out(host: Ptr<c_void>, dm: Handle<Dm>, offset: u64, length: usize) -> i32 {
     fast_or_errno("ibv_memcpy_from_dm", || {
-        between(&dm, offset, host, length, |device, host| _ = host.copy_from(device.as_source()))
+        between(&dm, offset, host, length, |device, host| _ = host.copy_unguarded_from(device.as_source()))
     })
 }
 

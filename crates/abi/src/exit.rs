@@ -24,7 +24,7 @@ extern "C" fn postpone() {
 }
 
 /// There, as glibc does, we free what otherwise lasts to the end, so that any leak is the program's.
-fn is_under_valgrind() -> bool {
+pub fn is_under_valgrind() -> bool {
     std::env::var("LD_PRELOAD").is_ok_and(|libraries| libraries.contains("vgpreload_"))
 }
 

@@ -112,7 +112,8 @@ pub fn create_region(
 }
 
 fn describe(addr: *mut c_void, length: usize, iova: u64, access: Access) -> Result<Registration> {
-    // SAFETY: the memory is the C program's, which must keep it mapped while it is registered.
+    crate::shim::memory::guard_accesses();
+    // SAFETY: the memory is the C program's, and the shim follows what that does to it.
     unsafe { Registration::new(addr.cast(), length, iova, access) }
 }
 
@@ -231,7 +232,7 @@ pub extern "C" fn dealloc_window(mw: Handle<Mw>) -> i32 {
     or_errno("ibv_dealloc_mw", || mw.destroy(|mw| mw.adapter.lock()?.free_window(mw.id)))
 }
 
-/// We reach memory by its virtual addresses, so a fork needs no preparation.
+/// A fork leaves the parent's pages at their addresses, so it needs no preparation.
 pub extern "C" fn prepare_fork() -> i32 {
     0
 }

@@ -80,7 +80,7 @@ impl Producer {
         }
         self.claim(ring, stride(length))?;
         let record = ring.bytes(self.end, LENGTH as usize + length)?;
-        Some(record.copy_from((length as u32).to_ne_bytes()[..].into()))
+        Some(record.copy_unguarded_from((length as u32).to_ne_bytes()[..].into()))
     }
 
     /// The places for up to `most` records of `length` bytes: as many as begin within `enough` bytes
@@ -110,7 +110,7 @@ impl Producer {
             move || {
                 let (prefix, record) = (room.get(0, LENGTH as usize)?, room.get(LENGTH as usize, length)?);
                 room = room.get(step, room.len().wrapping_sub(step))?;
-                prefix.copy_from((length as u32).to_ne_bytes()[..].into());
+                prefix.copy_unguarded_from((length as u32).to_ne_bytes()[..].into());
                 Some(record)
             },
         ))

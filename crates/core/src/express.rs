@@ -78,7 +78,9 @@ impl Verbs {
             return false;
         };
         let Some(piece) = self.memory.try_local(qp.receive_pd, buffer, Access::LOCAL_WRITE) else { return false };
-        piece.sink().copy_short_from(data);
+        if !piece.direct_sink().try_copy_from(data) {
+            return false;
+        }
         queue.pop_simple(1);
         qp.traffic.note_received(arrival.length);
         let Arrival { length, tag, origin, solicited, .. } = arrival;
@@ -156,7 +158,7 @@ impl Verbs {
         open && self
             .memory
             .try_local(qp.pd, &target, Access::REMOTE_WRITE)
-            .map(|piece| piece.sink().copy_in_order_from(data))
+            .filter(|piece| piece.direct_sink().try_copy_in_order_from(data))
             .map(|_| qp.note_served(target.length))
             .is_some()
     }

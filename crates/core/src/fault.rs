@@ -31,6 +31,10 @@ pub enum KeyFault {
     NotInvalidatable { key: u32 },
     #[error("the memory of key {key:#x} has been unmapped")]
     Unmapped { key: u32 },
+    #[error(
+        "key {key:#x} names a region whose pages a card would still hold, but {lost}; deregister memory before giving it up"
+    )]
+    Lost { key: u32, lost: nicless_host::pages::Lost },
     #[error("key {key:#x} names a region that is paged on demand, and {cause}")]
     Unpageable { key: u32, cause: nicless_host::address_space::Unusable },
 }
@@ -106,7 +110,7 @@ impl KeyFault {
             Self::MissingRight { .. } => access,
             Self::OutOfRange { .. } => range,
             Self::NotInvalidatable { .. } => Code::Window,
-            Self::Unmapped { .. } => Code::MemoryUnmapped,
+            Self::Unmapped { .. } | Self::Lost { .. } => Code::MemoryUnmapped,
             Self::Unpageable { .. } => Code::BadMemory,
         }
     }

@@ -71,7 +71,7 @@ impl Verbs {
             }
             needed = Access::LOCAL_WRITE;
         }
-        self.memory.visit(qp.pd, list, (0, wqe.length), needed, |_| ()).map_err(Fault::LocalKey)
+        self.memory.visit(qp.pd, list, (0, wqe.length), needed, |_| Ok(())).map_err(Fault::LocalKey)
     }
 
     #[cold]
@@ -112,29 +112,33 @@ impl Verbs {
             }
             Stored::Registered(list) => self
                 .memory
-                .visit(qp.pd, list, (offset, length), Access::empty(), |piece| visit(piece.source()))
+                .visit(qp.pd, list, (offset, length), Access::empty(), |piece| {
+                    piece.read(|piece| visit(piece.source()))
+                })
                 .map_err(Fault::LocalKey),
         }
     }
 
     /// The registered, contiguous memory that holds up to `most` bytes of a payload from `offset` on.
-    pub fn contiguous_payload(&self, id: QpId, number: u64, offset: u32, most: u32) -> Option<Piece<'_>> {
+    pub fn contiguous_payload<'a>(&'a self, id: QpId, number: u64, offset: u32, most: u32) -> Option<Piece<'a>> {
         let qp = &self.qps[id];
         let Stored::Registered(list) = qp.sends.payload(number) else { return None };
         let mut first = None;
-        self.memory.visit(qp.pd, list, (offset, most), Access::empty(), |piece| _ = first.get_or_insert(piece)).ok()?;
+        let keep_first =
+            |piece: Piece<'a>| if first.is_some() { Ok(()) } else { piece.read(|piece| first = Some(piece)) };
+        self.memory.visit(qp.pd, list, (offset, most), Access::empty(), keep_first).ok()?;
         first
     }
 
     /// Visits, in order, where `offset..offset + length` of a READ's or atomic's result belongs.
     #[inline]
-    pub fn scatter_result<'a>(
-        &'a self,
+    pub fn scatter_result(
+        &self,
         id: QpId,
         number: u64,
         offset: u32,
         length: u32,
-        mut visit: impl FnMut(Sink<'a>),
+        mut visit: impl FnMut(Sink<'_>),
     ) -> Result<(), Fault> {
         let qp = &self.qps[id];
         let wqe = qp.sends.wqe(number);
@@ -143,7 +147,7 @@ impl Verbs {
                 if wqe.operation.fetches() && u64::from(offset) + u64::from(length) <= wqe.length.into() =>
             {
                 self.memory
-                    .visit(qp.pd, list, (offset, length), Access::LOCAL_WRITE, |piece| visit(piece.sink()))
+                    .visit(qp.pd, list, (offset, length), Access::LOCAL_WRITE, |piece| piece.write(&mut visit))
                     .map_err(Fault::LocalKey)
             }
             _ => Err(Fault::BadResponse(format!("{length} bytes at offset {offset} were not asked for"))),

@@ -1,8 +1,6 @@
 //! The responder's rules: matching receives, checking remote access, and failing.
 
-use std::sync::atomic::{AtomicU64, Ordering};
-
-use nicless_host::bytes::{Sink, Source};
+use nicless_host::bytes::{Sink, Source, WordOperation};
 use nicless_host::code::Code;
 use nicless_host::explain;
 
@@ -65,7 +63,7 @@ impl Verbs {
     /// A bad key takes the receive too, which [`Self::fail_request`] then completes with the error.
     #[inline]
     pub fn claim_receive_for_write(&mut self, id: QpId, to: Remote, length: u32) -> Result<bool, Fault> {
-        match self.write_part(id, to, length, 0, 0).map(drop) {
+        match self.write_part(id, to, length, 0, 0, |_| ()) {
             Ok(()) => Ok(self.claim_receive(id)),
             Err(fault) => {
                 if matches!(fault, Fault::RemoteKey(_)) {
@@ -85,12 +83,12 @@ impl Verbs {
 
     /// Visits, in order, where `offset..offset + length` of a SEND belongs in the claimed receive.
     #[inline]
-    pub fn scatter_receive<'a>(
-        &'a self,
+    pub fn scatter_receive(
+        &self,
         id: QpId,
         offset: u32,
         length: u32,
-        mut visit: impl FnMut(Sink<'a>),
+        mut visit: impl FnMut(Sink<'_>),
     ) -> Result<(), Fault> {
         let qp = &self.qps[id];
         if qp.receiving.is_none() {
@@ -101,7 +99,9 @@ impl Verbs {
             return Err(Fault::ReceiveTooSmall { length: end, capacity });
         }
         self.memory
-            .visit(qp.receive_pd, &qp.receive_list, (offset, length), Access::LOCAL_WRITE, |piece| visit(piece.sink()))
+            .visit(qp.receive_pd, &qp.receive_list, (offset, length), Access::LOCAL_WRITE, |piece| {
+                piece.write(&mut visit)
+            })
             .map_err(Fault::LocalKey)
     }
 
@@ -179,14 +179,7 @@ impl Verbs {
     /// Checks all `length` bytes of a one-sided request, and opens a part of them, given by its offset
     /// and length. An empty request needs no key.
     #[inline]
-    fn open(
-        &self,
-        id: QpId,
-        at: Remote,
-        length: u32,
-        part: (u32, u32),
-        needed: Access,
-    ) -> Result<Option<Piece<'_>>, Fault> {
+    fn open(&self, id: QpId, at: Remote, length: u32, part: (u32, u32), needed: Access) -> Result<Piece<'_>, Fault> {
         let qp = &self.qps[id];
         if !qp.attributes.access.contains(needed) {
             return Err(Fault::NotPermitted { missing: needed });
@@ -195,62 +188,57 @@ impl Verbs {
             return Err(Fault::NoResponderDepth);
         }
         if length == 0 {
-            return Ok(None);
+            return Ok(Piece::empty());
         }
         let whole = Sge { address: at.address, length, key: at.key };
-        self.memory.remote(qp.pd, id, &whole, part, needed).map(Some).map_err(Fault::RemoteKey)
+        self.memory.remote(qp.pd, id, &whole, part, needed).map_err(Fault::RemoteKey)
     }
 
-    /// Up to `most` bytes from `offset` on, in the target of a WRITE of `length` bytes. Ask again for
-    /// each part that arrives: keys can be revoked, and memory that is paged on demand unmapped.
+    /// Has `write` fill up to `most` bytes from `offset` on, in the target of a WRITE of `length` bytes.
+    /// Ask again for each part that arrives: keys can be revoked, and pages can move.
     #[inline]
-    pub fn write_part(&self, id: QpId, to: Remote, length: u32, offset: u32, most: u32) -> Result<Sink<'_>, Fault> {
-        let part = self.open(id, to, length, (offset, most), Access::REMOTE_WRITE)?;
-        Ok(part.map_or((&mut [][..]).into(), |piece| piece.sink()))
-    }
-
-    /// The same in a READ's source, unless the READ is empty.
-    #[inline]
-    pub fn read_part(
+    pub fn write_part<T>(
         &self,
+        id: QpId,
+        to: Remote,
+        length: u32,
+        offset: u32,
+        most: u32,
+        write: impl FnOnce(Sink<'_>) -> T,
+    ) -> Result<T, Fault> {
+        self.open(id, to, length, (offset, most), Access::REMOTE_WRITE)?.write(write).map_err(Fault::RemoteKey)
+    }
+
+    /// The same in a READ's source. What `read` has copied is void if this fails.
+    #[inline]
+    pub fn read_part<'a, T>(
+        &'a self,
         id: QpId,
         from: Remote,
         length: u32,
         offset: u32,
         most: u32,
-    ) -> Result<Option<Piece<'_>>, Fault> {
-        self.open(id, from, length, (offset, most), Access::REMOTE_READ)
+        read: impl FnOnce(Piece<'a>) -> T,
+    ) -> Result<T, Fault> {
+        self.open(id, from, length, (offset, most), Access::REMOTE_READ)?.read(read).map_err(Fault::RemoteKey)
     }
 
-    /// All of a WRITE's target. In a region that is paged on demand, that takes time for every page.
-    #[inline]
-    pub fn write_target(&self, id: QpId, to: Remote, length: u32) -> Result<Sink<'_>, Fault> {
-        self.write_part(id, to, length, 0, length)
-    }
-
-    /// All of a READ's source, likewise.
-    #[inline]
-    pub fn read_source(&self, id: QpId, from: Remote, length: u32) -> Result<Option<Piece<'_>>, Fault> {
-        self.read_part(id, from, length, 0, length)
-    }
-
-    fn open_word(&self, id: QpId, at: Remote, needed: Access) -> Result<&AtomicU64, Fault> {
+    fn update_word(&self, id: QpId, at: Remote, needed: Access, operation: WordOperation) -> Result<u64, Fault> {
         let misaligned = Fault::Misaligned { address: at.address };
         if !at.address.is_multiple_of(8) {
             return Err(misaligned);
         }
-        self.open(id, at, 8, (0, 8), needed)?.and_then(|piece| piece.sink().atomic_u64(0)).ok_or(misaligned)
+        let found = self.open(id, at, 8, (0, 8), needed)?.write(|word| word.update_word(operation));
+        found.map_err(Fault::RemoteKey)?.ok_or(misaligned)
     }
 
     /// Performs an atomic, and returns the value that it found.
     pub fn perform_atomic(&self, id: QpId, at: Remote, atomic: Atomic) -> Result<u64, Fault> {
-        let word = self.open_word(id, at, Access::REMOTE_ATOMIC)?;
-        Ok(match atomic {
-            Atomic::FetchAdd { add } => word.fetch_add(add, Ordering::SeqCst),
-            Atomic::CompareSwap { compare, swap } => {
-                word.compare_exchange(compare, swap, Ordering::SeqCst, Ordering::SeqCst).unwrap_or_else(|found| found)
-            }
-        })
+        let operation = match atomic {
+            Atomic::FetchAdd { add } => WordOperation::Add(add),
+            Atomic::CompareSwap { compare, swap } => WordOperation::CompareSwap { compare, swap },
+        };
+        self.update_word(id, at, Access::REMOTE_ATOMIC, operation)
     }
 
     /// Performs an ATOMIC WRITE. It needs a WRITE's rights, and an atomic's alignment and resources.
@@ -258,8 +246,7 @@ impl Verbs {
         if self.qps[id].attributes.responder_depth == 0 {
             return Err(Fault::NoResponderDepth);
         }
-        self.open_word(id, to, Access::REMOTE_WRITE)
-            .map(|word| word.store(u64::from_ne_bytes(value), Ordering::Release))
+        self.update_word(id, to, Access::REMOTE_WRITE, WordOperation::Swap(u64::from_ne_bytes(value))).map(drop)
     }
 
     /// An arriving request met `fault`; an RC transport sends back [`Fault::rejection`].

@@ -309,8 +309,9 @@ impl SendQueue {
         }
         let room = Sink::from(cell(&mut self.inline, slot, self.max_inline, 0));
         match parts {
-            &[only] => room.copy_short_from(only),
-            _ => _ = parts.iter().fold(room, |room, &part| room.copy_from(part)),
+            // After a fault, the program's bad pointer ends it as it would in a driver's own copy.
+            &[only] if room.try_copy_from(only) => {}
+            _ => _ = parts.iter().fold(room, |room, &part| room.copy_unguarded_from(part)),
         }
         Ok(length as u32)
     }

@@ -14,6 +14,6 @@ pub mod stat;
 mod transports;
 
 pub use adapter::{Adapter, Guard};
-pub use registry::{audit_at_exit, fail_after_panic};
+pub use registry::{audit_at_exit, fail_after_panic, open_adapters};
 pub use settings::{BadSetting, OPTIONS, OptionSpec, Settings, explain_misspelt_variables};
 pub use transports::{TransportKind, describe};

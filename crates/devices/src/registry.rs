@@ -40,8 +40,13 @@ pub(crate) fn forget(adapter: &Arc<Adapter>) {
     with_open(|open| open.retain(|entry| entry.2.as_ptr() != Arc::as_ptr(adapter)));
 }
 
+/// In the order in which to lock them.
+pub fn open_adapters() -> Vec<Arc<Adapter>> {
+    with_open(|open| open.iter().filter_map(|entry| entry.2.upgrade()).collect())
+}
+
 fn visit_open(visit: impl Fn(&Shared, &mut State)) {
-    for adapter in with_open(|open| open.iter().filter_map(|entry| entry.2.upgrade()).collect::<Vec<_>>()) {
+    for adapter in open_adapters() {
         let (shared, _scope) = (adapter.shared(), adapter.shared().enter());
         if let Some(mut state) = shared.state.lock_by(Instant::now() + EXIT_PATIENCE) {
             visit(shared, &mut state);

@@ -18,8 +18,34 @@ pub enum Unusable {
     Unreadable(usize),
     #[error("the memory at {0:#x} is read-only")]
     ReadOnly(usize),
-    #[error("the memory at {0:#x} maps a file beyond its end")]
-    PastEndOfFile(usize),
+    #[error(
+        "the memory at {0:#x} maps a file that has no page for it: the file is shorter, or its file system is full \
+         (a container's /dev/shm has 64 MiB, unless it is given more)"
+    )]
+    Unbacked(usize),
+    #[error("the memory at {0:#x} needs a huge page, and none is free; raise vm.nr_hugepages")]
+    NoHugePage(usize),
+}
+
+impl Unusable {
+    /// For a range that was rounded down to a page, and began at `start`.
+    pub fn not_before(mut self, start: usize) -> Self {
+        let (Self::Unmapped(at)
+        | Self::Unreadable(at)
+        | Self::ReadOnly(at)
+        | Self::Unbacked(at)
+        | Self::NoHugePage(at)) = &mut self;
+        *at = start.max(*at);
+        self
+    }
+}
+
+/// A part of a range that lies in one mapping.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Part {
+    pub range: Range<usize>,
+    /// `None` without procfs.
+    pub is_shared: Option<bool>,
 }
 
 /// One line of `/proc/self/maps`.
@@ -27,18 +53,26 @@ struct Area {
     range: Range<usize>,
     readable: bool,
     writable: bool,
-    of_file: bool,
+    shared: bool,
+    huge: bool,
+    /// 0 for private, anonymous memory.
+    inode: u64,
+}
+
+fn open_maps() -> Option<OwnedFd> {
+    // The process's own entry is empty once its first thread has exited.
+    rustix::fs::open("/proc/thread-self/maps", OFlags::CLOEXEC, Mode::empty()).ok()
 }
 
 /// Checks that all of `range` can be read, and written if `write` is set.
-pub fn check(range: Range<usize>, write: bool) -> Result<(), Unusable> {
+///
+/// The pages of files and huge pages are brought in, as a card's driver does, since there may be
+/// none to be had. Other memory cannot run out in that way, and is left alone.
+pub fn check(range: Range<usize>, write: bool) -> Result<Vec<Part>, Unusable> {
     if range.is_empty() {
-        return Ok(());
+        return Ok(Vec::new());
     }
-    // The process's own entry is empty once its first thread has exited.
-    let Ok(maps) = rustix::fs::open("/proc/thread-self/maps", OFlags::CLOEXEC, Mode::empty()) else {
-        return check_without_procfs(range, write);
-    };
+    let Some(maps) = open_maps() else { return check_without_procfs(range, write) };
     match query(&maps, range.start) {
         Ok(mut first) => walk(range, write, |at| first.take().or_else(|| query(&maps, at).ok()?)),
         Err(_) => check_without_query(maps, range, write),
@@ -47,10 +81,10 @@ pub fn check(range: Range<usize>, write: bool) -> Result<(), Unusable> {
 
 /// Before Linux 6.11 the areas can only be listed, in time that grows with their number. So the
 /// listing stops at the range's end, and a short range's pages are tried instead, as a card would.
-fn check_without_query(maps: OwnedFd, range: Range<usize>, write: bool) -> Result<(), Unusable> {
+fn check_without_query(maps: OwnedFd, range: Range<usize>, write: bool) -> Result<Vec<Part>, Unusable> {
     const SHORT: usize = 64 << 10;
     if range.len() <= SHORT && populate(range.clone(), write).is_ok() {
-        return Ok(());
+        return Ok(vec![Part { range, is_shared: None }]);
     }
     let mut areas = lines_of(maps).filter_map(|line| parse_area(&line));
     walk(range, write, |at| areas.find(|area| area.range.end > at))
@@ -59,13 +93,17 @@ fn check_without_query(maps: OwnedFd, range: Range<usize>, write: bool) -> Resul
 /// Takes the page faults that an access to `range` would, or says why they cannot be served.
 pub fn page_in(range: Range<usize>, write: bool) -> Result<(), Unusable> {
     if range.is_empty() || !can_populate() {
-        return check(range, write);
+        return check(range, write).map(drop);
     }
     populate(range.clone(), write).or_else(|_| check(range.clone(), write).and(Err(Unusable::Unreadable(range.start))))
 }
 
-fn walk(range: Range<usize>, write: bool, mut area_at: impl FnMut(usize) -> Option<Area>) -> Result<(), Unusable> {
-    let mut at = range.start;
+fn walk(
+    range: Range<usize>,
+    write: bool,
+    mut area_at: impl FnMut(usize) -> Option<Area>,
+) -> Result<Vec<Part>, Unusable> {
+    let (mut at, mut parts) = (range.start, Vec::with_capacity(1));
     while at < range.end {
         let area = area_at(at).filter(|area| area.range.contains(&at)).ok_or(Unusable::Unmapped(at))?;
         if !area.readable && !area.writable {
@@ -74,12 +112,39 @@ fn walk(range: Range<usize>, write: bool, mut area_at: impl FnMut(usize) -> Opti
         if write && !area.writable {
             return Err(Unusable::ReadOnly(at));
         }
-        at = area.range.end.min(range.end);
-        if area.of_file && populate(at - 1..at, false) == Err(Errno::FAULT) {
-            return Err(Unusable::PastEndOfFile(at - 1));
+        let part = at..area.range.end.min(range.end);
+        if area.inode != 0 && matches!(populate(part.clone(), write), Err(Errno::FAULT | Errno::NOMEM)) {
+            let missing = first_missing(part, write);
+            return Err(if area.huge { Unusable::NoHugePage(missing) } else { Unusable::Unbacked(missing) });
         }
+        at = part.end;
+        parts.push(Part { range: part, is_shared: Some(area.shared) });
     }
-    Ok(())
+    Ok(parts)
+}
+
+/// The first address in `range`, which cannot be populated as a whole, whose page cannot be.
+fn first_missing(mut range: Range<usize>, write: bool) -> usize {
+    while let middle = page_of(range.start.midpoint(range.end))
+        && middle > range.start
+    {
+        if populate(range.start..middle, write).is_ok() { range.start = middle } else { range.end = middle }
+    }
+    range.start
+}
+
+/// The System V segment, or other file, whose mappings follow each other from `start` on.
+pub fn segment_at(start: usize) -> Option<Range<usize>> {
+    let areas = lines_of(open_maps()?).filter_map(|line| parse_area(&line));
+    let mut areas = areas.skip_while(|area| area.range.start < start);
+    let first = areas.next().filter(|area| area.range.start == start && area.shared)?;
+    let mut end = first.range.end;
+    while let Some(area) =
+        areas.next().filter(|area| area.range.start == end && area.shared && area.inode == first.inode)
+    {
+        end = area.range.end;
+    }
+    Some(start..end)
 }
 
 /// The argument of `PROCMAP_QUERY` (Linux 6.11), which finds one area without listing all.
@@ -112,7 +177,9 @@ fn query(maps: &OwnedFd, address: usize) -> Result<Option<Area>, Errno> {
         range: query.start as usize..query.end as usize,
         readable: query.area_flags & 1 != 0,
         writable: query.area_flags & 2 != 0,
-        of_file: query.inode != 0,
+        shared: query.area_flags & 8 != 0,
+        huge: query.page_size > rustix::param::page_size() as u64,
+        inode: query.inode,
     }))
 }
 
@@ -138,11 +205,13 @@ fn parse_area(line: &str) -> Option<Area> {
         range: usize::from_str_radix(start, 16).ok()?..usize::from_str_radix(end, 16).ok()?,
         readable: rights.contains('r'),
         writable: rights.contains('w'),
-        of_file: fields.nth(2)? != "0",
+        shared: rights.contains('s'),
+        huge: line.contains("hugepage"),
+        inode: fields.nth(2)?.parse().ok()?,
     })
 }
 
-fn page_of(address: usize) -> usize {
+pub fn page_of(address: usize) -> usize {
     address & !(rustix::param::page_size() - 1)
 }
 
@@ -173,20 +242,17 @@ pub fn is_mapped(range: Range<usize>) -> bool {
 }
 
 /// Finds every hole, but tries the rights of the first and last page only.
-fn check_without_procfs(range: Range<usize>, write: bool) -> Result<(), Unusable> {
+fn check_without_procfs(range: Range<usize>, write: bool) -> Result<Vec<Part>, Unusable> {
     if !is_mapped(range.clone()) {
         return Err(Unusable::Unmapped(range.start));
     }
-    if !can_populate() {
-        return Ok(());
-    }
-    for at in [range.start, range.end - 1] {
+    for at in [range.start, range.end - 1].into_iter().filter(|_| can_populate()) {
         populate(at..at + 1, false).map_err(|_| Unusable::Unreadable(at))?;
         if write {
             populate(at..at + 1, true).map_err(|_| Unusable::ReadOnly(at))?;
         }
     }
-    Ok(())
+    Ok(vec![Part { range, is_shared: None }])
 }
 
 #[cfg(test)]
@@ -205,7 +271,9 @@ mod tests {
             |range, write| check_without_query(std::fs::File::open("/proc/self/maps").unwrap().into(), range, write);
         let heap = vec![0u8; 1_000_000];
         let constant = range_of(&CONSTANT);
-        for method in [check, page_in, check_without_procfs, by_listing] {
+        let paging_in = |range, write| page_in(range, write).map(|()| Vec::new());
+        for method in [check, paging_in, check_without_procfs, by_listing] {
+            let method = |range, write| method(range, write).map(drop);
             assert_eq!(method(range_of(&heap), true), Ok(()));
             assert_eq!(method(constant.clone(), false), Ok(()));
             assert_eq!(method(constant.clone(), true), Err(Unusable::ReadOnly(constant.start)));

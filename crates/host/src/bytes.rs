@@ -6,7 +6,17 @@
 
 use std::marker::PhantomData;
 use std::ptr;
-use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering, compiler_fence};
+use std::sync::atomic::{AtomicU64, Ordering, compiler_fence};
+
+use crate::guard;
+
+/// An atomic operation, which returns the value that it found.
+#[derive(Clone, Copy, Debug)]
+pub enum WordOperation {
+    Add(u64),
+    CompareSwap { compare: u64, swap: u64 },
+    Swap(u64),
+}
 
 /// Bytes to copy from.
 #[derive(Clone, Copy, Debug)]
@@ -26,7 +36,7 @@ pub struct Sink<'a> {
 
 impl<'a> Source<'a> {
     /// # Safety
-    /// `len` bytes at `start` stay readable for `'a`. With `len` 0, any pointer will do.
+    /// `len` bytes at `start` stay readable for `'a`, or fault. With `len` 0, any pointer will do.
     #[inline]
     pub unsafe fn from_raw(start: *const u8, len: usize) -> Self {
         Self { start, len, memory: PhantomData }
@@ -65,12 +75,13 @@ impl<'a> Source<'a> {
         (Self { len: mid, ..self }, rest)
     }
 
-    /// Fills `to` from the start of this view, or returns `None` if the view is shorter.
+    /// Fills `to` from the start of this view, or returns `None` if the view is shorter. It is not
+    /// for registered memory.
     #[inline]
     pub fn read_prefix(self, to: &mut [u8]) -> Option<Self> {
         let rest = self.get(to.len(), self.len.wrapping_sub(to.len()))?;
         let prefix = Self { len: to.len(), ..self };
-        Sink::from(to).copy_from(prefix);
+        Sink::from(to).copy_unguarded_from(prefix);
         // Or the compiler could drop the copy, and read the original again after it was checked.
         compiler_fence(Ordering::SeqCst);
         Some(rest)
@@ -96,8 +107,8 @@ impl<'a> Source<'a> {
 
 impl<'a> Sink<'a> {
     /// # Safety
-    /// `len` bytes at `start` stay readable and writable for `'a`, and no Rust reference covers
-    /// them while they are written. With `len` 0, any pointer will do.
+    /// `len` bytes at `start` stay readable and writable for `'a`, or fault, and no Rust reference
+    /// covers them while they are written. With `len` 0, any pointer will do.
     #[inline]
     pub unsafe fn from_raw(start: *mut u8, len: usize) -> Self {
         Self { start, len, memory: PhantomData }
@@ -142,49 +153,29 @@ impl<'a> Sink<'a> {
     }
 
     /// Copies as many bytes as both views hold, and returns the part of this one left unwritten.
+    /// After a fault that is all of it, and [`guard::watch`] tells where it was.
     #[inline]
     pub fn copy_from(self, from: Source<'_>) -> Self {
+        if self.try_copy_from(from) { self.split_at(from.len).1 } else { self }
+    }
+
+    /// The same, but it returns false after a fault.
+    #[inline(always)]
+    #[must_use]
+    pub fn try_copy_from(self, from: Source<'_>) -> bool {
+        // SAFETY: that is no more than either view holds, and their constructors vouch for them.
+        unsafe { guard::copy(from.start, self.start, self.len.min(from.len)) }
+    }
+
+    /// As [`Self::copy_from`], where neither view is of registered memory. The compiler sees
+    /// through it, and a fault is the process's.
+    #[inline]
+    pub fn copy_unguarded_from(self, from: Source<'_>) -> Self {
         let (head, rest) = self.split_at(from.len);
         // SAFETY: `head` is no longer than either view, and their constructors vouch that they
         // are writable and readable. They may overlap, which `copy` allows.
         unsafe { ptr::copy(from.start, head.start, head.len) };
         rest
-    }
-
-    /// As [`Self::copy_from`], without a call for up to 128 bytes, which would cost more than the copy.
-    #[inline(always)]
-    pub fn copy_short_from(self, from: Source<'_>) {
-        /// Copies the first and the last `N` words of `len` bytes, which are all if they are `N` to `2 * N`
-        /// words long. Whole arrays would take a detour over the stack.
-        #[inline(always)]
-        unsafe fn ends<Word: Copy, const N: usize>(from: *const u8, to: *mut u8, len: usize) {
-            let places = |index: usize| [index * size_of::<Word>(), len - (index + 1) * size_of::<Word>()];
-            // SAFETY: the caller vouches for `len` bytes at each place, and that `N` words are no longer.
-            unsafe {
-                let read = |place: usize| from.add(place).cast::<Word>().read_unaligned();
-                let words: [(Word, Word); N] =
-                    std::array::from_fn(|index| (read(places(index)[0]), read(places(index)[1])));
-                for (index, (early, late)) in words.into_iter().enumerate() {
-                    to.add(places(index)[0]).cast::<Word>().write_unaligned(early);
-                    to.add(places(index)[1]).cast::<Word>().write_unaligned(late);
-                }
-            }
-        }
-        type Vector = std::cfg_select! { target_arch = "x86_64" => std::arch::x86_64::__m128i, _ => u128 };
-        let len = self.len.min(from.len);
-        // SAFETY: both views hold `len` bytes, and each arm's lengths begin at the size of its `N` words.
-        unsafe {
-            match len {
-                32..=64 => ends::<Vector, 2>(from.start, self.start, len),
-                8..=16 => ends::<u64, 1>(from.start, self.start, len),
-                17..32 => ends::<Vector, 1>(from.start, self.start, len),
-                65..=128 => ends::<Vector, 4>(from.start, self.start, len),
-                _ => {
-                    std::hint::cold_path();
-                    ptr::copy(from.start, self.start, len);
-                }
-            }
-        }
     }
 
     /// Asks for all the view's cache lines, for writing, so that later stores need not wait in turn.
@@ -202,9 +193,16 @@ impl<'a> Sink<'a> {
     /// whole: programs spin on the end of a buffer to learn that a message has arrived.
     #[inline]
     pub fn copy_in_order_from(self, from: Source<'_>) -> Self {
-        let (target, rest) = self.split_at(from.len);
+        if self.try_copy_in_order_from(from) { self.split_at(from.len).1 } else { self }
+    }
+
+    /// The same, but it returns false after a fault.
+    #[inline(always)]
+    #[must_use]
+    pub fn try_copy_in_order_from(self, from: Source<'_>) -> bool {
+        let target = self.split_at(from.len).0;
         if target.is_empty() {
-            return rest;
+            return true;
         }
         let end = target.start.addr() + target.len;
         let fits = |width: usize| target.len >= width && end.is_multiple_of(width);
@@ -216,24 +214,25 @@ impl<'a> Sink<'a> {
             1
         };
         let (body, last) = target.split_at(target.len - width);
-        if !body.is_empty() {
-            body.copy_from(from);
-        }
-        let word = from.start.wrapping_add(body.len);
         // SAFETY: `last` is `width` writable bytes aligned to `width`, and `from` is at least as
-        // long as `target`, so `word` is as many readable ones.
-        unsafe {
-            match width {
-                8 => {
-                    AtomicU64::from_ptr(last.start.cast()).store(word.cast::<u64>().read_unaligned(), Ordering::Release)
-                }
-                4 => {
-                    AtomicU32::from_ptr(last.start.cast()).store(word.cast::<u32>().read_unaligned(), Ordering::Release)
-                }
-                _ => AtomicU8::from_ptr(last.start).store(word.read(), Ordering::Release),
+        // long as `target`, so as many follow its first `body.len`.
+        (body.is_empty() || body.try_copy_from(from))
+            && unsafe { guard::store_last(from.start.wrapping_add(body.len), last.start, width) }
+    }
+
+    /// Performs `operation` on the word that this view is. `None` if it is no aligned word, or faults.
+    #[inline]
+    pub fn update_word(self, operation: WordOperation) -> Option<u64> {
+        let word = self.atomic_u64(0)?;
+        let perform = || match operation {
+            WordOperation::Add(addend) => word.fetch_add(addend, Ordering::SeqCst),
+            WordOperation::CompareSwap { compare, swap } => {
+                word.compare_exchange(compare, swap, Ordering::SeqCst, Ordering::SeqCst).unwrap_or_else(|found| found)
             }
-        }
-        rest
+            WordOperation::Swap(value) => word.swap(value, Ordering::SeqCst),
+        };
+        // SAFETY: it holds nothing.
+        unsafe { guard::run(perform) }
     }
 
     /// The word at `offset`, if it is aligned and within this view.
@@ -279,12 +278,24 @@ mod tests {
     }
 
     #[test]
-    fn short_copy_is_exact_at_every_length() {
+    fn copy_is_exact_at_every_length() {
         let pattern: Vec<u8> = (1..=200).collect();
         for (room, len) in (0..=pattern.len()).flat_map(|len| [(len, len), (len, 200), (200, len)]) {
             let (mut memory, mut expected) = ([0u8; 203], [0u8; 203]);
-            Sink::from(&mut memory[1..][..room]).copy_short_from(pattern[..len].into());
+            assert!(Sink::from(&mut memory[1..][..room]).try_copy_from(pattern[..len].into()));
             expected[1..][..room.min(len)].copy_from_slice(&pattern[..room.min(len)]);
+            assert_eq!(memory, expected);
+        }
+    }
+
+    #[test]
+    fn overlapping_views_are_copied_as_if_through_a_buffer() {
+        let pattern: Vec<u8> = (0..=255).collect();
+        for (len, from, to) in (0..200).flat_map(|len| [(len, 0, 1), (len, 1, 0), (len, 3, 40), (len, 40, 3)]) {
+            let (mut memory, mut expected) = (pattern.clone(), pattern.clone());
+            let all = Sink::from(&mut memory[..]);
+            all.get(to, len).unwrap().copy_from(all.get(from, len).unwrap().as_source());
+            expected.copy_within(from..from + len, to);
             assert_eq!(memory, expected);
         }
     }

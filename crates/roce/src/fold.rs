@@ -5,29 +5,31 @@
 
 use crc32fast::Hasher;
 use nicless_host::bytes::{Sink, Source};
+use nicless_host::guard;
 
 /// Small, since it lies on the program's stack.
 const STAGE: usize = 512;
 
-/// Copies `from` into `to`, which is as long, and continues `crc` over the copy.
+/// Copies `from` into `to`, which is as long, and continues `crc` over the copy. `None` after a fault.
 #[inline]
-pub(crate) fn copy_and_update(crc: &mut Hasher, from: Source<'_>, to: &mut [u8]) {
-    let folded = fold_strides::<true>(crc, from.split_at(to.len()).0, to);
-    Sink::from(&mut to[folded..]).copy_from(from.split_at(folded).1);
-    crc.update(&to[folded..]);
+pub(crate) fn copy_and_update(crc: &mut Hasher, from: Source<'_>, to: &mut [u8]) -> Option<()> {
+    // SAFETY: folding holds nothing.
+    let folded = unsafe { guard::run(|| fold_strides::<true>(crc, from.split_at(to.len()).0, to)) }?;
+    Sink::from(&mut to[folded..]).try_copy_from(from.split_at(folded).1).then(|| crc.update(&to[folded..]))
 }
 
-/// Continues `crc` over `from`.
+/// Continues `crc` over `from`. `None` after a fault.
 #[inline]
-pub(crate) fn update(crc: &mut Hasher, from: Source<'_>) {
-    let mut rest = from.split_at(fold_strides::<false>(crc, from, &mut [])).1;
+pub(crate) fn update(crc: &mut Hasher, from: Source<'_>) -> Option<()> {
+    // SAFETY: folding holds nothing.
+    let mut rest = from.split_at(unsafe { guard::run(|| fold_strides::<false>(crc, from, &mut [])) }?).1;
     // The hasher takes only slices, which this memory must not become.
     while !rest.is_empty() {
         let staged = &mut [0; STAGE][..rest.len().min(STAGE)];
-        Sink::from(&mut *staged).copy_from(rest);
-        crc.update(staged);
+        Sink::from(&mut *staged).try_copy_from(rest).then(|| crc.update(staged))?;
         rest = rest.split_at(staged.len()).1;
     }
+    Some(())
 }
 
 #[cfg(not(target_arch = "x86_64"))]
@@ -163,8 +165,8 @@ mod tests {
             let (mut crc, mut copy) = (Hasher::new(), vec![0; length]);
             crc.update(head);
             let mut alone = crc.clone();
-            update(&mut alone, payload.into());
-            copy_and_update(&mut crc, payload.into(), &mut copy);
+            update(&mut alone, payload.into()).unwrap();
+            copy_and_update(&mut crc, payload.into(), &mut copy).unwrap();
             let expected = crc32fast::hash(&bytes[..head.len() + length]);
             assert_eq!((crc.finalize(), alone.finalize(), &copy[..]), (expected, expected, payload));
         }

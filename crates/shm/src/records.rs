@@ -24,7 +24,7 @@ pub(crate) fn take<T: FromBytes + IntoBytes>(record: &mut Source<'_>) -> Result<
 pub(crate) fn put<T: IntoBytes + Immutable>(room: &mut Sink<'_>, value: &T) {
     // With the length known to fit, the copy has a constant size and needs no call.
     let front = room.get(0, size_of::<T>()).expect("the room was reserved for it");
-    front.copy_from(value.as_bytes().into());
+    front.copy_unguarded_from(value.as_bytes().into());
     *room = room.split_at(size_of::<T>()).1;
 }
 

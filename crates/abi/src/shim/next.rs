@@ -65,6 +65,11 @@ impl Next {
         address
     }
 
+    #[inline]
+    pub fn is_resolved(&self) -> bool {
+        !self.address.load(Ordering::Relaxed).is_null()
+    }
+
     /// # Safety
     /// The arguments are what the function of this name takes.
     #[inline]

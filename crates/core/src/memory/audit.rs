@@ -24,10 +24,10 @@ impl Audit {
         address_space::is_mapped(self.range.clone()) && self.mark.as_ref().is_none_or(Watermark::is_there)
     }
 
-    /// Whether the memory is still what was registered.
+    /// Whether the memory is still what was registered. The caller may know that it `has_left`.
     #[cold]
-    pub(super) fn allows_use(&self, key: u32) -> bool {
-        let intact = self.is_intact();
+    pub(super) fn allows_use(&self, key: u32, has_left: bool) -> bool {
+        let intact = !has_left && self.is_intact();
         if !intact && !self.reported.replace(true) {
             let Range { start, end } = self.range;
             finding!(
@@ -40,8 +40,8 @@ impl Audit {
         intact
     }
 
-    pub(super) fn end(&self, key: u32) {
-        if !self.reported.get() && !self.is_intact() {
+    pub(super) fn end(&self, key: u32, has_left: bool) {
+        if !self.reported.get() && (has_left || !self.is_intact()) {
             let Range { start, end } = self.range;
             finding!(
                 Warn,

@@ -5,6 +5,8 @@ mod audit;
 mod device;
 mod doorway;
 mod keys;
+mod piece;
+mod pinning;
 mod region;
 mod window;
 
@@ -15,8 +17,10 @@ use device::DeviceMemory;
 pub use device::DmId;
 pub(crate) use doorway::Doorway;
 use keys::{Holder, Keys};
+pub use piece::Piece;
+use pinning::PinIndex;
 use region::Region;
-pub use region::{MrId, Piece, Registration};
+pub use region::{MrId, Registration};
 use window::Window;
 pub use window::{Binding, MwId, WindowKind};
 
@@ -44,8 +48,10 @@ impl Access {
     pub const REMOTE: Self = Self::REMOTE_WRITE.union(Self::REMOTE_READ).union(Self::REMOTE_ATOMIC);
     /// No right, but a mark of ours: `--strict` looks at each access.
     const AUDITED: Self = Self::from_bits_retain(1 << 31);
+    /// Another: some of the pages are not at their address, or are protected.
+    const DISTURBED: Self = Self::from_bits_retain(1 << 30);
     /// Such a region has no fast path.
-    const CHECKED_IN_USE: Self = Self::ON_DEMAND.union(Self::AUDITED);
+    const CHECKED_IN_USE: Self = Self::ON_DEMAND.union(Self::AUDITED).union(Self::DISTURBED);
     const REMOTE_CHANGE: Self = Self::REMOTE_WRITE.union(Self::REMOTE_ATOMIC);
 }
 
@@ -92,6 +98,7 @@ pub(crate) struct Memory {
     pub(crate) windows: Table<Window>,
     pub(crate) device: Table<DeviceMemory>,
     keys: Keys,
+    pins: PinIndex,
 }
 
 impl Memory {
@@ -109,7 +116,7 @@ impl Memory {
         self.region_with(key).filter(|region| region.extent.access & (needed | Access::CHECKED_IN_USE) == needed)
     }
 
-    /// The memory that a region's own key opens, unless it would have to be paged in.
+    /// The memory that a region's own key opens, unless its pages need a look first.
     #[inline(always)]
     pub(crate) fn try_local(&self, pd: PdId, sge: &Sge, needed: Access) -> Option<Piece<'_>> {
         let region = self.ready_region(sge.key, needed)?;
@@ -157,7 +164,7 @@ impl Memory {
         list: &[Sge],
         (mut offset, mut length): (u32, u32),
         needed: Access,
-        mut visit: impl FnMut(Piece<'a>),
+        mut visit: impl FnMut(Piece<'a>) -> Result<(), KeyFault>,
     ) -> Result<(), KeyFault> {
         for sge in list {
             if length == 0 {
@@ -168,7 +175,7 @@ impl Memory {
                 continue;
             }
             let taken = length.min(sge.length - offset);
-            visit(self.local(pd, sge, (offset, taken), needed)?);
+            visit(self.local(pd, sge, (offset, taken), needed)?)?;
             (offset, length) = (0, length - taken);
         }
         Ok(())

@@ -1,15 +1,18 @@
 //! Memory regions: the one place where a checked key becomes a pointer.
 #![allow(unsafe_code)]
 
+use std::cell::Cell;
 use std::ops::Range;
 use std::sync::Arc;
 
-use nicless_host::address_space;
-use nicless_host::bytes::{Sink, Source};
+use nicless_host::bytes::Sink;
+use nicless_host::code::Code;
+use nicless_host::pages::{self, Change, Pages, Reach};
+use nicless_host::{address_space, log};
 use rustix::io::Errno;
 
 use super::audit::Audit;
-use super::{Access, Allocation, Extent, Holder, Memory};
+use super::{Access, Allocation, Extent, Holder, Memory, Piece};
 use crate::fault::KeyFault;
 use crate::refusal::{Refusal, RefusalKind, existing, room_for};
 use crate::table::Id;
@@ -25,25 +28,34 @@ pub struct Registration {
     length: usize,
     iova: u64,
     access: Access,
-    allocation: Option<Arc<Allocation>>,
+    backing: Backing,
+}
+
+#[derive(Debug)]
+enum Backing {
+    Ours(Arc<Allocation>),
+    /// The program's, which a card would pin.
+    Pinned(Pages),
+    /// Whatever the program has at the address at the time of an access.
+    OnDemand,
 }
 
 impl Registration {
     /// Describes `length` bytes at `start`, which requests will address from `iova`.
     ///
     /// # Safety
-    /// Until the region is deregistered the memory stays mapped, and no Rust reference covers a
-    /// part of it while a request or a peer may write that part. With [`Access::ON_DEMAND`] it
-    /// need only stay mapped during each access.
+    /// No Rust reference covers a part of it while a request or a peer may write that part. Until the
+    /// region is deregistered the memory stays mapped, or the device is told of each change
+    /// ([`crate::Nic::follow_pages`]) and faults go to [`nicless_host::guard::recover`].
     pub unsafe fn new(start: *mut u8, length: usize, iova: u64, access: Access) -> Result<Self, Refusal> {
         let registration = Self::described(start.expose_provenance(), length, iova, access)?;
         if access.contains(Access::ON_DEMAND) {
             return Ok(registration);
         }
         let written = access.intersects(Access::LOCAL_WRITE | Access::MW_BIND);
-        address_space::check(start.addr()..start.addr() + length, written)
-            .map_err(|unusable| Refusal::new(RefusalKind::BadMemory, unusable))?;
-        Ok(registration)
+        let parts = address_space::check(pages::around(start.addr()..start.addr() + length), written)
+            .map_err(|unusable| Refusal::new(RefusalKind::BadMemory, unusable.not_before(start.addr())))?;
+        Ok(Self { backing: Backing::Pinned(Pages::pin(parts)), ..registration })
     }
 
     /// Describes all of `allocation`, addressed by its pointer, and keeps it alive.
@@ -52,7 +64,7 @@ impl Registration {
     /// No Rust reference covers a part of it while a request or a peer may write that part.
     pub unsafe fn of_allocation(allocation: Arc<Allocation>, access: Access) -> Result<Self, Refusal> {
         let (start, length) = (allocation.bytes().as_ptr().expose_provenance(), allocation.bytes().len());
-        Ok(Self { allocation: Some(allocation), ..Self::described(start, length, start as u64, access)? })
+        Ok(Self { backing: Backing::Ours(allocation), ..Self::described(start, length, start as u64, access)? })
     }
 
     /// Describes part of device memory, which no Rust reference ever covers.
@@ -67,22 +79,22 @@ impl Registration {
             refuse!(Invalid, "{length} bytes at offset {offset} exceed the device memory's {}", all.bytes().len());
         };
         let host_address = part.as_ptr().expose_provenance();
-        Ok(Self { host_address, length, iova: 0, access, allocation: Some(Arc::clone(all)) })
+        Ok(Self { host_address, length, iova: 0, access, backing: Backing::Ours(Arc::clone(all)) })
     }
 
     fn described(host_address: usize, length: usize, iova: u64, access: Access) -> Result<Self, Refusal> {
         check_rights(access)?;
-        if length == 0 {
-            refuse!(Invalid, "a region cannot be empty");
+        if length == 0 && host_address.is_multiple_of(rustix::param::page_size()) {
+            refuse!(Invalid, "a region must cover a page, and an empty one at the start of a page covers none");
         }
-        if host_address.checked_add(length).is_none() || iova.checked_add(length as u64 - 1).is_none() {
+        if host_address.checked_add(length).is_none() || iova.checked_add(length.saturating_sub(1) as u64).is_none() {
             refuse!(Invalid, "{length} bytes at {host_address:#x} (iova {iova:#x}) wrap around the address space");
         }
         if !(iova ^ host_address as u64).is_multiple_of(rustix::param::page_size() as u64) {
             refuse!(Invalid, "iova {iova:#x} and address {host_address:#x} must have the same offset in their pages");
         }
         let iova = if access.contains(Access::ZERO_BASED) { 0 } else { iova };
-        Ok(Self { host_address, length, iova, access, allocation: None })
+        Ok(Self { host_address, length, iova, access, backing: Backing::OnDemand })
     }
 }
 
@@ -98,28 +110,57 @@ pub type MrId = Id<Region>;
 pub struct Region {
     pub(super) extent: Extent,
     host_address: usize,
-    allocation: Option<Arc<Allocation>>,
+    backing: Backing,
     pub(super) bound_windows: u32,
+    /// A request has used pages that the program no longer has.
+    is_known_stale: Cell<bool>,
     audit: Option<Box<Audit>>,
 }
 
 impl Region {
     fn new(key: u32, pd: PdId, registration: Registration) -> Self {
-        let Registration { host_address, length, iova, access, allocation } = registration;
-        let is_pinned = allocation.is_none() && !access.contains(Access::ON_DEMAND);
+        let Registration { host_address, length, iova, access, backing } = registration;
+        let is_pinned = matches!(backing, Backing::Pinned(_));
         let audit = is_pinned.then(|| Audit::begin(host_address..host_address + length)).flatten();
         let access = if audit.is_some() { access | Access::AUDITED } else { access };
         Self {
             extent: Extent { key, pd, start: iova, size: length as u64, access },
             host_address,
-            allocation,
+            backing,
             bound_windows: 0,
+            is_known_stale: Cell::new(false),
             audit,
         }
     }
 
     pub(crate) fn terms(&self) -> (u64, Access) {
-        (self.extent.start, self.extent.access - Access::AUDITED)
+        (self.extent.start, self.extent.access - Access::AUDITED - Access::DISTURBED)
+    }
+
+    fn addresses(&self) -> Range<usize> {
+        self.host_address..self.host_address + self.extent.size as usize
+    }
+
+    #[inline]
+    pub(super) fn pages(&self) -> Option<&Pages> {
+        if let Backing::Pinned(pages) = &self.backing { Some(pages) } else { None }
+    }
+
+    #[inline]
+    pub(super) fn allocation(&self) -> Option<&Allocation> {
+        if let Backing::Ours(allocation) = &self.backing { Some(allocation) } else { None }
+    }
+
+    pub(super) fn is_disturbed(&self) -> bool {
+        self.extent.access.contains(Access::DISTURBED)
+    }
+
+    /// See [`Pages::undergo`].
+    pub(super) fn undergo(&mut self, range: &Range<usize>, change: &Change) -> bool {
+        let Backing::Pinned(pages) = &mut self.backing else { return false };
+        let is_changed = pages.undergo(range, change);
+        self.extent.access.set(Access::DISTURBED, !pages.are_undisturbed());
+        is_changed
     }
 
     /// The whole pages that a card would lock for it.
@@ -130,7 +171,8 @@ impl Region {
     }
 
     pub(crate) fn audit_at_the_end(&self) {
-        self.audit.iter().for_each(|audit| audit.end(self.key()));
+        let has_left = self.pages().is_some_and(|pages| pages.have_left(self.addresses()));
+        self.audit.iter().for_each(|audit| audit.end(self.key(), has_left));
     }
 
     pub(crate) fn pd(&self) -> PdId {
@@ -142,20 +184,20 @@ impl Region {
     }
 
     pub(crate) fn allocation_id(&self) -> Option<u64> {
-        self.allocation.as_deref().map(Allocation::id)
+        self.allocation().map(Allocation::id)
     }
 
     /// The `length` bytes at `offset`, which the caller has admitted under `key`. If the region is
-    /// paged on demand, only [`Self::open`] may hand them on.
+    /// checked in use, only [`Self::open`] may hand them on.
     #[inline(always)]
     pub(super) fn piece(&self, key: u32, offset: u64, length: u32) -> Piece<'_> {
         assert!(self.extent.size.checked_sub(offset).is_some_and(|left| u64::from(length) <= left));
         let start = std::ptr::with_exposed_provenance_mut(self.host_address + offset as usize);
         // SAFETY: the bytes lie in the region, for which the maker of the `Registration` vouched until
         // deregistration, which needs `&mut` to the table that `self` borrows. Read-only memory is
-        // registered without any write right, and `Piece::sink` is reached only after one was checked.
+        // registered without any write right, and a piece is written only after one was checked.
         let bytes = unsafe { Sink::from_raw(start, length as usize) };
-        Piece { bytes, key, allocation: self.allocation.as_deref() }
+        Piece { bytes, key, region: Some(self), is_staged: false }
     }
 
     /// All its bytes, on the same terms.
@@ -165,7 +207,7 @@ impl Region {
         unsafe { Sink::from_raw(std::ptr::with_exposed_provenance_mut(self.host_address), self.extent.size as usize) }
     }
 
-    /// A part of `whole`, which the caller has admitted at `offset`, with its pages there if they come on demand.
+    /// A part of `whole`, which the caller has admitted at `offset`, wherever its pages now are.
     pub(super) fn open(
         &self,
         whole: &Sge,
@@ -173,54 +215,34 @@ impl Region {
         part: (u32, u32),
         needed: Access,
     ) -> Result<Piece<'_>, KeyFault> {
-        let piece = self.piece(whole.key, offset, whole.length).part(part.0, part.1);
-        if self.audit.as_ref().is_some_and(|audit| !audit.allows_use(self.key())) {
-            return Err(KeyFault::Unmapped { key: whole.key });
+        let (piece, key) = (self.piece(whole.key, offset, whole.length).part(part.0, part.1), whole.key);
+        let (start, written) =
+            (piece.bytes.as_ptr().addr(), needed.intersects(Access::LOCAL_WRITE | Access::REMOTE_CHANGE));
+        let addresses = start..start + piece.bytes.len();
+        let pages = self.pages().filter(|_| self.is_disturbed());
+        let has_left = pages.is_some_and(|pages| pages.have_left(addresses.clone()));
+        if self.audit.as_ref().is_some_and(|audit| !audit.allows_use(self.key(), has_left)) {
+            return Err(KeyFault::Unmapped { key });
         }
-        if self.extent.access.contains(Access::ON_DEMAND) {
-            let (start, written) =
-                (piece.bytes.as_ptr().addr(), needed.intersects(Access::LOCAL_WRITE | Access::REMOTE_CHANGE));
-            address_space::page_in(start..start + piece.bytes.len(), written)
-                .map_err(|cause| KeyFault::Unpageable { key: whole.key, cause })?;
+        if let Backing::OnDemand = self.backing {
+            address_space::page_in(addresses, written).map_err(|cause| KeyFault::Unpageable { key, cause })?;
+            return Ok(piece);
         }
-        Ok(piece)
-    }
-}
-
-/// Contiguous registered memory that has passed every check.
-#[derive(Clone, Copy, Debug)]
-pub struct Piece<'a> {
-    bytes: Sink<'a>,
-    key: u32,
-    allocation: Option<&'a Allocation>,
-}
-
-impl<'a> Piece<'a> {
-    #[inline]
-    pub fn source(&self) -> Source<'a> {
-        self.bytes.as_source()
-    }
-
-    #[inline]
-    pub(crate) fn sink(&self) -> Sink<'a> {
-        self.bytes
-    }
-
-    /// The key whose revocation ends the right to these bytes.
-    #[inline]
-    pub fn key(&self) -> u32 {
-        self.key
-    }
-
-    #[inline]
-    pub fn allocation(&self) -> Option<&'a Allocation> {
-        self.allocation
-    }
-
-    /// At most `length` bytes from `offset` on.
-    #[inline]
-    pub fn part(self, offset: u32, length: u32) -> Self {
-        Self { bytes: self.bytes.split_at(offset as usize).1.split_at(length as usize).0, ..self }
+        let Some(pages) = pages else { return Ok(piece) };
+        let reach = pages.reach(addresses, written).map_err(|lost| KeyFault::Lost { key, lost })?;
+        if has_left && !self.is_known_stale.replace(true) {
+            log::suspect(
+                Code::MemoryUnmapped,
+                format_args!(
+                    "a request has used the memory registered at {start:#x} (key {key:#x}) after it was unmapped, \
+                     freed or moved. As on a card it reached the old pages, and not what is at that address now"
+                ),
+            );
+        }
+        let (Reach::At(address) | Reach::Staged(address)) = reach;
+        // SAFETY: as in `piece`. Kept pages and the stage last until the region changes, which needs `&mut`.
+        let bytes = unsafe { Sink::from_raw(std::ptr::with_exposed_provenance_mut(address), piece.bytes.len()) };
+        Ok(Piece { bytes, is_staged: reach == Reach::Staged(address), ..piece })
     }
 }
 
@@ -229,6 +251,7 @@ impl Memory {
         room_for("memory regions", self.regions.len(), limits::MAX_MR)?;
         let id = self.regions.insert(Region::new(0, pd, registration));
         self.regions[id].extent.key = self.keys.issue(Holder::Region(id));
+        self.pins.insert(id, self.regions[id].pages());
         Ok(id)
     }
 
@@ -243,11 +266,15 @@ impl Memory {
     /// Returns the region as it was.
     pub(crate) fn reregister(&mut self, id: MrId, pd: PdId, registration: Registration) -> Result<Region, Refusal> {
         let key = self.without_windows(id)?.key();
-        Ok(std::mem::replace(&mut self.regions[id], Region::new(key, pd, registration)))
+        let old = std::mem::replace(&mut self.regions[id], Region::new(key, pd, registration));
+        self.pins.remove(id, old.pages());
+        self.pins.insert(id, self.regions[id].pages());
+        Ok(old)
     }
 
     pub(crate) fn deregister(&mut self, id: MrId) -> Result<Region, Refusal> {
         self.keys.retire(self.without_windows(id)?.key());
+        self.pins.remove(id, self.regions[id].pages());
         existing("memory region", self.regions.remove(id))
     }
 

@@ -59,6 +59,14 @@ impl Memory {
         existing("memory window", self.windows.remove(id))
     }
 
+    /// The region's own key, and those of the windows that are bound to it.
+    pub(super) fn keys_to(&self, id: MrId) -> impl Iterator<Item = u32> {
+        let region = &self.regions[id];
+        let windows =
+            self.windows.values().filter_map(|window| window.bound.as_ref()).filter(move |bound| bound.region == id);
+        windows.take(region.bound_windows as usize).map(|bound| bound.extent.key).chain([region.key()])
+    }
+
     fn unbind(&mut self, id: MwId) {
         if let Some(bound) = self.windows[id].bound.take() {
             self.regions[bound.region].bound_windows -= 1;

@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
+use nicless_host::bytes::Sink;
 use nicless_host::code::Code;
 use nicless_host::finding;
 
@@ -54,13 +55,13 @@ fn heard(qp: &Qp) -> (u64, u64) {
 fn digest(verbs: &Verbs, qp: &Qp, list: &[Sge], length: u32) -> Option<u32> {
     let (mut crc, mut chunk) = (crc32fast::Hasher::new(), [0; 512]);
     let visited = verbs.memory.visit(qp.pd, list, (0, length), Access::empty(), |piece| {
-        let mut rest = piece.source();
-        while let copy = &mut chunk[..rest.len().min(512)]
-            && let Some(next) = rest.read_prefix(copy).filter(|_| !copy.is_empty())
-        {
-            crc.update(copy);
-            rest = next;
-        }
+        piece.read(|piece| {
+            let mut rest = piece.source();
+            while !rest.is_empty() && Sink::from(&mut chunk[..]).try_copy_from(rest) {
+                crc.update(&chunk[..rest.len().min(chunk.len())]);
+                rest = rest.split_at(chunk.len()).1;
+            }
+        })
     });
     visited.ok().map(|()| crc.finalize())
 }

@@ -28,7 +28,7 @@ fn open_receives<'a>(verbs: &'a Verbs, qp: &'a Qp) -> Option<&'a ReceiveQueue> {
 /// Looking a buffer up reports it if it is unmapped.
 pub(super) fn audit_receives(verbs: &Verbs, qp: &Qp) {
     for sge in qp.receives.buffers().filter(|_| qp.state().receives()) {
-        let _ = verbs.memory.visit(qp.receive_pd, std::slice::from_ref(sge), (0, 1), Access::empty(), drop);
+        let _ = verbs.memory.visit(qp.receive_pd, std::slice::from_ref(sge), (0, 1), Access::empty(), |_| Ok(()));
     }
 }
 

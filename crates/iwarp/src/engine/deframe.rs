@@ -3,10 +3,10 @@
 //! Without a CRC, a large payload goes from the pipe straight to its target. With one, a frame is
 //! whole and checked before any of it is placed (RFC 5044, 4.4).
 
-use nicless_core::{Verbs, limits};
+use nicless_core::Verbs;
 use nicless_host::bytes::{Sink, Source};
 
-use super::{End, MAX_PARTS, Pipe, Scratch, Stream};
+use super::{End, Pipe, Scratch, Stream};
 use crate::wire::{self, Cause, Header};
 
 /// Receives in one turn; then other streams and threads get theirs.
@@ -17,8 +17,6 @@ const DIRECT_FROM: u16 = 12 * 1024;
 const LAST_WORD: u16 = 8;
 /// Room for that, the trailer, and a next frame that is short or the header of one that is not.
 const LOOK_AHEAD: usize = 128;
-
-const _: () = assert!((limits::MAX_SGE as usize) < MAX_PARTS);
 
 #[derive(Default)]
 pub(super) struct Deframer {
@@ -61,15 +59,16 @@ impl Stream {
         let (direct, received) = match self.deframer.placing {
             Some((header, placed)) if self.deframer.in_bulk && header.payload - placed > LAST_WORD => {
                 let length = header.payload - placed - LAST_WORD;
-                let (mut parts, mut count) = ([room; MAX_PARTS], 0);
+                // The kernel fills one buffer, while the core has it open. `room` follows only the last.
+                let mut first = None;
                 let aimed = self.targets(verbs, &header, placed, length, |target| {
-                    parts[count] = target;
-                    count += 1;
+                    first.get_or_insert_with(|| {
+                        let count = if target.len() == usize::from(length) { 2 } else { 1 };
+                        (target.len(), pipe.receive(&[target, room][..count]))
+                    });
                 });
-                match aimed {
-                    Ok(()) => (length.into(), pipe.receive(&parts[..=count])),
-                    Err(fault) => return Err(self.fail_placing(verbs, &header, fault)),
-                }
+                aimed.map_err(|fault| self.fail_placing(verbs, &header, fault))?;
+                first.unwrap_or((0, Ok(0)))
             }
             _ => (0, pipe.receive(&[room])),
         };

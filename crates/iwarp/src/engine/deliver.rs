@@ -177,19 +177,24 @@ impl Stream {
 
     /// Visits where `length` bytes at `offset` in an admitted segment's payload belong.
     #[inline]
-    pub(super) fn targets<'a>(
+    pub(super) fn targets(
         &self,
-        verbs: &'a Verbs,
+        verbs: &Verbs,
         header: &Header,
         offset: u16,
         length: u16,
-        mut visit: impl FnMut(Sink<'a>),
+        visit: impl FnMut(Sink<'_>),
     ) -> Result<(), Fault> {
         let in_message = header.offset as u32;
         match header.opcode {
-            Opcode::Write => verbs
-                .write_target(self.qp, tagged_place(header), header.payload.into())
-                .map(|all| visit(all.split_at(offset.into()).1.split_at(length.into()).0)),
+            Opcode::Write => verbs.write_part(
+                self.qp,
+                tagged_place(header),
+                header.payload.into(),
+                offset.into(),
+                length.into(),
+                visit,
+            ),
             Opcode::ReadResponse => self.oldest_fetch().filter(|_| length > 0).map_or(Ok(()), |number| {
                 verbs.scatter_result(self.qp, number, in_message + u32::from(offset), length.into(), visit)
             }),
@@ -277,7 +282,7 @@ impl Stream {
         let (from, length) = (request.source(), request.length.get());
         let allowed = self
             .check_depth(verbs)
-            .and_then(|()| if is_free { Ok(()) } else { verbs.read_source(self.qp, from, length).map(drop) });
+            .and_then(|()| if is_free { Ok(()) } else { verbs.read_part(self.qp, from, length, 0, 0, drop) });
         if let Err(fault) = allowed {
             let mut end = self.deny(verbs, header, fault);
             end.0.iter_mut().for_each(|terminate| terminate.read = Some(request));

@@ -194,9 +194,9 @@ impl Stream {
             let length = u32::from(header.payload);
             batch.frame(&header, |batch| match &message.body {
                 Body::Request(number) => verbs.gather(self.qp, *number, offset, length, |bytes| batch.payload(bytes)),
-                Body::Memory(from) => verbs.read_part(self.qp, *from, message.length, offset, length).map(|part| {
-                    part.into_iter().for_each(|part| batch.payload(part.source()));
-                }),
+                Body::Memory(from) => {
+                    verbs.read_part(self.qp, *from, message.length, offset, length, |part| batch.payload(part.source()))
+                }
                 Body::Fixed(bytes) => {
                     batch.copy(bytes[..length as usize].into());
                     Ok(())

@@ -71,8 +71,9 @@ impl Assembly {
                 if tag != Tag::None && !verbs.claim_receive_for_write(at.id, target.at, target.length)? {
                     return Ok(Placed::NoReceive);
                 }
-                let room = verbs.write_part(at.id, target.at, target.length, placed, length)?;
-                room.copy_in_order_from(packet.payload.into());
+                verbs.write_part(at.id, target.at, target.length, placed, length, |room| {
+                    _ = room.copy_in_order_from(packet.payload.into())
+                })?;
                 (Self::Write { target, placed: end }, end, true)
             }
             Self::Send { placed } if placed + length <= limits::MAX_MESSAGE => {

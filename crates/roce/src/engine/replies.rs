@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 use std::time::Instant;
 
-use nicless_core::{Fault, Mtu, Psn, limits};
+use nicless_core::{Fault, Mtu, Piece, Psn, limits};
 
 use super::endpoint::Turn;
 use super::segment::Connection;
@@ -193,12 +193,14 @@ impl Replies {
                     let body = Body::ReadResponse { part: Part::of(*sent, *packets), aeth };
                     let (offset, length) = at.slice(source.length, *sent);
                     let selected = at.select_srq(world.verbs, *srq);
-                    let read = |()| world.verbs.read_part(at.id, source.at, source.length, offset, length);
-                    let payload = match selected.and_then(read) {
-                        Ok(part) => part.map_or((&[][..]).into(), |part| part.source()),
-                        Err(fault) => return self.fail(world, at, psn, fault),
+                    let send = |part: Piece<'_>| {
+                        world.link.send_contiguous(&at.path, &at.header(psn, Marks::PLAIN, body), part.source())
                     };
-                    world.link.send_contiguous(&at.path, &at.header(psn, Marks::PLAIN, body), payload);
+                    if let Err(fault) = selected
+                        .and_then(|()| world.verbs.read_part(at.id, source.at, source.length, offset, length, send))
+                    {
+                        return self.fail(world, at, psn, fault);
+                    }
                     *sent += 1;
                     if sent < packets {
                         continue;

@@ -282,5 +282,5 @@ fn check_read(verbs: &Verbs, at: &Connection, source: Reth) -> Result<(), Fault>
     if source.length > limits::MAX_MESSAGE {
         return Err(Fault::InvalidRequest(format!("a READ of {} bytes is longer than any message", source.length)));
     }
-    verbs.read_part(at.id, source.at, source.length, 0, 0).map(drop)
+    verbs.read_part(at.id, source.at, source.length, 0, 0, drop)
 }

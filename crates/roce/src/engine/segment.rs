@@ -134,10 +134,14 @@ impl Connection {
         };
         marks.solicited = part.last && uses_receive && wqe.flags.contains(SendFlags::SOLICITED);
         let (offset, length) = self.slice(wqe.length, index);
-        let (header, mut first) = (self.header(psn, marks, body), None);
-        world.verbs.gather(self.id, number, offset, length, |piece| _ = first.get_or_insert(piece))?;
-        if let Some(all) = first.filter(|piece| piece.len() == length as usize) {
-            world.link.send_contiguous(&self.path, &header, all);
+        let (header, mut is_sent) = (self.header(psn, marks, body), false);
+        world.verbs.gather(self.id, number, offset, length, |piece| {
+            if piece.len() == length as usize {
+                world.link.send_contiguous(&self.path, &header, piece);
+                is_sent = true;
+            }
+        })?;
+        if is_sent {
             return Ok(());
         }
         world.link.send(&self.path, &header, length, |payload| {

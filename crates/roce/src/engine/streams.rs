@@ -67,20 +67,22 @@ impl Streams {
             let psn = stream.psn + stream.sent / at.mtu.bytes();
             let length = (source.length - stream.sent).min(payload.into());
             let last = stream.sent + length == source.length;
-            let bytes = match world.verbs.read_part(at.id, source.at, source.length, stream.sent, length) {
-                Ok(part) => part.map_or((&[][..]).into(), |part| part.source()),
+            let header = at.header(psn, Marks::PLAIN, Body::TidResponse { generation, last });
+            self.copies |= stream.is_repeat && length > 0;
+            let sent = world.verbs.read_part(at.id, source.at, source.length, stream.sent, length, |part| {
+                if self.copies {
+                    world.link.send_to_flow(&at.path, port, &header, part.source());
+                } else {
+                    world.link.lend_to_flow(&at.path, port, &header, part.source());
+                }
+            });
+            match sent {
+                Ok(()) => {}
                 Err(fault) if !stream.is_repeat => return Err((psn, fault)),
                 Err(_) => {
                     self.queue.pop_front();
                     continue;
                 }
-            };
-            let header = at.header(psn, Marks::PLAIN, Body::TidResponse { generation, last });
-            self.copies |= stream.is_repeat && length > 0;
-            if self.copies {
-                world.link.send_to_flow(&at.path, port, &header, bytes);
-            } else {
-                world.link.lend_to_flow(&at.path, port, &header, bytes);
             }
             turn.count_many(length.div_ceil(4096).max(1));
             stream.sent += length;

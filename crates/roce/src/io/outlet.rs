@@ -5,7 +5,6 @@
 //! IPv4's identification field, which is what lets us compute their ICRCs.
 
 use std::collections::VecDeque;
-use std::convert::Infallible;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Instant;
 
@@ -284,7 +283,7 @@ impl Outlet {
             Envelope { path: *path, source_port: source.port, destination_port: port, ..Envelope::default() };
         let mut crc = icrc::begin(&envelope, encoded.headers(), encoded.packet_length());
         crc.update(&encoded.headers()[BTH..]);
-        fold::update(&mut crc, payload);
+        fold::update(&mut crc, payload).ok_or(Errno::FAULT)?;
         let (to, icrc) = (self.place.socket_address(path.destination, port), crc.finalize().to_le_bytes());
         sys::send_parts(
             &source.socket,
@@ -360,11 +359,11 @@ impl Link for Outlet {
     #[inline]
     fn send_to_flow(&mut self, path: &Path, port: u16, header: &Header, payload: bytes::Source<'_>) {
         let encoded = Encoded::new(header, payload.len());
-        let Ok(()) = self.append::<Infallible>((path, port), header, &encoded, |envelope, packet| {
+        // A copy that faults sends nothing, and the core reports it.
+        let _faulted = self.append::<()>((path, port), header, &encoded, |envelope, packet| {
             if payload.len() < WORTH_FOLDING {
-                bytes::Sink::from(encoded.lay_out(packet)).copy_from(payload);
-                icrc::seal(envelope, packet);
-                return Ok(());
+                let is_copied = bytes::Sink::from(encoded.lay_out(packet)).try_copy_from(payload);
+                return is_copied.then(|| icrc::seal(envelope, packet)).ok_or(());
             }
             encoded.lay_out(packet);
             let mut crc = icrc::begin(envelope, packet, packet.len());
@@ -372,7 +371,7 @@ impl Link for Outlet {
             let (room, rest) = rest.split_at_mut(payload.len());
             let (padding, end) = rest.split_at_mut(rest.len() - ICRC);
             crc.update(&headers[BTH..]);
-            fold::copy_and_update(&mut crc, payload, room);
+            fold::copy_and_update(&mut crc, payload, room).ok_or(())?;
             crc.update(padding);
             end.copy_from_slice(&crc.finalize().to_le_bytes());
             Ok(())

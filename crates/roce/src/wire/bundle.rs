@@ -25,7 +25,7 @@ pub struct Entry {
 }
 
 impl Entry {
-    /// Writes itself and `payload` at the start of `room`, and returns how long that is, if it fits.
+    /// Writes itself and `payload` at the start of `room`, and returns how long that is, if it fits and can be read.
     #[inline]
     pub fn write(self, payload: Source<'_>, room: &mut [u8]) -> Option<usize> {
         let bit = |set: bool, bit: u8| if set { bit } else { 0 };
@@ -43,8 +43,7 @@ impl Entry {
         if let Some(immediate) = self.immediate {
             all[headers - 4..headers].copy_from_slice(&immediate.to_be_bytes());
         }
-        Sink::from(&mut all[headers..]).copy_from(payload);
-        Some(all.len())
+        Sink::from(&mut all[headers..]).try_copy_from(payload).then_some(all.len())
     }
 
     #[inline]

@@ -85,7 +85,9 @@ impl Outbound {
                 let Some(mut room) = batch.next() else { return false };
                 put(&mut room, &describe(Request { psn: psn.get(), ..addressed }, wqe));
                 to.iter().for_each(|to| put(&mut room, to));
-                room.copy_short_from(payload);
+                if !room.try_copy_from(payload) {
+                    return false;
+                }
                 psn = psn + packets;
                 true
             },

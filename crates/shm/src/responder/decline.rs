@@ -42,14 +42,16 @@ pub(super) fn is_reliable(request: &Request) -> bool {
 }
 
 impl Server<'_> {
-    /// Returns whether there was room, which is certain for the first short response.
+    /// Returns whether there was room, which is certain for the first short response, and `body` could be read.
     pub(super) fn respond(&mut self, kind: u16, code: u16, detail: u32, body: Source<'_>) -> bool {
         let size = size_of::<Response>() + body.len();
         let Some(mut room) = self.session.responses.reserve(self.layout.responses(), size) else { return false };
         let response = Response { kind, code, request: self.session.handled, detail };
-        self.session.narrator.iter_mut().for_each(|narrator| narrator.response(&response, body));
         put(&mut room, &response);
-        room.copy_from(body);
+        if !room.try_copy_from(body) {
+            return false;
+        }
+        self.session.narrator.iter_mut().for_each(|narrator| narrator.response(&response, body));
         self.session.responses.push(size);
         true
     }

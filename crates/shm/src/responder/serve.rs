@@ -2,7 +2,7 @@
 
 use nicless_blockq::{Producer, Records};
 use nicless_core::{
-    Arrival, Atomic, Fault, Gid, Grh, Mtu, Origin, Psn, Qp, QpId, Remote, Service, Tag, Verbs, XrcRole, limits,
+    Arrival, Atomic, Fault, Gid, Grh, Mtu, Origin, Piece, Psn, Qp, QpId, Remote, Service, Tag, Verbs, XrcRole, limits,
 };
 use nicless_host::bytes::Source;
 use zerocopy::IntoBytes;
@@ -112,10 +112,9 @@ impl Server<'_> {
                         let request: Request = take(&mut body).ok()?;
                         let is_next = request.envelope() == first.envelope()
                             && (request.psn, request.length, request.offset) == (psn.get(), body.len() as u32, 0);
-                        if !is_next || body.len() > longest.min(buffer.len()) {
+                        if !is_next || body.len() > longest.min(buffer.len()) || !buffer.try_copy_from(body) {
                             return None;
                         }
-                        buffer.copy_short_from(body);
                         (psn, bytes) = (psn + 1, bytes + request.length);
                         Some((request.length, has_immediate.then_some(request.tag)))
                     },
@@ -330,16 +329,14 @@ impl Server<'_> {
             self.bytes -= length;
             return Err(Decline::NoReceive);
         }
-        let sink = verbs.write_part(id, to, request.length, request.offset, length)?;
-        match loan {
-            None => _ = sink.copy_in_order_from(body),
-            Some(loan) => {
-                let mut borrower = self.line.borrower(self.layout, &loan);
-                borrower.fill(sink);
-                if borrower.fell_through() {
-                    return Err(Decline::MustCopy);
-                }
-            }
+        let is_placed = verbs.write_part(id, to, request.length, request.offset, length, |sink| {
+            let Some(loan) = loan else { return sink.try_copy_in_order_from(body) };
+            let mut borrower = self.line.borrower(self.layout, &loan);
+            borrower.fill(sink);
+            !borrower.fell_through()
+        })?;
+        if !is_placed {
+            return Err(Decline::MustCopy);
         }
         if announced {
             verbs.finish_receive(id, self.arrival(request))?;
@@ -373,18 +370,23 @@ impl Server<'_> {
         fetch: Fetch,
     ) -> Result<bool, Decline> {
         check_fragment(request, fetch.length)?;
-        let Some(piece) = verbs.read_part(id, source, request.length, request.offset, fetch.length)? else {
-            return Ok(self.respond(Response::DATA, 0, 0, (&[][..]).into()));
-        };
+        Ok(verbs
+            .read_part(id, source, request.length, request.offset, fetch.length, |piece| self.give(id, piece, fetch))?)
+    }
+
+    fn give(&mut self, id: QpId, piece: Piece<'_>, fetch: Fetch) -> bool {
+        if piece.source().is_empty() {
+            return self.respond(Response::DATA, 0, 0, piece.source());
+        }
         if self.session.result_bytes == 0
             && let Some(loan) = self.line.lend(self.layout, fetch.slot, id, piece, fetch.borrows)
         {
-            return Ok(self.respond(Response::LOAN, 0, 0, loan.as_bytes().into()));
+            return self.respond(Response::LOAN, 0, 0, loan.as_bytes().into());
         }
         while self.session.result_bytes < fetch.length {
             let part = piece.part(self.session.result_bytes, COPIED_FRAGMENT).source();
             if !self.respond(Response::DATA, 0, 0, part) {
-                return Ok(false);
+                return false;
             }
             self.session.result_bytes += part.len() as u32;
             self.bytes += part.len() as u32;
@@ -393,7 +395,7 @@ impl Server<'_> {
             }
         }
         self.session.result_bytes = 0;
-        Ok(true)
+        true
     }
 
     fn answer_atomic(

@@ -99,7 +99,7 @@ impl Wire for Sending {
             pending.produce(std::iter::from_fn(|| {
                 let (&addr, packet) = (free.last()?, packets.next()?);
                 free.pop();
-                socket.frames.bytes().split_at(addr as usize).1.copy_from(packet.into());
+                socket.frames.bytes().split_at(addr as usize).1.copy_unguarded_from(packet.into());
                 Some(XdpDesc { addr, len: packet.len() as u32, options: XdpDescOptions::empty() })
             }));
             let under_way = self.kick()?;

@@ -1,0 +1,89 @@
+//! Registered bytes that have passed every check, and the two ways to use them.
+#![allow(unsafe_code)]
+
+use nicless_host::bytes::{Sink, Source};
+use nicless_host::guard;
+use nicless_host::pages::{Loss, Lost};
+
+use super::Allocation;
+use super::region::Region;
+use crate::fault::KeyFault;
+
+/// Contiguous bytes of a region.
+#[derive(Clone, Copy)]
+pub struct Piece<'a> {
+    pub(super) bytes: Sink<'a>,
+    pub(super) key: u32,
+    pub(super) region: Option<&'a Region>,
+    /// The bytes stand in for pages that are apart or protected, and hold their contents only during a use.
+    pub(super) is_staged: bool,
+}
+
+impl<'a> Piece<'a> {
+    /// For a request of no bytes, which needs no key.
+    pub(crate) fn empty() -> Self {
+        Self { bytes: (&mut [][..]).into(), key: 0, region: None, is_staged: false }
+    }
+
+    /// Runs `read`, which takes the bytes from [`Self::source`], and fails if a copy in it has.
+    #[inline(always)]
+    pub(crate) fn read<T>(self, read: impl FnOnce(Self) -> T) -> Result<T, KeyFault> {
+        if self.is_staged {
+            self.stage(false)?;
+        }
+        guard::watch(|| read(self)).map_err(|address| self.faulted(address))
+    }
+
+    /// The same for a piece that was opened with a right to write.
+    #[inline(always)]
+    pub(crate) fn write<T>(self, write: impl FnOnce(Sink<'_>) -> T) -> Result<T, KeyFault> {
+        let result = self.read(|piece| write(piece.bytes))?;
+        if self.is_staged {
+            self.stage(true)?;
+        }
+        Ok(result)
+    }
+
+    #[cold]
+    fn stage(self, back: bool) -> Result<(), KeyFault> {
+        let Some(pages) = self.region.and_then(Region::pages) else { return Ok(()) };
+        // SAFETY: only `write` stores, and its caller has checked the right to.
+        let staged = if back { unsafe { pages.store(self.bytes) } } else { pages.fetch(self.bytes) };
+        staged.map_err(|lost| KeyFault::Lost { key: self.key, lost })
+    }
+
+    #[cold]
+    fn faulted(self, address: usize) -> KeyFault {
+        let address = self.region.and_then(Region::pages).map_or(address, |pages| pages.registered_address(address));
+        KeyFault::Lost { key: self.key, lost: Lost(address, Loss::Faulted) }
+    }
+
+    /// For a fast path, whose own copy tells of a fault.
+    #[inline(always)]
+    pub(crate) fn direct_sink(&self) -> Sink<'a> {
+        debug_assert!(!self.is_staged);
+        self.bytes
+    }
+
+    #[inline]
+    pub fn source(&self) -> Source<'a> {
+        self.bytes.as_source()
+    }
+
+    /// The key whose revocation ends the right to these bytes.
+    #[inline]
+    pub fn key(&self) -> u32 {
+        self.key
+    }
+
+    #[inline]
+    pub fn allocation(&self) -> Option<&'a Allocation> {
+        self.region?.allocation()
+    }
+
+    /// At most `length` bytes from `offset` on.
+    #[inline]
+    pub fn part(self, offset: u32, length: u32) -> Self {
+        Self { bytes: self.bytes.split_at(offset as usize).1.split_at(length as usize).0, ..self }
+    }
+}
