@@ -1,9 +1,10 @@
 //! Connecting by IP address, on every transport: stock programs, and the suite in `tests/cm`.
 
+use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
-use crate::support::{Launch, Sandbox, free_tcp_port, in_repository, take_the_cores, wait_until};
+use crate::support::{Launch, Sandbox, TwoHosts, free_tcp_port, in_repository, take_the_cores, wait_until};
 
 /// How the library begins its explanation when a connection finds nobody.
 const NOBODY_THERE: &str = "no connection with";
@@ -86,16 +87,34 @@ fn datagrams(sandbox: &Sandbox) {
     }
 }
 
-fn suite(sandbox: &Sandbox, skipped: usize) {
-    need!("rdma/rdma_cma.h");
+fn compile(sandbox: &Sandbox) -> PathBuf {
     let files = in_repository("tests/cm").read_dir().unwrap().map(|entry| entry.unwrap().path());
     let mut sources: Vec<_> = files.filter(|file| file.extension().is_some_and(|extension| extension == "c")).collect();
     sources.push(in_repository("tests/guest/endpoint.c"));
-    let program = sandbox.compile("cm", &sources, &["-lrdmacm", "-libverbs"]);
+    sandbox.compile("cm", &sources, &["-lrdmacm", "-libverbs"])
+}
+
+fn suite(sandbox: &Sandbox, skipped: usize) {
+    need!("rdma/rdma_cma.h");
+    let program = compile(sandbox);
     let _cores = take_the_cores();
     let report = sandbox.run(program).start().finish_within(Duration::from_secs(600)).expect_status(0);
     assert!(!report.stderr.contains("panicked"), "{}", report.stderr);
     assert!(report.stdout.ends_with(&format!(" 0 failed, {skipped} skipped\n")), "{}", report.stdout);
+}
+
+#[test]
+fn a_server_listens_on_addresses_that_its_interface_lacks() {
+    need!("rdma/rdma_cma.h", "ip");
+    let Some(hosts) = TwoHosts::new(1500) else { return };
+    hosts.configure(0, &format!("ip -6 address flush dev {}", TwoHosts::LINK));
+    let sandboxes = ["roce", "iwarp"].map(|transport| hosts.user(0, transport));
+    let program = compile(&sandboxes[0]);
+    for sandbox in &sandboxes {
+        let report = sandbox.run(&program).args(["of_its_own_family", "loopback_can_be"]).finish().expect_status(0);
+        assert!(report.stdout.ends_with("2 passed, 0 failed, 0 skipped\n"), "{}", report.stdout);
+        assert!(report.stderr.contains("no request can come"), "{}", report.stderr);
+    }
 }
 
 /// For each transport: how many of the suite's tests it rules out, and the programs that run on it.
