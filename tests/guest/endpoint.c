@@ -30,7 +30,7 @@ struct ibv_context *open_first_device(void)
 	return context;
 }
 
-struct endpoint make_endpoint(struct ibv_context *context)
+struct endpoint make_all_but_the_qp(struct ibv_context *context)
 {
 	struct endpoint self = { .context = context };
 	CHECK(self.pd = ibv_alloc_pd(context));
@@ -39,13 +39,24 @@ struct endpoint make_endpoint(struct ibv_context *context)
 	CHECK(self.recv_cq = ibv_create_cq(context, QUEUE_DEPTH, NULL, self.channel, 0));
 	CHECK(self.buffer = malloc(BUFFER_SIZE));
 	CHECK(self.mr = ibv_reg_mr(self.pd, self.buffer, BUFFER_SIZE, ALL_ACCESS));
-	struct ibv_qp_init_attr wanted = {
-		.send_cq = self.send_cq,
-		.recv_cq = self.recv_cq,
+	return self;
+}
+
+struct ibv_qp_init_attr qp_wanted_for(const struct endpoint *self)
+{
+	return (struct ibv_qp_init_attr){
+		.send_cq = self->send_cq,
+		.recv_cq = self->recv_cq,
 		.cap = { QUEUE_DEPTH, QUEUE_DEPTH, 1, 1, 0 },
 		.qp_type = IBV_QPT_RC,
 		.sq_sig_all = 1,
 	};
+}
+
+struct endpoint make_endpoint(struct ibv_context *context)
+{
+	struct endpoint self = make_all_but_the_qp(context);
+	struct ibv_qp_init_attr wanted = qp_wanted_for(&self);
 	CHECK(self.qp = ibv_create_qp(self.pd, &wanted));
 	return self;
 }
@@ -115,7 +126,7 @@ int fork_peer(pid_t *child)
 	return sockets[*child == 0];
 }
 
-static void swap(int socket, void *bytes, ssize_t length)
+void swap(int socket, void *bytes, ssize_t length)
 {
 	CHECK(TEMP_FAILURE_RETRY(write(socket, bytes, length)) == length);
 	CHECK(TEMP_FAILURE_RETRY(read(socket, bytes, length)) == length);

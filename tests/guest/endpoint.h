@@ -53,6 +53,9 @@ int run_case(int argc, char **argv, const struct test_case *cases);
 
 struct ibv_context *open_first_device(void);
 struct endpoint make_endpoint(struct ibv_context *context);
+/* The two halves of that. */
+struct endpoint make_all_but_the_qp(struct ibv_context *context);
+struct ibv_qp_init_attr qp_wanted_for(const struct endpoint *self);
 /* Destroys everything but the context. */
 void destroy_endpoint(struct endpoint *self);
 struct address address_of(const struct endpoint *self);
@@ -62,6 +65,8 @@ void make_pair(struct ibv_context *context, struct endpoint *a, struct endpoint 
 
 /* Forks; both processes return a socket to the other. `*child` is 0 in the child. */
 int fork_peer(pid_t *child);
+/* Gives `bytes` to the other end of `socket`, and takes its own in their place. */
+void swap(int socket, void *bytes, ssize_t length);
 /* Returns when the other end of `socket` has called this too. */
 void meet(int socket);
 struct endpoint connect_over(int socket, struct ibv_context *context);

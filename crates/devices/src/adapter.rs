@@ -70,9 +70,10 @@ impl Adapter {
         let (device, link) = LinkWatch::open(settings, &reactor)?;
         let aids = Aids::open(settings)?;
         let transport = transports::open(settings, aids.clone(), Arc::clone(&reactor));
-        // Apart, so that the device's large state is not on the stack during the calls above.
+        // Apart, so that the copies of the device's large state are not all on the stack at once.
+        let nic = in_own_frame(|| Box::new(Nic::new(device.clone(), transport)));
         let shared = in_own_frame(|| {
-            let state = State::new(Nic::new(device.clone(), transport), link, Arc::clone(&reactor));
+            let state = State::new(*nic, link, Arc::clone(&reactor));
             let (state, attendance) = (Lock::new(state, |state| state.fail(PANICKED)), Attendance::default());
             Arc::new(Shared { state, reactor, attendance, aids, transport: settings.transport, diagnostics })
         });

@@ -18,7 +18,8 @@ use crate::boundary::Result;
 const ARENA_SIZE: usize = 4 << 20;
 const GRANULE: usize = 256;
 const GRANULES: usize = ARENA_SIZE / GRANULE;
-const LARGEST_BLOCK: usize = ARENA_SIZE / 4;
+/// Blocks of this size or more leave half of the arena to the smaller ones.
+const LARGE: usize = 64 << 10;
 /// New objects may take this much of the arena.
 const FOR_OBJECTS: usize = ARENA_SIZE / 8;
 /// The ballast, in sizes of the largest table: that one doubles, and so do those that index it.
@@ -89,13 +90,16 @@ pub(super) fn contains(block: *mut u8) -> bool {
 /// For a block that `attempt` has just failed to get from glibc.
 #[cold]
 pub(super) fn allocate(layout: Layout, attempt: impl FnOnce() -> *mut u8) -> *mut u8 {
-    let from_ballast = || replace_ballast(ptr::null_mut(), 0).then(attempt);
-    from_arena(layout).or_else(from_ballast).unwrap_or(ptr::null_mut())
+    // A table lasts, and would take its room in the arena for good.
+    let suits_ballast = (LARGE..=BALLAST_SIZE.load(Relaxed)).contains(&layout.size());
+    let block = if suits_ballast && replace_ballast(ptr::null_mut(), 0) { attempt() } else { ptr::null_mut() };
+    if block.is_null() { from_arena(layout).unwrap_or(block) } else { block }
 }
 
 fn from_arena(layout: Layout) -> Option<*mut u8> {
     let (arena, count) = (ARENA.load(Acquire), layout.size().div_ceil(GRANULE));
-    if arena.is_null() || layout.size() > LARGEST_BLOCK || layout.align() > rustix::param::page_size() {
+    let is_too_large = layout.size() >= LARGE && BYTES_TAKEN.load(Relaxed) + layout.size() > ARENA_SIZE / 2;
+    if arena.is_null() || is_too_large || layout.align() > rustix::param::page_size() {
         return None;
     }
     let mut taken = taken();
@@ -115,7 +119,7 @@ pub(super) fn free(block: *mut u8, size: usize) {
 /// A block is growing to `size`, as tables do. A queue never does: it is made whole, or refused.
 #[inline]
 pub(super) fn note_growth(size: usize) {
-    if size > LARGEST_BLOCK / 4 {
+    if size >= LARGE / 2 {
         BALLAST_WANTED.fetch_max(size.saturating_mul(BALLAST_FACTOR), Relaxed);
     }
 }
@@ -141,11 +145,11 @@ fn has_ballast() -> bool {
     }
 }
 
-/// Objects that live on in the arena must not bar new ones once glibc has memory again.
+/// Objects that live on in the arena must not bar new ones once glibc has plenty again.
 fn glibc_has_memory() -> bool {
     // SAFETY: the block is freed at once, and NULL may be freed too.
     unsafe {
-        let block = super::malloc(FOR_OBJECTS);
+        let block = super::malloc(ARENA_SIZE);
         super::free(block);
         !block.is_null()
     }

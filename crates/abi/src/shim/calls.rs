@@ -119,14 +119,25 @@ impl Shape {
     /// As for [`Self::call`].
     #[cold]
     #[inline(never)]
-    unsafe fn redirect(&self, next: &Next, mut arguments: Arguments, ours: &Ours<'_>, errno_before: i32) -> isize {
+    unsafe fn redirect(&self, next: &Next, arguments: Arguments, ours: &Ours<'_>, errno_before: i32) -> isize {
         // SAFETY: the caller vouches for the arguments.
         if ours.directory != paths::NODES && unsafe { self.would_write(&arguments) } {
             set_errno(libc::EACCES);
             return self.failure();
         }
+        // SAFETY: the caller vouches for the arguments.
+        unsafe { self.call_at(next, arguments, locate(ours), errno_before) }
+    }
+
+    /// Apart from [`locate`], so that the stack holds only one of the two at a time.
+    ///
+    /// # Safety
+    /// As for [`Self::call`].
+    #[inline(never)]
+    unsafe fn call_at(&self, next: &Next, mut arguments: Arguments, place: Option<Place>, errno_before: i32) -> isize {
         let mut path = [0; PATH_MAX];
-        let root_length = locate(ours, &mut path);
+        let root_length =
+            place.and_then(|place| (&mut path[..PATH_MAX - 1]).write_all(&place.path).ok().map(|()| place.root_length));
         if root_length.is_some() {
             arguments[self.path] = path.as_ptr() as usize;
         }
@@ -144,9 +155,15 @@ impl Shape {
     }
 }
 
-/// Writes where `ours` really is into zeroed `path`, and returns the length of the tree's root in it.
-fn locate(ours: &Ours<'_>, path: &mut [u8; PATH_MAX]) -> Option<usize> {
+/// Where one of our paths really is.
+struct Place {
+    path: Vec<u8>,
+    /// Of the tree's root in it.
+    root_length: usize,
+}
+
+#[inline(never)]
+fn locate(ours: &Ours<'_>) -> Option<Place> {
     let root = control("the path shim", || Ok(store::current_root())).ok()??.into_os_string().into_vec();
-    let whole = [&root, &b"/"[..], ours.directory.as_bytes(), ours.rest].concat();
-    (&mut path[..PATH_MAX - 1]).write_all(&whole).ok().map(|()| root.len())
+    Some(Place { path: [&root, &b"/"[..], ours.directory.as_bytes(), ours.rest].concat(), root_length: root.len() })
 }
