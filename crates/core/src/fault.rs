@@ -53,7 +53,7 @@ pub enum Fault {
     LocalKey(KeyFault),
     #[error("the message has {length} bytes, but this queue pair sends at most {limit}")]
     MessageTooLong { length: u64, limit: u32 },
-    #[error("an atomic needs a local buffer of 8 bytes, not {length}")]
+    #[error("an atomic needs a local buffer of at least 8 bytes, not {length}")]
     AtomicLength { length: u64 },
     #[error("max_rd_atomic is 0, so no READ or atomic can be sent; raise it on the way to RTS")]
     NoRequesterDepth,
