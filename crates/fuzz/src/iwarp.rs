@@ -13,6 +13,9 @@ use crate::dialogue::{self, FORGE, Medium, POST, RECEIVE, RUN};
 use crate::end::End;
 use crate::script::{Bytes, step};
 
+/// So many unread bytes are acknowledged.
+const WINDOW: usize = 1000;
+
 #[derive(Default)]
 struct Cable {
     towards: [VecDeque<u8>; 2],
@@ -45,6 +48,10 @@ impl Pipe for Plug {
         }
         Ok(given)
     }
+
+    fn unacknowledged(&mut self) -> usize {
+        self.0.lock().unwrap().towards[1 - self.1].len().saturating_sub(WINDOW)
+    }
 }
 
 struct Streaming {
@@ -73,6 +80,7 @@ impl Transport for Streaming {
 
     fn progress(&mut self, verbs: &mut Verbs, _: Caller) -> bool {
         let Self { plug, stream: Some(stream), scratch, .. } = self else { return false };
+        stream.complete_acknowledged(verbs, plug);
         if let Err(end) = stream.receive(verbs, plug, scratch).and_then(|_| stream.transmit(verbs, plug, scratch)) {
             assert_eq!(verbs.qp(stream.qp()).state(), QpState::Error);
             plug.0.lock().unwrap().towards[1 - plug.1].extend(stream.last_bytes(end));
@@ -89,7 +97,7 @@ impl Transport for Streaming {
 fn setup(sender: Role, bytes: &[u8]) -> Option<Setup> {
     match Setup::parse(sender, bytes) {
         Ok(Parsed::Whole(setup)) => Some(setup),
-        Ok(Parsed::Needs(_)) => None,
+        Ok(Parsed::Needs(_)) => Setup::parse_short_rejection(bytes),
         Err(bad) => {
             crate::expect_plain(&bad.to_string());
             None

@@ -9,6 +9,7 @@ mod dialogue;
 mod end;
 mod iwarp;
 mod options;
+mod port_mapper;
 mod probe;
 mod ring;
 mod roce;
@@ -37,6 +38,7 @@ pub const TARGETS: &[Target] = &[
     Target { name: "tid", seeds: roce::tid_seeds, body: roce::run::<true> },
     Target { name: "cm", seeds: cm::seeds, body: cm::run },
     Target { name: "iwarp", seeds: iwarp::seeds, body: iwarp::run },
+    Target { name: "port-mapper", seeds: port_mapper::seeds, body: port_mapper::run },
     Target { name: "ring", seeds: ring::seeds, body: ring::run },
     Target { name: "shm", seeds: shm::seeds, body: shm::run },
     Target { name: "shm-calls", seeds: shm_calls::seeds, body: shm_calls::run },

@@ -17,12 +17,15 @@ pub(super) struct Batch<'a> {
     loans: usize,
     size: usize,
     crc: bool,
+    may_lend: bool,
 }
 
 impl<'a> Batch<'a> {
+    /// A CRC is only ever taken over a copy: the owner of a region may write while it is read.
     #[inline]
-    pub(super) fn new(scratch: &'a mut [u8], crc: bool) -> Self {
-        Self { scratch, used: 0, lent: [(0, Source::from(&[][..])); MAX_LENT], loans: 0, size: 0, crc }
+    pub(super) fn new(scratch: &'a mut [u8], crc: bool, may_lend: bool) -> Self {
+        let lent = [(0, Source::from(&[][..])); MAX_LENT];
+        Self { scratch, used: 0, lent, loans: 0, size: 0, crc, may_lend: may_lend && !crc }
     }
 
     /// In bytes on the wire.
@@ -52,10 +55,9 @@ impl<'a> Batch<'a> {
         Ok(())
     }
 
-    /// A CRC is only ever taken over a copy: the owner of a region may write while it is read.
     #[inline]
     pub(super) fn payload(&mut self, bytes: Source<'a>) {
-        if bytes.len() >= LEND_FROM && !self.crc && self.loans < MAX_LENT {
+        if bytes.len() >= LEND_FROM && self.may_lend && self.loans < MAX_LENT {
             self.lent[self.loans] = (self.used, bytes);
             self.loans += 1;
         } else {
@@ -85,14 +87,8 @@ impl<'a> Batch<'a> {
         work(&parts[..=2 * self.loans])
     }
 
-    /// Fills `to` with the batch's bytes from `offset` on.
-    pub(super) fn copy_out(&self, mut offset: usize, to: &mut [u8]) {
-        self.with_parts(|parts| {
-            parts.iter().fold(Sink::from(to), |room, part| {
-                let (skipped, wanted) = part.split_at(offset);
-                offset -= skipped.len();
-                room.copy_from(wanted)
-            });
-        });
+    /// The whole batch, unless some of it is lent.
+    pub(super) fn as_copied(&self) -> Option<&[u8]> {
+        (self.loans == 0).then(|| &self.scratch[..self.used])
     }
 }

@@ -6,7 +6,7 @@
 use nicless_core::Verbs;
 use nicless_host::bytes::{Sink, Source};
 
-use super::{End, Pipe, Scratch, Stream};
+use super::{Broken, End, Pipe, Scratch, Stream};
 use crate::wire::{self, Cause, Header};
 
 /// Receives in one turn; then other streams and threads get theirs.
@@ -35,9 +35,20 @@ impl Stream {
             let carried = self.deframer.carried.len();
             let room = if self.deframer.in_bulk { LOOK_AHEAD } else { wire::MAX_FRAME };
             let (direct, received) = self.read(verbs, pipe, &mut scratch.0[carried..][..room])?;
-            if received == 0 {
+            if received == Ok(0) {
                 return Ok(turn > 0);
             }
+            // A request completes before the answer to it, and before the end of the stream flushes it.
+            self.complete_acknowledged(verbs, pipe);
+            let received = match received {
+                Ok(received) => received,
+                // Copying the payload shows which buffer is at fault, and why.
+                Err(Broken::BadMemory) if direct > 0 => {
+                    self.deframer.in_bulk = false;
+                    continue;
+                }
+                Err(broken) => return Err(self.lose(verbs, broken)),
+            };
             if let Some((_, placed)) = &mut self.deframer.placing {
                 *placed += received.min(direct) as u16;
             }
@@ -54,9 +65,14 @@ impl Stream {
 
     /// Returns how many bytes were aimed at their target, ahead of `room`, and how many came.
     #[inline]
-    fn read(&self, verbs: &mut Verbs, pipe: &mut impl Pipe, room: &mut [u8]) -> Result<(usize, usize), End> {
+    fn read(
+        &self,
+        verbs: &mut Verbs,
+        pipe: &mut impl Pipe,
+        room: &mut [u8],
+    ) -> Result<(usize, Result<usize, Broken>), End> {
         let room = Sink::from(room);
-        let (direct, received) = match self.deframer.placing {
+        Ok(match self.deframer.placing {
             Some((header, placed)) if self.deframer.in_bulk && header.payload - placed > LAST_WORD => {
                 let length = header.payload - placed - LAST_WORD;
                 // The kernel fills one buffer, while the core has it open. `room` follows only the last.
@@ -71,8 +87,7 @@ impl Stream {
                 first.unwrap_or((0, Ok(0)))
             }
             _ => (0, pipe.receive(&[room])),
-        };
-        received.map(|received| (direct, received)).map_err(|broken| self.lose(verbs, broken))
+        })
     }
 
     /// Acts on as much of `bytes` as it can, and returns the rest.

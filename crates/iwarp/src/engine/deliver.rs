@@ -102,8 +102,8 @@ impl Stream {
         match header.opcode {
             Opcode::ReadRequest => {
                 let request: ReadRequest = self.exactly(verbs, header, payload)?;
-                let is_ready = is_first && self.takes_as_ready(ReadyKinds::READ);
-                let is_free = request.length == 0 && (is_ready || request.source() == GREETING);
+                // Intel's and Chelsio's adapters open with an empty READ in revision 1 too, unannounced.
+                let is_free = request.length == 0 && (is_first || request.source() == GREETING);
                 self.serve_read(verbs, header, request, is_free)
             }
             Opcode::AtomicRequest => {

@@ -77,10 +77,12 @@ impl Stream {
         End(None)
     }
 
+    /// All that the peer sent has been read. A socket gives its error only once, perhaps to a send.
     #[cold]
-    pub(super) fn lose(&self, verbs: &mut Verbs, broken: Broken) -> End {
-        match broken {
+    pub fn lose(&self, verbs: &mut Verbs, broken: Broken) -> End {
+        match self.outbox.refused.clone().filter(|_| broken == Broken::Closed).unwrap_or(broken) {
             Broken::Closed => verbs.close_qp(self.qp),
+            Broken::BadMemory => verbs.fail_qp(self.qp, Fault::Connection("nicless's own memory is gone".into())),
             Broken::Failed(reason) => verbs.fail_qp(self.qp, Fault::Connection(reason)),
         }
         End(None)

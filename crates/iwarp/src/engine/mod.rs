@@ -2,8 +2,9 @@
 //!
 //! [`negotiate`] turns MPA's two frames into [`Terms`], from which a [`Stream`] starts. Call
 //! [`Stream::receive`] when bytes may have come, and [`Stream::transmit`] after that, after a post
-//! and when a full pipe has room again. Once either returns an [`End`], only
-//! [`Stream::last_bytes`] is left to call.
+//! and when a full pipe has room again. While [`Stream::awaits_ack`], call
+//! [`Stream::complete_acknowledged`] now and then, and transmit after that too. Once a call returns
+//! an [`End`], only [`Stream::last_bytes`] is left.
 
 mod batch;
 mod deframe;
@@ -38,12 +39,16 @@ const GREETING: Remote = Remote { key: u32::from_be_bytes(*b"nicl"), address: u6
 pub trait Pipe {
     fn send(&mut self, parts: &[Source<'_>]) -> Result<usize, Broken>;
     fn receive(&mut self, parts: &[Sink<'_>]) -> Result<usize, Broken>;
+    /// How many of the last bytes sent could still be lost if this end vanished.
+    fn unacknowledged(&mut self) -> usize;
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Broken {
     /// The peer has disconnected, or is gone.
     Closed,
+    /// The memory of a part could not be accessed. Nothing was moved, and the pipe still works.
+    BadMemory,
     Failed(String),
 }
 
@@ -54,9 +59,25 @@ pub struct End(pub Option<Terminate>);
 /// Working space that all streams share, so that an idle one holds no buffer.
 pub struct Scratch(Box<[u8]>);
 
+impl Scratch {
+    const SIZE: usize = 3 * MAX_FRAME;
+
+    /// `None` if there is no memory for it.
+    pub fn new() -> Option<Self> {
+        let mut bytes = Vec::new();
+        bytes.try_reserve_exact(Self::SIZE).ok()?;
+        bytes.resize(Self::SIZE, 0);
+        Some(Self(bytes.into()))
+    }
+
+    pub fn bytes(&mut self) -> &mut [u8] {
+        &mut self.0
+    }
+}
+
 impl Default for Scratch {
     fn default() -> Self {
-        Self(vec![0; 3 * MAX_FRAME].into())
+        Self(vec![0; Self::SIZE].into())
     }
 }
 
@@ -107,6 +128,10 @@ impl Stream {
     /// Whether the peer has sent frames, and is not nicless.
     pub fn has_foreign_peer(&self) -> bool {
         self.greeted == Some(false)
+    }
+
+    pub fn has_nicless_peer(&self) -> bool {
+        self.greeted == Some(true)
     }
 
     /// What has yet to be sent before the pipe closes: the rest of a frame, and a Terminate.

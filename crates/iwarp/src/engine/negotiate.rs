@@ -66,33 +66,49 @@ pub fn request_in_revision_1(ours: &Offer, path: Path) -> Setup {
     Setup { revision: 1, enhanced: None, ..request(ours, path) }
 }
 
+/// The ready-to-receive messages that a responder which serves `depth` READs takes, of those `offered`.
+fn granted(offered: ReadyKinds, depth: u8) -> ReadyKinds {
+    if offered.is_empty() {
+        // With no kind in common we still name one, and the initiator decides.
+        ReadyKinds::WRITE
+    } else if depth == 0 && offered.contains(OFFERED) {
+        // Intel's irdma picks READ if it may, and then gives up on a depth of 0.
+        ReadyKinds::WRITE | ReadyKinds::SEND
+    } else {
+        offered
+    }
+}
+
+/// Our half of the enhanced handshake, for a responder that serves and issues these many READs at once.
+fn answer(theirs: Enhanced, served: u8, issued: u8) -> Enhanced {
+    let ready = theirs.ready.map(|offered| granted(offered, served));
+    // The empty READ counts. Chelsio's cxgb4 offers nothing else, and issues no more READs than we serve.
+    let served = served.max(ready.is_some_and(|kinds| kinds.contains(ReadyKinds::READ)).into());
+    let echo = |theirs: u16, depth: u8| if theirs == Enhanced::UNSTATED { theirs } else { depth.into() };
+    Enhanced { ird: echo(theirs.ord, served), ord: echo(theirs.ird, issued), ready }
+}
+
 /// The reply that accepts `request`, in its own revision.
 pub fn accept(request: &Setup, ours: Offer, path: Path) -> (Setup, Terms) {
     let peer_depth = offer(request, None).responder_depth;
-    // With no kind in common we still name one, and the initiator decides.
-    let ready = request.enhanced.and_then(|theirs| theirs.ready);
-    let ready = ready.map(|kinds| if kinds.is_empty() { ReadyKinds::WRITE } else { kinds });
-    let echo = |theirs: u16, depth: u8| if theirs == Enhanced::UNSTATED { theirs } else { depth.into() };
-    let enhanced = request.enhanced.map(|theirs| Enhanced {
-        ird: echo(theirs.ord, ours.responder_depth),
-        ord: echo(theirs.ird, ours.requester_depth.min(peer_depth)),
-        ready,
-    });
-    let crc = request.crc || path.needs_crc;
+    let enhanced =
+        request.enhanced.map(|theirs| answer(theirs, ours.responder_depth, ours.requester_depth.min(peer_depth)));
+    let (crc, ready) = (request.crc || path.needs_crc, enhanced.and_then(|ours| ours.ready));
     (
         Setup { markers: false, crc, rejected: false, enhanced, private_data: ours.private_data, ..*request },
         Terms { role: Role::Responder, crc, max_payload: path.max_payload, ready, peer_depth },
     )
 }
 
+/// Intel's irdma checks a rejection's terms as it does any reply's, and reports a reset if they fail.
 pub fn reject(request: &Setup, private_data: Vec<u8>) -> Setup {
-    let enhanced = request.enhanced.map(|_| Enhanced { ird: 0, ord: 0, ready: None });
+    let enhanced = request.enhanced.map(|theirs| answer(theirs, 0, 0));
     Setup { markers: false, rejected: true, enhanced, private_data, ..*request }
 }
 
-/// Whether the responder may be siw, which grants one kind of ready-to-receive where we grant all.
+/// Whether the responder may be siw, which grants one kind of ready-to-receive where we grant two.
 pub fn grants_one_kind(reply: &Setup) -> bool {
-    reply.enhanced.and_then(|theirs| theirs.ready).is_some_and(|kinds| kinds != OFFERED)
+    reply.enhanced.and_then(|theirs| theirs.ready).is_some_and(|kinds| kinds.iter().count() == 1)
 }
 
 /// The initiator's terms after a `reply` that accepts, or why it cannot go on.

@@ -1,4 +1,5 @@
-//! Messages on their way out: cutting them into FPDUs, and keeping track of what the pipe took.
+//! Messages on their way out: cutting them into FPDUs, and keeping track of what the pipe took and
+//! of what the peer has acknowledged.
 
 use std::collections::VecDeque;
 
@@ -34,7 +35,7 @@ pub(super) struct Message {
     pub(super) header: Header,
     pub(super) length: u32,
     pub(super) body: Body,
-    /// The request that is done once the pipe has all of this.
+    /// The request that is done once the peer has acknowledged all of this.
     pub(super) finishes: Option<u64>,
 }
 
@@ -65,14 +66,27 @@ pub(super) struct Outbox {
     /// Bytes of the first message that are framed and gone.
     offset: u32,
     /// A copy of the rest of a frame that the pipe took in part, so that no revoked key or flushed
-    /// request can leave it unfinished; and the request that it finishes.
+    /// request can leave it unfinished.
     unsent: Vec<u8>,
-    unsent_finishes: Option<u64>,
+    /// The bytes of all frames that the pipe has, or that end in `unsent`.
+    framed: u64,
+    /// Requests that have been framed, each behind the value of `framed` at its end.
+    unacknowledged: VecDeque<(u64, u64)>,
     last_msn: [u32; QUEUES],
     /// How many of `messages` answer a READ or an atomic.
     pub(super) responses: usize,
-    /// The peer takes no more. What it sent before may still be read.
-    refused: bool,
+    /// Why the pipe takes no more. What the peer sent before must still be read.
+    pub(super) refused: Option<Broken>,
+    /// The pipe could not read a lent payload. Copying the next batch shows which, and why.
+    must_copy: bool,
+    /// The first message has failed, and waits for the requests before it to complete.
+    failed: Option<Box<Failure>>,
+}
+
+struct Failure {
+    fault: Fault,
+    /// The pipe has a part of a frame, so not even a Terminate can follow.
+    in_mid_frame: bool,
 }
 
 impl Outbox {
@@ -102,7 +116,7 @@ impl Outbox {
 }
 
 impl Stream {
-    /// Sends what can be sent now. A SEND or WRITE completes once the pipe has its last byte.
+    /// Sends what can be sent now.
     pub fn transmit(&mut self, verbs: &mut Verbs, pipe: &mut impl Pipe, scratch: &mut Scratch) -> Result<Sending, End> {
         if !self.may_send() {
             return Ok(Sending::Done);
@@ -110,67 +124,103 @@ impl Stream {
         let (mut sends, mut full) = (0, false);
         loop {
             self.queue_requests(verbs)?;
-            if self.outbox.refused || self.outbox.messages.is_empty() && self.outbox.unsent.is_empty() {
+            let outbox = &mut self.outbox;
+            if let Some(failure) = outbox.failed.take_if(|_| outbox.unacknowledged.is_empty()) {
+                return Err(self.fail_first_message(verbs, *failure));
+            }
+            if outbox.refused.is_some()
+                || outbox.failed.is_some()
+                || outbox.messages.is_empty() && outbox.unsent.is_empty()
+            {
                 return Ok(Sending::Done);
             }
             if full || sends == SENDS_PER_TURN {
                 return Ok(Sending::Backlog);
             }
-            full = !if self.outbox.unsent.is_empty() {
+            full = !if outbox.unsent.is_empty() {
                 sends += 1;
-                self.send_batch(verbs, pipe, scratch)?
+                self.send_batch(verbs, pipe, scratch)
             } else {
-                self.send_rest_of_frame(verbs, pipe)?
+                self.send_rest_of_frame(pipe)
             };
         }
     }
 
-    fn taken(&mut self, verbs: &mut Verbs, result: Result<usize, Broken>) -> Result<usize, End> {
-        match result {
-            Ok(taken) => Ok(taken),
-            Err(Broken::Closed) => {
-                self.outbox.refused = true;
-                Ok(0)
-            }
-            Err(broken) => Err(self.lose(verbs, broken)),
-        }
+    #[inline]
+    pub fn awaits_ack(&self) -> bool {
+        !self.outbox.unacknowledged.is_empty()
     }
 
-    /// Returns whether the pipe took it all.
-    fn send_rest_of_frame(&mut self, verbs: &mut Verbs, pipe: &mut impl Pipe) -> Result<bool, End> {
-        let result = pipe.send(&[self.outbox.unsent[..].into()]);
-        let taken = self.taken(verbs, result)?;
-        self.outbox.unsent.drain(..taken);
-        let whole = self.outbox.unsent.is_empty();
-        if let Some(number) = self.outbox.unsent_finishes.take_if(|_| whole) {
+    /// Completes the SENDs and WRITEs whose last byte the peer has acknowledged, and says whether there
+    /// were any. Any sooner would be untrue: a closed socket drops what it holds when it is sent a byte.
+    #[inline]
+    pub fn complete_acknowledged(&mut self, verbs: &mut Verbs, pipe: &mut impl Pipe) -> bool {
+        if !self.awaits_ack() {
+            return false;
+        }
+        let outbox = &mut self.outbox;
+        let in_doubt = outbox.unsent.len().saturating_add(pipe.unacknowledged());
+        let (arrived, before) = (outbox.framed.saturating_sub(in_doubt as u64), outbox.unacknowledged.len());
+        while let Some((_, number)) = outbox.unacknowledged.pop_front_if(|(end, _)| *end <= arrived) {
             verbs.finish_send(self.qp, number);
         }
-        Ok(whole)
+        outbox.unacknowledged.len() < before
     }
 
     /// Returns whether the pipe took it all.
+    fn send_rest_of_frame(&mut self, pipe: &mut impl Pipe) -> bool {
+        match pipe.send(&[self.outbox.unsent[..].into()]) {
+            Ok(taken) => _ = self.outbox.unsent.drain(..taken),
+            Err(broken) => self.outbox.refused = Some(broken),
+        }
+        self.outbox.unsent.is_empty()
+    }
+
+    /// Returns false if the pipe is full.
     #[inline]
-    fn send_batch(&mut self, verbs: &mut Verbs, pipe: &mut impl Pipe, scratch: &mut Scratch) -> Result<bool, End> {
-        let mut batch = Batch::new(&mut scratch.0, self.terms.crc);
+    fn send_batch(&mut self, verbs: &Verbs, pipe: &mut impl Pipe, scratch: &mut Scratch) -> bool {
+        let may_lend = !std::mem::take(&mut self.outbox.must_copy);
+        let mut batch = Batch::new(&mut scratch.0, self.terms.crc, may_lend);
         // A fault behind the first frame is met again when its turn comes.
-        if let (Err(fault), 0) = (self.fill(verbs, &mut batch), batch.size()) {
-            return Err(self.fail_first_message(verbs, fault));
+        if let (Err(fault), 0) = (self.fill(verbs, &mut batch, usize::MAX), batch.size()) {
+            self.outbox.failed = Some(Box::new(Failure { fault, in_mid_frame: false }));
+            return true;
         }
-        let (size, result) = (batch.size(), batch.with_parts(|parts| pipe.send(parts)));
-        if let Ok(taken) = result
-            && taken < size
-        {
-            let mut end = 0;
-            let _ = self.segments().take_while(|_| taken > 0).find(|(_, _, header)| {
-                end += header.frame_size();
-                end >= taken
-            });
-            self.outbox.unsent.resize(end - taken, 0);
-            batch.copy_out(taken, &mut self.outbox.unsent);
+        let taken = match batch.with_parts(|parts| pipe.send(parts)) {
+            Ok(taken) => taken,
+            Err(Broken::BadMemory) if batch.as_copied().is_none() => {
+                self.outbox.must_copy = true;
+                return true;
+            }
+            Err(broken) => {
+                self.outbox.refused = Some(broken);
+                return false;
+            }
+        };
+        let (is_all, begun) = (taken == batch.size(), self.advance(taken));
+        match (begun, batch.as_copied()) {
+            (0, _) => {}
+            (_, Some(bytes)) => self.keep_rest_of_frame(&bytes[taken - begun..], begun),
+            (_, None) => self.copy_rest_of_frame(verbs, scratch, begun),
         }
-        let taken = self.taken(verbs, result)?;
-        self.advance(verbs, taken);
-        Ok(taken == size)
+        is_all
+    }
+
+    /// The pipe has `begun` bytes of the next frame, with which `frames` starts.
+    fn keep_rest_of_frame(&mut self, frames: &[u8], begun: usize) {
+        let size = self.segments().next().map_or(begun, |(_, _, header)| header.frame_size());
+        self.outbox.unsent.extend_from_slice(&frames[begun..size]);
+        self.advance(size);
+    }
+
+    /// The same for a frame that was lent. The pipe may have stopped because it could not read on.
+    #[inline(never)]
+    fn copy_rest_of_frame(&mut self, verbs: &Verbs, scratch: &mut Scratch, begun: usize) {
+        let mut batch = Batch::new(&mut scratch.0, self.terms.crc, false);
+        match self.fill(verbs, &mut batch, 1) {
+            Ok(()) => self.keep_rest_of_frame(batch.as_copied().expect("nothing was lent"), begun),
+            Err(fault) => self.outbox.failed = Some(Box::new(Failure { fault, in_mid_frame: true })),
+        }
     }
 
     /// Every segment still to be framed, with its message and its offset in that.
@@ -186,8 +236,8 @@ impl Stream {
     }
 
     #[inline]
-    fn fill<'a>(&self, verbs: &'a Verbs, batch: &mut Batch<'a>) -> Result<(), Fault> {
-        for (message, offset, header) in self.segments() {
+    fn fill<'a>(&self, verbs: &'a Verbs, batch: &mut Batch<'a>, most_frames: usize) -> Result<(), Fault> {
+        for (message, offset, header) in self.segments().take(most_frames) {
             if !batch.has_room_for(&header) {
                 break;
             }
@@ -206,32 +256,37 @@ impl Stream {
         Ok(())
     }
 
-    /// Moves past every frame of which the pipe has taken a byte.
+    /// Moves past the whole frames in `taken` bytes, and returns how many bytes are left over.
     #[inline]
-    fn advance(&mut self, verbs: &mut Verbs, mut taken: usize) {
+    fn advance(&mut self, mut taken: usize) -> usize {
         let outbox = &mut self.outbox;
-        while taken > 0
-            && let Some(message) = outbox.messages.front()
+        while let Some(message) = outbox.messages.front()
+            && let header = message.segment(outbox.offset, self.terms.max_payload)
+            && let Some(left) = taken.checked_sub(header.frame_size())
         {
-            let header = message.segment(outbox.offset, self.terms.max_payload);
-            let whole = taken >= header.frame_size();
-            taken = taken.saturating_sub(header.frame_size());
+            taken = left;
+            outbox.framed += header.frame_size() as u64;
             outbox.offset += u32::from(header.payload);
             if header.last {
-                match message.finishes {
-                    Some(number) if whole => verbs.finish_send(self.qp, number),
-                    later => outbox.unsent_finishes = later,
+                if let Some(number) = message.finishes {
+                    outbox.unacknowledged.push_back((outbox.framed, number));
                 }
                 outbox.responses -= usize::from(message.is_response());
                 outbox.offset = 0;
                 outbox.messages.pop_front();
             }
         }
+        taken
     }
 
-    /// Its memory was deregistered while it waited.
+    /// Its memory was deregistered or taken away while it waited.
     #[cold]
-    fn fail_first_message(&self, verbs: &mut Verbs, fault: Fault) -> End {
+    fn fail_first_message(&self, verbs: &mut Verbs, Failure { fault, in_mid_frame }: Failure) -> End {
+        let End(terminate) = self.blame_first_message(verbs, fault);
+        End(terminate.filter(|_| !in_mid_frame))
+    }
+
+    fn blame_first_message(&self, verbs: &mut Verbs, fault: Fault) -> End {
         let Some(Body::Request(number)) = self.outbox.messages.front().map(|message| message.body) else {
             // Responses leave in order, so this one answers the oldest request not yet answered.
             let msn = self.sequence.last_fetch().wrapping_sub(self.outbox.responses as u32 - 1);

@@ -17,6 +17,7 @@ use nicless_host::reactor::{Interest, Reactor, visit_ready};
 use nicless_pcap::Capture;
 use rustix::event::epoll::{self, CreateFlags, EventData};
 
+use super::acks::AckTimes;
 use super::dialling::Call;
 use super::ending::Stage;
 use super::socket::Socket;
@@ -39,7 +40,7 @@ pub(super) enum Phase {
     Open { stream: Box<Stream>, established: bool },
     /// We send our last bytes and read to the peer's end: a close with bytes unread would reset the
     /// connection, and lose what is still in the send buffer.
-    Closing { unsent: Vec<u8>, stage: Stage },
+    Closing { unsent: Vec<u8>, stage: Stage, with_nicless: bool },
 }
 
 pub(super) struct Connection {
@@ -48,6 +49,7 @@ pub(super) struct Connection {
     pub(super) phase: Phase,
     /// While it has yet to hear the end.
     pub(super) endpoint: Option<CmId>,
+    pub(super) acks: AckTimes,
     deadline: Option<Instant>,
     awaits_room: bool,
 }
@@ -58,6 +60,11 @@ impl Connection {
     #[inline]
     pub(super) fn awaits_room(&self) -> bool {
         self.awaits_room
+    }
+
+    #[inline]
+    pub(super) fn has_deadline(&self) -> bool {
+        self.deadline.is_some()
     }
 }
 
@@ -110,8 +117,16 @@ impl Connections {
     pub(super) fn add(&mut self, mut socket: Socket, path: Path, phase: Phase) -> io::Result<ConnectionId> {
         self.open()?;
         socket.record_in(self.capture.clone());
-        let id =
-            self.all.insert(Connection { socket, path, phase, endpoint: None, deadline: None, awaits_room: false });
+        let acks = AckTimes::default();
+        let id = self.all.insert(Connection {
+            socket,
+            path,
+            phase,
+            endpoint: None,
+            acks,
+            deadline: None,
+            awaits_room: false,
+        });
         if let Some(set) = &self.set {
             let added = epoll::add(set, &self.all[id].socket, EventData::new_u64(id.index().into()), Interest::IN);
             added.inspect_err(|_| _ = self.all.remove(id))?;
@@ -130,6 +145,11 @@ impl Connections {
     #[inline]
     pub(super) fn get_mut(&mut self, id: ConnectionId) -> Option<&mut Connection> {
         self.all.get_mut(id)
+    }
+
+    #[inline]
+    pub(super) fn id_at(&self, index: u32) -> Option<ConnectionId> {
+        self.all.id_at(index)
     }
 
     pub(super) fn ids_where(&self, wanted: impl Fn(&Phase) -> bool) -> Vec<ConnectionId> {

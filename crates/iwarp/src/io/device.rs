@@ -44,7 +44,16 @@ pub fn describe_link(link: &Link) -> DeviceInfo {
     }
 }
 
-fn is_loopback(device: &DeviceInfo) -> bool {
+pub(super) fn interface_index(device: &DeviceInfo) -> u32 {
+    device.gids[0].interface_index
+}
+
+/// What the abstract socket names of all processes on the interface begin with.
+pub(super) fn scope(device: &DeviceInfo) -> String {
+    format!("nicless/iwarp/{}", interface_index(device))
+}
+
+pub(super) fn is_loopback(device: &DeviceInfo) -> bool {
     device.addresses().any(|address| address.is_loopback())
 }
 
@@ -63,7 +72,7 @@ pub(super) fn socket_address(device: &DeviceInfo, address: SocketAddr) -> Socket
     if let SocketAddr::V6(address) = &mut address
         && address.ip().is_unicast_link_local()
     {
-        address.set_scope_id(device.gids[0].interface_index);
+        address.set_scope_id(interface_index(device));
     }
     address
 }

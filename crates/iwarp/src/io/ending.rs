@@ -3,15 +3,16 @@
 use std::time::{Duration, Instant};
 
 use nicless_core::{CmId, Code, Heard, Verbs};
-use nicless_host::explain;
+use nicless_host::{explain, timeouts};
 use rustix::io::Errno;
 
-use super::Iwarp;
 use super::connections::{Connection, ConnectionId, Phase};
 use super::handshake::{ANSWER, failure};
-use crate::engine::End;
+use super::socket::broken;
+use super::{HOST_CHECK, Iwarp};
+use crate::engine::{End, Pipe};
 
-/// How long a disconnect's event, and an exiting process, wait for a peer that does not read.
+/// How long a disconnect's event waits for a peer that does not read.
 const FAREWELL: Duration = Duration::from_secs(2);
 /// How long the socket then stays, for the peer to read the rest and close.
 const LINGER: Duration = Duration::from_secs(30);
@@ -31,15 +32,22 @@ pub(super) enum Stage {
 
 impl Connection {
     /// Goes on with [`Phase::Closing`]. Fails once the peer has closed too.
-    fn wind_down(&mut self) -> Result<(), Errno> {
-        let Phase::Closing { unsent, stage } = &mut self.phase else { return Ok(()) };
+    fn wind_down(&mut self, nowhere: &mut [u8]) -> Result<(), Errno> {
+        let Phase::Closing { unsent, stage, with_nicless } = &mut self.phase else { return Ok(()) };
+        // A FIN in answer would leave the peer's port in TIME_WAIT for a minute. nicless reads no more once
+        // it has sent its own, so a reset loses nothing; another adapter would report it as an error.
+        self.socket.discard_input(nowhere).inspect_err(|_| {
+            if *with_nicless {
+                self.socket.reset_on_close();
+            }
+        })?;
         if !unsent.is_empty() {
             self.socket.send_some(unsent)?;
         }
         if unsent.is_empty() && *stage != Stage::Pausing {
             self.socket.finish_sending();
         }
-        self.socket.discard_input()
+        Ok(())
     }
 
     fn owes_pause(&self) -> bool {
@@ -63,8 +71,12 @@ impl Iwarp {
     /// Closes at once a connection that has no stream.
     pub(super) fn discard(&mut self, id: ConnectionId) {
         self.detach(id);
-        if let Some(Connection { phase: Phase::Stranger { .. }, .. }) = self.connections.remove(id) {
-            self.strangers.retain(|&stranger| stranger != id);
+        match self.connections.remove(id) {
+            Some(Connection { phase: Phase::Stranger { .. }, .. }) => self.strangers.retain(|&stranger| stranger != id),
+            Some(Connection {
+                phase: Phase::Asking { .. } | Phase::Settling(..) | Phase::Replied(_), socket, ..
+            }) => socket.reset_on_close(),
+            _ => {}
         }
     }
 
@@ -81,7 +93,12 @@ impl Iwarp {
 
     /// In order: the endpoint hears of it when the peer has read everything, and closed too.
     pub(super) fn disconnect(&mut self, verbs: &mut Verbs, id: ConnectionId) {
+        // What our TCP has acknowledged has completed at the peer, and so is still delivered.
+        if !verbs.is_cut_off() {
+            self.receive(verbs, id);
+        }
         self.send(verbs, id);
+        self.complete_acknowledged(verbs, id);
         self.close_stream(verbs, id, End(None));
     }
 
@@ -101,36 +118,59 @@ impl Iwarp {
         if let Some(Connection { phase: Phase::Open { stream, .. }, .. }) = self.connections.get_mut(id) {
             self.by_qp.remove(stream.qp());
             verbs.close_qp(stream.qp());
-            let last_bytes = stream.last_bytes(end);
-            self.close(verbs, id, last_bytes);
+            let (stage, span) =
+                if stream.has_foreign_peer() { (Stage::Pausing, PAUSE) } else { (Stage::Awaited, FAREWELL) };
+            let (unsent, with_nicless) = (stream.last_bytes(end), stream.has_nicless_peer());
+            self.connections[id].phase = Phase::Closing { unsent, stage, with_nicless };
+            self.connections.set_deadline(id, Some(span));
+            self.go_on_closing(verbs, id);
         }
     }
 
-    fn close(&mut self, verbs: &mut Verbs, id: ConnectionId, last_bytes: Vec<u8>) {
-        let (stage, span) =
-            if self.connections[id].owes_pause() { (Stage::Pausing, PAUSE) } else { (Stage::Awaited, FAREWELL) };
-        self.connections[id].phase = Phase::Closing { unsent: last_bytes, stage };
-        self.connections.set_deadline(id, Some(span));
-        self.go_on_closing(verbs, id);
-    }
-
     pub(super) fn go_on_closing(&mut self, verbs: &mut Verbs, id: ConnectionId) {
-        match self.connections[id].wind_down() {
+        match self.connections[id].wind_down(self.scratch.get_or_insert_default().bytes()) {
             Ok(()) => self.connections.await_room(id, self.connections[id].has_last_bytes()),
             Err(_) => self.abandon(verbs, id, Heard::Disconnected),
         }
     }
 
     pub(super) fn time_is_up(&mut self, verbs: &mut Verbs, id: ConnectionId) {
+        // If this process was stopped, the peer's step may have come long ago.
+        if matches!(self.connections[id].phase, Phase::Stranger { .. } | Phase::Asking { .. }) {
+            self.serve(verbs, id);
+        }
+        let Some(connection) = self.connections.get_mut(id).filter(|it| !it.has_deadline()) else { return };
         let silence = |what| failure(Errno::TIMEDOUT, format_args!("{what} within {} s", ANSWER.as_secs()));
-        match &mut self.connections[id].phase {
+        let is_acknowledged = connection.socket.unacknowledged() == 0;
+        match &mut connection.phase {
             Phase::Stranger { .. } => self.turn_away(verbs, id, "it sent no whole request in time"),
+            Phase::Asking { call, unsent, .. } if unsent.is_empty() && is_acknowledged => explain!(
+                Warn,
+                Code::NoAnswer,
+                "{} has had our request for {} s, and we go on waiting: its program is stopped, does not call \
+                 rdma_accept, or is no iWARP peer",
+                call.target(verbs),
+                ANSWER.as_secs()
+            ),
+            Phase::Asking { .. } => {
+                self.abandon(verbs, id, silence("its host is down, or a firewall drops the packets: nothing came"))
+            }
             Phase::Settling(..) => self.pass_on_reply(verbs, id),
+            Phase::Requested(_) | Phase::Replied(_) => {}
+            // The initiator may be stopped. Keepalive tells if its host goes.
+            Phase::Open { established: false, .. } if is_acknowledged => {}
             Phase::Open { established: false, .. } => {
-                self.report(verbs, id, silence("it sent no ready-to-receive message"));
+                self.report(verbs, id, silence("its host did not acknowledge our reply"));
                 self.close_stream(verbs, id, End(None));
             }
-            Phase::Open { stream, .. } if stream.may_send() => {}
+            Phase::Open { stream, .. } if stream.may_send() => {
+                if connection.socket.host_is_silent() {
+                    let end = stream.lose(verbs, broken(Errno::TIMEDOUT));
+                    self.end_stream(verbs, id, end);
+                } else if !is_acknowledged {
+                    self.connections.set_deadline(id, Some(timeouts::patience(HOST_CHECK)));
+                }
+            }
             Phase::Open { stream, .. } => explain!(
                 Warn,
                 Code::InitiatorSilent,
@@ -149,28 +189,24 @@ impl Iwarp {
                 self.connections.set_deadline(id, Some(LINGER));
             }
             Phase::Closing { .. } => self.discard(id),
-            _ => {
-                let what = "its program is stopped or does not accept, or a firewall drops the packets: no reply came";
-                self.abandon(verbs, id, silence(what));
+        }
+    }
+
+    /// The sockets are about to close, which must not cut another adapter's [`PAUSE`] short.
+    pub(super) fn let_foreign_peers_close(&mut self) {
+        let until = Instant::now() + PAUSE;
+        for id in self.connections.ids_where(|_| true) {
+            if self.connections[id].owes_pause() {
+                self.connections[id].socket.peer_has_closed(until.saturating_duration_since(Instant::now()));
             }
         }
     }
 
-    /// The sockets are about to close. The kernel would go on sending what they hold, but drops it
-    /// if a byte is unread or arrives later.
-    pub(super) fn wait_for_delivery(&mut self) {
-        let since = Instant::now();
-        let mut waiting =
-            self.connections.ids_where(|phase| matches!(phase, Phase::Open { .. } | Phase::Closing { .. }));
-        while !waiting.is_empty() && since.elapsed() < FAREWELL {
-            waiting.retain(|&id| {
-                let connection = &mut self.connections[id];
-                let is_up = connection.wind_down().is_ok();
-                let pauses = connection.owes_pause() && since.elapsed() < PAUSE;
-                is_up
-                    && (pauses && !connection.socket.peer_has_closed()
-                        || connection.socket.is_delivering(connection.path))
-            });
+    /// The kernel goes on sending what a closed socket holds, unless a byte is unread.
+    pub(super) fn discard_all_input(&mut self) {
+        let Some(scratch) = &mut self.scratch else { return };
+        for id in self.connections.ids_where(|phase| matches!(phase, Phase::Open { .. } | Phase::Closing { .. })) {
+            let _ = self.connections[id].socket.discard_input(scratch.bytes());
         }
     }
 }

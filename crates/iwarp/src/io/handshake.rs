@@ -1,5 +1,6 @@
 //! The connection manager's messages as a TCP connection and MPA's request and reply.
 
+use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
@@ -19,7 +20,7 @@ use super::{FIRST_NUMBER, Iwarp, device};
 use crate::engine::{Stream, Terms, negotiate};
 use crate::wire::{BadSetup, MAX_PRIVATE_DATA, Parsed, Role, Setup};
 
-/// How long the peer has for its next step, which may include its program's `rdma_accept`.
+/// How long the peer's host has to acknowledge our request or reply. Its program has for ever.
 pub(super) const ANSWER: Duration = Duration::from_secs(20);
 
 #[derive(Debug, thiserror::Error)]
@@ -32,7 +33,7 @@ pub(super) enum Mishap {
 
 /// Reads no further than the end of the frame, behind which FPDUs may follow at once.
 pub(super) fn read_setup(socket: &Socket, sender: Role, received: &mut Vec<u8>) -> Result<Option<Setup>, Mishap> {
-    let mut buffer = [0; 512];
+    let mut buffer = [0; 128];
     loop {
         let needed = match Setup::parse(sender, received)? {
             Parsed::Whole(setup) => return Ok(Some(setup)),
@@ -68,8 +69,8 @@ impl Connector for Iwarp {
         device::find_route(verbs.device(), &self.interface, local, peer)
     }
 
-    fn bind(&mut self, verbs: &Verbs, id: CmId, address: SocketAddr, _implicit: bool) -> Result<u16, Refusal> {
-        self.bind_port(verbs, id, address)
+    fn bind(&mut self, verbs: &Verbs, id: CmId, address: SocketAddr, implicit: bool) -> Result<u16, Refusal> {
+        self.bind_port(verbs, id, address, implicit)
     }
 
     fn listen(&mut self, verbs: &Verbs, id: CmId) -> Result<(), Refusal> {
@@ -91,7 +92,7 @@ impl Connector for Iwarp {
 
     fn say(&mut self, verbs: &mut Verbs, endpoint: CmId, message: Say) {
         match (message, self.by_endpoint.get(endpoint).copied()) {
-            (Say::Request(ours), _) => self.dial(verbs, Call { endpoint, ours, in_revision_1: false }),
+            (Say::Request(ours), _) => self.look_up_and_dial(verbs, Call::new(endpoint, ours)),
             (_, None) => verbs.heard(endpoint, Heard::Disconnected),
             (Say::Reply(ours), Some(id)) => self.reply(verbs, id, ours),
             (Say::Ready, Some(id)) => {
@@ -105,10 +106,13 @@ impl Connector for Iwarp {
             }
             (Say::Disconnect, Some(id)) => self.disconnect(verbs, id),
         }
+        self.wake_for_acks();
     }
 
     fn release(&mut self, _: &mut Verbs, endpoint: CmId) {
-        self.release_port(endpoint);
+        self.end_query(endpoint);
+        self.stop_listening(endpoint);
+        self.ports.remove(endpoint);
         if let Some(&id) = self.by_endpoint.get(endpoint) {
             self.detach(id);
         }
@@ -142,6 +146,7 @@ impl Iwarp {
             );
             return self.reject(verbs, id, Vec::new());
         }
+        self.catch_up(verbs);
         // An IPv6 listener sees IPv4 peers as mapped addresses.
         let maps = verbs.endpoint(listener).local().is_some_and(|bound| bound.is_ipv6());
         let [local, peer] =
@@ -150,6 +155,29 @@ impl Iwarp {
         match verbs.connection_requested(listener, local, peer, route, offer) {
             Some(endpoint) => self.attach(id, endpoint),
             None => self.reject(verbs, id, Vec::new()),
+        }
+    }
+
+    /// Reads what has come on open connections, so that a request does not overtake the
+    /// ready-to-receive or the close that its sender sent before.
+    fn catch_up(&mut self, verbs: &mut Verbs) {
+        let (mut seen, mut ready) = (BTreeSet::new(), Vec::new());
+        loop {
+            // Each call lists a few, and goes on where the last left off.
+            self.connections.find_ready(&mut ready);
+            ready.retain(|(id, _)| seen.insert(id.index()));
+            if ready.is_empty() || verbs.is_cut_off() {
+                return;
+            }
+            for (id, _) in ready.drain(..) {
+                if self.connections.get_mut(id).is_some_and(|it| matches!(it.phase, Phase::Closing { .. })) {
+                    self.go_on_closing(verbs, id);
+                } else if self.receive(verbs, id) {
+                    // A short read ends a turn, and the end of the stream may lie behind it.
+                    self.receive(verbs, id);
+                    self.send(verbs, id);
+                }
+            }
         }
     }
 
@@ -180,7 +208,8 @@ impl Iwarp {
                 // The kernel delivers it, so a peer that never closes holds no descriptor of ours.
                 let mut reply = negotiate::reject(request, private_data).encode(Role::Responder);
                 let socket = &self.connections[id].socket;
-                let _ = socket.send_some(&mut reply).and_then(|()| socket.discard_input());
+                let nowhere = self.scratch.get_or_insert_default().bytes();
+                let _ = socket.send_some(&mut reply).and_then(|()| socket.discard_input(nowhere));
                 self.discard(id);
             }
             Phase::Open { .. } => self.disconnect(verbs, id),

@@ -1,10 +1,13 @@
 //! The transport: each queue pair's stream on a TCP connection of its own.
 
+mod acks;
 mod connections;
 mod device;
 mod dialling;
 mod ending;
 mod handshake;
+mod listening;
+mod mapper;
 mod pace;
 mod ports;
 mod socket;
@@ -21,12 +24,16 @@ use nicless_core::{
 };
 use nicless_host::interface::Interface;
 use nicless_host::reactor::Reactor;
+use nicless_host::timeouts;
 use nicless_pcap::Capture;
 use rustix::io::Errno;
 
+use self::acks::Acks;
 use self::connections::{ConnectionId, Connections, Phase};
+use self::mapper::{Queries, Service};
 use self::pace::{Burst, Favourite};
 use self::ports::Port;
+use self::socket::SILENCE;
 use crate::engine::{End, Scratch, Sending};
 use crate::wire::Cause;
 
@@ -34,6 +41,8 @@ use crate::wire::Cause;
 const SMALL: u32 = 16 * 1024;
 /// How long a responder may be kept from sending before the user is told why.
 const HELD_TOO_LONG: Duration = Duration::from_secs(3);
+/// How often we look whether another host still answers, while it has bytes to acknowledge.
+const HOST_CHECK: Duration = SILENCE.checked_div(6).unwrap();
 
 /// A queue pair's number never goes on the wire; 0 and 1 are special to programs that know InfiniBand.
 const FIRST_NUMBER: u32 = 2;
@@ -44,6 +53,9 @@ pub struct Iwarp {
     /// By the token of their sockets in the reactor.
     listeners: BTreeMap<u32, CmId>,
     resting_until: Option<Instant>,
+    /// Our part in the host's port mapper, while we have a listener.
+    mapper: Option<Service>,
+    queries: Queries,
     /// Oldest first.
     strangers: VecDeque<ConnectionId>,
     /// The latest queue pair to have each number, less [`FIRST_NUMBER`].
@@ -55,6 +67,7 @@ pub struct Iwarp {
     ready: Vec<(ConnectionId, bool)>,
     favourite: Favourite,
     burst: Burst,
+    acks: Acks,
     /// The latest request was a READ or an atomic, whose program will go on polling.
     fetched_last: bool,
 }
@@ -67,6 +80,8 @@ impl Iwarp {
             ports: SideTable::default(),
             listeners: BTreeMap::new(),
             resting_until: None,
+            mapper: None,
+            queries: Queries::default(),
             strangers: VecDeque::new(),
             numbered: Vec::new(),
             connections: Connections::new(reactor),
@@ -76,6 +91,7 @@ impl Iwarp {
             ready: Vec::new(),
             favourite: Favourite::default(),
             burst: Burst::default(),
+            acks: Acks::default(),
             fetched_last: false,
         }
     }
@@ -84,6 +100,12 @@ impl Iwarp {
     pub fn tapped(mut self, capture: Option<Arc<Capture>>) -> Self {
         self.connections.capture = capture;
         self
+    }
+
+    /// Comes before any connection is made.
+    fn allocate_scratch(&mut self) -> Result<(), Refusal> {
+        self.scratch = self.scratch.take().or_else(Scratch::new);
+        self.scratch.as_ref().map(drop).ok_or_else(|| Refusal::system("allocate room for frames", Errno::NOMEM))
     }
 
     /// Does what a connection's socket is ready for, whatever its phase.
@@ -122,8 +144,9 @@ impl Iwarp {
         }
         self.favourite.heard_from(id);
         self.burst.end();
-        if let Err(end) = result {
-            self.end_stream(verbs, id, end);
+        match result {
+            Ok(_) => self.acks.follow_receive(id, &mut self.connections[id]),
+            Err(end) => self.end_stream(verbs, id, end),
         }
         true
     }
@@ -134,7 +157,15 @@ impl Iwarp {
         let Some(connection) = self.connections.get_mut(id) else { return };
         let Phase::Open { stream, .. } = &mut connection.phase else { return };
         match stream.transmit(verbs, &mut connection.socket, self.scratch.get_or_insert_default()) {
-            Ok(sending) => self.connections.await_room(id, sending == Sending::Backlog),
+            Ok(sending) => {
+                let watches_host = connection.path.needs_crc && stream.may_send();
+                self.acks.follow_send(id, connection);
+                // Keepalive watches only a connection that has nothing in flight.
+                if watches_host && !connection.has_deadline() {
+                    self.connections.set_deadline(id, Some(timeouts::patience(HOST_CHECK)));
+                }
+                self.connections.await_room(id, sending == Sending::Backlog);
+            }
             Err(end) => self.end_stream(verbs, id, end),
         }
     }
@@ -164,10 +195,47 @@ impl Iwarp {
         }
         any
     }
+
+    #[inline]
+    fn serve_traffic(&mut self, verbs: &mut Verbs, caller: Caller) -> bool {
+        if caller == Caller::Poller {
+            self.connections.lookout.polled();
+            self.connections.apply_lookout();
+        }
+        if let Some(id) = self.favourite.pick()
+            && self
+                .connections
+                .get_mut(id)
+                .is_some_and(|it| matches!(it.phase, Phase::Open { .. }) && !it.awaits_room())
+        {
+            if self.receive(verbs, id) {
+                self.send(verbs, id);
+                return true;
+            }
+            // The thread may sleep after this call, and must miss nothing.
+            if caller == Caller::Poller {
+                return false;
+            }
+        }
+        self.survey(verbs)
+    }
+
+    #[inline(never)]
+    fn run_timers(&mut self, verbs: &mut Verbs) -> bool {
+        self.end_rest();
+        self.mapper.iter_mut().for_each(|mapper| mapper.run_timer(verbs));
+        let mut worked = self.run_query_timers(verbs);
+        while let Some(id) = self.connections.take_overdue() {
+            self.time_is_up(verbs, id);
+            worked = true;
+        }
+        worked
+    }
 }
 
 impl Transport for Iwarp {
     fn add_qp(&mut self, _: &Verbs, qp: QpId) -> Result<Qpn, Refusal> {
+        self.allocate_scratch()?;
         let index = qp.index() as usize;
         self.numbered.resize(self.numbered.len().max(index + 1), qp);
         self.numbered[index] = qp;
@@ -192,6 +260,7 @@ impl Transport for Iwarp {
                 for id in self.connections.ids_where(|_| active) {
                     self.send(verbs, id);
                 }
+                self.wake_for_acks();
             }
             Notice::Moved { qp, to, .. } if !to.sends() => {
                 if let Some(&id) = self.by_qp.get(qp) {
@@ -203,10 +272,14 @@ impl Transport for Iwarp {
         }
     }
 
+    fn addresses_changed(&mut self, verbs: &mut Verbs) {
+        self.follow_addresses(verbs);
+    }
+
     fn transmit(&mut self, verbs: &mut Verbs, qp: QpId) {
         let (Some(&id), sends) = (self.by_qp.get(qp), verbs.qp(qp).sends()) else { return };
         let connection = &self.connections[id];
-        if sends.started() == sends.tail() || connection.awaits_room() || !verbs.device().port_active {
+        if sends.started() == sends.tail() || connection.awaits_room() || verbs.is_cut_off() {
             return;
         }
         if matches!(&connection.phase, Phase::Open { stream, established: true } if !stream.may_send()) {
@@ -216,6 +289,7 @@ impl Transport for Iwarp {
         self.fetched_last = latest.operation.fetches();
         if latest.length > SMALL || !self.burst.continues(sends.tail() - sends.started()) {
             self.send(verbs, id);
+            self.follow_post(verbs, id);
             self.burst.resume();
         } else if self.burst.delayed.last() != Some(&id) {
             if self.burst.delayed.is_empty() {
@@ -231,45 +305,37 @@ impl Transport for Iwarp {
     fn progress(&mut self, verbs: &mut Verbs, caller: Caller) -> bool {
         let mut worked = self.send_delayed(verbs, caller);
         if caller == Caller::Thread {
-            self.end_rest();
-            while let Some(id) = self.connections.take_overdue() {
-                self.time_is_up(verbs, id);
-                worked = true;
-            }
+            worked |= self.run_timers(verbs);
         }
-        if self.connections.len() == 0 || !verbs.device().port_active {
+        if self.connections.len() == 0 || verbs.is_cut_off() {
             return worked;
         }
-        if caller == Caller::Poller {
-            self.connections.lookout.polled();
-            self.connections.apply_lookout();
+        worked |= self.exchange_acks(verbs, caller);
+        worked |= self.serve_traffic(verbs, caller);
+        // A thread that has worked is back at once.
+        if caller == Caller::Poller || !worked {
+            self.wake_for_acks();
         }
-        if let Some(id) = self.favourite.pick()
-            && self
-                .connections
-                .get_mut(id)
-                .is_some_and(|it| matches!(it.phase, Phase::Open { .. }) && !it.awaits_room())
-        {
-            if self.receive(verbs, id) {
-                self.send(verbs, id);
-                return true;
-            }
-            // The thread may sleep after this call, and must miss nothing.
-            if caller == Caller::Poller {
-                return worked;
-            }
-        }
-        self.survey(verbs) | worked
+        worked
     }
 
     fn descriptor_ready(&mut self, verbs: &mut Verbs, token: u64) {
-        if let Some(&listener) = u32::try_from(token).ok().and_then(|token| self.listeners.get(&token)) {
-            self.accept_strangers(verbs, listener);
+        match token {
+            mapper::ANSWERS => self.hear_mappers(verbs),
+            mapper::REQUESTS => self.mapper.iter().for_each(|mapper| mapper.answer_requests(verbs)),
+            mapper::MEMBERS => self.mapper.iter_mut().for_each(|mapper| mapper.hear_members(verbs)),
+            _ => {
+                if let Some(&listener) = u32::try_from(token).ok().and_then(|token| self.listeners.get(&token)) {
+                    self.accept_strangers(verbs, listener);
+                }
+            }
         }
+        self.wake_for_acks();
     }
 
     fn watch(&mut self, on: bool) {
         self.connections.lookout.set_thread_sleeps(on);
+        self.acks.thread_sleeps = on;
         // Otherwise the next poll does it: a thread that is only busy would put them back at once.
         if on {
             self.connections.apply_lookout();
@@ -277,7 +343,7 @@ impl Transport for Iwarp {
     }
 
     fn flush(&mut self, _: &mut Verbs) {
-        self.wait_for_delivery();
+        self.let_foreign_peers_close();
     }
 
     fn connector(&mut self) -> Option<&mut dyn Connector> {
@@ -287,6 +353,7 @@ impl Transport for Iwarp {
 
 impl Drop for Iwarp {
     fn drop(&mut self) {
-        self.wait_for_delivery();
+        self.let_foreign_peers_close();
+        self.discard_all_input();
     }
 }

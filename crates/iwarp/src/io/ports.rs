@@ -1,170 +1,150 @@
-//! Bound ports and listeners, and the strangers who have yet to send their request.
+//! Bound ports: rdma_cm's claim to each, and the TCP sockets that hold it.
 
 use std::net::{Ipv4Addr, SocketAddr};
-use std::time::{Duration, Instant};
+use std::ops::RangeInclusive;
 
-use nicless_core::{CmId, Code, Refusal, Verbs};
-use nicless_host::reactor::Interest;
-use nicless_host::{explain, timeouts};
+use nicless_core::ports::{self, PortClaim};
+use nicless_core::{CmId, CmOptions, Code, DeviceInfo, Refusal, Verbs};
+use nicless_host::fork::PrivateFd;
+use nicless_host::{explain, random};
 use rustix::io::Errno;
-use rustix::process::{Resource, getrlimit};
 
-use super::connections::Phase;
 use super::socket::Socket;
 use super::{Iwarp, device};
 
-/// How long a stranger has to send its whole request.
-const INTRODUCTION: Duration = Duration::from_secs(5);
-/// How long a listener rests when it cannot accept, so that it does not spin.
-const REST: Duration = Duration::from_millis(100);
-const ACCEPTS_PER_TURN: usize = 64;
-const MOST_STRANGERS: u64 = 1024;
+type Sockets = Vec<(SocketAddr, Socket)>;
 
-/// What an endpoint has bound: for a wildcard, a socket on each of the interface's addresses.
-/// One socket stands for all of 127.0.0.0/8.
+/// What an endpoint has bound.
 pub(super) struct Port {
-    pub(super) sockets: Vec<(SocketAddr, Socket)>,
+    /// As the program gave it, but with the port that was chosen.
+    address: SocketAddr,
+    /// For a wildcard, one on each of the interface's addresses. One stands for all of 127.0.0.0/8.
+    pub(super) sockets: Sockets,
+    /// The names by which the port mapper finds a listener.
+    pub(super) signs: Vec<PrivateFd>,
+    claim: PortClaim,
 }
 
 impl Iwarp {
-    pub(super) fn bind_port(&mut self, verbs: &Verbs, id: CmId, address: SocketAddr) -> Result<u16, Refusal> {
-        let (device, options) = (verbs.device(), verbs.endpoint(id).options());
-        let wanted = device::socket_address(device, address);
-        let places: Vec<_> = if wanted.ip().is_unspecified() {
-            let covers = |is_ipv4| wanted.is_ipv4() == is_ipv4 || wanted.is_ipv6() && !options.only_own_family;
-            let covered = device.addresses().filter(|ours| covers(ours.is_ipv4()));
-            covered.map(|ours| device::socket_address(device, (ours, wanted.port()).into())).collect()
+    /// As on Linux, rdma_cm's rules come first, and then TCP's.
+    pub(super) fn bind_port(
+        &mut self,
+        verbs: &Verbs,
+        id: CmId,
+        address: SocketAddr,
+        implicit: bool,
+    ) -> Result<u16, Refusal> {
+        let (device, endpoint) = (verbs.device(), verbs.endpoint(id));
+        if !address.ip().to_canonical().is_unspecified() {
+            device::check_local(device, &self.interface, address.ip())?;
+        }
+        let scope = device::scope(device);
+        let claim = |port| {
+            PortClaim::new(&scope, endpoint, SocketAddr::new(address.ip(), port), implicit)
+                .map_err(|error| self.explain_clash(port, error))
+        };
+        let bind = |port| bind_places(device, endpoint.options(), SocketAddr::new(address.ip(), port));
+        let refusal = |error| explain(format!("bind TCP port {address} on {}", self.interface), error);
+        let (claim, sockets) = if address.port() == 0 {
+            let sockets = bind_any_port(bind).map_err(refusal)?;
+            (claim(sockets.first().map_or(0, |(at, _)| at.port()))?, sockets)
         } else {
-            device::check_local(device, &self.interface, wanted.ip())?;
-            vec![wanted]
+            (claim(address.port())?, bind(address.port()).map_err(refusal)?)
         };
-        let whole = if wanted.ip().is_unspecified() { with_all_of_loopback(&places) } else { None };
-        let bind = |places: &[_]| bind_all(places, device.gids[0].interface_index, options.reuse_address);
-        // A port that is free on the first address may be taken on another.
-        let mut tries = if wanted.port() == 0 { 16 } else { 1 };
-        let sockets = loop {
-            tries -= 1;
-            // An old kernel refuses the wildcard, and so does a port that is taken on another interface.
-            match whole.as_deref().and_then(|whole| bind(whole).ok()).map_or_else(|| bind(&places), Ok) {
-                Err(Errno::ADDRINUSE) if tries > 0 => {}
-                result => break result,
-            }
-        };
-        let sockets =
-            sockets.map_err(|error| explain(format!("bind TCP port {address} on {}", self.interface), error))?;
-        let port = sockets[0].0.port();
-        self.ports.insert(id, Port { sockets });
-        Ok(port)
+        let address = SocketAddr::new(address.ip(), claim.port());
+        self.ports.insert(id, Port { address, sockets, signs: Vec::new(), claim });
+        Ok(address.port())
     }
 
-    pub(super) fn start_listening(&mut self, verbs: &Verbs, id: CmId) -> Result<(), Refusal> {
-        let Some(port) = self.ports.get(id) else { return Ok(()) };
-        for (address, socket) in &port.sockets {
-            socket.prepare(*address, verbs.endpoint(id).options().type_of_service);
-            socket.listen().map_err(|error| explain(format!("listen on {address}"), error))?;
-        }
-        let refusal = |error| Refusal::system("watch the listening socket", error);
-        self.connections.open().map_err(refusal)?;
-        let reactor = self.connections.reactor();
-        port.sockets
-            .iter()
-            .try_for_each(|(_, socket)| reactor.add(socket, id.index().into(), Interest::IN))
-            .map_err(refusal)?;
-        self.listeners.insert(id.index(), id);
-        Ok(())
+    fn explain_clash(&self, port: u16, error: Errno) -> Refusal {
+        ports::explain(port, error, format_args!("on {}; choose another", self.interface))
     }
 
-    pub(super) fn release_port(&mut self, id: CmId) {
-        let Some(port) = self.ports.remove(id) else { return };
-        if self.listeners.remove(&id.index()).is_some() {
-            port.sockets.iter().for_each(|(_, socket)| self.connections.reactor().remove(socket));
-            let waiting = self
-                .connections
-                .ids_where(|phase| matches!(phase, Phase::Stranger { listener, .. } if *listener == id));
-            waiting.into_iter().for_each(|stranger| self.discard(stranger));
-        }
+    /// Stops sharing the port, as a listener must, and returns where it listens.
+    pub(super) fn keep_port_to_itself(&mut self, id: CmId) -> Result<Vec<SocketAddr>, Refusal> {
+        let Some(port) = self.ports.get_mut(id) else { return Ok(Vec::new()) };
+        let (number, places) = (port.address.port(), port.claim.keep_to_itself());
+        places.map_err(|error| self.explain_clash(number, error))
     }
 
-    pub(super) fn accept_strangers(&mut self, verbs: &mut Verbs, listener: CmId) {
-        for index in 0..self.ports.get(listener).map_or(0, |port| port.sockets.len()) {
-            for _ in 0..ACCEPTS_PER_TURN {
-                let Some((local, listening)) = self.ports.get(listener).map(|port| &port.sockets[index]) else {
-                    return;
-                };
-                // The kernel holds further callers, at no cost in descriptors.
-                if verbs.endpoint(listener).is_backlogged() {
-                    return self.watch_listener(listener, Interest::empty());
-                }
-                match (*local, listening.accept()) {
-                    (_, Ok(socket)) => self.admit(verbs, listener, socket),
-                    (_, Err(Errno::AGAIN)) => break,
-                    (_, Err(Errno::CONNABORTED)) => {}
-                    (_, Err(Errno::MFILE | Errno::NFILE)) if !self.strangers.is_empty() && listening.is_readable() => {
-                        self.evict_stranger(verbs)
-                    }
-                    // The descriptor is taken before the queue is looked at.
-                    (_, Err(_)) if !listening.is_readable() => break,
-                    (local, Err(error)) => {
-                        return self.rest(verbs, listener, explain(format!("accept on {local}"), error));
-                    }
+    /// Gives a wildcard a socket on each address that the interface has now, and on no other.
+    pub(super) fn cover_addresses(&mut self, verbs: &Verbs, id: CmId) {
+        let Some(port) = self.ports.get_mut(id) else { return };
+        let options = verbs.endpoint(id).options();
+        let wanted = places(verbs.device(), options, port.address);
+        let is_stale = |(at, _): &mut (SocketAddr, Socket)| !at.ip().is_unspecified() && !wanted.contains(at);
+        port.sockets.extract_if(.., is_stale).for_each(|(_, socket)| self.connections.reactor().remove(&socket));
+        for place in wanted {
+            if !port.sockets.iter().any(|(at, _)| covers(*at, place)) {
+                match Socket::bound(place, options.reuse_address) {
+                    Ok(socket) => port.sockets.push((place, socket)),
+                    Err(error) => explain!(Warn, Code::SystemError, "{}", explain(format!("listen on {place}"), error)),
                 }
             }
         }
     }
 
-    fn admit(&mut self, verbs: &mut Verbs, listener: CmId, socket: Socket) {
-        let (Ok(local), Ok(peer)) = (socket.local(), socket.peer()) else { return };
-        // What this host sends to its other addresses passes through loopback too.
-        if !device::has(verbs.device(), local.ip()) {
-            return verbs.count("dropped_stranger");
-        }
-        let path = socket.path(local, peer);
-        let Ok(id) =
-            self.connections.add(socket, path, Phase::Stranger { listener, local, peer, received: Vec::new() })
-        else {
-            return verbs.count("dropped_stranger");
-        };
-        self.connections.set_deadline(id, Some(timeouts::patience(INTRODUCTION)));
-        self.strangers.push_back(id);
-        self.serve(verbs, id);
-        // Strangers must leave the program its descriptors.
-        let descriptors = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-        if self.strangers.len() as u64 > MOST_STRANGERS.min(descriptors / 4) {
-            self.evict_stranger(verbs);
-        }
+    /// The socket from which the endpoint connects. Its others close.
+    pub(super) fn take_socket(&mut self, id: CmId, local: SocketAddr) -> Result<Socket, Errno> {
+        let sockets = self.ports.get_mut(id).map(|port| std::mem::take(&mut port.sockets)).unwrap_or_default();
+        let found = sockets.into_iter().find(|(at, _)| covers(*at, local));
+        found.map_or_else(|| Socket::bound(local, false), |(_, socket)| Ok(socket))
     }
 
-    /// Makes the oldest stranger one no longer: by its request if that has come, or by force.
-    fn evict_stranger(&mut self, verbs: &mut Verbs) {
-        let Some(&oldest) = self.strangers.front() else { return };
-        self.serve(verbs, oldest);
-        if self.strangers.front() == Some(&oldest) {
-            self.turn_away(verbs, oldest, "it sent no request, and its descriptor is needed");
-        }
+    /// Holds the port for another try. Returns false if somebody has taken it meanwhile.
+    pub(super) fn bind_again(&mut self, id: CmId, local: SocketAddr) -> bool {
+        let (Some(port), Ok(socket)) = (self.ports.get_mut(id), Socket::bound(local, false)) else { return false };
+        port.sockets = vec![(local, socket)];
+        true
     }
+}
 
-    fn rest(&mut self, verbs: &mut Verbs, listener: CmId, why: Refusal) {
-        verbs.count("accept_stalls");
-        explain!(Warn, Code::SystemError, "{why}");
-        self.watch_listener(listener, Interest::empty());
-        let until = *self.resting_until.get_or_insert_with(|| Instant::now() + REST);
-        self.connections.reactor().wake_by(until);
-    }
+fn covers(bound: SocketAddr, place: SocketAddr) -> bool {
+    bound.ip() == place.ip() || bound.ip().is_unspecified() && place.is_ipv4()
+}
 
-    pub(super) fn end_rest(&mut self) {
-        let Some(until) = self.resting_until else { return };
-        if Instant::now() < until {
-            return self.connections.reactor().wake_by(until);
-        }
-        self.resting_until = None;
-        self.listeners.values().for_each(|&listener| self.watch_listener(listener, Interest::IN));
+/// The addresses that `address` stands for: itself, or for a wildcard those that the interface has.
+fn places(device: &DeviceInfo, options: CmOptions, address: SocketAddr) -> Vec<SocketAddr> {
+    let address = device::socket_address(device, address);
+    if !address.ip().is_unspecified() {
+        return vec![address];
     }
+    let is_meant = |is_ipv4| address.is_ipv4() == is_ipv4 || address.is_ipv6() && !options.only_own_family;
+    let meant = device.addresses().filter(|ours| is_meant(ours.is_ipv4()));
+    meant.map(|ours| device::socket_address(device, (ours, address.port()).into())).collect()
+}
 
-    pub(super) fn watch_listener(&self, id: CmId, interest: Interest) {
-        for (_, socket) in self.ports.get(id).into_iter().flat_map(|port| &port.sockets) {
-            let _ = self.connections.reactor().modify(socket, id.index().into(), interest);
-        }
-    }
+fn bind_places(device: &DeviceInfo, options: CmOptions, address: SocketAddr) -> Result<Sockets, Errno> {
+    let places = places(device, options, address);
+    let bind = |places: &[_]| bind_all(places, device::interface_index(device), options.reuse_address);
+    let whole = if address.ip().to_canonical().is_unspecified() { with_all_of_loopback(&places) } else { None };
+    // An old kernel refuses the wildcard, and so does a port that is taken on another interface.
+    whole.and_then(|whole| bind(&whole).ok()).map_or_else(|| bind(&places), Ok)
+}
+
+/// The kernel's choice, if it has one. It passes over ports in TIME_WAIT, which can be bound by number,
+/// and its choice for a wildcard's first address may be taken on another.
+fn bind_any_port(bind: impl Fn(u16) -> Result<Sockets, Errno>) -> Result<Sockets, Errno> {
+    let is_settled = |result: &Result<Sockets, Errno>| !matches!(result, Err(Errno::ADDRINUSE));
+    Some(bind(0))
+        .filter(is_settled)
+        .or_else(|| ephemeral_ports().map(bind).find(is_settled))
+        .unwrap_or(Err(Errno::ADDRINUSE))
+}
+
+/// Those from which the kernel chooses, from a random one on.
+#[cold]
+fn ephemeral_ports() -> impl Iterator<Item = u16> {
+    let setting = |name| std::fs::read_to_string(format!("/proc/sys/net/ipv4/{name}")).unwrap_or_default();
+    let range = |text: &str| -> Option<RangeInclusive<u16>> {
+        let mut ends = text.trim().split(['-', '\t']).map(|end| end.parse().ok());
+        let first = ends.next()??;
+        Some(first..=ends.next().unwrap_or(Some(first))?)
+    };
+    let all = range(&setting("ip_local_port_range")).unwrap_or(32768..=60999);
+    let reserved: Vec<_> = setting("ip_local_reserved_ports").split(',').filter_map(range).collect();
+    let (count, start) = (all.len(), random::u32() as usize % all.len().max(1));
+    all.cycle().skip(start).take(count).filter(move |port| !reserved.iter().any(|range| range.contains(port)))
 }
 
 /// `places` with the wildcard for their IPv4 addresses, if those are loopback's: it has too many to list.
@@ -174,9 +154,9 @@ fn with_all_of_loopback(places: &[SocketAddr]) -> Option<Vec<SocketAddr>> {
     ipv4.iter().all(|place| place.ip().is_loopback()).then(|| [vec![wildcard], ipv6].concat())
 }
 
-/// Binds one port on all the `places` that are usable: a new IPv6 address is not, at first.
-fn bind_all(places: &[SocketAddr], interface_index: u32, shared: bool) -> Result<Vec<(SocketAddr, Socket)>, Errno> {
-    let mut sockets: Vec<(SocketAddr, Socket)> = Vec::new();
+/// Binds one port on all the `places`.
+fn bind_all(places: &[SocketAddr], interface_index: u32, shared: bool) -> Result<Sockets, Errno> {
+    let mut sockets = Sockets::new();
     for mut place in places.iter().copied() {
         place.set_port(sockets.first().map_or(place.port(), |first| first.0.port()));
         let bound = if place.ip().is_unspecified() {
@@ -186,14 +166,15 @@ fn bind_all(places: &[SocketAddr], interface_index: u32, shared: bool) -> Result
         };
         match bound {
             Ok(socket) => sockets.push((socket.local()?, socket)),
-            Err(Errno::ADDRNOTAVAIL) => {}
+            // The device has yet to hear that this one of its addresses is gone.
+            Err(Errno::ADDRNOTAVAIL) if places.len() > 1 => {}
             Err(error) => return Err(error),
         }
     }
-    if sockets.is_empty() { Err(Errno::ADDRNOTAVAIL) } else { Ok(sockets) }
+    Ok(sockets)
 }
 
-fn explain(attempt: String, error: Errno) -> Refusal {
+pub(super) fn explain(attempt: String, error: Errno) -> Refusal {
     let hint = match error {
         Errno::MFILE => " (each iWARP connection takes a descriptor; raise `ulimit -n`)",
         Errno::ADDRINUSE => " (iWARP shares its ports with all TCP programs)",

@@ -5,9 +5,10 @@
 use std::mem::{MaybeUninit, zeroed};
 use std::os::fd::{AsRawFd, BorrowedFd};
 
-use libc::{c_long, iovec};
+use libc::{c_int, c_long, iovec};
 use nicless_host::bytes::{Sink, Source};
 use rustix::io::{Errno, Result};
+use zerocopy::{FromBytes, IntoBytes};
 
 use crate::engine::MAX_PARTS;
 
@@ -56,27 +57,64 @@ pub(super) fn receive(socket: BorrowedFd<'_>, parts: &[Sink<'_>]) -> Result<usiz
     unsafe { transfer(socket, [libc::SYS_recvfrom, libc::SYS_recvmsg], parts.iter().map(|part| part.as_source())) }
 }
 
-/// The bytes in the send buffer that have not left it, or with `or_unacknowledged`, not for good.
-pub(super) fn unsent(socket: BorrowedFd<'_>, or_unacknowledged: bool) -> Result<u32> {
-    const SIOCOUTQNSD: u32 = 0x894b;
-    let question = if or_unacknowledged { libc::TIOCOUTQ as _ } else { SIOCOUTQNSD as _ };
+/// The bytes that were sent and that the peer has not acknowledged (`SIOCOUTQ`).
+#[inline]
+pub(super) fn unacknowledged(socket: BorrowedFd<'_>) -> Result<u32> {
     let mut bytes = 0u32;
-    // SAFETY: both questions write one `int`.
-    checked(unsafe { libc::ioctl(socket.as_raw_fd(), question, &raw mut bytes) }.into()).map(|_| bytes)
+    // SAFETY: the request writes one `int`.
+    checked(unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ as _, &raw mut bytes) }.into()).map(|_| bytes)
+}
+
+fn set_option(socket: BorrowedFd<'_>, level: c_int, name: c_int, value: u32) -> Result<()> {
+    // SAFETY: the kernel reads the four bytes of `value`.
+    checked(unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, (&raw const value).cast(), 4) }.into()).map(drop)
 }
 
 /// Needs no privilege from Linux 5.7 on.
 pub(super) fn tie_to_interface(socket: BorrowedFd<'_>, index: u32) -> Result<()> {
-    let (fd, value) = (socket.as_raw_fd(), (&raw const index).cast());
-    // SAFETY: the kernel reads the four bytes of `index`.
-    checked(unsafe { libc::setsockopt(fd, libc::SOL_SOCKET, libc::SO_BINDTOIFINDEX, value, 4) }.into()).map(drop)
+    set_option(socket, libc::SOL_SOCKET, libc::SO_BINDTOIFINDEX, index)
+}
+
+/// Has a UDP socket that is not connected queue the ICMP errors that its datagrams draw.
+pub(super) fn queue_errors(socket: BorrowedFd<'_>, is_ipv4: bool) -> Result<()> {
+    let (level, name) = if is_ipv4 { (libc::SOL_IP, libc::IP_RECVERR) } else { (libc::SOL_IPV6, libc::IPV6_RECVERR) };
+    set_option(socket, level, name, 1)
+}
+
+/// What the kernel leaves unwritten is zero.
+fn option<T: FromBytes + IntoBytes>(socket: BorrowedFd<'_>, name: c_int) -> Result<T> {
+    let (mut value, mut length) = (T::new_zeroed(), size_of::<T>() as libc::socklen_t);
+    let bytes = value.as_mut_bytes().as_mut_ptr().cast();
+    // SAFETY: the kernel writes at most `length` bytes, which `value` has.
+    checked(unsafe { libc::getsockopt(socket.as_raw_fd(), libc::SOL_TCP, name, bytes, &raw mut length) }.into())?;
+    Ok(value)
 }
 
 /// The payload of one TCP segment, once the connection is up.
 pub(super) fn segment_size(socket: BorrowedFd<'_>) -> Result<usize> {
-    let (fd, mut size, mut length) = (socket.as_raw_fd(), 0u32, 4);
-    // SAFETY: the kernel writes at most `length` bytes, which `size` has.
-    let result =
-        unsafe { libc::getsockopt(fd, libc::SOL_TCP, libc::TCP_MAXSEG, (&raw mut size).cast(), &raw mut length) };
-    checked(result.into()).map(|_| size as usize)
+    option::<u32>(socket, libc::TCP_MAXSEG).map(|size| size as usize)
+}
+
+/// The fields of Linux's `struct tcp_info` that we use. libc's stops short of the last two.
+#[derive(FromBytes, IntoBytes)]
+#[repr(C)]
+pub(super) struct TcpInfo {
+    _states: [u8; 2],
+    /// Time-outs in a row, and probes of a closed window in a row that got no answer.
+    pub(super) retransmits: u8,
+    pub(super) probes: u8,
+    _to_24: [u8; 20],
+    pub(super) segments_in_flight: u32,
+    _to_56: [u8; 28],
+    pub(super) milliseconds_since_ack: u32,
+    _to_144: [u8; 84],
+    pub(super) bytes_unsent: u32,
+    _to_228: [u8; 80],
+    /// From Linux 5.4 on.
+    pub(super) peer_window: u32,
+}
+
+#[inline(never)]
+pub(super) fn tcp_info(socket: BorrowedFd<'_>) -> Result<TcpInfo> {
+    option(socket, libc::TCP_INFO)
 }

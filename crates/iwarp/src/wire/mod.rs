@@ -1,7 +1,8 @@
 //! What is on the TCP stream: MPA's setup frames, then FPDUs, each holding one DDP segment of an
-//! RDMAP message.
+//! RDMAP message. Before the stream come the datagrams of the port [`mapper`].
 
 mod fpdu;
+pub mod mapper;
 mod rdmap;
 mod setup;
 mod terminate;

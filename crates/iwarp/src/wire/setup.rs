@@ -119,6 +119,18 @@ impl Setup {
         }))
     }
 
+    /// Reads a rejection that ended with its stream, short of the length that it states. Intel's irdma
+    /// states the length of the request's private data there.
+    pub fn parse_short_rejection(bytes: &[u8]) -> Option<Self> {
+        let mut frame = bytes.to_vec();
+        let length = u16::try_from(bytes.len().checked_sub(FIXED)?).ok()?;
+        frame[FIXED - 2..FIXED].copy_from_slice(&length.to_be_bytes());
+        match Self::parse(Role::Responder, &frame) {
+            Ok(Parsed::Whole(setup)) if setup.rejected => Some(setup),
+            _ => None,
+        }
+    }
+
     pub fn encode(&self, sender: Role) -> Vec<u8> {
         let flags =
             [(self.markers, MARKERS), (self.crc, CRC), (self.rejected, REJECTED), (self.enhanced.is_some(), ENHANCED)];

@@ -127,6 +127,39 @@ fn deregistering_in_mid_frame_leaves_whole_frames_and_a_terminate() {
 }
 
 #[test]
+fn a_request_completes_when_its_last_byte_is_acknowledged() {
+    let mut pair = plain(Role::Initiator);
+    let data = pair.store(&[1; 100]);
+    pair.post(INITIATOR, SEND, data);
+    pair.post(INITIATOR, Operation::Write { to: at(data), immediate: None }, data);
+    for (window, completed) in [(0, 0), (123, 0), (124, 1), (243, 1), (244, 2)] {
+        pair.cable().window = window;
+        pair.step();
+        assert_eq!(pair.sent[INITIATOR].len(), completed, "{window} bytes");
+    }
+}
+
+#[test]
+fn a_request_that_fails_in_the_queue_lets_those_before_it_succeed() {
+    let mut pair = plain(Role::Initiator);
+    let (short, long) = (pair.store(&[1; 100]), pair.store(&vec![1; 2_000_000]));
+    pair.post(INITIATOR, SEND, short);
+    pair.post(INITIATOR, SEND, long);
+    pair.cable().window = 0;
+    pair.cable().piece = 20_000;
+    pair.run_until(|pair| pair.cable().towards[RESPONDER].len() > 1000);
+    pair.nic.deregister(pair.region).unwrap();
+    pair.cable().piece = usize::MAX;
+    (0..4).for_each(|_| pair.step());
+    assert!(pair.sent[INITIATOR].is_empty());
+    assert_eq!(last_words(&[pair.tell(INITIATOR, &[]), pair.tell(INITIATOR, &[])].concat()), Cause::LOCAL);
+    assert_eq!(
+        pair.sent[INITIATOR].iter().map(|sent| sent.status).collect::<Vec<_>>(),
+        [Status::Success, Status::LocalProtection]
+    );
+}
+
+#[test]
 fn small_messages_share_one_send() {
     let mut pair = Pair::calm();
     (0..2).for_each(|_| pair.step());

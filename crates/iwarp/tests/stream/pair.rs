@@ -20,6 +20,8 @@ pub struct Cable {
     pub towards: [VecDeque<u8>; 2],
     /// The most that one call moves.
     pub piece: usize,
+    /// So many unread bytes are acknowledged.
+    pub window: usize,
     pub sends: usize,
     random: Rng,
 }
@@ -54,6 +56,10 @@ impl Pipe for Plug<'_> {
         }
         Ok(given)
     }
+
+    fn unacknowledged(&mut self) -> usize {
+        self.0.towards[1 - self.1].len().saturating_sub(self.0.window)
+    }
 }
 
 struct Simulated {
@@ -86,7 +92,9 @@ impl Transport for Simulated {
         for (side, slot) in self.streams.iter_mut().enumerate() {
             let (Some(stream), plug) = (slot.as_mut(), &mut Plug(&mut cable, side)) else { continue };
             let received = stream.receive(verbs, plug, &mut self.scratch);
-            if let Err(end) = received.and_then(|_| stream.transmit(verbs, plug, &mut self.scratch)) {
+            let sent = received.and_then(|_| stream.transmit(verbs, plug, &mut self.scratch));
+            stream.complete_acknowledged(verbs, plug);
+            if let Err(end) = sent {
                 assert_eq!(verbs.qp(stream.qp()).state(), QpState::Error);
                 cable.towards[1 - side].extend(stream.last_bytes(end));
                 *slot = None;
@@ -121,7 +129,8 @@ impl Pair {
     /// The test itself plays a side that has no terms.
     pub fn new(seed: u64, piece: usize, terms: [Option<Terms>; 2]) -> Self {
         nicless_host::log::set_level(nicless_host::log::Level::Off);
-        let cable = Cable { towards: Default::default(), piece, sends: 0, random: Rng::with_seed(seed) };
+        let cable =
+            Cable { towards: Default::default(), piece, window: usize::MAX, sends: 0, random: Rng::with_seed(seed) };
         let cable = Arc::new(Mutex::new(cable));
         let transport = Simulated { cable: cable.clone(), terms, streams: [None, None], scratch: Scratch::default() };
         let mut nic = Nic::new(nicless_iwarp::describe(&Default::default()).unwrap(), Box::new(transport));

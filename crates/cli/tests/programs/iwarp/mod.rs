@@ -1,6 +1,10 @@
 //! The `iwarp` transport: the behaviour suite, and what users are told. Its stock programs and its
 //! connection manager are tried with every other transport's.
 
+mod actors;
+mod cards;
+mod delivery;
+mod port_mapper;
 mod siw;
 mod strangers;
 

@@ -4,7 +4,7 @@ use std::process::Command;
 
 use super::IWARP;
 use crate::behaviour::compile;
-use crate::support::{KernelPeer, Launch, Sandbox, take_the_cores};
+use crate::support::{KernelPeer, Launch, Sandbox, take_the_cores, wait_until};
 
 const OURS: &str = "198.51.100.1";
 const GUEST: &str = "198.51.100.2";
@@ -55,5 +55,31 @@ fn stock_programs_and_patterned_data_cross_in_both_directions() {
             .map(|(role, at)| format!("{role} {server}:{port} --address {at}"));
         let report = converse(&peer, &sandbox, server, port, &format!("{} {SHARED}", suite.display()), own);
         assert!(report.contains(" 0 failed, 0 skipped"), "{report}");
+    }
+    meet_iwpmd(&peer, &sandbox, ports);
+}
+
+/// siw tells iwpmd of its listeners, although it keeps their ports, and asks through it before it connects.
+fn meet_iwpmd(peer: &KernelPeer, sandbox: &Sandbox, mut ports: impl Iterator<Item = u16>) {
+    need!("iwpmd");
+    let _iwpmd = peer.command("guest").args(["iwpmd", "--systemd"]).start();
+    wait_until("iwpmd listens", || peer.command("guest").args(["ss", "-Hlun"]).succeed().stdout.contains("]:3935"));
+    for (ours, guest) in [(OURS, GUEST), ("2001:db8:2::1", "2001:db8:2::2")] {
+        let rping = |mut command: Command, role, address, port: u16| {
+            let arguments = ["rping", role, "-V", "-C", "3", "-a", address, "-p", &port.to_string()];
+            command.env("NICLESS_LOG", "debug").args(arguments).start()
+        };
+        let port = ports.next().unwrap();
+        let serving = rping(peer.facing(sandbox, IWARP), "-s", ours, port);
+        serving.wait_until_listening(port);
+        rping(peer.command("guest"), "-c", ours, port).finish().expect_status(0);
+        serving.finish().expect_status(0).expect_complaint("has acknowledged our port mapper's accept");
+
+        let port = ports.next().unwrap();
+        let serving = rping(peer.command("guest"), "-s", guest, port);
+        peer.wait_until_listening(port);
+        let client = rping(peer.facing(sandbox, IWARP), "-c", guest, port).finish();
+        client.expect_status(0).expect_complaint(&format!("names TCP port {port}"));
+        serving.finish().expect_status(0);
     }
 }
