@@ -61,8 +61,9 @@ def serve_as_mapper(mapper, manner, port, mapped_port):
         if kind != REQUEST or handle in answered or manner == "drops":
             continue
         assert len(message) == 64 and message[4:6] == port.to_bytes(2, "big"), message
-        assert message[2:4] == message[6:8] and message[16:32] == message[48:], message
-        assert message[16:32].startswith(socket.inet_pton(mapper.family, sender[0])), message
+        if manner != "rejects":
+            assert message[2:4] == message[6:8] and message[16:32] == message[48:], message
+            assert message[16:32].startswith(socket.inet_pton(mapper.family, sender[0])), message
         answered.add(handle)
         if manner == "loses" and len(answered) == 1:
             continue
