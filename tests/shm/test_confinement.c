@@ -1,7 +1,7 @@
-/* A connection needs nothing more from the kernel's gatekeepers once it is up. These run on every transport. */
+/* Once it is up, a connection needs no new descriptor, file, thread or right. These run on every transport. */
 #include "../behaviour/suite.h"
 
-#include <fcntl.h>
+#include <limits.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <sched.h>
@@ -128,4 +128,19 @@ PROCESS_PAIR(limits_before_connecting, .cases = "file_size undumpable")
     side->options.buffer_size = 2 * LARGE;
     confine(side);
     exercise(connect_link(side));
+}
+
+static void *connect_and_exercise(void *side)
+{
+    exercise(connect_link(side));
+    return NULL;
+}
+
+PROCESS_PAIR(limits_of_a_small_stack)
+{
+    pthread_attr_t small;
+    pthread_t thread;
+    side->options.buffer_size = 2 * LARGE;
+    CHECK_OK(pthread_attr_init(&small) || pthread_attr_setstacksize(&small, PTHREAD_STACK_MIN));
+    CHECK_OK(pthread_create(&thread, &small, connect_and_exercise, side) || pthread_join(thread, NULL));
 }

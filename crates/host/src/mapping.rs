@@ -45,18 +45,12 @@ impl Pages {
 
     /// Attaches a System V segment of `len` bytes. `munmap` detaches it as well as `shmdt` does.
     fn of_segment(id: i32, len: usize) -> io::Result<Self> {
-        // SAFETY: the kernel picks the address, so nothing is replaced.
-        let start = unsafe { libc::shmat(id, ptr::null(), 0) };
-        if start.addr() == usize::MAX {
-            return Err(io::Error::last_os_error());
-        }
+        let wrong_size = || io::Error::other("the shared memory has the wrong size");
+        segment_size(id).filter(|&size| size == len).ok_or_else(wrong_size)?;
+        let start = attach(id)?;
         // Only now is it certain that the id stays with one segment.
-        if segment_size(id) != Some(len) {
-            // SAFETY: it was just attached, and nothing refers to it.
-            unsafe { libc::shmdt(start) };
-            return Err(io::Error::other("the shared memory has the wrong size"));
-        }
-        Ok(Self { start: start.cast(), len, only_in: None }.hidden_from_children())
+        let pages = Self { start, len: segment_size(id).unwrap_or_default(), only_in: None };
+        if pages.len == len { Ok(pages.hidden_from_children()) } else { Err(wrong_size()) }
     }
 
     fn hidden_from_children(mut self) -> Self {
@@ -77,6 +71,30 @@ impl Pages {
     fn source(&self) -> Source<'_> {
         // SAFETY: the pages are readable until `self` drops; where they are absent the view is empty.
         unsafe { Source::from_raw(self.start, if self.mapped() { self.len } else { 0 }) }
+    }
+}
+
+/// Not through libc, where memory hooks (ours, and UCX's) could ask for the device's lock that our caller holds.
+fn attach(segment: i32) -> io::Result<*mut u8> {
+    let id = segment as isize;
+    let result: isize;
+    // SAFETY: `shmat(id, NULL, 0)` lets the kernel pick the address, so nothing is replaced, and
+    // it changes no register but those named.
+    unsafe {
+        std::cfg_select! {
+            target_arch = "x86_64" => {
+                std::arch::asm!("syscall", inlateout("rax") libc::SYS_shmat as isize => result, in("rdi") id,
+                    in("rsi") 0usize, in("rdx") 0usize, lateout("rcx") _, lateout("r11") _, options(nostack));
+            }
+            target_arch = "aarch64" => {
+                std::arch::asm!("svc 0", in("x8") libc::SYS_shmat, inlateout("x0") id => result,
+                    in("x1") 0usize, in("x2") 0usize, options(nostack));
+            }
+        }
+    }
+    match usize::try_from(result) {
+        Ok(start) => Ok(ptr::with_exposed_provenance_mut(start)),
+        Err(_) => Err(io::Error::from_raw_os_error(-result as i32)),
     }
 }
 

@@ -59,6 +59,8 @@ pub struct Shm {
     requester: Requester,
     responder: Responder,
     switchboard: Switchboard,
+    /// A listener may have failed to accept a caller.
+    callers_may_wait: bool,
 }
 
 impl Shm {
@@ -73,7 +75,13 @@ impl Shm {
             witness: None,
             copier: Arc::new(Copier::new()),
         };
-        Self { site, requester: Requester::default(), responder: Responder::default(), switchboard }
+        Self {
+            site,
+            requester: Requester::default(),
+            responder: Responder::default(),
+            switchboard,
+            callers_may_wait: false,
+        }
     }
 
     /// With `--pcap`.
@@ -97,6 +105,7 @@ impl Shm {
             self.responder.admit_callers(&self.site, &mut self.requester);
         }
         self.requester.attach(id, peer);
+        self.callers_may_wait |= self.responder.retry_doors(&self.site);
     }
 
     /// Opens and closes the inbound halves of the pairs that the requester has opened and closed.
@@ -145,9 +154,8 @@ impl Transport for Shm {
     }
 
     fn progress(&mut self, verbs: &mut Verbs, caller: Caller) -> bool {
-        if caller == Caller::Thread {
-            self.responder.retry_doors(&self.site);
-            self.switchboard.retry_doors();
+        if self.callers_may_wait && caller == Caller::Thread {
+            self.callers_may_wait = self.responder.retry_doors(&self.site) | self.switchboard.retry_doors();
         }
         let served = self.responder.progress(&self.site, verbs, &mut self.requester, caller);
         let answered = self.requester.progress(&self.site, verbs, caller);
@@ -156,6 +164,7 @@ impl Transport for Shm {
     }
 
     fn descriptor_ready(&mut self, verbs: &mut Verbs, token: u64) {
+        self.callers_may_wait |= matches!(Token::from(token), Token::Door(_) | Token::Port(_));
         match Token::from(token) {
             Token::Door(index) => self.responder.accept(&self.site, index),
             Token::Port(index) => self.switchboard.accept(index),

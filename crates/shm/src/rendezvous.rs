@@ -114,8 +114,8 @@ impl Door {
     }
 
     /// For the progress thread: has the reactor report callers that are left over, since no new edge will.
-    #[inline]
-    pub(crate) fn retry(&mut self, reactor: &Reactor) {
+    /// Returns whether it must be called again.
+    pub(crate) fn retry(&mut self, reactor: &Reactor) -> bool {
         match self.retry_at.zip(self.token) {
             Some((due, _)) if due > Instant::now() => reactor.wake_by(due),
             Some((_, token)) => {
@@ -124,6 +124,7 @@ impl Door {
             }
             None => {}
         }
+        self.retry_at.is_some()
     }
 
     pub(crate) fn close(self, reactor: &Reactor) {

@@ -63,7 +63,8 @@ impl Victim {
         let context = nic.open_context(EventQueue::new().unwrap());
         let pd = nic.allocate_pd(context).unwrap();
         let cq = nic.create_cq(context, CqOptions { capacity: 64, ..CqOptions::default() }).unwrap();
-        let capacity = QpCapacity { max_send_wr: 8, max_recv_wr: 8, ..QpCapacity::default() };
+        let capacity =
+            QpCapacity { max_send_wr: 8, max_recv_wr: 8, max_send_sge: 1, max_recv_sge: 1, ..QpCapacity::default() };
         let options = QpOptions {
             service: Service::Rc,
             send_cq: cq,

@@ -18,7 +18,7 @@ fn run(name: &str, passes: &[(&'static str, u32)]) {
 
 #[test]
 fn a_connection_survives_limits_and_filters() {
-    run("confinement.limits", &[(SHM, 22), (ROCE, 22), (IWARP, 8)]);
+    run("confinement.limits", &[(SHM, 23), (ROCE, 23), (IWARP, 9)]);
 }
 
 #[test]

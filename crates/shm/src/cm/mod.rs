@@ -197,8 +197,8 @@ impl Switchboard {
     }
 
     /// See [`Door::retry`].
-    pub(crate) fn retry_doors(&mut self) {
-        self.doors.values_mut().for_each(|(_, door)| door.retry(&self.reactor));
+    pub(crate) fn retry_doors(&mut self) -> bool {
+        self.doors.values_mut().fold(false, |any, (_, door)| door.retry(&self.reactor) | any)
     }
 
     pub(crate) fn accept(&mut self, index: u32) {

@@ -103,8 +103,8 @@ impl Responder {
     }
 
     /// See [`Door::retry`].
-    pub(crate) fn retry_doors(&mut self, site: &Site) {
-        self.doors.values_mut().for_each(|(_, door)| door.retry(&site.reactor));
+    pub(crate) fn retry_doors(&mut self, site: &Site) -> bool {
+        self.doors.values_mut().fold(false, |any, (_, door)| door.retry(&site.reactor) | any)
     }
 
     pub(crate) fn accept(&mut self, site: &Site, index: u32) {

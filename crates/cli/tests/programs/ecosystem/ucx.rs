@@ -1,11 +1,7 @@
 //! UCX's own benchmark, with no transport but ours to choose.
 
-use std::time::Duration;
-
-use rustix::process::{Pid, Signal, kill_process};
-
 use super::{counted, expect_carried};
-use crate::support::{Launch, ROCE, SHM, Sandbox, free_tcp_port, take_the_cores, wait_until};
+use crate::support::{Launch, ROCE, SHM, Sandbox, free_tcp_port, in_repository, take_the_cores};
 
 const ITERATIONS: u64 = 20;
 /// Each test with its message size.
@@ -52,25 +48,20 @@ fn ud_verbs() {
 /// UCX sleeps after arming, without another poll. A pause between its poll and its arming must not lose the event.
 #[test]
 fn a_sleeping_server_that_is_paused_now_and_then_finishes() {
-    need!("ucx_perftest");
-    let sandbox = Sandbox::new(SHM);
-    let (_cores, port) = (take_the_cores(), free_tcp_port().to_string());
-    let start = |arguments: &[&str]| {
-        let mut command = sandbox.run("ucx_perftest");
-        command.args(arguments).args(["-p", &port]).env("UCX_TLS", "rc_verbs,ud_verbs:aux").start()
-    };
-    let server = start(&[]);
-    server.wait_until_listening(port.parse().unwrap());
-    let client = start(&["127.0.0.1", "-t", "tag_lat", "-E", "sleep", "-n", "3000", "-w", "1", "-f"]);
-    let pid = Pid::from_raw(server.pid().cast_signed()).unwrap();
-    let is_connected = || std::fs::read_to_string(format!("/proc/{pid}/maps")).unwrap().contains("nicless-link");
-    wait_until("the two have met", is_connected);
-    for _ in 0..40 {
-        for (signal, pause) in [(Signal::STOP, 70), (Signal::CONT, 2)] {
-            kill_process(pid, signal).unwrap();
-            std::thread::sleep(Duration::from_millis(pause));
-        }
+    need!("ucx_perftest", "infiniband/verbs.h");
+    for transport in [SHM, ROCE] {
+        let sandbox = Sandbox::new(transport);
+        let source = in_repository("tests/ecosystem/pause_before_arming.c");
+        let pause = sandbox.compile("pause.so", &[source], &["-shared", "-fPIC"]);
+        let (_cores, port) = (take_the_cores(), free_tcp_port());
+        let start = |script: &str| {
+            let mut shell = sandbox.run("sh");
+            shell.args(["-c", &format!("{script} -p {port}")]).arg(&pause);
+            shell.env("UCX_TLS", "rc_verbs,ud_verbs:aux").start()
+        };
+        let server = start(r#"LD_PRELOAD="$0:$LD_PRELOAD" exec ucx_perftest"#);
+        server.wait_until_listening(port);
+        start("exec ucx_perftest 127.0.0.1 -t tag_lat -E sleep -n 400 -w 1 -f").finish().expect_status(0);
+        server.finish().expect_status(0);
     }
-    client.finish().expect_status(0);
-    server.finish().expect_status(0);
 }
