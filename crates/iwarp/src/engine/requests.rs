@@ -36,6 +36,16 @@ impl Stream {
         self.queue_read(None, GREETING, 0);
     }
 
+    /// Queues a TCP segment's worth of empty WRITEs, which any peer ignores, unless more is to be sent anyway.
+    /// TCP delays no ACK for more than one segment (RFC 5681, 4.2). An empty READ would need a read depth.
+    pub fn solicit_ack(&mut self) {
+        let header = Header::of(Opcode::Write);
+        if self.outbox.len() == 0 {
+            let bytes = usize::from(self.terms.max_payload) + 2 * Header::MAX;
+            (0..bytes.div_ceil(header.frame_size())).for_each(|_| self.outbox.push(Message::fixed(header, &[])));
+        }
+    }
+
     #[inline]
     pub(super) fn queue_requests(&mut self, verbs: &mut Verbs) -> Result<(), End> {
         while self.outbox.len() < MOST_QUEUED

@@ -19,6 +19,8 @@ const PAUSE_DIVISOR: u32 = 4;
 const LONGEST_PAUSE: Duration = Duration::from_millis(50);
 /// Waking the progress thread costs about this much.
 const SHORTEST_SLEEP: Duration = Duration::from_micros(25);
+/// Another adapter's ACK that takes this much longer than two round trips is being delayed, as siw's are.
+const OVERDUE: Duration = Duration::from_micros(100);
 const LOOKS_PER_TURN: usize = 64;
 
 /// One connection's part in [`Acks`].
@@ -26,6 +28,8 @@ const LOOKS_PER_TURN: usize = 64;
 pub(super) struct AckTimes {
     /// While requests await an ACK: since when none has come, and when to look next.
     awaited: Option<(Instant, Instant)>,
+    /// Whether the peer has been pressed for it.
+    is_solicited: bool,
     /// When to send the ACK that we owe.
     owed: Option<Instant>,
 }
@@ -69,6 +73,7 @@ impl Acks {
         }
         if connection.acks.awaited.is_none() && connection.awaits_ack() {
             let now = Instant::now();
+            connection.acks.is_solicited = false;
             self.look_again(id, connection, now, now);
         }
     }
@@ -129,11 +134,28 @@ impl Iwarp {
                 worked = true;
             } else if self.connections[id].awaits_ack() {
                 self.acks.look_again(id, &mut self.connections[id], since, now);
+                self.solicit_overdue_ack(verbs, id, now - since);
             } else {
                 self.connections[id].acks.awaited = None;
             }
         }
         worked
+    }
+
+    /// perftest's server, for one, listens again only once its last SEND has completed, and its client
+    /// does not wait 40 ms for that. Within a host a segment is too large to fill.
+    #[inline]
+    fn solicit_overdue_ack(&mut self, verbs: &mut Verbs, id: ConnectionId, waited: Duration) {
+        if let Connection { phase: Phase::Open { stream, .. }, socket, path, acks, .. } = &mut self.connections[id]
+            && path.needs_crc
+            && stream.has_foreign_peer()
+            && !acks.is_solicited
+            && waited.checked_sub(OVERDUE).is_some_and(|rest| rest > 2 * socket.least_round_trip())
+        {
+            acks.is_solicited = true;
+            stream.solicit_ack();
+            self.send(verbs, id);
+        }
     }
 
     /// The connection of a look that still counts, and since when it has waited.

@@ -196,6 +196,10 @@ impl Socket {
         let _ = sockopt::set_tcp_quickack(&*self, true);
     }
 
+    pub(super) fn least_round_trip(&self) -> Duration {
+        Duration::from_micros(sys::tcp_info(self.as_fd()).map_or(0, |info| info.least_round_trip_microseconds.into()))
+    }
+
     /// Whether the peer's host has long answered neither data nor probes. It answers for a stopped program.
     pub(super) fn host_is_silent(&self) -> bool {
         sys::tcp_info(self.as_fd()).is_ok_and(|info| {

@@ -95,7 +95,7 @@ pub(super) fn segment_size(socket: BorrowedFd<'_>) -> Result<usize> {
     option::<u32>(socket, libc::TCP_MAXSEG).map(|size| size as usize)
 }
 
-/// The fields of Linux's `struct tcp_info` that we use. libc's stops short of the last two.
+/// The fields of Linux's `struct tcp_info` that we use. libc's stops short of the last three.
 #[derive(FromBytes, IntoBytes)]
 #[repr(C)]
 pub(super) struct TcpInfo {
@@ -109,7 +109,8 @@ pub(super) struct TcpInfo {
     pub(super) milliseconds_since_ack: u32,
     _to_144: [u8; 84],
     pub(super) bytes_unsent: u32,
-    _to_228: [u8; 80],
+    pub(super) least_round_trip_microseconds: u32,
+    _to_228: [u8; 76],
     /// From Linux 5.4 on.
     pub(super) peer_window: u32,
 }
