@@ -5,7 +5,8 @@
  *   write-all        the same, but waits for all
  *   count            writes to the peer, and prints how many of its messages arrive before the end
  *   ping N, echo N   the two halves of a dialogue
- *   burst, receive   posts a SEND and many WRITEs behind it, and sees the SEND succeed; takes one SEND
+ *   tell, receive    the two halves of one SEND
+ *   burst            a SEND with many WRITEs behind it, which need not succeed
  *   churn ADDRESS PORT N leads|follows, serve N leads|follows   N connections; who leads disconnects
  *   stop, sandbox, disconnect, await-end, destroy, exit, _exit, exec, kill
  */
@@ -203,6 +204,7 @@ static void perform(const char *step)
     STEP("count") count();
     STEP("ping") converse(true, atoi(next_word()));
     STEP("echo") converse(false, atoi(next_word()));
+    STEP("tell") post(IBV_WR_SEND, 0, 8), MUST(succeeds(sends, -1));
     STEP("receive") MUST(succeeds(receives, -1));
     STEP("burst") {
         post(IBV_WR_SEND, 0, 8);

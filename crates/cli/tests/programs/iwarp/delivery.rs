@@ -7,7 +7,7 @@ use crate::support::{Launch, wait_until};
 
 fn number_after(word: &str, text: &str) -> u32 {
     let line = text.lines().find_map(|line| line.strip_prefix(word));
-    line.unwrap_or_else(|| panic!("no {word:?} in {text:?}")).trim().parse().unwrap()
+    line.unwrap_or_else(|| panic!("no {word:?} in {text:?}")).split_whitespace().next().unwrap().parse().unwrap()
 }
 
 #[test]
@@ -45,6 +45,21 @@ fn what_was_received_succeeds_although_the_receiver_dies_at_once() {
             stage.actor(there, &format!("connect {address} 7000 ping 30 burst")).succeed();
         }
     }
+}
+
+/// The kernel counts each ACK that its timer had to send, 40 ms late.
+#[test]
+fn a_send_that_gets_no_answer_does_not_wait_for_a_delayed_ack() {
+    need!("rdma/rdma_cma.h", "ip", "nsenter", "nstat");
+    const ROUNDS: usize = 40;
+    let Some(stage) = Stage::new() else { return };
+    let (asking, answering) = ("ping 2 tell ".repeat(ROUNDS), "echo 2 receive ".repeat(ROUNDS));
+    for (here, address, there) in WAYS {
+        let _server = listening(stage.actor(here, &format!("listen {address} 7000 accept {answering} await-end")));
+        stage.actor(there, &format!("connect {address} 7000 {asking}")).succeed();
+    }
+    let counters = stage.hosts.configure(0, "nstat -asz TcpExtDelayedACKs");
+    assert!(number_after("TcpExtDelayedACKs", &counters) < ROUNDS as u32 / 2, "{counters}");
 }
 
 #[test]
