@@ -124,7 +124,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     }
     // See `loader.rs`. The second name is a weak one, and nothing stands in for it.
     writeln!(generated.rust, "export!(__wrap_dlsym, crate::loader::look_up);")?;
-    link_with("-Wl,--wrap=dlsym,--wrap=__cxa_thread_atexit_impl");
+    println!("cargo::rustc-link-arg=-Wl,--wrap=dlsym,--wrap=__cxa_thread_atexit_impl");
     let out = PathBuf::from(env::var("OUT_DIR")?);
     fs::write(out.join("exports.rs"), generated.rust)?;
     for (name, script) in [("unversioned.map", generated.unversioned), ("versioned.map", generated.versioned)] {

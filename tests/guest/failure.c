@@ -4,6 +4,8 @@
 #include <dirent.h>
 #include <poll.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
 
 static struct connection connection;
 
@@ -114,8 +116,16 @@ static void a_full_standard_error_stops_nothing_and_loses_nothing(void)
 	CHECK(read(log[0], text, sizeof text - 1) > 0 && strstr(text, "rkey"));
 }
 
+static void a_log_at_the_file_size_limit_raises_no_signal(void)
+{
+	struct endpoint end = make_endpoint(open_first_device());
+	CHECK(dup2(memfd_create("log", 0), STDERR_FILENO) == STDERR_FILENO);
+	CHECK(setrlimit(RLIMIT_FSIZE, &(struct rlimit){ 0, 0 }) == 0 && ibv_dealloc_pd(end.pd) == EBUSY);
+}
+
 int main(int argc, char **argv)
 {
 	return RUN_CASE(CASE(a_panic_is_fatal_at_both_ends), CASE(a_thread_that_must_stop_is_fatal_at_both_ends),
-			CASE(a_full_standard_error_stops_nothing_and_loses_nothing));
+			CASE(a_full_standard_error_stops_nothing_and_loses_nothing),
+			CASE(a_log_at_the_file_size_limit_raises_no_signal));
 }

@@ -21,10 +21,13 @@ static void interrupt_soon(void)
 	CHECK(setitimer(ITIMER_REAL, &(struct itimerval){ .it_value = { 0, 300 } }, NULL) == 0);
 }
 
+/* What the interrupted code makes must not hold up the destruction of the connection. */
+static struct ibv_pd *other_pd;
+
 static void use_the_device(void)
 {
 	static char bytes[64];
-	struct ibv_mr *mr = ibv_reg_mr(connection.end.pd, bytes, sizeof bytes, ALL_ACCESS);
+	struct ibv_mr *mr = ibv_reg_mr(other_pd, bytes, sizeof bytes, ALL_ACCESS);
 	CHECK(mr && ibv_dereg_mr(mr) == 0);
 }
 
@@ -48,6 +51,7 @@ static void tear_down_amid(void (*verbs)(void))
 		rdma_disconnect(connection.id);
 		return outlive_peer(&connection);
 	}
+	CHECK(other_pd = ibv_alloc_pd(connection.end.context));
 	handle(SIGALRM, use_and_at_last_tear_down);
 	for (interrupt_soon();;)
 		verbs();
@@ -62,7 +66,7 @@ static void carry_and_create(void)
 {
 	write_and_read_back(&connection, 100);
 	use_the_device();
-	struct ibv_cq *cq = ibv_create_cq(connection.end.context, 1, NULL, connection.end.channel, 0);
+	struct ibv_cq *cq = ibv_create_cq(connection.end.context, 1, NULL, NULL, 0);
 	CHECK(cq && ibv_req_notify_cq(cq, 0) == 0 && ibv_destroy_cq(cq) == 0);
 }
 

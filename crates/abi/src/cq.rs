@@ -8,7 +8,7 @@ use nicless_core::{Completion, CqId, CqOptions, Notify, Subject, Tag, refuse};
 use nicless_verbs_sys::*;
 
 use crate::argument::{Ptr, count};
-use crate::boundary::{Result, fast, fast_or_errno, or_errno, or_null};
+use crate::boundary::{Result, fast_or_errno, or_errno, or_null, spun_on};
 use crate::channel::Channel;
 use crate::context::{ContextHandle, completion_vectors};
 use crate::events::Acknowledged;
@@ -151,7 +151,7 @@ pub fn completion_to_c(completion: Completion) -> ibv_wc {
 }
 
 pub extern "C-unwind" fn poll(cq: Handle<Cq>, most: i32, out: Ptr<ibv_wc>) -> i32 {
-    let taken = fast("ibv_poll_cq", || {
+    let taken = spun_on("ibv_poll_cq", || {
         let (cq, most) = (cq.get()?, count("num_entries", most)?);
         let mut next = if most == 0 { out } else { out.required("wc")? }.raw();
         // SAFETY: the caller's array has room for `most` entries, and no more are handed over.

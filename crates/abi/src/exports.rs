@@ -98,3 +98,8 @@ extern "C" fn register_driver() {}
 extern "C" fn sanitizer_options() -> *const c_char {
     c"verify_asan_link_order=0".as_ptr()
 }
+
+/// ThreadSanitizer sees our calls of `memcpy` but not our locks, and would report races that are none.
+extern "C" fn sanitizer_suppressions() -> *const c_char {
+    c"called_from_lib:libibverbs.so.1\n".as_ptr()
+}

@@ -36,13 +36,14 @@ fn has_room() -> bool {
     retry_on_intr(|| poll(&mut [PollFd::new(&stderr, PollFlags::OUT)], Some(&Timespec::default()))) != Ok(0)
 }
 
-/// Returns how many bytes are dealt with. Raises no SIGPIPE.
+/// Returns how many bytes are dealt with. Raises no signal, for a closed pipe or a file at its limit.
 fn write_some(bytes: &[u8]) -> usize {
-    let pipe = Mask::of(libc::SIGPIPE);
-    let _blocked = Blocked::new(pipe);
+    let _blocked = Blocked::new(Mask::of(libc::SIGPIPE) | Mask::of(libc::SIGXFSZ));
     let written = retry_on_intr(|| rustix::io::write(io::stderr(), bytes));
-    if written == Err(Errno::PIPE) {
-        pipe.discard_pending();
+    match written {
+        Err(Errno::PIPE) => Mask::of(libc::SIGPIPE).discard_pending(),
+        Err(Errno::FBIG) => Mask::of(libc::SIGXFSZ).discard_pending(),
+        _ => {}
     }
     written.ok().filter(|&written| written > 0).unwrap_or(bytes.len())
 }

@@ -40,7 +40,8 @@ fn every_symbol_of_the_system_is_exported_with_its_version() {
 #[test]
 fn no_symbol_could_clash_with_the_hosts() {
     need!("nm");
-    let prefixes = ["ibv_", "verbs_", "execute_ioctl", "ioctl_final", "asan_default_options"];
+    let prefixes =
+        ["ibv_", "verbs_", "execute_ioctl", "ioctl_final", "asan_default_options", "tsan_default_suppressions"];
     let shim = std::fs::read_to_string(in_repository("crates/abi/shim.txt")).unwrap();
     let mut symbols = exported(&Sandbox::new(SHM).library_dir().join("libibverbs.so.1"));
     symbols.retain(|symbol| !shim.split_whitespace().any(|interposed| interposed == symbol));

@@ -164,7 +164,12 @@ fn a_signal_handler_may_throw_out_of_a_poll() {
 
 #[test]
 fn a_full_standard_error_stops_nothing() {
-    run_connected(SHM, "failure", &[], &["a_full_standard_error_stops_nothing_and_loses_nothing"]);
+    run_connected(
+        SHM,
+        "failure",
+        &[],
+        &["a_full_standard_error_stops_nothing_and_loses_nothing", "a_log_at_the_file_size_limit_raises_no_signal"],
+    );
 }
 
 cases! { "forks":
@@ -201,13 +206,23 @@ cases! { "translation":
     a_bad_batch_posts_nothing,
 }
 
+fn expect_silence_from(sanitizer: &str) {
+    let sandbox = Sandbox::new(SHM);
+    let program = sandbox.compile_guest("memory", &[&format!("-fsanitize={sanitizer}")]);
+    let _cores = take_the_cores();
+    assert_eq!(sandbox.run(program).arg("two_processes_exchange_data").succeed().stderr, "");
+}
+
 #[test]
 fn address_sanitizer_starts_and_reports_nothing() {
     need!("infiniband/verbs.h", "libasan.so");
-    let sandbox = Sandbox::new(SHM);
-    let program = sandbox.compile_guest("memory", &["-fsanitize=address"]);
-    let _cores = take_the_cores();
-    assert_eq!(sandbox.run(program).arg("two_processes_exchange_data").succeed().stderr, "");
+    expect_silence_from("address");
+}
+
+#[test]
+fn thread_sanitizer_starts_and_reports_nothing() {
+    need!("infiniband/verbs.h", "libtsan.so");
+    expect_silence_from("thread");
 }
 
 #[test]

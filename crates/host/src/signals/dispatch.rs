@@ -188,3 +188,40 @@ fn take_default(action: &Action, signal: c_int, code: c_int) {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::AtomicUsize;
+
+    use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
+
+    use super::*;
+
+    static PAGE: AtomicUsize = AtomicUsize::new(0);
+
+    fn unprotect(info: &siginfo_t, _: &mut ucontext_t) -> bool {
+        // SAFETY: a memory fault has an address, and the page is the test's.
+        unsafe {
+            info.si_addr().addr() == PAGE.load(Ordering::Relaxed)
+                && mm::mprotect(info.si_addr(), 1, MprotectFlags::WRITE).is_ok()
+        }
+    }
+
+    #[test]
+    fn the_catcher_comes_before_any_action_and_the_program_does_not_see_it() {
+        let aborting = Action { handler: (libc::abort as *const ()).addr(), flags: SA_RESETHAND, mask: Mask::EMPTY };
+        catch_faults(unprotect);
+        let original = exchange(&glibcs_own, SIGSEGV, None).map(Action::from_c);
+        for action in [Action::DEFAULT, Action { handler: libc::SIG_IGN, ..Action::DEFAULT }, aborting] {
+            exchange(&glibcs_own, SIGSEGV, Some(action));
+            // SAFETY: the page is new, and the catcher makes it writable.
+            unsafe {
+                let page = mm::mmap_anonymous(ptr::null_mut(), 1, ProtFlags::empty(), MapFlags::PRIVATE).unwrap();
+                PAGE.store(page.addr(), Ordering::SeqCst);
+                page.cast::<u8>().write_volatile(1);
+            }
+            assert_eq!(exchange(&glibcs_own, SIGSEGV, None).unwrap().sa_sigaction, action.handler);
+        }
+        exchange(&glibcs_own, SIGSEGV, original);
+    }
+}

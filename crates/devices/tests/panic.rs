@@ -1,0 +1,26 @@
+//! A panic in a verb. `--fault fatal` gives one in the progress thread.
+
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::Arc;
+
+use nicless_core::{EventKind, EventQueue};
+use nicless_devices::{Adapter, Settings};
+use nicless_host::log::Level;
+
+#[test]
+fn a_panic_under_the_lock_fails_the_device_and_the_next_opening_gets_a_new_one() {
+    let settings = Settings { log: Level::Off, ..Settings::default() };
+    let (adapter, events) = (Adapter::open(&settings).unwrap(), EventQueue::new().unwrap());
+    let context = adapter.lock().unwrap().open_context(Arc::clone(&events));
+    let pd = adapter.lock().unwrap().allocate_pd(context).unwrap();
+    let _ = catch_unwind(AssertUnwindSafe(|| {
+        let _nic = adapter.lock();
+        resume_unwind(Box::new(()))
+    }));
+    assert_eq!(events.redeem_token().map(|event| event.kind), Some(EventKind::DeviceFatal));
+    let mut nic = adapter.lock().unwrap();
+    assert_eq!(nic.allocate_pd(context).unwrap_err().errno(), rustix::io::Errno::IO.raw_os_error());
+    nic.free_pd(pd).and_then(|()| nic.close_context(context)).unwrap();
+    drop(nic);
+    assert!(!Adapter::open(&settings).unwrap().lock().unwrap().has_failed());
+}
