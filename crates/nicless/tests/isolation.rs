@@ -1,6 +1,6 @@
 //! Devices of one process, each with options of its own.
 
-#[expect(dead_code, unused_macros, reason = "these tests choose their transports themselves")]
+#[expect(unused_macros, reason = "these tests choose their transports themselves")]
 mod support;
 
 use std::process::Command;
