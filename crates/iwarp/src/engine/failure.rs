@@ -10,9 +10,12 @@ fn cause_of(fault: &Fault, opcode: Opcode) -> Cause {
     let by_layer = |ddp, rdmap| if opcode == Opcode::Write { ddp } else { rdmap };
     match fault {
         Fault::RemoteKey(KeyFault::Unknown { .. }) => by_layer(Cause::TAGGED_STAG, Cause::STAG),
-        Fault::RemoteKey(KeyFault::OutOfRange { .. } | KeyFault::Unpageable { .. }) => {
-            by_layer(Cause::TAGGED_BOUNDS, Cause::BOUNDS)
-        }
+        Fault::RemoteKey(
+            KeyFault::OutOfRange { .. }
+            | KeyFault::Unpageable { .. }
+            | KeyFault::Lost { .. }
+            | KeyFault::Unmapped { .. },
+        ) => by_layer(Cause::TAGGED_BOUNDS, Cause::BOUNDS),
         Fault::RemoteKey(KeyFault::OtherDomain { .. } | KeyFault::OtherQueuePair { .. }) => {
             by_layer(Cause::TAGGED_OTHER_STREAM, Cause::OTHER_STREAM)
         }
@@ -57,7 +60,7 @@ impl Stream {
         blaming(cause, culprit)
     }
 
-    /// Only a READ or an atomic can still be blamed: a SEND or WRITE has completed by now.
+    /// Only a READ or an atomic can still be blamed: the Terminate has acknowledged a SEND or WRITE.
     #[cold]
     pub(super) fn terminated(&self, verbs: &mut Verbs, payload: &[u8]) -> End {
         let Terminate { cause, culprit, read } = Terminate::parse(payload).unwrap_or(Cause::STREAM.into());
