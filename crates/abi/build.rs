@@ -36,7 +36,7 @@ fn split(line: &str) -> (&str, &str) {
 fn generate_shim(table: &str, out: &mut Generated) -> std::fmt::Result {
     let is_arm = env::var("CARGO_CFG_TARGET_ARCH").is_ok_and(|architecture| architecture == "aarch64");
     let old = if is_arm { "GLIBC_2.17" } else { "GLIBC_2.2.5" };
-    let mut hidden = String::new();
+    let (mut hidden, mut arms) = (String::new(), String::new());
     for (shape, names) in entries(table).map(split) {
         let (kind, shape) = shape.split_once(' ').unwrap_or(("", shape));
         let handler = if shape.contains("::") { shape.into() } else { format!("calls::{shape}.call") };
@@ -46,6 +46,7 @@ fn generate_shim(table: &str, out: &mut Generated) -> std::fmt::Result {
                 writeln!(out.rust, "interpose!(hidden_{name}, c{name:?}, None, {handler});")?;
                 writeln!(out.rust, "global_asm!(\".symver hidden_{name}, {name}@{old}\");")?;
                 write!(hidden, "{name}; ")?;
+                writeln!(arms, "b{name:?} => Some((libc::{name} as _, hidden_{name} as _)),")?;
                 continue;
             }
             match kind {
@@ -55,6 +56,10 @@ fn generate_shim(table: &str, out: &mut Generated) -> std::fmt::Result {
             write!(out.unversioned, "{name}; ")?;
         }
     }
+    writeln!(
+        out.rust,
+        "pub fn hidden(name: &[u8]) -> Option<crate::shim::lookup::Hidden> {{ match name {{ {arms} _ => None }} }}"
+    )?;
     // The two versions of `glob` read different fields of their argument, so each leads to its own.
     for (age, version, next) in [("old", old, format!("Some(c{old:?})")), ("new", "GLIBC_2.27", "None".into())] {
         for name in ["glob", "glob64"] {

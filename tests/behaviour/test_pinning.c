@@ -139,6 +139,19 @@ SOLO(window_opens_the_old_pages, .needs = WINDOWS)
     expect_pattern(link->data, 64, 1);
 }
 
+SOLO(new_rights_leave_the_old_pages)
+{
+    struct link *link = loop_link(side);
+    uint8_t *pages = map_pages(NULL, REGION);
+    fill(pages, 64, 1);
+    struct buffer region = region_of(side, pages);
+    map_pages(pages, REGION);
+    if (ibv_rereg_mr(region.mr, IBV_REREG_MR_CHANGE_ACCESS, NULL, NULL, 0, IBV_ACCESS_REMOTE_READ))
+        skip("the device cannot change a region's rights");
+    copy_between(link, remote_of(&region), link->buffer);
+    expect_pattern(link->data, 64, 1);
+}
+
 /* A registration cache keeps its region when malloc keeps the pages. */
 SOLO(block_that_stays_in_the_heap_is_still_registered)
 {

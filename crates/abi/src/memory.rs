@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 
 use nicless_core::{Access, MrId, MwId, PdId, Registration, WindowKind, refuse};
-use nicless_host::address_space;
+use nicless_host::{address_space, guard};
 use nicless_verbs_sys::*;
 
 use crate::argument::{Ptr, only_known, only_supported};
@@ -112,7 +112,7 @@ pub fn create_region(
 }
 
 fn describe(addr: *mut c_void, length: usize, iova: u64, access: Access) -> Result<Registration> {
-    crate::shim::memory::guard_accesses();
+    guard::install();
     // SAFETY: the memory is the C program's, and the shim follows what that does to it.
     unsafe { Registration::new(addr.cast(), length, iova, access) }
 }
@@ -175,7 +175,8 @@ pub extern "C" fn reregister(
         if changes & IBV_REREG_MR_CHANGE_ACCESS != 0 {
             rights = access(flags)?;
         }
-        let registration = describe(public.addr, public.length, iova, rights)?;
+        let mut registration = describe(public.addr, public.length, iova, rights)?;
+        registration.keeps_pages = changes & IBV_REREG_MR_CHANGE_TRANSLATION == 0;
         let mut domain = None;
         if changes & IBV_REREG_MR_CHANGE_PD != 0 {
             (domain, public.pd) = (Some(region.sibling(&pd)?.id), pd.raw());

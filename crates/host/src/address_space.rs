@@ -46,6 +46,8 @@ pub struct Part {
     pub range: Range<usize>,
     /// `None` without procfs.
     pub is_shared: Option<bool>,
+    /// Whether it may be a file's, which can be truncated.
+    pub of_file: bool,
 }
 
 /// One line of `/proc/self/maps`.
@@ -84,7 +86,7 @@ pub fn check(range: Range<usize>, write: bool) -> Result<Vec<Part>, Unusable> {
 fn check_without_query(maps: OwnedFd, range: Range<usize>, write: bool) -> Result<Vec<Part>, Unusable> {
     const SHORT: usize = 64 << 10;
     if range.len() <= SHORT && populate(range.clone(), write).is_ok() {
-        return Ok(vec![Part { range, is_shared: None }]);
+        return Ok(vec![Part { range, is_shared: None, of_file: true }]);
     }
     let mut areas = lines_of(maps).filter_map(|line| parse_area(&line));
     walk(range, write, |at| areas.find(|area| area.range.end > at))
@@ -118,7 +120,7 @@ fn walk(
             return Err(if area.huge { Unusable::NoHugePage(missing) } else { Unusable::Unbacked(missing) });
         }
         at = part.end;
-        parts.push(Part { range: part, is_shared: Some(area.shared) });
+        parts.push(Part { range: part, is_shared: Some(area.shared), of_file: area.inode != 0 });
     }
     Ok(parts)
 }
@@ -252,7 +254,7 @@ fn check_without_procfs(range: Range<usize>, write: bool) -> Result<Vec<Part>, U
             populate(at..at + 1, true).map_err(|_| Unusable::ReadOnly(at))?;
         }
     }
-    Ok(vec![Part { range, is_shared: None }])
+    Ok(vec![Part { range, is_shared: None, of_file: true }])
 }
 
 #[cfg(test)]

@@ -9,6 +9,7 @@
 
 pub mod calls;
 pub mod glob;
+pub mod lookup;
 pub mod memory;
 pub mod next;
 mod paths;

@@ -18,6 +18,7 @@ mod iwarp;
 mod model;
 mod neighbours;
 mod packets;
+mod pinning;
 mod probe;
 mod pyverbs;
 mod roce;

@@ -29,6 +29,8 @@ pub struct Registration {
     iova: u64,
     access: Access,
     backing: Backing,
+    /// For [`crate::Nic::reregister`]: the region keeps the pages that it has, whatever is now at their address.
+    pub keeps_pages: bool,
 }
 
 #[derive(Debug)]
@@ -46,7 +48,7 @@ impl Registration {
     /// # Safety
     /// No Rust reference covers a part of it while a request or a peer may write that part. Until the
     /// region is deregistered the memory stays mapped, or the device is told of each change
-    /// ([`crate::Nic::follow_pages`]) and faults go to [`nicless_host::guard::recover`].
+    /// ([`crate::Nic::follow_pages`]) and [`nicless_host::guard::install`] has been called.
     pub unsafe fn new(start: *mut u8, length: usize, iova: u64, access: Access) -> Result<Self, Refusal> {
         let registration = Self::described(start.expose_provenance(), length, iova, access)?;
         if access.contains(Access::ON_DEMAND) {
@@ -79,7 +81,7 @@ impl Registration {
             refuse!(Invalid, "{length} bytes at offset {offset} exceed the device memory's {}", all.bytes().len());
         };
         let host_address = part.as_ptr().expose_provenance();
-        Ok(Self { host_address, length, iova: 0, access, backing: Backing::Ours(Arc::clone(all)) })
+        Ok(Self { host_address, length, iova: 0, access, backing: Backing::Ours(Arc::clone(all)), keeps_pages: false })
     }
 
     fn described(host_address: usize, length: usize, iova: u64, access: Access) -> Result<Self, Refusal> {
@@ -94,7 +96,7 @@ impl Registration {
             refuse!(Invalid, "iova {iova:#x} and address {host_address:#x} must have the same offset in their pages");
         }
         let iova = if access.contains(Access::ZERO_BASED) { 0 } else { iova };
-        Ok(Self { host_address, length, iova, access, backing: Backing::OnDemand })
+        Ok(Self { host_address, length, iova, access, backing: Backing::OnDemand, keeps_pages: false })
     }
 }
 
@@ -119,7 +121,7 @@ pub struct Region {
 
 impl Region {
     fn new(key: u32, pd: PdId, registration: Registration) -> Self {
-        let Registration { host_address, length, iova, access, backing } = registration;
+        let Registration { host_address, length, iova, access, backing, .. } = registration;
         let is_pinned = matches!(backing, Backing::Pinned(_));
         let audit = is_pinned.then(|| Audit::begin(host_address..host_address + length)).flatten();
         let access = if audit.is_some() { access | Access::AUDITED } else { access };
@@ -266,8 +268,13 @@ impl Memory {
     /// Returns the region as it was.
     pub(crate) fn reregister(&mut self, id: MrId, pd: PdId, registration: Registration) -> Result<Region, Refusal> {
         let key = self.without_windows(id)?.key();
-        let old = std::mem::replace(&mut self.regions[id], Region::new(key, pd, registration));
-        self.pins.remove(id, old.pages());
+        self.pins.remove(id, self.regions[id].pages());
+        let (region, keeps_pages) = (&mut self.regions[id], registration.keeps_pages);
+        let mut old = std::mem::replace(region, Region::new(key, pd, registration));
+        if keeps_pages && old.is_disturbed() && region.pages().is_some() {
+            std::mem::swap(&mut old.backing, &mut region.backing);
+            region.extent.access |= Access::DISTURBED;
+        }
         self.pins.insert(id, self.regions[id].pages());
         Ok(old)
     }

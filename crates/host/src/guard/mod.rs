@@ -15,14 +15,19 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
 
 pub(crate) use arch::store_last;
 
+use crate::signals::{self, Mask};
+
 /// A function of up to three integers or pointers.
 type Function = *const c_void;
 
 static MEMMOVE: AtomicPtr<c_void> = AtomicPtr::new(libc::memmove as *mut c_void);
 /// Saves looking at [`FAULT`] in a process that has never had one.
 static ANY_FAULT: AtomicBool = AtomicBool::new(false);
+static IS_INSTALLED: AtomicBool = AtomicBool::new(false);
+static EXPECTS_SIGBUS: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
+    static TAKES_SIGBUS: Cell<bool> = const { Cell::new(false) };
     /// The stack pointer of the guarded call that this thread is in, or 0.
     static FRAME: Cell<usize> = const { Cell::new(0) };
     static FAULT: Cell<Option<usize>> = const { Cell::new(None) };
@@ -37,9 +42,28 @@ pub unsafe fn copy_with(memmove: *mut c_void) {
     MEMMOVE.store(memmove, Ordering::Relaxed);
 }
 
-/// For the handler of SIGSEGV and SIGBUS. If the fault is a guarded access's, this makes the access
-/// fail once the handler returns, and returns true.
-pub fn recover(signal: &libc::siginfo_t, context: &mut libc::ucontext_t) -> bool {
+/// Puts our handler in front of the program's. Without it, a fault is the process's like any other.
+pub fn install() {
+    signals::catch_faults(recover);
+    IS_INSTALLED.store(true, Ordering::Relaxed);
+}
+
+/// A file's pages are about to be accessed, and any process may truncate the file.
+pub(crate) fn expect_truncation() {
+    EXPECTS_SIGBUS.fetch_or(IS_INSTALLED.load(Ordering::Relaxed), Ordering::Relaxed);
+}
+
+/// Readies this thread for guarded accesses. Workers often block every signal, and a fault whose
+/// signal is blocked ends the process.
+#[inline]
+pub(crate) fn admit_thread() {
+    if EXPECTS_SIGBUS.load(Ordering::Relaxed) && !TAKES_SIGBUS.replace(true) {
+        Mask::of(libc::SIGBUS).apply(libc::SIG_UNBLOCK);
+    }
+}
+
+/// If the fault is a guarded access's, makes the access fail once the handler returns, and returns true.
+fn recover(signal: &libc::siginfo_t, context: &mut libc::ucontext_t) -> bool {
     let is_fault = signal.si_code > 0;
     if !is_fault || !(arch::leave_leaf(context) || arch::leave_call(context, FRAME.get())) {
         return false;

@@ -174,6 +174,8 @@ impl<T> Lock<T> {
 
     #[inline(never)]
     fn lock_slowly(&self, deadline: Option<Instant>) -> Option<()> {
+        // Each thread comes this way before it first touches memory that was registered.
+        crate::guard::admit_thread();
         let thread = this_thread();
         let mut taken = self.seats.iter().take_while(|seat| seat.thread.load(Ordering::Relaxed) != 0);
         let is_inside =

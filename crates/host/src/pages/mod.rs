@@ -21,6 +21,7 @@ use rustix::io::Errno;
 
 use crate::address_space::{Part, page_of};
 use crate::bytes::Sink;
+use crate::guard;
 use crate::mapping::Mapping;
 
 /// Why pages that a card would still reach are out of ours.
@@ -242,12 +243,15 @@ pub fn around(range: Range<usize>) -> Range<usize> {
 impl Pages {
     /// `parts` are from [`crate::address_space::check`].
     pub fn pin(parts: Vec<Part>) -> Self {
-        let run = |Part { range, is_shared }| {
+        let run = |Part { range, is_shared, .. }| {
             let pages = around(range);
             let is_shared = is_shared.unwrap_or_else(|| kept::is_shared(pages.start));
             let home = Home::Program { _counted: Counted::new(pages.clone()) };
             Run { at: pages.start, registered: pages, home, is_shared, protection: Protection::Open, has_left: false }
         };
+        if parts.iter().any(|part| part.of_file) {
+            guard::expect_truncation();
+        }
         let mut runs = Vec::with_capacity(parts.len());
         runs.extend(parts.into_iter().map(run));
         Self { runs, pinned: Epoch(EPOCH.fetch_add(1, Ordering::AcqRel)), stage: OnceCell::new() }

@@ -9,7 +9,7 @@ pub mod mappings;
 mod sanitizer;
 pub mod system_call;
 
-use nicless_host::{glibc, guard, signals};
+use nicless_host::{glibc, guard};
 
 #[used]
 #[unsafe(link_section = ".init_array")]
@@ -23,8 +23,3 @@ static CONSTRUCTOR: extern "C" fn() = {
     }
     prepare
 };
-
-/// Called before memory of the program's is registered.
-pub fn guard_accesses() {
-    signals::catch_faults(guard::recover);
-}
