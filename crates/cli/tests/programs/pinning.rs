@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use crate::behaviour::tally;
-use crate::support::{IWARP, Launch, ROCE, SHM, Sandbox, in_repository, skip, system_library, take_the_cores};
+use crate::support::{Launch, ROCE, SHM, Sandbox, in_repository, skip, system_library, take_the_cores};
 
 /// The behaviour suite with its `pinning.` tests alone.
 fn suite(sandbox: &Sandbox, options: &[&str]) -> PathBuf {
@@ -24,7 +24,7 @@ fn expect_pinned(suite: &mut Command) {
 #[test]
 fn in_a_container() {
     need!("infiniband/verbs.h", "rdma/rdma_cma.h");
-    for transport in [SHM, ROCE, IWARP] {
+    for transport in [SHM, ROCE, "iwarp"] {
         let sandbox = Sandbox::new(transport);
         let filter = sandbox.compile("container", &[in_repository("tests/guest/container.c")], &[]);
         let sandbox = sandbox.behind([filter]);
