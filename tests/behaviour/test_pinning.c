@@ -3,7 +3,7 @@
 
 #include <sys/syscall.h>
 
-enum { FIRST = 1, SUCCESSOR = 0x5e };
+enum { SUCCESSOR = 0x5e };
 
 /* Short and long, within the changed part, across each of its edges, and all. */
 static const struct span {

@@ -60,10 +60,12 @@ static void segment(struct upheaval *it)
     CHECK_OK(shmctl(id, IPC_RMID, NULL));
 }
 
-static void needs_glibcs_malloc(void)
+static bool is_glibcs_malloc(void)
 {
-    if (!mallopt(M_MMAP_THRESHOLD, 128 * KIB) || !mallinfo2().arena)
-        skip("malloc is not glibc's");
+    void *smallest = malloc(1);
+    size_t size = malloc_usable_size(smallest);
+    free(smallest);
+    return size == 3 * sizeof(size_t);
 }
 
 static void mapped_block(struct upheaval *it)
@@ -78,16 +80,11 @@ static void aligned_block(struct upheaval *it)
     it->block = it->data = aligned_alloc(GRAIN, REGION);
 }
 
-static void movable_block(struct upheaval *it)
-{
-    needs_glibcs_malloc();
-    mapped_block(it);
-}
-
 /* The region is the end of the heap's last block. A hole before it serves the library's own needs. */
 static void top_of_the_heap(struct upheaval *it)
 {
-    needs_glibcs_malloc();
+    if (!is_glibcs_malloc())
+        skip("malloc is not glibc's");
     CHECK(mallopt(M_MMAP_THRESHOLD, 16 * MIB));
     void *volatile hole = malloc(2 * REGION), *volatile fence = malloc(3 * REGION);
     it->block = malloc(3 * REGION);
@@ -214,7 +211,10 @@ static void free_block(struct upheaval *it)
 
 static void grow_block(struct upheaval *it)
 {
-    it->view = realloc(it->block, 64 * MIB);
+    /* glibc moves the pages, and others copy them. */
+    it->block = realloc(it->block, 64 * MIB);
+    expect_pattern(it->block, REGION, FIRST);
+    it->view = is_glibcs_malloc() ? it->block : NULL;
     it->successor = malloc(it->successor_size = REGION);
 }
 
@@ -262,8 +262,8 @@ static const struct way {
     {"free", mapped_block, free_block},
     {"free_aligned", aligned_block, free_block},
     {"free_trims", top_of_the_heap, trim},
-    {"realloc", movable_block, grow_block},
-    {"realloc_shrinks", movable_block, shrink_block},
+    {"realloc", mapped_block, grow_block},
+    {"realloc_shrinks", mapped_block, shrink_block},
 };
 
 static const struct way *way_of(const struct side *side)

@@ -3,6 +3,8 @@
 
 /* A multiple of any page size. The part is where a partial change strikes. */
 enum { GRAIN = 64 << 10, REGION = 8 * GRAIN, PART_START = 2 * GRAIN, PART_SIZE = 3 * GRAIN };
+/* The seed of the pattern that the region holds by then. */
+enum { FIRST = 1 };
 
 struct upheaval {
     uint8_t *data;      /* the REGION bytes to register */

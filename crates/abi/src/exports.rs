@@ -100,6 +100,7 @@ extern "C" fn sanitizer_options() -> *const c_char {
 }
 
 /// ThreadSanitizer sees our calls of `memcpy` but not our locks, and would report races that are none.
+/// `called_from_lib` would also hide from it the program's `mmap` and `open`, which come through us.
 extern "C" fn sanitizer_suppressions() -> *const c_char {
-    c"called_from_lib:libibverbs.so.1\n".as_ptr()
+    c"race:libibverbs.so.1\n".as_ptr()
 }

@@ -36,7 +36,9 @@ fn in_a_container() {
 fn under_sanitizers() {
     need!("infiniband/verbs.h", "rdma/rdma_cma.h", "libasan.so", "libtsan.so");
     let sandbox = Sandbox::new(SHM);
-    for options in [&["-fsanitize=address"][..], &["-fsanitize=thread", "-static-libtsan", "-rdynamic"]] {
+    for options in
+        [&["-fsanitize=address"][..], &["-fsanitize=address", "-static-libasan", "-rdynamic"], &["-fsanitize=thread"]]
+    {
         // Without a quarantine the next block takes a freed one's addresses at once.
         let mut command = sandbox.run(suite(&sandbox, options));
         expect_pinned(command.env("ASAN_OPTIONS", "quarantine_size_mb=0:detect_leaks=0"));
@@ -53,11 +55,7 @@ fn with_other_allocators() {
         let mut command = sandbox.run(&suite);
         // They keep freed pages for the next block unless they are told not to, and then a card uses them too.
         command.env("MALLOC_CONF", "dirty_decay_ms:0,muzzy_decay_ms:0").env("TCMALLOC_AGGRESSIVE_DECOMMIT", "true");
-        expect_pinned(
-            command
-                .env("LD_PRELOAD", system_library(allocator).unwrap())
-                .args(["--skip", "/free", "--skip", "/realloc"]),
-        );
+        expect_pinned(command.env("LD_PRELOAD", system_library(allocator).unwrap()));
     }
 }
 
@@ -66,16 +64,16 @@ fn with_other_allocators() {
 fn beside_memory_hooks() {
     need!("infiniband/verbs.h", "rdma/rdma_cma.h", "libucs.so.0", "libucm.so.0", "rdma/fabric.h");
     let sandbox = Sandbox::new(SHM);
-    let hooks = in_repository("tests/guest/memory_hooks.c");
-    let libraries = ["-shared", "-fPIC", "-Wl,--no-as-needed", "-l:libucs.so.0", "-l:libucm.so.0", "-l:libfabric.so.1"];
-    let hooks = sandbox.compile("libhooks.so", &[hooks], &libraries);
-    let linked = ["-Wl,--no-as-needed", hooks.to_str().unwrap()];
-    let suite = suite(&sandbox, &linked);
-    for whose in ["ucx", "libfabric"] {
-        expect_pinned(sandbox.run(&suite).env("HOOKS", whose).env("FI_MR_CACHE_MONITOR", "memhooks"));
+    let hooks = |name, options: &[&str]| {
+        let options = [&["-shared", "-fPIC", "-Wl,--no-as-needed"], options].concat();
+        let library = sandbox.compile(name, &[in_repository("tests/guest/memory_hooks.c")], &options);
+        format!("-Wl,--no-as-needed,{}", library.display())
+    };
+    let ucx = hooks("ucx.so", &["-l:libucs.so.0", "-l:libucm.so.0"]);
+    for library in [&ucx, &hooks("libfabric.so", &["-DLIBFABRIC", "-lfabric"])] {
+        expect_pinned(sandbox.run(suite(&sandbox, &[library])).env("FI_MR_CACHE_MONITOR", "memhooks"));
     }
-    let program = sandbox.compile_guest("pinned", &linked);
-    sandbox.run(program).arg("ucx_still_sees_every_unmapping").succeed();
+    sandbox.run(sandbox.compile_guest("pinned", &[&ucx])).arg("ucx_still_sees_every_unmapping").succeed();
 }
 
 #[test]

@@ -93,7 +93,7 @@ pub enum Change {
 pub enum Release {
     /// `munmap`, or a new mapping on top.
     Unmap,
-    /// The same, but an allocator reads its own header there first.
+    /// The same, but an allocator reads them first.
     UnmapAfterReading,
     /// `MADV_DONTNEED`, which leaves shared pages as they are.
     Discard,

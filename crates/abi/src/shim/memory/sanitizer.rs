@@ -3,7 +3,6 @@
 use std::ffi::{CStr, c_int, c_void};
 use std::sync::OnceLock;
 
-use nicless_host::address_space::page_of;
 use nicless_host::pages::{self, Epoch, Release};
 
 use super::devices::{concern, with_devices};
@@ -47,13 +46,7 @@ extern "C" fn freeing(block: *const c_void) {
     let size = unsafe { if owns(block) == 0 { 0 } else { size_of(block) } };
     let block = block.addr()..block.addr() + size;
     if size > LARGEST_POOLED && concern(&block) {
-        // The allocator keeps notes before the block, and in its first bytes.
-        let (all, body) =
-            (pages::around(block.clone()), pages::around(block.start..block.start + 64).end..page_of(block.end));
-        // SAFETY: the program is freeing the block, and only pages that are all its own are taken.
-        with_devices(|devices| unsafe {
-            devices.keep(&body, Release::Unmap);
-            devices.keep(&all, Release::UnmapAfterReading);
-        });
+        // SAFETY: a copy takes nothing away. It must not, since `realloc` reads the block after this call.
+        with_devices(|devices| unsafe { devices.keep(&pages::around(block), Release::UnmapAfterReading) });
     }
 }

@@ -120,6 +120,20 @@ fn xdp_hears_every_queue_of_an_interface_and_gives_it_back() {
 }
 
 #[test]
+fn xdp_keeps_the_adapter_from_stripping_vlan_tags_while_it_receives() {
+    need!("ethtool");
+    as_root(|| {
+        cable("mtu 1500");
+        let strips = || Command::new("ethtool").args(["-k", "far"]).succeed().stdout.contains("rx-vlan-offload: on");
+        assert!(strips());
+        let (_transmitter, receiver) = packet::open_interface("far").unwrap();
+        assert!(!strips());
+        drop(receiver);
+        assert!(strips());
+    });
+}
+
+#[test]
 fn frames_that_nobody_receives_in_time_are_counted() {
     const FRAMES: u64 = 20_000;
     as_root(|| {

@@ -3,6 +3,7 @@
 mod program;
 mod ring;
 mod setup;
+mod vlan;
 
 use std::os::fd::AsFd;
 use std::sync::Arc;
@@ -15,6 +16,7 @@ use rustix::net::{self, RecvFlags, SendFlags, sockopt};
 
 use self::program::{Program, QUEUES};
 use self::setup::{ReceiveRings, TransmitRings};
+use self::vlan::TagsKept;
 use super::{Port, Tap, Wire, receiver};
 use crate::block::{self, Packets};
 use crate::waiting::Tick;
@@ -41,6 +43,7 @@ pub(super) fn open(port: &Port) -> Result<Ends> {
     let frame_size =
         frame_size.ok_or_else(|| unavailable("its MTU is too large for a frame to fit in a page".into()))?;
     let program = Program::load().map_err(|error| failed("load an XDP program", error))?;
+    let tags = TagsKept::on(&port.name).map_err(|error| failed("stop it from stripping VLAN tags", error))?;
 
     let (mut queues, mut transmit) = (Vec::new(), None);
     for queue in 0..QUEUES {
@@ -60,7 +63,7 @@ pub(super) fn open(port: &Port) -> Result<Ends> {
     let rings = transmit.expect("queue 0 transmits");
     let transmitter = port.transmitter(Sending { rings, port: port.clone(), dropped: 0, _link: Arc::clone(&link) })?;
     let (port, tick, owner) = (port.clone(), Tick::default(), Process::current());
-    Ok((transmitter, receiver(Receiving { queues, program, port, tick, owner, _link: link })))
+    Ok((transmitter, receiver(Receiving { queues, program, port, tick, owner, _link: link, _tags: tags })))
 }
 
 struct Sending {
@@ -121,6 +124,7 @@ struct Receiving {
     tick: Tick,
     owner: Process,
     _link: Arc<PrivateFd>,
+    _tags: TagsKept,
 }
 
 impl Tap for Receiving {
