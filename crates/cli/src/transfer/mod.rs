@@ -31,7 +31,7 @@ fn judge(Verdict { failed, kept }: Verdict) -> (Vec<String>, ExitCode) {
         complaints.push(format!("{what} kept; `receive --overwrite` replaces such"));
     }
     if failed > 0 {
-        complaints.push(format!("{} could not be transferred in full", count(failed, "entry", "entries")));
+        complaints.push(format!("{} could not be transferred", count(failed, "entry", "entries")));
     }
     let status = match (failed, kept) {
         (0, 0) => 0,

@@ -161,7 +161,7 @@ fn json(summary: &Summary, seconds: f64, complaints: &[String]) -> serde_json::V
         "files_received": summary.files_received,
         "bytes_received": summary.bytes_received,
         "kept": summary.verdict.kept,
-        "failed": summary.verdict.failed - summary.skipped,
+        "failed": summary.verdict.failed,
         "skipped": summary.skipped,
         "reconnections": summary.reconnections,
         "seconds": seconds,

@@ -1,6 +1,6 @@
 //! The folders and links, which are made before the files and given their attributes after them.
 //!
-//! A folder that was there before keeps its mode, and unless something is put into it, its time.
+//! A folder that was there before may hold more than we bring, so only `--overwrite` opens it to others.
 
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
@@ -20,12 +20,12 @@ use crate::platform::{self, Status};
 use crate::{Error, random};
 
 const OWNER: u16 = 0o700;
+const GROUP_AND_OTHERS: u16 = 0o077;
+const STICKY: u16 = 0o1000;
 
 pub struct Frame<'a> {
     target: &'a Target<'a>,
     unfinished: HashMap<Index, Unfinished>,
-    /// The folders into which something is put.
-    filled: HashSet<Index>,
 }
 
 impl<'a> Frame<'a> {
@@ -62,7 +62,7 @@ impl<'a> Frame<'a> {
         }
         let begun = if earlier.is_none() { journal::begin(place) } else { Ok(()) };
         begun.and_then(|()| journal::append(place, &records)).context("cannot write the transfer's state")?;
-        Ok(Self { target, unfinished, filled })
+        Ok(Self { target, unfinished })
     }
 
     /// Whatever lies in a folder that cannot be made is struck from `steps`.
@@ -73,8 +73,7 @@ impl<'a> Frame<'a> {
                 steps[index as usize] = Step::Nothing;
             }
             let step = steps[index as usize];
-            let is_left_alone = step == Step::Reuse && !target.overwrite && !self.unfinished.contains_key(&index);
-            if step == Step::Nothing || is_left_alone || matches!(entry.kind, Kind::File(_)) {
+            if step == Step::Nothing || matches!(entry.kind, Kind::File(_)) {
                 continue;
             }
             let made = folders.locate(target.listing, index).and_then(|place| self.make(index, place, &entry, step));
@@ -135,15 +134,16 @@ impl<'a> Frame<'a> {
     fn finish_one(&self, index: Index, place: Place<'_>, entry: &Entry<'_>) -> SystemResult<()> {
         let (target, status, state) = (self.target, place.status()?, self.unfinished.get(&index).copied());
         let open = || place.open(OFlags::RDONLY | OFlags::DIRECTORY).map(File::from);
+        let mode = if let Some(Unfinished::Unlocked(mode)) = state { mode } else { status.mode };
+        let would_open = entry.safe_mode() & !mode & GROUP_AND_OTHERS != 0 || mode & !entry.safe_mode() & STICKY != 0;
         // Any `chmod` clears the setgid bit, if the caller is not in the folder's group.
-        if state == Some(Unfinished::Made) || target.overwrite && status.mode & SET_ID == 0 {
+        if state == Some(Unfinished::Made) || (target.overwrite || !would_open) && mode & SET_ID == 0 {
             return if has_attributes(&status, entry) { Ok(()) } else { target.set_attributes(index, &open()?) };
         }
-        if (target.overwrite || self.filled.contains(&index)) && status.modified != entry.modified {
+        if status.modified != entry.modified {
             // Another user's folder keeps the time at which it was filled.
             let _ = open().and_then(|folder| futimens(folder, &platform::timestamps(entry.modified)));
         }
-        let mode = if let Some(Unfinished::Unlocked(mode)) = state { mode } else { status.mode };
         if mode != status.mode {
             fchmod(open()?, platform::mode(mode))?;
         }

@@ -17,7 +17,7 @@ use std::num::NonZero;
 use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::mpsc;
+use std::sync::{Once, mpsc};
 use std::thread;
 use std::time::Duration;
 
@@ -88,7 +88,6 @@ pub struct Progress {
     kept: AtomicU64,
     failed: AtomicU64,
     skipped: AtomicU64,
-    without_attributes: AtomicU64,
 }
 
 impl Progress {
@@ -98,8 +97,7 @@ impl Progress {
     }
 
     fn verdict(&self) -> Verdict {
-        let failed = [&self.failed, &self.skipped, &self.without_attributes].map(|count| count.load(Relaxed));
-        Verdict { failed: failed.iter().sum(), kept: self.kept.load(Relaxed) }
+        Verdict { failed: self.failed.load(Relaxed), kept: self.kept.load(Relaxed) }
     }
 }
 
@@ -119,7 +117,6 @@ pub struct Summary {
     /// Devices, pipes and sockets.
     pub skipped: u64,
     pub reconnections: u64,
-    /// Its `failed` includes `skipped`, and the entries whose mode or time the file system refused.
     pub verdict: Verdict,
     /// What stopped it before it had dealt with every entry.
     pub error: Option<Error>,
@@ -173,6 +170,7 @@ fn run(
         overwrite: *overwrite,
         progress,
         notify,
+        attribute_warning: Once::new(),
     };
 
     let mut has_unfinished_folders = target.state.is_inherited;

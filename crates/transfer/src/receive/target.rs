@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::BorrowedFd;
+use std::sync::Once;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::io::Errno;
@@ -26,6 +27,7 @@ pub struct Target<'a> {
     pub overwrite: bool,
     pub progress: &'a Progress,
     pub notify: Notify<'a>,
+    pub attribute_warning: Once,
 }
 
 impl<'a> Target<'a> {
@@ -38,18 +40,14 @@ impl<'a> Target<'a> {
         self.listing.content(index).expect("only files have pieces")
     }
 
-    /// Where that is refused, as on FAT, the entry still arrives, and is counted as incomplete.
+    /// FAT has no modes, and another user's folder keeps its own; the data matters more.
     pub fn set_attributes(&self, index: Index, file: &File) -> rustix::io::Result<()> {
         let entry = self.listing.get(index);
         let mode_set = rustix::fs::fchmod(file, platform::mode(entry.safe_mode()));
         match rustix::fs::futimens(file, &platform::timestamps(entry.modified)).and(mode_set) {
             Err(error @ (Errno::PERM | Errno::NOTSUP | Errno::NOSYS)) => {
-                if self.progress.without_attributes.fetch_add(1, Relaxed) == 0 {
-                    let name = self.listing.shown(index);
-                    (self.notify)(&format!(
-                        "cannot set the mode or time of {name}: {error}; further cases are not shown"
-                    ));
-                }
+                let warning = || format!("cannot set the mode or time of {}: {error}", self.listing.shown(index));
+                self.attribute_warning.call_once(|| (self.notify)(&(warning() + "; further cases are not shown")));
                 Ok(())
             }
             outcome => outcome,

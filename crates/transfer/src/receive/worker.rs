@@ -248,8 +248,8 @@ impl<'a> Worker<'a> {
             return Ok(false);
         }
         let entry = target.listing.get(task.index);
-        if !target.overwrite || has_attributes(&status, &entry) {
-            return Ok(has_permissions(&status, &entry));
+        if has_attributes(&status, &entry) {
+            return Ok(true);
         }
         // Its other names may lie outside the target, and would get the attributes too.
         if status.links > 1 {

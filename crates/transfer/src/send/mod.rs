@@ -131,10 +131,10 @@ impl Sender {
         })
     }
 
-    /// What was never on offer has not arrived, whatever a receiver says.
+    /// What could not be read has not arrived, whatever a receiver says.
     fn correct(&self, verdict: Verdict) -> Verdict {
         let kinds = self.inventory.listing.entries().map(|(_, entry)| entry.kind);
-        let left_out = kinds.filter(|kind| matches!(kind, Kind::Special | Kind::Unreadable { .. })).count();
+        let left_out = kinds.filter(|kind| matches!(kind, Kind::Unreadable { .. })).count();
         Verdict { failed: verdict.failed.max(left_out as u64), ..verdict }
     }
 

@@ -1,4 +1,4 @@
-//! Entries that are in the target already stay as they are, unless they are replaced.
+//! Entries that are in the target already lose no setuid or setgid bit, and folders are not opened to others.
 
 use super::resume::hold;
 use super::scene::{AWKWARD_TREE, MIB, Received, Scene};
@@ -34,19 +34,19 @@ fn receiving_into_the_source_changes_nothing() {
 }
 
 #[test]
-fn equal_files_and_folders_keep_their_modes_and_times() {
+fn equal_entries_get_the_senders_attributes_where_that_is_harmless() {
     let scene = Scene::new(
         "mkdir -p from/d/private from/d/team from/d/idle; cd from/d; echo 1 | tee setuid secret older; ln -s 1 link
-         chmod 755 setuid; cd ../..; cp -a from to; echo new | tee from/d/private/new from/d/team/new; cd to/d
-         chmod 4755 setuid; chmod 600 secret; chmod 700 private; chmod 2770 team; touch -h -d 2001-01-01 older link idle",
+         chmod 755 setuid; chmod 750 idle; cd ../..; cp -a from to; echo new | tee from/d/private/new from/d/team/new; cd to/d
+         chmod 4755 setuid; chmod 600 secret; chmod 700 private; chmod 2770 team; chmod 755 idle; touch -h -d 2001-01-01 older link idle",
     );
-    let untouched = "to/d/setuid to/d/secret to/d/older to/d/link to/d/idle";
-    let before = look(&scene, untouched);
-    let received =
-        scene.transfer(&["from/d"], &[], 3).says("kept the existing \"d/secret\"").says("keeps its mode 700");
-    assert_eq!((received.number("kept"), received.number("files_received")), (1, 2));
-    assert_eq!(look(&scene, untouched), before);
-    assert_eq!(modes(&scene, "d/private d/team"), "700 2770");
+    let before = look(&scene, "to/d/setuid");
+    let received = scene.transfer(&["from/d"], &[], 0).says("keeps its mode 700");
+    assert_eq!((received.number("kept"), received.number("files_received")), (0, 2));
+    assert_eq!(look(&scene, "to/d/setuid"), before);
+    assert_eq!(modes(&scene, "d/secret d/idle d/private d/team"), "644 750 700 2770");
+    let times = |side| scene.shell(&format!("cd {side}/d; stat -c %y older link idle private team"));
+    assert_eq!(times("to"), times("from"));
 
     scene.shell("touch -d 2002-02-02 from/d/setuid");
     assert_eq!(scene.transfer(&["from/d"], &["--overwrite"], 0).number("bytes_received"), 0);

@@ -5,11 +5,11 @@ use super::scene::{AWKWARD_TREE, Received, Scene, Sending};
 use crate::support::{Launch, wait_until};
 
 #[test]
-fn a_second_run_moves_nothing_and_overwrite_mends_attributes() {
+fn a_second_run_moves_nothing_and_mends_attributes() {
     let scene = Scene::new(AWKWARD_TREE);
     scene.transfer(&["from/tree"], &[], 0);
     scene.shell("chmod 600 to/tree/a/1; touch to/tree/empty; touch -h to/tree/dangling");
-    let received = scene.transfer(&["from/tree"], &["--overwrite"], 0);
+    let received = scene.transfer(&["from/tree"], &[], 0);
     assert_eq!((received.number("bytes_received"), received.number("files_received")), (0, 0));
     scene.expect_copy();
 }
@@ -72,9 +72,9 @@ fn paths_that_cannot_be_sent_are_refused_before_there_is_a_ticket() {
 }
 
 #[test]
-fn special_and_unreadable_files_fail_alone() {
+fn special_files_are_skipped_and_unreadable_ones_fail_alone() {
     let scene = Scene::new("mkdir -p from/d; cd from/d; mkfifo pipe; echo fine >open");
-    assert_eq!(scene.transfer(&["from/d"], &[], 1).says("skipping \"d/pipe\"").number("skipped"), 1);
+    assert_eq!(scene.transfer(&["from/d"], &[], 0).says("skipping \"d/pipe\"").number("skipped"), 1);
     scene.shell("cd from/d; echo 1 >shut; echo 2 >then; mkdir closed; chmod 0 shut closed");
     let received = scene.transfer(&["from/d"], &[], 1).says("\"d/shut\": the sender cannot read it: Permission denied");
     assert_eq!(received.says("\"d/closed/*\"").number("failed"), 2);
