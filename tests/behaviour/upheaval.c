@@ -68,17 +68,18 @@ static bool is_glibcs_malloc(void)
     return size == 3 * sizeof(size_t);
 }
 
-static void mapped_block(struct upheaval *it)
+/* glibc gives a block a mapping to itself only if the heap has no room, so that is used up first. */
+static void block_aligned_to(struct upheaval *it, size_t alignment)
 {
     mallopt(M_MMAP_THRESHOLD, 128 * KIB);
-    it->block = it->data = malloc(REGION);
+    size_t mapped = mallinfo2().hblks;
+    do
+        it->block = it->data = aligned_alloc(alignment, REGION);
+    while (is_glibcs_malloc() && mallinfo2().hblks == mapped);
 }
 
-static void aligned_block(struct upheaval *it)
-{
-    mallopt(M_MMAP_THRESHOLD, 128 * KIB);
-    it->block = it->data = aligned_alloc(GRAIN, REGION);
-}
+static void mapped_block(struct upheaval *it) { block_aligned_to(it, 16); }
+static void aligned_block(struct upheaval *it) { block_aligned_to(it, GRAIN); }
 
 /* The region is the end of the heap's last block. A hole before it serves the library's own needs. */
 static void top_of_the_heap(struct upheaval *it)
