@@ -1,6 +1,7 @@
 /* A host that is short of memory, threads, stack or processors. */
 #include "connection.h"
 
+#include <dirent.h>
 #include <limits.h>
 #include <sched.h>
 #include <string.h>
@@ -251,6 +252,19 @@ static bool spin_on_memory(volatile unsigned char *byte, unsigned char value)
 	return *byte == value;
 }
 
+/* A spinner on every processor would leave an ordinary thread none. */
+static void expect_our_threads_above(int priority)
+{
+	DIR *tasks = opendir("/proc/self/task");
+	for (struct dirent *task; (task = readdir(tasks));) {
+		struct sched_param its;
+		pid_t thread = atoi(task->d_name);
+		if (thread && thread != gettid())
+			CHECK(sched_getparam(thread, &its) == 0 && its.sched_priority > priority);
+	}
+	closedir(tasks);
+}
+
 static void expect_a_write_while_spinning(int policy_before, int policy_after)
 {
 	connection.socket = fork_peer(&connection.child);
@@ -265,6 +279,7 @@ static void expect_a_write_while_spinning(int policy_before, int policy_after)
 		schedule(policy_after);
 		CHECK(spin_on_memory(connection.end.buffer, 1));
 		schedule(SCHED_OTHER);
+		expect_our_threads_above(1);
 		return outlive_peer(&connection);
 	}
 	/* The writer must get a processor too, however busy the machine is. */

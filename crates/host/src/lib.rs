@@ -24,6 +24,7 @@ pub mod pages;
 pub mod patience;
 pub mod random;
 pub mod reactor;
+pub mod scheduling;
 pub mod signals;
 pub mod slots;
 pub mod stderr;

@@ -1,19 +1,19 @@
 //! Threads of our own, which stand for a card: it takes no signals, and does its work however busy
 //! the processor of the program's thread is.
-#![allow(unsafe_code)]
 
 use std::io;
-use std::os::unix::thread::JoinHandleExt;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::thread::{Builder, JoinHandle};
 use std::time::Duration;
 
-use rustix::thread::{nanosleep, sched_getaffinity};
+use rustix::thread::nanosleep;
 
 use crate::diagnostics::Diagnostics;
 use crate::fork::{self, Process};
 use crate::last_thread::Ours;
+pub use crate::scheduling::is_real_time;
+use crate::scheduling::{self, Outranking};
 use crate::signals::{Blocked, Mask};
 
 /// Starts a thread that takes no signal but those that its own faults raise, and that the caller
@@ -23,12 +23,10 @@ pub fn spawn_deaf(name: &str, body: impl FnOnce() + Send + 'static) -> io::Resul
     let _blocked = Blocked::new(Mask::all() - Mask::FAULTS);
     let thread = Builder::new().name(name.to_owned()).spawn(|| {
         Mask::FAULTS.apply(libc::SIG_UNBLOCK);
-        let _counted = Ours::enlist();
+        let _enlisted = (Ours::enlist(), Outranking::begin());
         body();
     })?;
-    // The caller does this, since behind a real-time caller the thread would never get to it.
-    unpin(thread.as_pthread_t() as _);
-    outrank_caller(thread.as_pthread_t() as _);
+    scheduling::set_free(&thread);
     Ok(thread)
 }
 
@@ -76,44 +74,4 @@ pub fn start_requested() {
 /// Unlike libc's, it is no cancellation point. A signal may end it early.
 pub fn sleep(span: Duration) {
     let _ = span.try_into().map(|span| nanosleep(&span));
-}
-
-/// A pinned thread may become real-time at any moment, so its processors are never enough.
-fn unpin(thread: libc::pthread_t) {
-    // SAFETY: any bits are a valid set, and the thread has not been joined.
-    unsafe {
-        let online = libc::sysconf(libc::_SC_NPROCESSORS_ONLN);
-        if sched_getaffinity(None).is_ok_and(|allowed| libc::c_long::from(allowed.count()) < online) {
-            // The kernel leaves out what the process's cpuset forbids.
-            let all: libc::cpu_set_t = std::mem::transmute([u8::MAX; size_of::<libc::cpu_set_t>()]);
-            libc::pthread_setaffinity_np(thread, size_of_val(&all), &raw const all);
-        }
-    }
-}
-
-fn policy() -> libc::c_int {
-    // SAFETY: it only asks about the calling thread.
-    unsafe { libc::syscall(libc::SYS_sched_getscheduler, 0) as libc::c_int & !libc::SCHED_RESET_ON_FORK }
-}
-
-/// Whether the calling thread keeps its processor until it sleeps, whoever else wants it.
-pub fn is_real_time() -> bool {
-    [libc::SCHED_FIFO, libc::SCHED_RR].contains(&policy())
-}
-
-/// One step above a real-time caller, as an interrupt's thread is. Where that is not allowed, an
-/// ordinary thread at least gets another processor.
-fn outrank_caller(thread: libc::pthread_t) {
-    // SAFETY: all zeros is a valid parameter, and the thread has not been joined.
-    unsafe {
-        let ordinary: libc::sched_param = std::mem::zeroed();
-        let mut above = ordinary;
-        let has_outranked = is_real_time() && libc::syscall(libc::SYS_sched_getparam, 0, &raw mut above) == 0 && {
-            above.sched_priority += 1;
-            libc::pthread_setschedparam(thread, libc::SCHED_FIFO, &raw const above) == 0
-        };
-        if !has_outranked && policy() != libc::SCHED_OTHER {
-            libc::pthread_setschedparam(thread, libc::SCHED_OTHER, &raw const ordinary);
-        }
-    }
 }

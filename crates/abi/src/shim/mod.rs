@@ -13,6 +13,7 @@ pub mod lookup;
 pub mod memory;
 pub mod next;
 mod paths;
+pub mod scheduling;
 pub mod signals;
 mod store;
 mod tree;
