@@ -31,11 +31,8 @@ impl Action {
 
     pub fn from_c(mut action: libc::sigaction) -> Self {
         // SAFETY: the set is initialised, and ours.
-        Self {
-            handler: action.sa_sigaction,
-            flags: action.sa_flags,
-            mask: *unsafe { Mask::within(&raw mut action.sa_mask) },
-        }
+        let mask = *unsafe { Mask::within(&raw mut action.sa_mask) };
+        Self { handler: action.sa_sigaction, flags: action.sa_flags, mask }
     }
 
     pub fn to_c(self) -> libc::sigaction {
