@@ -93,6 +93,17 @@ static void take_data(struct endpoint *self, uint64_t id, struct ibv_mr *sink, c
 	}
 }
 
+/* A READ that is under way, at one byte of each page. */
+static void expect_blank_or_right(struct endpoint *self, uint64_t id, struct ibv_mr *sink, const struct piece pieces[2])
+{
+	const volatile unsigned char *bytes = sink->addr;
+	for (size_t i = 0, done = 0; i < 2; done += pieces[i++].length)
+		for (size_t at = id; at < pieces[i].length; at += PAGE) {
+			unsigned char byte = bytes[pieces[i].offset + at];
+			CHECK(byte == BLANK || byte == self->buffer[id + done + at]);
+		}
+}
+
 static void read_and_check(struct endpoint *self, uint64_t id, struct ibv_mr *sink, const struct piece pieces[2])
 {
 	post_read(self, id, sink, pieces);
@@ -171,9 +182,11 @@ static void strangers_write_to_the_flow(void)
 	for (int id = 0; id < 40; id++) {
 		struct ibv_wc completion;
 		post_read(&self, id, sink, shape);
-		for (int polls = 0; ibv_poll_cq(self.send_cq, 1, &completion) == 0; polls++)
+		for (int polls = 0; ibv_poll_cq(self.send_cq, 1, &completion) == 0; polls++) {
 			if (polls < 400 && polls % 20 == 0)
 				send_junk(stranger, port);
+			expect_blank_or_right(&self, id, sink, shape);
+		}
 		CHECK(completion.status == IBV_WC_SUCCESS);
 		take_data(&self, id, sink, shape);
 		send_junk(stranger, port);

@@ -30,7 +30,8 @@ fn parse(ip: &[u8]) -> Frame {
         _ => (40, field::<16>(ip, 8).into(), field::<16>(ip, 24).into(), (number(0) >> 4) as u8, ip[7], 0),
     };
     let path = Path { source, destination, traffic_class };
-    let envelope = Envelope { path, source_port: number(length), destination_port: number(length + 2), hop_limit, id };
+    let (source_port, destination_port) = (number(length), number(length + 2));
+    let envelope = Envelope { path, source_port, destination_port, hop_limit, id, is_followed: false };
     let packet = ip[length..][8..number(length + 4).into()].to_vec();
     Frame { envelope, ip_header: ip[..length].to_vec(), packet }
 }
@@ -221,4 +222,18 @@ fn a_bundle_has_its_documented_layout_and_is_whole_or_refused() {
         spoiled[at] = byte;
         assert!(decode(&spoiled).is_err(), "{what}");
     }
+}
+
+/// The packet that Scapy's tests have from a ConnectX-4 Lx.
+#[test]
+fn a_cards_cnp_verifies_and_encodes_back_to_the_same_bytes() {
+    let ip_and_udp = [0x45c2_003c, 0x718c_4000, 0x4011_9161, 0x0a00_1101, 0x0a00_1201, 0x0000_12b7, 0x0028_0000];
+    let words = ip_and_udp.into_iter().chain([0x8100_ffff, 0x4000_0118, 0, 0, 0, 0, 0, 0x82fd_002a]);
+    let Frame { envelope, packet, .. } = parse(&words.flat_map(u32::to_be_bytes).collect::<Vec<_>>());
+    let (marks, destination) = (Marks { congested: true, ..Marks::default() }, Qpn::new(0x118));
+    let header = Header { service: Service::Rc, destination, psn: Psn::new(0), marks, body: Body::Congestion };
+    assert_eq!(decode(&packet), Ok((header, &[][..])));
+    let mut again = [Encoded::new(&header, 0).headers(), &[0; 4]].concat();
+    icrc::seal(&envelope, &mut again);
+    assert_eq!(again, packet);
 }

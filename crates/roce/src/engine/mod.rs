@@ -67,6 +67,12 @@ pub trait Link {
         });
     }
 
+    /// Calls `act`, and if that returns true, sends a packet without payload with the least delay that
+    /// can be had. Returns false if the packet has not been sent.
+    fn send_after(&mut self, path: &Path, header: &Header, act: impl FnOnce() -> bool) -> bool {
+        act() && self.send(path, header, 0, |_| Ok(())).is_ok()
+    }
+
     /// Sends a TID READ response to `port`, in place of the RoCE port.
     fn send_to_flow(&mut self, path: &Path, port: u16, header: &Header, payload: Source<'_>);
 

@@ -12,7 +12,7 @@ use super::endpoint::Turn;
 use super::segment::Connection;
 use super::streams::Streams;
 use super::{Link, World};
-use crate::wire::{Aeth, Body, Marks, Part, Reth, Syndrome};
+use crate::wire::{Aeth, Body, Header, Marks, Part, Reth, Syndrome};
 
 /// The deepest that a requester may go, and as many duplicates.
 const MOST_RESPONSES: usize = 2 * limits::MAX_READ_DEPTH as usize;
@@ -165,8 +165,22 @@ impl Replies {
     }
 
     fn send_syndrome(&self, link: &mut impl Link, at: &Connection, psn: Psn, syndrome: Syndrome) {
-        let marks = Marks { congested: link.is_overrun(), ..Marks::PLAIN };
-        at.send_bare(link, psn, marks, Body::Acknowledge(Aeth { syndrome, messages: self.messages }));
+        let header = Self::header(link, at, psn, Aeth { syndrome, messages: self.messages });
+        let _always_filled = link.send(&at.path, &header, 0, |_| Ok(()));
+    }
+
+    fn header(link: &impl Link, at: &Connection, psn: Psn, aeth: Aeth) -> Header {
+        at.header(psn, Marks { congested: link.is_overrun(), ..Marks::PLAIN }, Body::Acknowledge(aeth))
+    }
+
+    /// The ACK that is due once the expected packet has ended its message.
+    pub(super) fn next_ack(&self, link: &impl Link, at: &Connection) -> Header {
+        Self::header(link, at, self.expected, Aeth { syndrome: Syndrome::ACK, messages: self.messages.wrapping_add(1) })
+    }
+
+    /// That ACK has been sent.
+    pub(super) fn owe_nothing(&mut self) {
+        (self.ack, self.nak) = (false, None);
     }
 
     pub(super) fn send_responses(&mut self, world: &mut World<'_, impl Link>, at: &Connection, turn: &mut Turn) {

@@ -13,7 +13,7 @@ use super::replies::{Replies, Response};
 use super::segment::{Connection, Peer};
 use super::{Link, Packet, World};
 use crate::wire::tid::{self, Terms};
-use crate::wire::{Body, Header, Marks, Reth, Syndrome, bundle};
+use crate::wire::{Body, Envelope, Header, Marks, Reth, Syndrome, bundle};
 
 /// A READ this short is answered before the next request is looked at.
 const PACKETS_AT_ONCE: u32 = 256;
@@ -48,10 +48,13 @@ impl Responder {
     #[inline(never)]
     fn receive_bundle(&mut self, world: &mut World<'_, impl Link>, at: &Connection, packet: &Packet<'_>) {
         let origin = Origin { qp: at.peer, ..Origin::default() };
-        for ((entry, payload), index) in bundle::entries(packet.payload).zip(0..) {
+        let mut entries = bundle::entries(packet.payload).zip(0..).peekable();
+        while let Some(((entry, payload), index)) = entries.next() {
+            let is_followed = packet.envelope.is_followed || entries.peek().is_some();
             let (psn, length, solicited) = (packet.header.psn + index, payload.len() as u32, entry.solicited);
             let is_next = psn == self.replies.expected && self.assembly.is_idle() && !self.replies.has_rejected();
             let is_placed = is_next
+                && is_followed
                 && match entry.target {
                     None => {
                         let arrival = Arrival { written: false, length, tag: entry.tag(), solicited, origin };
@@ -65,7 +68,8 @@ impl Responder {
             } else if world.verbs.qp(at.id).state().receives() {
                 let marks = Marks { solicited, ..packet.header.marks };
                 let header = Header { psn, marks, body: entry.body(length), ..packet.header };
-                self.receive_one(world, at, &Packet { header, payload, ..*packet });
+                let envelope = Envelope { is_followed, ..packet.envelope };
+                self.receive_one(world, at, &Packet { header, payload, envelope, ..*packet });
             }
         }
     }
@@ -177,7 +181,8 @@ impl Responder {
                 (1, true)
             }
             _ => {
-                let placed = self.assembly.place(verbs, at, packet)?;
+                let (placed, is_acked) = self.place(world, at, packet)?;
+                let verbs = &mut *world.verbs;
                 if matches!(placed, Placed::NoReceive) {
                     verbs.count("rnr_naks_sent");
                     self.gap = Some(Gap::new(world.now, psn, false));
@@ -186,7 +191,9 @@ impl Responder {
                 }
                 // Some requesters ask rarely, and count on an ACK for each message all the same.
                 let ends_message = !matches!(placed, Placed::Part);
-                if packet.header.marks.wants_ack || ends_message {
+                if is_acked {
+                    self.replies.owe_nothing();
+                } else if packet.header.marks.wants_ack || ends_message {
                     self.replies.owe_ack();
                 }
                 (1, ends_message)
@@ -194,6 +201,30 @@ impl Responder {
         };
         self.accept(packets, ends_message);
         Ok(())
+    }
+
+    /// Places a packet of a SEND or WRITE, and returns whether it has been acknowledged too.
+    ///
+    /// A program that watches its memory may exit as soon as a message's last byte is there, and takes a
+    /// few microseconds to. The ACK cannot go first, since the peer may tell the program to look. So it
+    /// is made ready, and the copy is the last thing before the system call.
+    #[inline]
+    fn place(
+        &mut self,
+        world: &mut World<'_, impl Link>,
+        at: &Connection,
+        packet: &Packet<'_>,
+    ) -> Result<(Placed, bool), Fault> {
+        let is_last = matches!(packet.header.body, Body::Send { part, .. } | Body::Write { part, .. } if part.last);
+        if !is_last || packet.envelope.is_followed || self.replies.has_responses() {
+            return Ok((self.assembly.place(world.verbs, at, packet)?, false));
+        }
+        let (ack, mut placed) = (self.replies.next_ack(world.link, at), Ok(Placed::Part));
+        let is_acked = world.link.send_after(&at.path, &ack, || {
+            placed = self.assembly.place(world.verbs, at, packet);
+            matches!(placed, Ok(Placed::Message))
+        });
+        Ok((placed?, is_acked))
     }
 
     #[inline]

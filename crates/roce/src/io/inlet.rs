@@ -98,13 +98,15 @@ impl Inlet {
     /// Visits the packets of the batch.
     #[inline]
     pub(super) fn for_each_packet(&self, mut visit: impl FnMut(Envelope, &[u8])) {
-        for datagram in (0..self.received).map(|index| self.batch.datagram(index)) {
+        for place in 0..self.received {
+            let (datagram, is_last) = (self.batch.datagram(place), place + 1 == self.received && !self.was_full());
             let envelope = Envelope { destination_port: self.port, ..datagram.envelope };
             if datagram.bytes.is_empty() {
                 visit(envelope, &[]);
             }
             for (index, packet) in datagram.bytes.chunks(datagram.segment.max(1)).enumerate() {
-                visit(Envelope { id: index as u16, ..envelope }, packet);
+                let is_followed = !is_last || (index + 1) * datagram.segment < datagram.bytes.len();
+                visit(Envelope { id: index as u16, is_followed, ..envelope }, packet);
             }
         }
     }

@@ -356,6 +356,22 @@ impl Link for Outlet {
         self.send_to_flow(path, self.place.port, header, payload);
     }
 
+    fn send_after(&mut self, path: &Path, header: &Header, act: impl FnOnce() -> bool) -> bool {
+        self.close_block();
+        let is_direct = !self.is_backed_up() && self.place.tap.is_none() && !path.source.is_unspecified();
+        let Some(Ok(source)) = is_direct.then(|| source(&mut self.sources, &self.place, path.source)) else {
+            act();
+            return false;
+        };
+        let (encoded, destination_port) = (Encoded::new(header, 0), self.place.port);
+        let envelope = Envelope { path: *path, source_port: source.port, destination_port, ..Envelope::default() };
+        let mut crc = icrc::begin(&envelope, encoded.headers(), encoded.packet_length());
+        crc.update(&encoded.headers()[BTH..]);
+        let (to, icrc) = (self.place.socket_address(path.destination, destination_port), crc.finalize().to_le_bytes());
+        let parts = [encoded.headers().into(), icrc[..].into()];
+        sys::send_if(&source.socket, to, path.traffic_class, parts, None, act) == Ok(true)
+    }
+
     #[inline]
     fn send_to_flow(&mut self, path: &Path, port: u16, header: &Header, payload: bytes::Source<'_>) {
         let encoded = Encoded::new(header, payload.len());

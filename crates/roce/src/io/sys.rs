@@ -94,6 +94,19 @@ pub(super) fn send_parts<const N: usize>(
     parts: [Source<'_>; N],
     segment: Option<u16>,
 ) -> Result<()> {
+    send_if(socket, to, class, parts, segment, || true).map(drop)
+}
+
+/// The same if `is_wanted`, which is called when nothing but the system call is left to do. Returns its answer.
+#[inline]
+pub(super) fn send_if<const N: usize>(
+    socket: impl AsFd,
+    to: SocketAddr,
+    class: u8,
+    parts: [Source<'_>; N],
+    segment: Option<u16>,
+    is_wanted: impl FnOnce() -> bool,
+) -> Result<bool> {
     let (level, kind) = if to.is_ipv4() { (libc::SOL_IP, libc::IP_TOS) } else { (libc::SOL_IPV6, libc::IPV6_TCLASS) };
     let controls = [
         Control::new(libc::SOL_UDP, libc::UDP_SEGMENT, &segment.unwrap_or(0).to_ne_bytes()),
@@ -107,8 +120,12 @@ pub(super) fn send_parts<const N: usize>(
     (message.msg_name, message.msg_namelen) = (to.as_ptr().cast_mut().cast(), to.addr_len());
     (message.msg_iov, message.msg_iovlen) = (data.as_mut_ptr(), N as _);
     (message.msg_control, message.msg_controllen) = (controls.as_ptr().cast_mut().cast(), size_of_val(controls) as _);
+    let fd = socket.as_fd().as_raw_fd();
+    if !is_wanted() {
+        return Ok(false);
+    }
     // SAFETY: the kernel only reads, and all that the header points to outlives the call.
-    checked(unsafe { libc::syscall(libc::SYS_sendmsg, socket.as_fd().as_raw_fd(), &raw const message, 0) }).map(drop)
+    checked(unsafe { libc::syscall(libc::SYS_sendmsg, fd, &raw const message, 0) }).map(|_| true)
 }
 
 /// Takes the oldest report from a socket's error queue, with the start of the datagram that it is about.

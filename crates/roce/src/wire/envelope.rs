@@ -66,6 +66,8 @@ pub struct Envelope {
     pub hop_limit: u8,
     /// IPv4's identification field.
     pub id: u16,
+    /// More packets have been read with it, or are about to be, so that one ACK may answer them all.
+    pub is_followed: bool,
 }
 
 impl Envelope {

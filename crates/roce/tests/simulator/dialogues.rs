@@ -114,6 +114,29 @@ fn gap_draws_one_nak() {
 }
 
 #[test]
+fn nak_is_repeated_each_time_that_the_missing_packet_is_lost_again_but_not_for_all_retries() {
+    let mut pair = Pair::calm(|_| ());
+    let write = Body::Write { part: Part::ONLY, target: Reth::default(), immediate: None };
+    let mut pass = |psns: &[u32]| -> Vec<_> {
+        psns.iter().flat_map(|&psn| syndromes(&pair.inject(pair.header(psn, write), &[]))).collect()
+    };
+    (0..6).for_each(|_| assert_eq!(pass(&[2, 3, 5]), [(Syndrome::OutOfSequence, 0)]));
+    assert_eq!(pass(&[2, 3, 5]), []);
+    assert_eq!(pass(&[0, 2, 2]), [(Syndrome::ACK, 0), (Syndrome::OutOfSequence, 1), (Syndrome::OutOfSequence, 1)]);
+}
+
+#[test]
+fn nak_is_repeated_in_silence_only_after_an_overrun() {
+    for (overrun, naks) in [(false, 1), (true, 6)] {
+        let mut pair = Pair::calm(|_| ());
+        pair.network().overrun = overrun;
+        pair.inject(pair.header(1, Body::Send { part: Part::ONLY, tag: Tag::None }), &[]);
+        pair.run_for(Duration::from_secs(10));
+        assert_eq!(syndromes(&pair.network().sent), vec![(Syndrome::OutOfSequence, 0); naks]);
+    }
+}
+
+#[test]
 fn request_that_breaks_the_rules_is_invalid_and_writes_nothing() {
     let (first, middle) = (Part { first: true, last: false }, Part { first: false, last: false });
     for (part, announced, carried) in

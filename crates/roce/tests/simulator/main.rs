@@ -4,9 +4,11 @@
 
 mod bundles;
 mod cm;
+mod congestion;
 mod dialogues;
 mod host;
 mod hostile;
+mod integrity;
 mod network;
 mod random;
 mod reliable;

@@ -247,7 +247,9 @@ impl Transport for Simulated {
         self.drive(verbs, |engine, world| {
             for _ in 0..PACKETS_PER_RECEIVE {
                 let Some((envelope, packet)) = world.link.take(UDP_PORT, |_, _| true) else { break };
-                engine.handle_packet(world, envelope, &packet);
+                // As a socket's batches end anywhere.
+                let is_followed = world.link.random.percent(75);
+                engine.handle_packet(world, Envelope { is_followed, ..envelope }, &packet);
             }
             for flow in 0..MOST_FLOWS - engine.busy_flows().leading_zeros() as u8 {
                 (0..PACKETS_PER_RECEIVE).take_while(|_| engine.handle_flow(world, flow)).count();

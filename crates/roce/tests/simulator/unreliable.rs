@@ -103,3 +103,19 @@ fn a_receiver_that_polls_holds_no_receipt_back() {
     }
     assert!(pair.run_until(Duration::from_millis(80), |hosts| hosts[1].received.len() == 500));
 }
+
+#[test]
+fn a_bad_request_fails_only_after_those_before_it_have_succeeded() {
+    for service in [Service::Uc, Service::Ud] {
+        let mut pair = Pair::new(0, Weather { back_pressure: 100, ..Weather::default() }, service, [attributes(); 2]);
+        let good = pair.hosts[0].blank(8);
+        for local in [good, good, nicless_core::Sge { key: !good.key, ..good }, good] {
+            pair.hosts[0].post(0, Operation::Send { tag: Tag::None }, local);
+        }
+        assert!(!pair.run_until(Duration::from_millis(1), |hosts| !hosts[0].sent.is_empty()));
+        pair.network().weather.back_pressure = 0;
+        pair.finish(4);
+        let statuses: Vec<_> = pair.hosts[0].sent.iter().map(|done| done.status).collect();
+        assert_eq!(statuses, [Status::Success, Status::Success, Status::LocalProtection, Status::Flushed]);
+    }
+}

@@ -1,7 +1,9 @@
 //! The `roce` transport on real sockets. The C programs are in `tests/interop`.
 
+mod card;
 mod cm;
 mod hosts;
+mod last_ack;
 mod rxe;
 mod sockets;
 mod tid;

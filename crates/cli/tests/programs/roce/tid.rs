@@ -29,7 +29,7 @@ impl Counters {
 }
 
 #[track_caller]
-fn expect_no_copy(sandbox: &Sandbox) {
+fn expect_conversion(sandbox: &Sandbox) {
     let placed =
         [("tid_reads", 3), ("tid_bytes_placed", QUALIFIED_BYTES), ("tid_bytes_copied", 0), ("sequence_errors", 0)];
     Counters::of(sandbox, "shapes_that_qualify", &[]).expect(&placed);
@@ -43,10 +43,10 @@ fn on_private_loopback(script: &str, check: impl FnOnce(&Sandbox)) {
 }
 
 #[test]
-fn reads_that_qualify_copy_nothing_and_the_others_are_counted_by_reason() {
+fn reads_that_qualify_are_converted_and_the_others_are_counted_by_reason() {
     need!("infiniband/verbs.h");
     let sandbox = Sandbox::new(ROCE);
-    expect_no_copy(&sandbox);
+    expect_conversion(&sandbox);
     Counters::of(&sandbox, "the_reader_sleeps", &[]).expect(&[("tid_bytes_placed", 2 << 20)]);
     Counters::of(&sandbox, "shapes_that_just_miss", &[]).expect(&[
         ("tid_reads", 0),
@@ -59,11 +59,11 @@ fn reads_that_qualify_copy_nothing_and_the_others_are_counted_by_reason() {
 }
 
 #[test]
-fn ipv6_and_smaller_links_copy_nothing_either() {
+fn ipv6_and_smaller_links_convert_them_too() {
     need!("infiniband/verbs.h", "ip");
-    on_private_loopback("ip address delete 127.0.0.1/8 dev lo", expect_no_copy);
+    on_private_loopback("ip address delete 127.0.0.1/8 dev lo", expect_conversion);
     for link in ["mtu 9000", "mtu 1500", "mtu 1500 gso_max_segs 1"] {
-        on_private_loopback(&format!("ip link set lo {link}"), expect_no_copy);
+        on_private_loopback(&format!("ip link set lo {link}"), expect_conversion);
     }
 }
 

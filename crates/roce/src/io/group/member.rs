@@ -112,6 +112,13 @@ impl Forwarded {
         let [source, destination] = self.addresses.map(|address| ip_of(Gid(address)));
         let [source_port, destination_port] = self.ports.map(U16::get);
         let path = Path { source, destination, traffic_class: self.traffic_class };
-        Envelope { path, source_port, destination_port, hop_limit: self.hop_limit, id: self.id.get() }
+        Envelope {
+            path,
+            source_port,
+            destination_port,
+            hop_limit: self.hop_limit,
+            id: self.id.get(),
+            is_followed: false,
+        }
     }
 }
