@@ -114,6 +114,10 @@ impl Endpoint {
             (_, QpState::Rtr) => self.inbound = Some(Inbound::Unreliable(Receiver::default())),
             (QpState::Rtr, _) if reliable => {
                 self.outbound = Some(Outbound::Reliable(Box::new(Requester::new(attributes.send_psn, share))));
+                // Now, since a program may enter a sandbox once it is connected.
+                if self.connection.tid_payload.is_some() && attributes.requester_depth > 0 {
+                    world.link.open_flow(0);
+                }
             }
             (QpState::Rtr, _) => {
                 let sender = Sender::new(self.connection.service, attributes.send_psn, share);

@@ -21,7 +21,7 @@ const LONGEST_PERIOD: u32 = 1 << 20;
 /// The step that any sender on a sound path may take, since its other queue pairs use up numbers too.
 const USUAL_STEP: u16 = 1024;
 /// After this many damaged packets in a row, the pause before them no longer explains a jump.
-const FLOOD: u16 = 4;
+const FLOOD: u32 = 4;
 
 /// What speaks against believing an identification that was not predicted.
 #[derive(Clone, Copy)]
@@ -38,8 +38,8 @@ enum Risk {
 struct Sender {
     last: u16,
     heard: Instant,
-    /// Damaged packets since then, each of which had a number.
-    damaged: u16,
+    /// Packets dropped since then, each of which had a number.
+    dropped: u32,
     /// It starts at 0 again in each block, as nicless does. Otherwise its numbers run on.
     restarts: bool,
     /// The longest unpredicted step in this period, and in the one before if there was one.
@@ -98,9 +98,9 @@ impl Integrity {
         self.suspects.truncate(MOST_SUSPECTS - 1);
         self.suspects.insert(0, (address, now + SUSPECT_FOR));
         if let Some(sender) = self.senders.get_mut(&(address.to_bits(), port)) {
-            sender.damaged = sender.damaged.saturating_add(1);
+            sender.dropped = sender.dropped.saturating_add(1);
             sender.doubted = sender.doubted.map(|(id, _)| (id, false));
-            if sender.damaged > FLOOD {
+            if sender.dropped > FLOOD {
                 sender.heard = now;
             }
         }
@@ -110,7 +110,7 @@ impl Integrity {
 impl Sender {
     fn new(now: Instant) -> Self {
         let (step, earlier_step, counted, period) = (0, None, 0, SHORTEST_PERIOD);
-        Self { last: 0, heard: now, damaged: 0, restarts: false, step, earlier_step, counted, period, doubted: None }
+        Self { last: 0, heard: now, dropped: 0, restarts: false, step, earlier_step, counted, period, doubted: None }
     }
 
     /// Whether a packet whose ICRC is right for `id` is taken for whole. `guess` is its place in its datagram.
@@ -122,7 +122,7 @@ impl Sender {
         }
         let has_restarted = id == 0 && self.last < BLOCK_PACKETS && self.counted > 0;
         self.restarts = has_restarted || self.restarts && id < BLOCK_PACKETS;
-        (self.last, self.heard, self.damaged) = (id, now, 0);
+        (self.last, self.heard, self.dropped) = (id, now, 0);
         self.counted += 1;
         if self.counted > self.period {
             (self.earlier_step, self.step, self.counted, self.doubted) = (Some(self.step), 0, 1, None);
@@ -133,7 +133,7 @@ impl Sender {
     /// Whether `id` is next after `before`. After a pause, Linux skips up to one number for each tick of it.
     #[inline]
     fn follows(&self, now: Instant, before: u16, id: u16) -> bool {
-        let step = id.wrapping_sub(before).min(id.wrapping_sub(before).wrapping_sub(self.damaged));
+        let step = id.wrapping_sub(before).min(id.wrapping_sub(before).wrapping_sub(self.dropped as u16));
         step <= 1 || !self.restarts && u128::from(step - 1) <= now.saturating_duration_since(self.heard).as_millis()
     }
 
@@ -152,7 +152,7 @@ impl Sender {
                 (doubted != id || !self.restarts) && (is_quiet || self.follows(now, doubted, id))
             };
             if !self.doubted.is_some_and(confirms) {
-                self.doubted = Some((id, true));
+                (self.doubted, self.dropped) = (Some((id, true)), self.dropped.saturating_add(1));
                 return false;
             }
             (self.doubted, self.period) = (None, (2 * self.period).min(LONGEST_PERIOD));

@@ -1,4 +1,4 @@
-//! The sockets of TID READ's flows. Each opens when it is first needed, on a port that the kernel picks.
+//! The sockets of TID READ's flows. Each opens when the engine first asks for it, on a port that the kernel picks.
 
 use std::net::SocketAddr;
 
@@ -27,12 +27,15 @@ pub(super) struct Flows {
     sockets: [Option<(PrivateFd, FlowSocket)>; MOST_FLOWS as usize],
     /// Those that wake the progress thread.
     watched: u32,
+    /// Whether the process had a seccomp filter when a flow was first wanted.
+    was_filtered: Option<bool>,
 }
 
 impl Flows {
     pub(super) fn open(&mut self, place: &Place, flow: u8) -> Option<FlowSocket> {
         let slot = &mut self.sockets[usize::from(flow)];
-        if slot.is_none() {
+        // A filter that the program has installed since then may kill it for opening a socket.
+        if slot.is_none() && *self.was_filtered.get_or_insert_with(sys::is_filtered) == sys::is_filtered() {
             *slot = open(place).inspect_err(|error| log!(Info, "cannot open a socket for TID READ: {error}")).ok();
         }
         slot.as_ref().map(|&(_, socket)| socket)

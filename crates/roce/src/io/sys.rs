@@ -63,6 +63,12 @@ pub(super) fn unread_bytes(socket: impl AsFd) -> Result<usize> {
     words(socket, libc::SO_MEMINFO).map(|[unread]| unread as usize)
 }
 
+/// Whether this thread has a seccomp filter.
+pub(super) fn is_filtered() -> bool {
+    // SAFETY: this option takes no address.
+    unsafe { libc::prctl(libc::PR_GET_SECCOMP, 0usize, 0usize, 0usize, 0usize) > 0 }
+}
+
 /// A control message with at most four bytes of data.
 #[repr(C)]
 struct Control {

@@ -39,6 +39,13 @@ impl Requester {
     ) -> bool {
         let Claim::Held(flow) = self.tid.claim else { return false };
         let Some(landed) = world.link.receive_on_flow(flow.index, &mut budget.buffer) else { return false };
+        // A READ whose sink has been deregistered can only fail, so it need not hold the flow until its data comes.
+        let (read, mtu) = (self.started[0], at.mtu.bytes());
+        let offset = (self.acked - read.first) as u32 * mtu;
+        if let Err(fault) = world.verbs.scatter_result(at.id, read.number, offset, mtu, |_| ()) {
+            world.verbs.fail_send(at.id, read.number, fault);
+            return false;
+        }
         if landed.envelope.path.source != at.path.destination || landed.length == 0 {
             world.verbs.count("tid_dropped_foreign");
             return true;
