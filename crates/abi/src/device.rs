@@ -79,9 +79,11 @@ type List = [Option<&'static Device>; 2];
 pub extern "C" fn list(length: Ptr<i32>) -> *mut List {
     length.store(0);
     or_null("ibv_get_device_list", || {
-        let device = Device::selected()?;
-        length.store(1);
-        Ok(Box::into_raw(Box::new([Some(device), None])))
+        let is_removed = || Settings::from_environment().is_ok_and(|settings| settings.interface.is_removed());
+        let device =
+            Device::selected().map(Some).or_else(|refusal| if is_removed() { Ok(None) } else { Err(refusal) })?;
+        length.store(device.is_some().into());
+        Ok(Box::into_raw(Box::new([device, None])))
     })
 }
 

@@ -19,6 +19,13 @@ const SPEED_IN_100_MBPS: u64 = 1000;
 const PHYSICALLY_DISABLED: u8 = 3;
 const PHYSICALLY_UP: u8 = 5;
 
+/// Looks at the device as its interface is now. That fails once it has been removed.
+fn current<T>(context: &ContextHandle, look: impl FnOnce(&DeviceInfo) -> T) -> Result<T> {
+    let nic = context.session()?.adapter.lock_current()?;
+    nic.verbs().check_present()?;
+    Ok(look(nic.verbs().device()))
+}
+
 pub fn device_attributes(info: &DeviceInfo) -> ibv_device_attr {
     let with = |capability, value| if info.capabilities.contains(capability) { value } else { 0 };
     let [groups, members] =
@@ -68,7 +75,7 @@ pub fn device_attributes(info: &DeviceInfo) -> ibv_device_attr {
 
 pub extern "C" fn device(context: ContextHandle, out: Ptr<ibv_device_attr>) -> i32 {
     or_errno("ibv_query_device", || {
-        out.required("device_attr")?.store(device_attributes(context.session()?.adapter.device()));
+        out.required("device_attr")?.store(current(&context, device_attributes)?);
         Ok(())
     })
 }
@@ -80,6 +87,7 @@ fn extended_attributes(info: &DeviceInfo) -> ibv_device_attr_ex {
     let reliable = IBV_ODP_SUPPORT_WRITE
         | IBV_ODP_SUPPORT_READ
         | IBV_ODP_SUPPORT_SRQ_RECV
+        | with(Capabilities::ATOMIC_WRITE, IBV_ODP_SUPPORT_ATOMIC_WRITE)
         | with(Capabilities::ATOMICS, IBV_ODP_SUPPORT_ATOMIC);
     let per_transport_caps = [
         messages | reliable,
@@ -110,16 +118,16 @@ pub extern "C" fn device_extended(
         if !input.raw().is_null() && input.get("input")?.comp_mask != 0 {
             refuse!(Invalid, "input->comp_mask must be 0");
         }
-        out.store_sized("attr", 0, size, &extended_attributes(context.session()?.adapter.device()))
+        out.store_sized("attr", 0, size, &current(&context, extended_attributes)?)
     })
 }
 
-pub fn port_of(context: &ContextHandle, port: impl Into<u32>) -> Result<&DeviceInfo> {
+pub fn port_of(context: &ContextHandle, port: impl Into<u32>) -> Result<()> {
     let port = port.into();
     if port != limits::PORT.into() {
         refuse!(BeyondLimit, "port_num is {port}, but the device's only port is {}", limits::PORT);
     }
-    Ok(context.session()?.adapter.device())
+    context.session().map(drop)
 }
 
 pub fn port_attributes(info: &DeviceInfo) -> ibv_port_attr {
@@ -151,9 +159,7 @@ pub fn port_attributes(info: &DeviceInfo) -> ibv_port_attr {
 pub extern "C" fn port(context: ContextHandle, port: u8, out: Ptr<ibv_port_attr>, size: usize) -> i32 {
     or_errno("ibv_query_port", || {
         port_of(&context, port)?;
-        // `--fault` can change its state.
-        let attributes = port_attributes(context.session()?.adapter.lock()?.verbs().device());
-        out.store_sized("port_attr", 0, size, &attributes)
+        out.store_sized("port_attr", 0, size, &current(&context, port_attributes)?)
     })
 }
 
@@ -179,11 +185,12 @@ fn gid_slots(info: &DeviceInfo) -> usize {
 
 /// `None` for an empty slot.
 fn gid_at(context: ContextHandle, port: u32, index: u32) -> Result<Option<GidEntry>> {
-    let info = port_of(&context, port)?;
-    if index as usize >= gid_slots(info) {
-        refuse!(BeyondLimit, "the GID index is {}, but gid_tbl_len is {}", index.cast_signed(), gid_slots(info));
+    port_of(&context, port)?;
+    let (slots, entry) = current(&context, |info| (gid_slots(info), info.gid(index as usize)))?;
+    if index as usize >= slots {
+        refuse!(BeyondLimit, "the GID index is {}, but gid_tbl_len is {slots}", index.cast_signed());
     }
-    Ok(info.gids.get(index as usize).copied())
+    Ok(entry)
 }
 
 fn public_entry(entry: GidEntry, gid_index: u32) -> ibv_gid_entry {
@@ -236,12 +243,12 @@ pub extern "C" fn gid_table(
 ) -> isize {
     let stored = control("ibv_query_gid_table", || {
         only_supported("flags", flags, 0)?;
-        let gids = &context.session()?.adapter.device().gids;
+        let gids = current(&context, |info| info.valid_gids().collect::<Vec<_>>())?;
         if room < gids.len() {
             refuse!(BeyondLimit, "max_entries is {room}, but the device has {} GIDs", gids.len());
         }
-        for (index, &entry) in gids.iter().enumerate() {
-            out.store_sized("entries", index, size, &public_entry(entry, index as u32))?;
+        for (place, &(index, entry)) in gids.iter().enumerate() {
+            out.store_sized("entries", place, size, &public_entry(entry, index as u32))?;
         }
         Ok(gids.len().cast_signed())
     });

@@ -1,6 +1,7 @@
 //! Keeping an open device in step with its network interface.
 
 use std::io;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use nicless_core::{Code, DeviceInfo, Nic, Refusal};
 use nicless_host::interface::{Change, Interface, Link, Watch};
@@ -33,7 +34,14 @@ impl LinkWatch {
         reactor.add(&watch, TOKEN, Interest::IN).map_err(failed)?;
         let device = describe(&link);
         if device.addresses().next().is_none() {
-            explain!(Warn, Code::InterfaceChanged, "interface {name} has no IP address yet, so the port has no GID");
+            static TOLD: AtomicBool = AtomicBool::new(false);
+            if !TOLD.swap(true, Ordering::Relaxed) {
+                explain!(
+                    Warn,
+                    Code::InterfaceChanged,
+                    "interface {name} has no IP address yet, so the port has no GID"
+                );
+            }
         }
         Ok((device, Some(Self { name, watch, describe, was_running: link.running })))
     }

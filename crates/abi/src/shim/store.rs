@@ -10,16 +10,28 @@ use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 use std::time::UNIX_EPOCH;
 
 use nicless_host::code::Code;
 use nicless_host::{explain, random};
-use rustix::process::geteuid;
+use rustix::process::{Resource, geteuid, getrlimit};
 
 use super::paths::CLASS;
 use super::tree::{Entry, Tree};
 
 const SECONDS_PER_DAY: u64 = 24 * 60 * 60;
+
+/// Asked for when we are loaded. Later the loader's lock may be held by a thread that waits for ours.
+static LIBRARY_DIRECTORY: OnceLock<PathBuf> = OnceLock::new();
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static CONSTRUCTOR: extern "C" fn() = note_library_directory;
+
+extern "C" fn note_library_directory() {
+    library_directory().into_iter().for_each(|directory| _ = LIBRARY_DIRECTORY.set(directory));
+}
 
 fn library_directory() -> Option<PathBuf> {
     // SAFETY: all zeros is a valid `Dl_info`. On success its file name is a string that lasts
@@ -48,6 +60,10 @@ fn write(tree: &Tree, root: &Path) -> io::Result<()> {
             Entry::Directory => make_directory(&path)?,
             Entry::Link(target) => symlink(target, path)?,
             Entry::File(text) => {
+                // Writing past the limit would raise SIGXFSZ.
+                if getrlimit(Resource::Fsize).current.is_some_and(|most| most < text.len() as u64) {
+                    return Err(io::Error::other("`ulimit -f` leaves no room for a file"));
+                }
                 fs::write(&path, text)?;
                 fs::set_permissions(path, Permissions::from_mode(0o444))?;
             }
@@ -94,7 +110,7 @@ fn keep_under(base: &Path, tree: &Tree) -> io::Result<PathBuf> {
 /// The directory that stands for `/` in our paths, for this process as it is now.
 pub fn current_root() -> Option<PathBuf> {
     let tree = Tree::current();
-    let bases = [library_directory(), std::env::var_os("TMPDIR").map(PathBuf::from)];
+    let bases = [LIBRARY_DIRECTORY.get().cloned(), std::env::var_os("TMPDIR").map(PathBuf::from)];
     let mut reasons = String::new();
     for base in bases.into_iter().flatten().chain(["/tmp", "/dev/shm"].map(PathBuf::from)) {
         match keep_under(&base, &tree) {

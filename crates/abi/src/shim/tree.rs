@@ -45,6 +45,7 @@ impl Tree {
             .extend(files.iter().map(|(name, text)| (format!("{directory}/{name}"), Entry::File(format!("{text}\n")))));
     }
 
+    #[inline(never)]
     fn add_device(&mut self, info: &DeviceInfo, interface: Interface) {
         let (name, attributes) = (info.name, query::device_attributes(info));
         let (device, verbs) = (format!("{CLASS}/{name}"), format!("{VERBS_CLASS}/uverbs_{name}"));
@@ -70,9 +71,9 @@ impl Tree {
 
         // A device without an interface of its own is reached through any local address.
         let interface = if info.link_layer == LinkLayer::Ethernet { interface } else { Interface::default() };
-        if let Ok(link) = interface.look_up() {
-            self.add_interface(&format!("{device}/device/net/{interface}"), &link);
-        }
+        let link = interface.look_up().ok();
+        link.iter().for_each(|link| self.add_interface(&format!("{device}/device/net/{}", link.name), link));
+        let interface = link.map_or(interface, |link| link.name);
         self.add_port(&format!("{device}/ports/{}", limits::PORT), info, &interface);
     }
 
@@ -109,7 +110,7 @@ impl Tree {
             ],
         );
         for index in 0..attributes.gid_tbl_len as usize {
-            let (entry, name) = (info.gids.get(index), index.to_string());
+            let (entry, name) = (info.gid(index), index.to_string());
             let gid = entry.map_or([0; 16], |entry| entry.gid.0);
             self.add_files(&format!("{port}/gids"), &[(&name, &hex_groups(&gid, 2))]);
             let Some(entry) = entry else { continue };

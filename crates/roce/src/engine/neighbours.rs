@@ -56,6 +56,11 @@ impl Neighbours {
         self.known.get(&slot)?.left
     }
 
+    /// Whether the process that a conversation which `began` then was with has left `slot`.
+    pub fn has_ended(&self, slot: u8, began: Instant) -> bool {
+        self.known.get(&slot).is_some_and(|it| it.left.is_some_and(|left| !it.is_there || left >= began))
+    }
+
     #[inline]
     pub fn has_pings(&self) -> bool {
         !self.pings.is_empty()

@@ -1,13 +1,16 @@
 //! The device that a network interface makes, and the options that choose it.
 
+use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
 
 use nicless_core::{
     Address, Capabilities, DeviceInfo, Gid, GidEntry, GidKind, LinkLayer, Mtu, Protocol, Refusal, RefusalKind, refuse,
 };
-use nicless_host::interface::Link;
+use nicless_host::interface::{Interface, Link};
 use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, SocketType};
 
+use super::sys;
 use crate::engine::{MAX_QP, MOST_FLOWS};
 use crate::wire::{self, gid_of, ip_of};
 
@@ -90,7 +93,7 @@ fn no_device(reason: String) -> Refusal {
     Refusal::new(RefusalKind::System(Errno::NODEV.raw_os_error()), reason)
 }
 
-pub(super) fn check_address(device: &DeviceInfo, address: &Address) -> Result<(), Refusal> {
+pub(super) fn check_address(device: &DeviceInfo, interface: &Interface, address: &Address) -> Result<(), Refusal> {
     let Some(route) = address.route else {
         refuse!(
             Invalid,
@@ -111,5 +114,30 @@ pub(super) fn check_address(device: &DeviceInfo, address: &Address) -> Result<()
             format_args!("{destination} cannot be reached from loopback; name the interface with --interface"),
         ));
     }
-    Ok(())
+    let needs_route = !destination.is_multicast() && !device.addresses().any(|ours| ours == destination);
+    match needs_route.then(|| look_for_route(source, destination, device.gids[0].interface_index)) {
+        Some(Err(errno @ (Errno::NETUNREACH | Errno::HOSTUNREACH))) => Err(Refusal::new(
+            RefusalKind::System(errno.raw_os_error()),
+            format_args!(
+                "there is no route from {source} on {interface} to {destination}; check grh.dgid, and `ip route get {destination}`"
+            ),
+        )),
+        // A process without descriptors, or in a sandbox, cannot ask. Its packets will show.
+        _ => Ok(()),
+    }
+}
+
+/// Connecting a UDP socket sends nothing.
+fn look_for_route(source: IpAddr, destination: IpAddr, interface: u32) -> rustix::io::Result<()> {
+    let socket =
+        sys::socket(if source.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 }, SocketType::DGRAM)?;
+    let scoped = |address, port| {
+        let mut address = SocketAddr::new(address, port);
+        if let SocketAddr::V6(address) = &mut address {
+            address.set_scope_id(interface);
+        }
+        address
+    };
+    net::bind(&socket, &scoped(source, 0))?;
+    net::connect(&socket, &scoped(destination, wire::UDP_PORT))
 }

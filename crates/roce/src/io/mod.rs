@@ -1,5 +1,6 @@
 //! The engine joined to sockets and the clock.
 
+mod adapters;
 mod cm;
 mod flows;
 mod group;
@@ -11,11 +12,11 @@ mod stand_in;
 mod sys;
 mod tap;
 
-use std::net::{IpAddr, SocketAddr, SocketAddrV6};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr, SocketAddrV6};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use nicless_core::{Address, Caller, Connector, Gid, Notice, QpId, Qpn, Refusal, Service, Transport, Verbs};
+use nicless_core::{Address, Caller, Connector, Gid, Notice, QpId, QpState, Qpn, Refusal, Service, Transport, Verbs};
 use nicless_host::interface::Interface;
 use nicless_host::lookout::{self, Lookout};
 use nicless_host::random;
@@ -26,9 +27,9 @@ use nicless_pcap::Capture;
 
 use crate::engine::{Engine, Link, TidOptions, Unwanted, World};
 use crate::wire::tid::Generation;
-use crate::wire::{self, Body, ip_of, mad};
+use crate::wire::{self, Body, Envelope, ip_of, mad};
 use cm::{Delivery, Switchboard};
-use group::{Group, Sorted};
+use group::{Group, OtherVersion, Sorted};
 use inlet::Inlet;
 pub use interface::{TidFlows, UdpPort, check_link, describe_link};
 use multicast::Memberships;
@@ -46,12 +47,15 @@ const FLOW_BATCH: usize = 5;
 /// sends, or the answers overflow the socket.
 const RECEIVED_PER_CALL: usize = 64 << 10;
 
+/// The addresses for which a UD queue pair opens a socket before it knows which it will use.
+const UD_SOURCES: usize = 4;
+
 /// Where on the network a device is.
 #[derive(Clone)]
 struct Place {
     interface: Interface,
     index: u32,
-    /// GID 0.
+    /// The first of its addresses, or unspecified.
     address: IpAddr,
     port: u16,
     tap: Option<Arc<Tap>>,
@@ -75,12 +79,50 @@ fn slot_of(number: Qpn) -> u8 {
 
 /// All that exists from the first queue pair or bound id on.
 struct Port {
-    engine: Engine,
-    switchboard: Switchboard,
+    engine: Box<Engine>,
+    switchboard: Box<Switchboard>,
     // Dropped before `group`, so that members who see us go find the socket gone.
     inlet: Inlet,
-    outlet: Outlet,
-    group: Group,
+    outlet: Box<Outlet>,
+    group: Box<Group>,
+}
+
+impl Drop for Port {
+    fn drop(&mut self) {
+        self.group.leave();
+    }
+}
+
+/// What is found out when the device opens, because finding it may wait, which a verb must not.
+#[derive(Default)]
+struct Surroundings {
+    link_mtu: u32,
+    other_version: Option<OtherVersion>,
+    /// The hardware adapter that takes our port's packets.
+    card: Option<String>,
+}
+
+impl Surroundings {
+    fn of(interface: &Interface, UdpPort(port): UdpPort) -> Self {
+        interface.look_up().map_or_else(
+            |_| Self::default(),
+            |link| Self {
+                link_mtu: link.mtu,
+                other_version: OtherVersion::find(link.index, port),
+                card: (port == wire::UDP_PORT).then(|| adapters::find(&link)).flatten(),
+            },
+        )
+    }
+}
+
+/// Keeps a large value out of its caller's frame, since verbs run on small stacks.
+#[inline(never)]
+fn boxed<T>(make: impl FnOnce() -> T) -> Box<T> {
+    Box::new(make())
+}
+
+fn first_address(verbs: &Verbs) -> IpAddr {
+    verbs.device().addresses().next().unwrap_or(Ipv6Addr::UNSPECIFIED.into())
 }
 
 /// The RoCEv2 transport.
@@ -88,6 +130,7 @@ pub struct Roce {
     interface: Interface,
     udp_port: UdpPort,
     tid: Option<TidFlows>,
+    surroundings: Surroundings,
     lookout: Lookout,
     /// Otherwise the progress thread is working, or looks in every tick.
     thread_sleeps: bool,
@@ -97,9 +140,10 @@ pub struct Roce {
 }
 
 impl Roce {
-    /// For the device that [`describe_link`] gave for `interface`, with TID READ if `tid` is given. Nothing opens yet.
+    /// For the device that [`describe_link`] gave for `interface`, with TID READ if `tid` is given. Nothing stays open yet.
     pub fn new(interface: Interface, udp_port: UdpPort, tid: Option<TidFlows>, reactor: Arc<Reactor>) -> Self {
         Self {
+            surroundings: Surroundings::of(&interface, udp_port),
             interface,
             udp_port,
             tid,
@@ -116,24 +160,28 @@ impl Roce {
         Self { tap: Tap::new(capture, injector, self.udp_port.0), ..self }
     }
 
+    #[inline(never)]
     fn open(&self, verbs: &Verbs) -> Result<Port, Refusal> {
-        let first = verbs.device().gids[0];
-        let (interface, port) = (self.interface.clone(), self.udp_port.0);
+        let (interface, index, reactor) =
+            (self.interface.clone(), verbs.device().gids[0].interface_index, self.lookout.reactor());
         let place =
-            Place { interface, index: first.interface_index, address: ip_of(first.gid), port, tap: self.tap.clone() };
-        let mut outlet = Outlet::new(place.clone());
-        let (inlet, group) = Group::join(&place, self.lookout.reactor(), &mut outlet)?;
-        let switchboard = Switchboard::new(&place, group.slot(), verbs.device().guid, self.lookout.reactor());
-        let mut engine = Engine::new(group.slot(), inlet.capacity());
+            Place { interface, index, address: first_address(verbs), port: self.udp_port.0, tap: self.tap.clone() };
+        let mut outlet = boxed(|| Outlet::new(place.clone()));
+        let (inlet, group) = Group::join(&place, self.surroundings.other_version, reactor, &mut outlet)?;
+        self.surroundings.card.iter().for_each(|card| adapters::explain(card, &place));
+        let switchboard = boxed(|| Switchboard::new(&place, group.slot(), verbs.device().guid, reactor));
+        let engine = boxed(|| self.engine(group.slot(), inlet.capacity()));
+        Ok(Port { engine, switchboard, inlet, outlet, group })
+    }
+
+    fn engine(&self, slot: u8, capacity: usize) -> Engine {
+        let mut engine = Engine::new(slot, capacity);
         if let Some(TidFlows(flows)) = self.tid {
-            let link_mtu = self.interface.look_up().map_or(0, |link| link.mtu);
-            engine = engine.with_tid(TidOptions { flows, link_mtu, first_generation: Generation::new(random::u32()) });
+            let (link_mtu, first_generation) = (self.surroundings.link_mtu, Generation::new(random::u32()));
+            engine = engine.with_tid(TidOptions { flows, link_mtu, first_generation });
         }
         // A dissector could not show the messages in a bundle.
-        if self.tap.as_ref().is_some_and(|tap| tap.captures()) {
-            engine = engine.without_bundles();
-        }
-        Ok(Port { engine, switchboard, inlet, outlet, group })
+        if self.tap.as_ref().is_some_and(|tap| tap.captures()) { engine.without_bundles() } else { engine }
     }
 
     fn opened(&mut self, verbs: &Verbs) -> Result<&mut Port, Refusal> {
@@ -156,8 +204,8 @@ impl Roce {
         port.outlet.flush(verbs);
         // Timers run only in a call that has just emptied the socket.
         let is_behind = std::mem::replace(&mut port.outlet.behind, true);
-        port.switchboard.advance(verbs, now, is_behind);
-        port.group.maintain(&port.inlet, &mut port.outlet, now);
+        port.switchboard.advance(verbs, now, is_behind, &mut port.outlet.neighbours);
+        port.group.follow_up(&mut port.outlet.neighbours, now, !is_behind);
         port.watch(&mut self.lookout, self.thread_sleeps);
         if let Some(deadline) = port.deadline(now) {
             self.lookout.wake_by(deadline);
@@ -190,8 +238,12 @@ impl Port {
 
     #[inline]
     fn progress(&mut self, verbs: &mut Verbs, now: Instant) -> bool {
+        if self.group.deadline().is_some_and(|due| due <= now) {
+            self.hear_members(verbs, now, Group::catch_up);
+            self.group.repair(&self.inlet, &mut self.outlet, now);
+        }
         let Self { engine, switchboard, inlet, outlet, group } = self;
-        let mut world = World { verbs, link: outlet, now };
+        let mut world = World { verbs, link: &mut **outlet, now };
         let (mut received, mut bytes) = (false, 0);
         loop {
             received |= inlet.fill();
@@ -203,8 +255,12 @@ impl Port {
                         deliver(&mut world, engine, switchboard, Delivery { envelope, packet, group: Some(group) })
                     }
                     Sorted::Forwarded => world.verbs.count("forwarded_packets"),
-                    Sorted::Undeliverable if !world.link.takes(&envelope, packet) => {}
-                    Sorted::Undeliverable => Unwanted::UnknownQp.discard(&mut world, &envelope.path, packet),
+                    Sorted::Overflowed => world.verbs.count("dropped_neighbour_full"),
+                    Sorted::Vacant(_) if !world.link.takes(&envelope, packet) => {}
+                    Sorted::Vacant(slot) if world.link.neighbours.departure(slot).is_some() => {
+                        world.verbs.count("dropped_process_gone")
+                    }
+                    Sorted::Vacant(_) => Unwanted::UnknownQp.discard(&mut world, &envelope.path, packet),
                     Sorted::Probe => {}
                 }
             });
@@ -218,6 +274,35 @@ impl Port {
             }
         }
         engine.advance(&mut world) || received
+    }
+
+    /// Runs `hear` on the group, and takes the packets that other processes have forwarded.
+    #[cold]
+    fn hear_members(
+        &mut self,
+        verbs: &mut Verbs,
+        now: Instant,
+        hear: impl FnOnce(&mut Group, &mut dyn FnMut(Envelope, &[u8])),
+    ) {
+        let Self { engine, switchboard, outlet, group, .. } = self;
+        let mut world = World { verbs, link: &mut **outlet, now };
+        hear(group, &mut |envelope, packet| {
+            deliver(&mut world, engine, switchboard, Delivery { envelope, packet, group: None })
+        });
+        engine.advance(&mut world);
+    }
+
+    /// Opens the sockets that a queue pair will send from. Later the process may have no descriptor
+    /// left, or be in a sandbox. A failure is met again, and explained, by the first packet.
+    fn open_sources(&mut self, verbs: &Verbs, qp: QpId) {
+        let (Some(qp), device) = (verbs.find_qp(qp), verbs.device()) else { return };
+        let (first, count) = match qp.attributes().address.route {
+            Some(route) if qp.service() != Service::Ud => (route.source_gid_index.into(), 1),
+            _ => (0, UD_SOURCES),
+        };
+        for (_, entry) in device.valid_gids().filter(|&(index, _)| index >= first).take(count) {
+            let _ = self.outlet.source_at(ip_of(entry.gid));
+        }
     }
 }
 
@@ -264,7 +349,7 @@ impl Transport for Roce {
     }
 
     fn check_address(&self, verbs: &Verbs, address: &Address) -> Result<(), Refusal> {
-        interface::check_address(verbs.device(), address)
+        interface::check_address(verbs.device(), &self.interface, address)
     }
 
     fn notice(&mut self, verbs: &mut Verbs, notice: Notice) {
@@ -275,7 +360,10 @@ impl Transport for Roce {
             self.lookout.poller_may_leave();
         }
         self.drive(verbs, |port, verbs, now| {
-            port.engine.handle_notice(&mut World { verbs, link: &mut port.outlet, now }, notice);
+            if let Notice::Moved { qp, to: QpState::Rtr, .. } = notice {
+                port.open_sources(verbs, qp);
+            }
+            port.engine.handle_notice(&mut World { verbs, link: &mut *port.outlet, now }, notice);
         });
         if matches!(notice, Notice::Destroyed { .. })
             && let Some(port) = self.port.as_mut().filter(|port| port.engine.is_empty())
@@ -286,7 +374,7 @@ impl Transport for Roce {
 
     fn transmit(&mut self, verbs: &mut Verbs, qp: QpId) {
         self.drive(verbs, |port, verbs, now| {
-            port.engine.handle_doorbell(&mut World { verbs, link: &mut port.outlet, now }, qp);
+            port.engine.handle_doorbell(&mut World { verbs, link: &mut *port.outlet, now }, qp);
         });
     }
 
@@ -301,14 +389,14 @@ impl Transport for Roce {
         if token == cm::BOUNCES {
             self.drive(verbs, |port, _, now| port.switchboard.take_bounces(now));
         } else if token != lookout::PACKETS {
-            self.drive(verbs, |Port { engine, switchboard, outlet, group, .. }, verbs, now| {
-                let mut world = World { verbs, link: outlet, now };
-                group.serve(token, |envelope, packet| {
-                    deliver(&mut world, engine, switchboard, Delivery { envelope, packet, group: None })
-                });
-                engine.advance(&mut world);
+            self.drive(verbs, |port, verbs, now| {
+                port.hear_members(verbs, now, |group, deliver| group.serve(token, deliver))
             });
         }
+    }
+
+    fn addresses_changed(&mut self, verbs: &mut Verbs) {
+        self.drive(verbs, |port, verbs, _| port.group.set_address(first_address(verbs)));
     }
 
     fn watch(&mut self, on: bool) {
@@ -321,7 +409,7 @@ impl Transport for Roce {
 
     fn flush(&mut self, verbs: &mut Verbs) {
         self.drive(verbs, |port, verbs, now| {
-            port.engine.release(&mut World { verbs, link: &mut port.outlet, now });
+            port.engine.release(&mut World { verbs, link: &mut *port.outlet, now });
             port.outlet.release_held();
             port.switchboard.hang_up(now);
         });

@@ -299,13 +299,6 @@ impl Outlet {
         source(&mut self.sources, &self.place, address).map(|source| &*source)
     }
 
-    /// Sends a datagram that is no RoCE packet to our own port.
-    pub(super) fn send_to_own_port(&mut self, bytes: &[u8]) -> Result<()> {
-        let place = &self.place;
-        let source = source(&mut self.sources, place, place.address)?;
-        sys::send(&source.socket, place.socket_address(place.address, place.port), 0, bytes, None)
-    }
-
     /// Starts an empty block, and returns false if nothing can be sent along `path`.
     fn open_block(&mut self, path: &Path, port: u16, slot: u8, segment: usize) -> bool {
         self.close_block();

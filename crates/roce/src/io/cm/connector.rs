@@ -33,7 +33,11 @@ impl Connector for Roce {
     }
 
     fn listen(&mut self, verbs: &Verbs, id: CmId) -> Result<(), Refusal> {
-        self.opened(verbs)?.switchboard.ports.listen(id, verbs.endpoint(id).space())
+        let port = self.opened(verbs)?;
+        port.switchboard.ports.listen(id, verbs.endpoint(id).space())?;
+        port.group.set_services(port.switchboard.ports.services());
+        self.lookout.wake_by(Instant::now());
+        Ok(())
     }
 
     fn wake_by(&mut self, due: Instant) {
@@ -43,7 +47,7 @@ impl Connector for Roce {
     fn say(&mut self, verbs: &mut Verbs, owner: CmId, message: Say) {
         self.drive(verbs, |port, verbs, now| {
             // A DREQ must not overtake the requests that were posted before it.
-            port.engine.release(&mut World { verbs, link: &mut port.outlet, now });
+            port.engine.release(&mut World { verbs, link: &mut *port.outlet, now });
             let board = &mut port.switchboard;
             match (message, board.calls.get(owner)) {
                 (Say::Request(offer), refused) => {
@@ -62,7 +66,9 @@ impl Connector for Roce {
     fn release(&mut self, verbs: &mut Verbs, owner: CmId) {
         self.drive(verbs, |port, _, now| {
             let board = &mut port.switchboard;
-            board.ports.release(owner);
+            if board.ports.release(owner) {
+                port.group.set_services(board.ports.services());
+            }
             board.calls.remove(owner).inspect(|&id| board.manager.release(now, id));
         });
     }

@@ -7,20 +7,24 @@ mod routes;
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use nicless_core::{CmId, CmState, Endpoint, Heard, SideTable, Verbs};
 use nicless_host::random;
 use nicless_host::reactor::Reactor;
 
 use super::Place;
-use super::group::Group;
-use crate::cm::{Manager, Output, prefix_of};
+use super::group::{Group, Sorted};
+use crate::cm::{Manager, Output, PATIENCE, prefix_of};
+use crate::engine::{Neighbours, Presence};
 use crate::wire::mad::{Mad, Message, Request, reason};
 use crate::wire::{Envelope, Path};
 pub(super) use mailer::BOUNCES;
 use mailer::Mailer;
 use ports::Ports;
+
+/// A process on this host that has left a ping unanswered for this long is taken to be paused.
+const PAUSED_AFTER: Duration = Duration::from_millis(100);
 
 pub(super) struct Switchboard {
     place: Place,
@@ -43,11 +47,11 @@ impl Delivery<'_> {
     /// Returns whether there is another process in `slot`, even one too busy to take it.
     fn pass_to(&mut self, verbs: &mut Verbs, slot: u8) -> bool {
         let Some(group) = self.group.as_deref_mut() else { return false };
-        let is_there = group.has_member(slot);
-        if is_there && group.forward(slot, &self.envelope, self.packet) {
+        let sorted = group.forward(slot, &self.envelope, self.packet);
+        if sorted == Sorted::Forwarded {
             verbs.count("forwarded_packets");
         }
-        is_there
+        sorted != Sorted::Vacant(slot)
     }
 }
 
@@ -121,6 +125,8 @@ impl Switchboard {
             return Ok(());
         }
         let route = routes::along(device, to.ip(), back);
+        // What earlier datagrams of the batch have caused is reported first.
+        self.act(verbs, now, true);
         let owner = verbs.connection_requested(listener, to, from, route, request.offer.clone());
         let (owner, id) = (owner.ok_or(reason::NO_RESOURCES)?, self.manager.free_id(random::u32));
         self.calls.insert(owner, id);
@@ -146,9 +152,32 @@ impl Switchboard {
     /// Sends and reports whatever is due. While the port `is_behind` with its reading, nothing is
     /// repeated or given up: the answer may be there.
     #[inline]
-    pub(super) fn advance(&mut self, verbs: &mut Verbs, now: Instant, is_behind: bool) {
+    pub(super) fn advance(&mut self, verbs: &mut Verbs, now: Instant, is_behind: bool, neighbours: &mut Neighbours) {
         while self.manager.has_outputs() || !is_behind && self.manager.is_due(now) {
+            if !is_behind {
+                self.wait_for_the_paused(verbs, now, neighbours);
+            }
             self.act(verbs, now, is_behind);
+        }
+    }
+
+    /// A request or a reply does not time out while the process on this host that must answer it is paused.
+    #[cold]
+    fn wait_for_the_paused(&mut self, verbs: &Verbs, now: Instant, neighbours: &mut Neighbours) {
+        for (id, owner, address, peer) in self.manager.overdue(now) {
+            let endpoint = owner.map(|owner| verbs.endpoint(owner)).filter(|endpoint| {
+                matches!(endpoint.state(), CmState::Connecting | CmState::Accepted)
+                    && routes::own_address(verbs.device(), address).is_some()
+            });
+            let slot = endpoint.and_then(|endpoint| match peer {
+                0 => self.ports.find_listener(endpoint.space(), endpoint.peer()?).ok()?,
+                peer => Some(prefix_of(peer)),
+            });
+            if let Some(Presence::Unresponsive(since)) = slot.map(|slot| neighbours.presence(slot, now, now))
+                && now - since >= PAUSED_AFTER
+            {
+                self.manager.wait_until(id, now + PATIENCE);
+            }
         }
     }
 

@@ -3,17 +3,16 @@
 //! A listener holds two abstract Unix names beside its claim: one for its address, and one that
 //! also ends with its slot. Others find those by trying names, and need no answer.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::net::SocketAddr;
 
-use nicless_core::ports::{PortClaim, hold_name, listening_places, name_finder};
+use nicless_core::ports::{self, PortClaim, hold_name, listening_places, name_finder};
 use nicless_core::{CmId, Endpoint, PortSpace, Refusal, refuse};
 use nicless_host::fork::PrivateFd;
 use rustix::io::Errno;
 
-use super::routes::refusal;
 use crate::io::Place;
-use crate::io::group::SLOTS;
+use crate::io::group::{SLOTS, Service};
 
 type Key = (PortSpace, SocketAddr);
 
@@ -28,7 +27,7 @@ pub(super) struct Ports {
     scope: String,
     slot: u8,
     held: HashMap<CmId, Held>,
-    listeners: HashMap<Key, CmId>,
+    listeners: BTreeMap<Key, CmId>,
     last_found: u8,
 }
 
@@ -40,17 +39,12 @@ fn sign(scope: &str, (space, place): Key, slot: Option<u8>) -> String {
 impl Ports {
     pub(super) fn new(place: Place, slot: u8) -> Self {
         let scope = format!("nicless/roce/{}/{}", place.index, place.port);
-        Self { place, scope, slot, held: HashMap::new(), listeners: HashMap::new(), last_found: slot }
+        Self { place, scope, slot, held: HashMap::new(), listeners: BTreeMap::new(), last_found: slot }
     }
 
     fn explain(&self, port: u16, error: Errno) -> Refusal {
         let interface = &self.place.interface;
-        match error {
-            Errno::ADDRINUSE => {
-                refusal(error, format!("port {port} is in use on {interface}; choose another, or another --udp-port"))
-            }
-            _ => Refusal::system(format_args!("take port {port}"), error),
-        }
+        ports::explain(port, error, format_args!("on {interface}; choose another, or another --udp-port"))
     }
 
     pub(super) fn bind(
@@ -85,12 +79,19 @@ impl Ports {
         signed.map_err(|error| self.explain(port, error))
     }
 
-    pub(super) fn release(&mut self, id: CmId) {
-        let Some(Held { claim, listens_at, signs }) = self.held.remove(&id) else { return };
+    /// Returns whether the id was listening.
+    pub(super) fn release(&mut self, id: CmId) -> bool {
+        let Some(Held { claim, listens_at, signs }) = self.held.remove(&id) else { return false };
         // The next owner of the port will want the signs' names.
         drop(signs);
         drop(claim);
         listens_at.iter().for_each(|key| _ = self.listeners.remove(key));
+        !listens_at.is_empty()
+    }
+
+    /// What our listeners take.
+    pub(super) fn services(&self) -> Vec<Service> {
+        self.listeners.keys().map(|&(space, place)| Service::new(space, place)).collect()
     }
 
     /// Our own listener for `address`.

@@ -12,10 +12,6 @@ use crate::wire::{Path, UDP_PORT, gid_of, ip_of};
 const HOP_LIMIT: u8 = 64;
 const RUN: &str = "nicless run --transport roce --interface";
 
-fn addresses(device: &DeviceInfo) -> impl DoubleEndedIterator<Item = IpAddr> {
-    device.gids.iter().map(|entry| ip_of(entry.gid))
-}
-
 pub(super) fn refusal(errno: Errno, reason: String) -> Refusal {
     Refusal::new(RefusalKind::System(errno.raw_os_error()), reason)
 }
@@ -24,7 +20,7 @@ pub(super) fn refusal(errno: Errno, reason: String) -> Refusal {
 pub(super) fn own_address(device: &DeviceInfo, address: IpAddr) -> Option<IpAddr> {
     let address = address.to_canonical();
     let stands_in = |ours: &IpAddr| ours.is_loopback() && address.is_loopback() && ours.is_ipv4() == address.is_ipv4();
-    addresses(device).find(|&ours| ours == address).or_else(|| addresses(device).find(stands_in))
+    device.addresses().find(|&ours| ours == address).or_else(|| device.addresses().find(stands_in))
 }
 
 pub(super) fn check_local(device: &DeviceInfo, interface: &Interface, address: IpAddr) -> Result<(), Refusal> {
@@ -40,7 +36,10 @@ pub(super) fn along(device: &DeviceInfo, local: IpAddr, path: Path) -> Route {
     let global = GlobalRoute {
         gid: gid_of(path.destination),
         flow_label: 0,
-        source_gid_index: addresses(device).position(|ours| ours == path.source).unwrap_or(0) as u8,
+        source_gid_index: device
+            .valid_gids()
+            .find(|(_, entry)| ip_of(entry.gid) == path.source)
+            .map_or(0, |(index, _)| index as u8),
         hop_limit: HOP_LIMIT,
         traffic_class: path.traffic_class,
     };
@@ -59,9 +58,9 @@ pub(super) fn find(
     // The longest common prefix also pairs link-local addresses. Of equals, the first GID wins.
     let nearness = |ours: &IpAddr| (as_ipv6(*ours).to_bits() ^ as_ipv6(destination).to_bits()).leading_zeros();
     let chosen = local.and_then(|local| own_address(device, local));
-    let candidates = addresses(device).rev().filter(|&ours| chosen.is_none_or(|chosen| chosen == ours));
+    let candidates = device.addresses().rev().filter(|&ours| chosen.is_none_or(|chosen| chosen == ours));
     let source = candidates.filter(|ours| ours.is_ipv4() == destination.is_ipv4()).max_by_key(nearness);
-    let is_on_loopback = addresses(device).any(|ours| ours.is_loopback());
+    let is_on_loopback = device.addresses().any(|ours| ours.is_loopback());
     let obstacle = match source {
         _ if destination.is_multicast() && destination.is_ipv6() && is_on_loopback => {
             format!("Linux has no IPv6 multicast on loopback; take an IPv4 group, or use `{RUN} NAME`")

@@ -10,15 +10,17 @@ use rustix::net::{self, RecvFlags, SendAncillaryBuffer, SendFlags};
 use zerocopy::little_endian::U16;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::io::sys;
+use super::steering::Service;
 use crate::wire::{Envelope, LONGEST_PACKET, Path, gid_of, ip_of};
 
-/// Of these messages, the probes and the steering program. Every message begins with it.
-pub(super) const VERSION: u8 = 1;
+/// Of these messages, the names, the probes and the steering program. Every message begins with it.
+pub(super) const VERSION: u8 = 2;
 pub(super) const LONGEST_MESSAGE: usize = 2 + size_of::<Forwarded>() + LONGEST_PACKET;
 
 const POSITION: u8 = 1;
 const PACKET: u8 = 2;
+const PING: u8 = 3;
+const PONG: u8 = 4;
 const UNKNOWN_INDEX: u8 = u8::MAX;
 
 /// The envelope of a packet that reached the wrong process.
@@ -32,12 +34,28 @@ struct Forwarded {
     hop_limit: u8,
 }
 
+/// Which packets are a process's, and where its socket stands in the kernel's group.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Position {
+    pub(super) slot: u8,
+    /// Unknown while it joins or leaves.
+    pub(super) index: Option<u8>,
+    pub(super) services: Vec<Service>,
+}
+
+/// What is still to be said to a member. It waits while the member's queue is full.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) struct Owed {
+    pub(super) position: bool,
+    pub(super) ping: bool,
+    pub(super) pong: bool,
+}
+
 pub(super) enum Message<'a> {
-    /// The sender's slot, and where its socket stands in the kernel's group.
-    Position {
-        slot: u8,
-        index: Option<u8>,
-    },
+    Position(Position),
+    /// Is answered once the port's socket has been read to its end.
+    Ping,
+    Pong,
     Packet(Envelope, &'a [u8]),
     OtherVersion(u8),
     /// It has gone, or has said something senseless.
@@ -46,22 +64,37 @@ pub(super) enum Message<'a> {
 
 pub(super) struct Member {
     socket: PrivateFd,
-    pub(super) slot: Option<u8>,
-    pub(super) index: Option<u8>,
+    /// `None` until one who has called us speaks.
+    pub(super) position: Option<Position>,
+    /// It has run since we met, and so is likelier than others to be running now.
     pub(super) has_spoken: bool,
-    /// Our latest position did not fit into its queue.
-    pub(super) is_behind: bool,
+    pub(super) has_pinged: bool,
+    pub(super) owed: Owed,
+    /// The reactor is to tell when its queue has room.
+    pub(super) awaits_room: bool,
 }
 
 impl Member {
-    /// `None` for another user's process: it cannot share the port, whatever it says.
-    pub(super) fn new(socket: PrivateFd, slot: Option<u8>) -> Option<Self> {
-        let same_user = sys::peer_user(&socket) == Ok(rustix::process::geteuid().as_raw());
-        same_user.then_some(Self { socket, slot, index: None, has_spoken: false, is_behind: false })
+    pub(super) fn new(socket: PrivateFd, position: Option<Position>) -> Self {
+        let owed = Owed { position: true, ..Owed::default() };
+        Self { socket, position, has_spoken: false, has_pinged: false, owed, awaits_room: false }
     }
 
-    pub(super) fn tell_position(&self, slot: u8, index: Option<u8>) -> Result<()> {
-        self.send(POSITION, &[slot, index.unwrap_or(UNKNOWN_INDEX)], &[])
+    pub(super) fn slot(&self) -> Option<u8> {
+        self.position.as_ref().map(|position| position.slot)
+    }
+
+    /// Says what is owed, and returns whether some of it has found no room.
+    pub(super) fn flush(&mut self, ours: &Position) -> bool {
+        let stays =
+            |is_owed: bool, kind, head: &[u8], rest| is_owed && self.send(kind, head, rest) == Err(Errno::AGAIN);
+        let head = [ours.slot, ours.index.unwrap_or(UNKNOWN_INDEX)];
+        self.owed = Owed {
+            position: stays(self.owed.position, POSITION, &head, ours.services.as_bytes()),
+            ping: stays(self.owed.ping, PING, &[], &[]),
+            pong: stays(self.owed.pong, PONG, &[], &[]),
+        };
+        self.owed != Owed::default()
     }
 
     pub(super) fn forward(&self, envelope: &Envelope, packet: &[u8]) -> Result<()> {
@@ -82,7 +115,7 @@ impl Member {
     }
 
     /// The next message, if one waits.
-    pub(super) fn receive<'a>(&self, buffer: &'a mut [u8; LONGEST_MESSAGE]) -> Option<Message<'a>> {
+    pub(super) fn receive<'a>(&self, buffer: &'a mut [u8]) -> Option<Message<'a>> {
         let length = match net::recv(self, &mut buffer[..], RecvFlags::empty()) {
             Ok((length, _)) => length,
             // A reset is reported ahead of what the member said before it left.
@@ -90,9 +123,14 @@ impl Member {
             Err(_) => 0,
         };
         Some(match &buffer[..length] {
-            &[VERSION, POSITION, slot, index] => {
-                Message::Position { slot, index: Some(index).filter(|&index| index != UNKNOWN_INDEX) }
+            &[VERSION, POSITION, slot, index, ref services @ ..] => {
+                <[Service]>::ref_from_bytes(services).map_or(Message::Closed, |services| {
+                    let index = Some(index).filter(|&index| index != UNKNOWN_INDEX);
+                    Message::Position(Position { slot, index, services: services.into() })
+                })
             }
+            [VERSION, PING] => Message::Ping,
+            [VERSION, PONG] => Message::Pong,
             [VERSION, PACKET, rest @ ..] => Forwarded::read_from_prefix(rest)
                 .map_or(Message::Closed, |(forwarded, packet)| Message::Packet(forwarded.envelope(), packet)),
             &[version, ..] if version != VERSION => Message::OtherVersion(version),
