@@ -28,8 +28,9 @@ fn object_at(address: *const c_void) -> Option<(*mut c_void, bool)> {
 /// Returns our function if that is the answer, and otherwise readies [`NEXT`].
 unsafe extern "C" fn answer(handle: *mut c_void, name: *const c_char, caller: *const c_void) -> *const c_void {
     // SAFETY: the caller passes a string.
+    let name = unsafe { CStr::from_ptr(name) };
     if handle == libc::RTLD_NEXT
-        && let Some((first, ours)) = crate::exports::hidden(unsafe { CStr::from_ptr(name) }.to_bytes())
+        && let Some((first, ours)) = crate::exports::hidden(name.to_bytes())
         && let Some((object, true)) = object_at(first)
         && object_at(caller).is_some_and(|callers| callers.0 == object)
         && object_at(ours).is_some_and(|our| our.0 != object)
