@@ -121,7 +121,7 @@ static void junk_is_dropped(void)
 	destroy_endpoint(&b);
 }
 
-/* The child has always replied at once, so its last ACK is held for a reply that never comes. */
+/* The child has always replied at once, but its last ACK has no reply to leave with. */
 static void leave_after_ping_pong(bool exits)
 {
 	pid_t child;
