@@ -43,8 +43,10 @@ TEST(a_wildcard_clashes_with_every_address_that_it_covers)
 	const char *pairs[][2] = { { "0.0.0.0", "0.0.0.0" }, { "0.0.0.0", own_ipv4 }, { own_ipv4, "0.0.0.0" }, { "::", "::" },
 				   { "::", own_ipv6 }, { own_ipv6, "::" }, { "::", own_ipv4 }, { "0.0.0.0", "::" } };
 	for (size_t i = 0; i < sizeof pairs / sizeof *pairs; i++) {
-		struct rdma_cm_id *owner = bound(pairs[i][0], RDMA_PS_TCP), *rival;
+		/* iWARP shares its ports with TCP, so the port must be free in both families. */
+		struct rdma_cm_id *owner = bound("::", RDMA_PS_TCP), *rival;
 		uint16_t port = rdma_get_src_port(owner);
+		CHECK(rdma_destroy_id(owner) == 0 && bind_at(&owner, pairs[i][0], port, 0) == 0);
 		CHECK_MINUS_ONE(bind_at(&rival, pairs[i][1], port, 0), EADDRNOTAVAIL);
 		CHECK(rdma_destroy_id(owner) == 0 && bind_at(&rival, pairs[i][1], port, 0) == 0);
 	}

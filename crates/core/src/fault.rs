@@ -87,7 +87,7 @@ pub enum Fault {
 
     #[error("the peer rejected the request: {reason}")]
     Rejected { rejection: Rejection, reason: String },
-    #[error("it was never acknowledged: {0}. If the peer sits at a breakpoint, run this end with --no-timeouts")]
+    #[error("it was never acknowledged: {cause}{}", advice_on_silence(.0), cause = .0)]
     RetriesExceeded(Unheard),
     #[error(
         "the peer had no receive posted, and rnr_retry ({retries}) is used up; post receives first, or set rnr_retry to 7"
@@ -99,6 +99,14 @@ pub enum Fault {
     CqOverrun,
     #[error("its connection broke: {0}")]
     Connection(String),
+}
+
+fn advice_on_silence(unheard: &Unheard) -> &'static str {
+    if unheard.code == Code::PeerGone {
+        ""
+    } else {
+        ". If the peer sits at a breakpoint, run this end with --no-timeouts"
+    }
 }
 
 impl KeyFault {

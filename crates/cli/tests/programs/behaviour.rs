@@ -50,12 +50,11 @@ fn on_shm_without_vm_read() {
     expect_nearly_all(tally(sandbox.run(compile(&sandbox)).args(["--small-memory", "--stop-peer"])));
 }
 
-/// A stopped peer is left out: it cannot acknowledge, so its peer rightly gives up.
 #[test]
 fn on_roce() {
     need!("infiniband/verbs.h");
     let sandbox = Sandbox::new(ROCE);
-    expect_nearly_all(tally(sandbox.run(compile(&sandbox)).arg("--small-memory")));
+    expect_nearly_all(tally(sandbox.run(compile(&sandbox)).args(["--small-memory", "--stop-peer"])));
 }
 
 #[test]
