@@ -193,20 +193,70 @@ static void a_threads_heap_is_trimmed(void)
 	CHECK(pthread_create(&worker, NULL, free_in_an_arena_of_its_own, NULL) == 0 && pthread_join(worker, NULL) == 0);
 }
 
-/* The block's pages go only when its neighbour is freed, which nothing announces. */
-static void a_later_free_trims_the_heap(void)
+/* The block's pages go only when its neighbour is freed or the heap is trimmed, which nothing announces. */
+static void *free_and_trim_later(void *by_call)
 {
-	begin();
-	CHECK(mallopt(M_MMAP_THRESHOLD, 16 * SIZE));
 	void *volatile hole = malloc(SIZE), *volatile fence = malloc(3 * SIZE);
-	unsigned char *block = malloc(3 * SIZE), *volatile neighbour = malloc(3 * SIZE);
+	unsigned char *block = memset(malloc(3 * SIZE), 2, 3 * SIZE), *volatile neighbour = malloc(3 * SIZE);
 	free(hole);
-	aim_at(block + 2 * SIZE, SIZE);
-	free(block), free(neighbour);
+	aim_at(block + SIZE, SIZE);
+	free(block);
+	if (by_call)
+		malloc_trim(0);
+	else
+		free(neighbour);
 	block = memset(malloc(3 * SIZE), 1, 3 * SIZE);
 	CHECK(perform(IBV_WR_RDMA_WRITE, SIZE) == IBV_WC_REM_ACCESS_ERR);
 	expect_all(block, 3 * SIZE, 1);
 	free(block), free(fence);
+	return NULL;
+}
+
+static void a_later_call_trims_the_heap(void)
+{
+	for (int way = 0; way < 4; way++) {
+		pid_t child;
+		pthread_t worker;
+		void *by_call = way & 1 ? &way : NULL;
+		fork_peer(&child);
+		if (child) {
+			expect_clean_exit(child);
+			continue;
+		}
+		begin();
+		CHECK(mallopt(M_MMAP_THRESHOLD, 16 * SIZE));
+		if (way & 2)
+			CHECK(pthread_create(&worker, NULL, free_and_trim_later, by_call) == 0 && pthread_join(worker, NULL) == 0);
+		else
+			free_and_trim_later(by_call);
+		_exit(0);
+	}
+}
+
+static void trimming_leaves_live_regions_alone(void)
+{
+	begin();
+	CHECK(mallopt(M_MMAP_THRESHOLD, 16 * SIZE));
+	unsigned char *volatile before = malloc(SIZE), *block = calloc(1, SIZE), *volatile after = malloc(SIZE);
+	aim_at(block, SIZE);
+	free(before), free(after);
+	malloc_trim(0);
+	expect_round_trip(SIZE);
+	CHECK(memcmp(block, self.buffer, SIZE) == 0);
+}
+
+/* Nothing of ours may settle in a hole that the program still thinks of as its own. */
+static void a_hole_is_mapped_over(void)
+{
+	begin();
+	for (size_t size = getpagesize(); size < SIZE; size *= 8) {
+		unsigned char *pages = map(size > 64 << 10 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED | MAP_ANONYMOUS, -1);
+		aim_at(pages, size);
+		CHECK(munmap(pages + size, SIZE - size) == 0 && munmap(pages, SIZE) == 0);
+		CHECK(mmap(pages, SIZE, OPEN, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE, -1, 0) == pages);
+		expect_round_trip(size);
+		expect_all(pages, SIZE, 0);
+	}
 }
 
 static void the_break_moves_down(void)
@@ -315,7 +365,8 @@ int main(int argc, char **argv)
 {
 	return RUN_CASE(CASE(each_fault_goes_to_whom_it_belongs), CASE(the_programs_own_fault_still_ends_it),
 			CASE(a_write_barrier_works), CASE(a_worker_that_blocks_every_signal_survives),
-			CASE(a_threads_heap_is_trimmed), CASE(a_later_free_trims_the_heap), CASE(the_break_moves_down),
+			CASE(a_threads_heap_is_trimmed), CASE(a_later_call_trims_the_heap), CASE(trimming_leaves_live_regions_alone),
+			CASE(a_hole_is_mapped_over), CASE(the_break_moves_down),
 			CASE(a_plugin_is_unloaded), CASE(a_child_leaves_its_parents_pages_alone),
 			CASE(kept_pages_go_with_their_region), CASE(a_file_system_without_room_is_refused),
 			CASE(ucx_still_sees_every_unmapping));

@@ -30,6 +30,7 @@ type Deferred = Option<(&'static Action, Info)>;
 /// One thread's state, which it shares only with its own handlers. It begins as all zeros.
 struct Local {
     in_verb: AtomicBool,
+    in_allocator: AtomicBool,
     count: AtomicU8,
     /// The signals that we have blocked, and the program has not.
     blocked: AtomicU64,
@@ -91,6 +92,23 @@ fn set_in_verb(in_verb: bool) -> bool {
 #[inline(always)]
 pub fn is_in_verb() -> bool {
     local().in_verb.load(Relaxed)
+}
+
+/// Whether this thread is within [`within_allocator`].
+#[inline(always)]
+pub fn is_in_allocator() -> bool {
+    local().in_allocator.load(Relaxed)
+}
+
+/// Runs a call of glibc's allocator. Signals are not deferred: a collector that stops the world
+/// may have stopped the holder of the arena's lock already.
+#[inline(always)]
+pub fn within_allocator<T>(call: impl FnOnce() -> T) -> T {
+    let before = is_in_allocator();
+    local().in_allocator.store(true, Relaxed);
+    let result = call();
+    local().in_allocator.store(before, Relaxed);
+    result
 }
 
 /// Runs `work`, which must not unwind, and then the handlers of the signals that came meanwhile.

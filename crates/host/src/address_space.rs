@@ -9,6 +9,8 @@ use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 use rustix::mm::{self, Advice, MsyncFlags};
 
+use crate::bytes::{Sink, Source};
+
 /// The first address at which a range cannot be used.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Unusable {
@@ -241,6 +243,44 @@ pub fn is_mapped(range: Range<usize>) -> bool {
     let first = page_of(range.start);
     // SAFETY: an asynchronous msync only looks the range up.
     unsafe { mm::msync(first as *mut _, range.end - first, MsyncFlags::ASYNC) != Err(Errno::NOMEM) }
+}
+
+/// The runs of pages within `range` for which `choose` holds, given each page and whether it is resident.
+fn runs_of(range: Range<usize>, choose: impl Fn(usize, bool) -> bool) -> Vec<Range<usize>> {
+    let (page, mut runs) = (rustix::param::page_size(), Vec::<Range<usize>>::new());
+    let mut states = vec![0u8; range.len().div_ceil(page).min(4096)];
+    for start in range.clone().step_by(states.len().max(1) * page) {
+        let part = start..range.end.min(start + states.len() * page);
+        // SAFETY: the kernel writes one byte for each page of the part. It fails at a hole, and leaves the rest.
+        unsafe {
+            states.fill(0);
+            libc::mincore(start as *mut _, part.len(), states.as_mut_ptr());
+        }
+        for (at, _) in part.step_by(page).zip(&states).filter(|&(at, state)| choose(at, state & 1 != 0)) {
+            match runs.last_mut() {
+                Some(run) if run.end == at => run.end += page,
+                _ => runs.push(at..at + page),
+            }
+        }
+    }
+    runs
+}
+
+/// The runs of pages within `range` that are in memory.
+pub fn resident(range: Range<usize>) -> Vec<Range<usize>> {
+    runs_of(range, |_, is_resident| is_resident)
+}
+
+/// Of pages that were resident, those that have been unmapped or emptied since, and not just swapped out.
+pub fn discarded(range: Range<usize>) -> Vec<Range<usize>> {
+    let size = rustix::param::page_size();
+    let is_empty = |at: usize| {
+        let mut copy = vec![0; size];
+        // SAFETY: the view is only read, and by a guarded copy.
+        let page = unsafe { Source::from_raw(std::ptr::with_exposed_provenance(at), size) };
+        !is_mapped(at..at + size) || Sink::from(&mut copy[..]).try_copy_from(page) && copy.iter().all(|&byte| byte == 0)
+    };
+    runs_of(range, |at, is_resident| !is_resident && is_empty(at))
 }
 
 /// Finds every hole, but tries the rights of the first and last page only.

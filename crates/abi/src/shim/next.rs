@@ -4,6 +4,8 @@ use std::ffi::{CStr, c_void};
 use std::ptr;
 use std::sync::atomic::{AtomicPtr, Ordering};
 
+use nicless_host::glibc;
+
 use crate::boundary::set_errno;
 
 /// No interposed function has more, and all are integers or pointers. On both architectures those
@@ -46,6 +48,18 @@ impl Next {
         })
     }
 
+    /// `libc_malloc_debug.so` has its functions under a version that `dlsym` passes over, for libc's `found`.
+    fn debugging_version(&self, found: *mut c_void) -> Option<*mut c_void> {
+        if ![c"free", c"realloc", c"malloc_trim"].contains(&self.name)
+            || found.cast_const().cast() != glibc::Function::new(self.name).address(ptr::null())
+        {
+            return None;
+        }
+        let version = if cfg!(target_arch = "x86_64") { c"GLIBC_2.2.5" } else { c"GLIBC_2.17" };
+        // SAFETY: the strings end with a zero.
+        Some(unsafe { libc::dlvsym(libc::RTLD_NEXT, self.name.as_ptr(), version.as_ptr()) }).filter(|it| !it.is_null())
+    }
+
     /// Runs as a constructor, since `dlsym` is not safe in a signal handler and forgets what
     /// `dlerror` had to say. Only a call from an earlier constructor gets here later.
     #[cold]
@@ -57,6 +71,7 @@ impl Next {
             let libc = unsafe { libc::dlopen(c"libc.so.6".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) };
             (!libc.is_null()).then(|| self.find_in(libc)).flatten()
         });
+        let address = address.map(|address| self.debugging_version(address).unwrap_or(address));
         // SAFETY: this only discards the message of a failed search.
         unsafe { libc::dlerror() };
         let address = address.unwrap_or(missing as *mut c_void);

@@ -59,6 +59,19 @@ fn with_other_allocators() {
     }
 }
 
+#[test]
+fn with_glibcs_debugging_allocator_behind_us() {
+    need!("libc_malloc_debug.so");
+    let sandbox = Sandbox::new(SHM);
+    std::fs::write(
+        sandbox.path("main.c"),
+        "#include <stdlib.h>\nvoid *p; int main(void) { p = malloc(9); free(p = realloc(p, 99)); }",
+    )
+    .unwrap();
+    let program = sandbox.compile("checked", &[sandbox.path("main.c")], &["-Wl,--no-as-needed", "-lc_malloc_debug"]);
+    sandbox.run(program).env("MALLOC_CHECK_", "3").succeed();
+}
+
 /// Each library is a dependency's dependency, so that it comes after libc and finds no next function.
 #[test]
 fn beside_memory_hooks() {
@@ -93,7 +106,9 @@ fn in_hosts_with_habits_of_their_own() {
             ("a_write_barrier_works", ""),
             ("a_worker_that_blocks_every_signal_survives", "its file was truncated"),
             ("a_threads_heap_is_trimmed", ""),
-            ("a_later_free_trims_the_heap", "malloc has given its pages back"),
+            ("a_later_call_trims_the_heap", "malloc has given its pages back"),
+            ("trimming_leaves_live_regions_alone", ""),
+            ("a_hole_is_mapped_over", ""),
             ("the_break_moves_down", ""),
             ("a_plugin_is_unloaded", "was unmapped"),
             ("a_child_leaves_its_parents_pages_alone", ""),

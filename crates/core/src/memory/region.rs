@@ -57,7 +57,7 @@ impl Registration {
         let written = access.intersects(Access::LOCAL_WRITE | Access::MW_BIND);
         let parts = address_space::check(pages::around(start.addr()..start.addr() + length), written)
             .map_err(|unusable| Refusal::new(RefusalKind::BadMemory, unusable.not_before(start.addr())))?;
-        Ok(Self { backing: Backing::Pinned(Pages::pin(parts)), ..registration })
+        Ok(Self { backing: Backing::Pinned(Pages::pin(parts, written)), ..registration })
     }
 
     /// Describes all of `allocation`, addressed by its pointer, and keeps it alive.

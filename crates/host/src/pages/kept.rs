@@ -4,7 +4,7 @@
 use std::ffi::c_void;
 use std::ops::Range;
 use std::ptr;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use rustix::io::Errno;
 use rustix::mm::{self, MapFlags, MprotectFlags, MremapFlags, MsyncFlags, ProtFlags};
@@ -35,16 +35,19 @@ pub struct Kept {
     is_written: AtomicBool,
 }
 
-/// Maps shared pages once more. `range` lies in what was one mapping.
-fn alias(range: &Range<usize>) -> Result<*mut c_void, Errno> {
-    // SAFETY: with an old size of 0 nothing is unmapped, and the kernel picks the new address.
-    unsafe { mm::mremap(ptr::with_exposed_provenance_mut(range.start), 0, range.len(), MremapFlags::MAYMOVE) }
+/// Where to ask for `len` bytes. Left to itself the kernel would fill the hole that the program has
+/// just made, and programs unmap such holes again, or map over them. So this is far below its mappings.
+fn out_of_the_way(len: usize) -> *mut c_void {
+    static USED: AtomicUsize = AtomicUsize::new(0);
+    let stack = (&raw const len).addr();
+    let window = (stack / 64).next_power_of_two();
+    let start = (stack / window).saturating_sub(8) * window;
+    ptr::without_provenance_mut(start + USED.fetch_add(len, Ordering::Relaxed) % window)
 }
 
 /// Whether the page at `address` is mapped shared. It needs no procfs.
 pub(super) fn is_shared(address: usize) -> bool {
-    let page = address..address + rustix::param::page_size();
-    alias(&page).map(|start| Kept::at(start, page, Method::Alias)).is_ok()
+    Kept::alias(address..address + rustix::param::page_size()).is_ok()
 }
 
 impl Kept {
@@ -64,8 +67,18 @@ impl Kept {
         ptr::with_exposed_provenance_mut(self.start)
     }
 
+    /// Maps shared pages once more. They lie in what was one mapping.
     pub(super) fn alias(origin: Range<usize>) -> Result<Self, Errno> {
-        Ok(Self::at(alias(&origin)?, origin, Method::Alias).opened())
+        let (from, len) = (ptr::with_exposed_provenance_mut(origin.start), origin.len());
+        let kept = Self::at(anonymous(len)?, origin, Method::Alias);
+        // SAFETY: with an old size of 0 nothing is unmapped, and the mapping that is replaced is ours.
+        unsafe { mm::mremap_fixed(from, 0, len, MremapFlags::MAYMOVE, kept.pointer()) }?;
+        Ok(kept.opened())
+    }
+
+    /// Zeroed pages that stand for no others.
+    pub(super) fn blank(len: usize) -> Result<Self, Errno> {
+        Ok(Self::at(anonymous(len)?, 0..len, Method::Alias))
     }
 
     /// Takes private pages out of their mapping, or copies them where that is cheaper or refused.
@@ -80,8 +93,8 @@ impl Kept {
         if len > WORTH_MOVING && !is_locked() {
             let flags = (MremapFlags::MAYMOVE | MremapFlags::DONTUNMAP).bits() as usize;
             // SAFETY: the kernel picks the new address, and the caller gives up the contents. With
-            // this flag it reads a fifth argument, which the wrappers leave unset.
-            let moved = unsafe { libc::syscall(libc::SYS_mremap, from, len, len, flags, 0usize) };
+            // this flag it takes a hint as its fifth argument, which the wrappers leave unset.
+            let moved = unsafe { libc::syscall(libc::SYS_mremap, from, len, len, flags, out_of_the_way(len)) };
             if moved != -1 {
                 return Ok(Self::at(
                     ptr::with_exposed_provenance_mut(moved as usize),
@@ -133,8 +146,8 @@ impl Kept {
 
 fn anonymous(len: usize) -> Result<*mut c_void, Errno> {
     let (rights, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::NORESERVE);
-    // SAFETY: the kernel picks the address, so nothing is replaced.
-    unsafe { mm::mmap_anonymous(ptr::null_mut(), len, rights, flags) }
+    // SAFETY: the address is only a hint, so nothing is replaced.
+    unsafe { mm::mmap_anonymous(out_of_the_way(len), len, rights, flags) }
 }
 
 impl Drop for Kept {

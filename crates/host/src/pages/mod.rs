@@ -22,7 +22,6 @@ use rustix::io::Errno;
 use crate::address_space::{Part, page_of};
 use crate::bytes::Sink;
 use crate::guard;
-use crate::mapping::Mapping;
 
 /// Why pages that a card would still reach are out of ours.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -228,7 +227,9 @@ pub struct Pages {
     /// In the order of their registered addresses, with no gap.
     runs: Vec<Run>,
     pinned: Epoch,
-    stage: OnceCell<Box<Mapping>>,
+    /// The least that the region's rights need.
+    needed: Protection,
+    stage: OnceCell<Box<Kept>>,
 }
 
 fn overlap(a: &Range<usize>, b: &Range<usize>) -> Option<Range<usize>> {
@@ -241,20 +242,21 @@ pub fn around(range: Range<usize>) -> Range<usize> {
 }
 
 impl Pages {
-    /// `parts` are from [`crate::address_space::check`].
-    pub fn pin(parts: Vec<Part>) -> Self {
+    /// `parts` are from [`crate::address_space::check`], which was given `write`.
+    pub fn pin(parts: Vec<Part>, write: bool) -> Self {
+        let needed = if write { Protection::Open } else { Protection::ReadOnly };
         let run = |Part { range, is_shared, .. }| {
             let pages = around(range);
             let is_shared = is_shared.unwrap_or_else(|| kept::is_shared(pages.start));
             let home = Home::Program { _counted: Counted::new(pages.clone()) };
-            Run { at: pages.start, registered: pages, home, is_shared, protection: Protection::Open, has_left: false }
+            Run { at: pages.start, registered: pages, home, is_shared, protection: needed, has_left: false }
         };
         if parts.iter().any(|part| part.of_file) {
             guard::expect_truncation();
         }
         let mut runs = Vec::with_capacity(parts.len());
         runs.extend(parts.into_iter().map(run));
-        Self { runs, pinned: Epoch(EPOCH.fetch_add(1, Ordering::AcqRel)), stage: OnceCell::new() }
+        Self { runs, needed, pinned: Epoch(EPOCH.fetch_add(1, Ordering::AcqRel)), stage: OnceCell::new() }
     }
 
     fn with_program(&self) -> impl Iterator<Item = &Run> {
@@ -275,7 +277,7 @@ impl Pages {
 
     /// Whether every page is where it was registered, and as accessible.
     pub fn are_undisturbed(&self) -> bool {
-        self.runs.iter().all(|run| run.at == run.registered.start && run.access() == Ok(Protection::Open))
+        self.runs.iter().all(|run| run.at == run.registered.start && run.access().is_ok_and(|has| has >= self.needed))
     }
 
     /// Whether the program has other pages, or none, at any of these registered addresses.
@@ -339,14 +341,14 @@ impl Pages {
             return Ok(Reach::At(direct.unwrap_or(registered.start)));
         }
         if self.stage.get().is_none() {
-            let stage = Mapping::private(self.extent().len()).map_err(|_| Lost(registered.start, Loss::NoMemory))?;
+            let stage = Kept::blank(self.extent().len()).map_err(|_| Lost(registered.start, Loss::NoMemory))?;
             let _ = self.stage.set(Box::new(stage));
         }
         Ok(Reach::Staged(self.stage_address(registered.start)))
     }
 
     fn stage_address(&self, registered: usize) -> usize {
-        let start = self.stage.get().map_or(0, |stage| stage.bytes().as_ptr().expose_provenance());
+        let start = self.stage.get().map_or(0, |stage| stage.range().start);
         start + (registered - self.extent().start)
     }
 

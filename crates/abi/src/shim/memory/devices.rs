@@ -8,13 +8,13 @@ use nicless_devices::Guard;
 use nicless_host::pages::{self, Change, Epoch, Kept, Loss, Release, Span};
 
 use crate::boundary::set_errno;
-use crate::deferral::{is_in_verb, without_handlers};
+use crate::deferral::{is_in_allocator, is_in_verb, without_handlers};
 use crate::shim::next::errno;
 
 /// Whether a call that changes `range` is the program's, and concerns a region.
 #[inline]
 pub fn concern(range: &Range<usize>) -> bool {
-    Epoch::now().has_pins() && !is_in_verb() && pages::is_pinned(range.clone())
+    Epoch::now().has_pins() && !is_in_verb() && !is_in_allocator() && pages::is_pinned(range.clone())
 }
 
 pub struct Devices<'a>(Vec<Guard<'a>>);

@@ -15,12 +15,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use nicless_host::bytes::{Sink, Source};
-use nicless_host::glibc;
 use nicless_host::pages::{self, Change, Epoch, Loss, Release};
+use nicless_host::{address_space, glibc};
 
-use super::devices::{self, around_call, concern, with_devices};
+use super::devices::{self, Devices, around_call, concern, with_devices};
 use super::mappings::{cut_off, follow_move, program_break};
-use crate::deferral::without_handlers;
+use crate::deferral::within_allocator;
 use crate::shim::next::{Arguments, Next};
 
 const WORD: usize = size_of::<usize>();
@@ -77,32 +77,48 @@ impl Chunk {
         (self.size_and_flags & Self::IS_MAPPED != 0).then(|| self.start.wrapping_sub(offset())..self.range().end)
     }
 
-    /// Where its heap ends; at its start, once the heap has been deleted.
+    /// The heap of another arena than the first. It begins with its arena, the heap before it, and its size.
+    fn heap(self) -> Option<usize> {
+        (self.size_and_flags & Self::IN_OTHER_ARENA != 0).then_some(self.start & !(HEAP_SIZE - 1))
+    }
+
+    /// Where its heap ends, while the chunk is in use.
+    #[inline]
     fn heap_end(self) -> usize {
-        if self.size_and_flags & Self::IN_OTHER_ARENA == 0 {
-            return program_break();
-        }
-        // A heap begins with its arena, the heap before it, and its size.
-        let (heap, mut size) = (self.start & !(HEAP_SIZE - 1), [0; WORD]);
-        // SAFETY: the view is only read, and by a guarded copy.
-        let field = unsafe { Source::from_raw(ptr::with_exposed_provenance(heap + 2 * WORD), WORD) };
-        if Sink::from(&mut size[..]).try_copy_from(field) {
-            heap + usize::from_ne_bytes(size).min(HEAP_SIZE)
-        } else {
-            heap
+        self.heap().map_or_else(program_break, |heap| heap + word_at(heap + 2 * WORD).min(HEAP_SIZE))
+    }
+
+    /// Returns what tells the same after the chunk has been freed. A heap that has gone ends at its start.
+    #[inline]
+    fn later_heap_end(self) -> impl Fn() -> usize {
+        let deletable = self.heap().filter(|heap| word_at(heap + WORD) != 0);
+        move || match deletable {
+            Some(heap) if !pages::is_pinned(heap..heap + HEAP_SIZE) => heap + HEAP_SIZE,
+            Some(heap) if !address_space::is_mapped(heap..heap + 1) => heap,
+            _ => self.heap_end(),
         }
     }
 }
 
-/// Makes a call in which glibc may trim its first heap.
+/// 0 if it is not there, as where a tunable has changed the size of heaps.
 #[inline]
-fn noticing_trim(call: impl FnOnce() -> isize) -> isize {
-    let (before, end) = (Epoch::now(), program_break());
+fn word_at(address: usize) -> usize {
+    let mut bytes = [0; WORD];
+    // SAFETY: the view is only read, and by a guarded copy.
+    let word = unsafe { Source::from_raw(ptr::with_exposed_provenance(address), WORD) };
+    if Sink::from(&mut bytes[..]).try_copy_from(word) { usize::from_ne_bytes(bytes) } else { 0 }
+}
+
+/// Makes a call in which glibc may trim the heap that `chunk` lies in.
+#[inline]
+fn noticing_trim(chunk: Chunk, call: impl FnOnce() -> isize) -> isize {
+    let (before, end, later_end) = (Epoch::now(), chunk.heap_end(), chunk.later_heap_end());
     // Another hook may pass glibc's inner calls on to `syscall`. Ours must then stand aside, since
     // the arena is locked, and the holder of a device's lock may be waiting for it.
-    let result = without_handlers(call);
-    if program_break() < end {
-        devices::lose(cut_off(program_break(), end), before, Loss::Trimmed);
+    let result = within_allocator(call);
+    let later_end = later_end();
+    if later_end < end && chunk.range().end <= end {
+        devices::lose(cut_off(later_end, end), before, Loss::Trimmed);
     }
     result
 }
@@ -114,31 +130,29 @@ fn freeing_within_heap(chunk: Chunk, call: impl Fn() -> isize) -> isize {
     if chunk.range().len() >= SMALLEST_PAGE && concern(&chunk.range()) {
         freeing_pinned(chunk, call)
     } else {
-        noticing_trim(call)
+        noticing_trim(chunk, call)
     }
 }
 
 /// Whether glibc trims is known only afterwards, so the pages are copied if it is likely to.
 #[cold]
 fn freeing_pinned(chunk: Chunk, call: impl Fn() -> isize) -> isize {
-    let (before, end) = (Epoch::now(), chunk.heap_end());
+    let (before, end, later_end) = (Epoch::now(), chunk.heap_end(), chunk.later_heap_end());
     if end < chunk.range().end {
         // The heap is not laid out as we know it.
-        return noticing_trim(call);
+        return noticing_trim(chunk, call);
     }
     // SAFETY: in a heap, a chunk in use is always followed by another.
     let is_last = unsafe { Chunk::at(chunk.range().end) }.range().end == end;
     if !is_last || end - chunk.start <= UNTRIMMED.load(Relaxed) {
-        let result = noticing_trim(call);
-        devices::lose(cut_off(chunk.heap_end(), end), before, Loss::Trimmed);
-        return result;
+        return noticing_trim(chunk, call);
     }
     around_call(call, |devices, call| {
         let top = pages::around(chunk.start..end);
         devices.withdraw(&top);
         let copies: Vec<_> = devices.spans(&top).iter().filter_map(|span| span.copy().ok()).collect();
         let has_stayed = call() as usize == chunk.start + 2 * WORD;
-        let gone = cut_off(chunk.heap_end(), end);
+        let gone = cut_off(later_end(), end);
         for kept in copies {
             let lost = kept.origin().start.max(gone.start)..kept.origin().end.min(gone.end);
             if !lost.is_empty() {
@@ -212,7 +226,24 @@ pub unsafe fn reallocate(next: &Next, arguments @ [block, size, ..]: Arguments) 
     }
 }
 
+/// `malloc_trim` discards the pages of any free block, so the kernel is asked which have gone.
 pub unsafe fn trim(next: &Next, arguments: Arguments) -> isize {
     // SAFETY: see the module's note.
-    noticing_trim(|| unsafe { next.call(arguments) })
+    let call = || unsafe { next.call(arguments) };
+    let all = 0..usize::MAX;
+    if !IS_GLIBC.load(Relaxed) || !concern(&all) {
+        return call();
+    }
+    let resident = |devices: &mut Devices<'_>| -> Vec<_> {
+        let private = devices.spans(&all).into_iter().filter(|span| Release::Discard.affects(span));
+        private.flat_map(|span| address_space::resident(span.range)).collect()
+    };
+    let (before, resident) = (Epoch::now(), with_devices(resident).unwrap_or_default());
+    let result = within_allocator(call);
+    with_devices(|devices| {
+        for gone in resident.into_iter().flat_map(address_space::discarded) {
+            devices.lose(&gone, before, Loss::Trimmed);
+        }
+    });
+    result
 }
