@@ -14,7 +14,7 @@ pub type Hidden = (*const c_void, *const c_void);
 static NEXT: AtomicPtr<c_void> = AtomicPtr::new(ptr::null_mut());
 
 /// The object that holds `address`, and whether a symbol of its own is there.
-fn object_at(address: *const c_void) -> Option<(*mut c_void, bool)> {
+pub(super) fn object_at(address: *const c_void) -> Option<(*mut c_void, bool)> {
     const RTLD_DL_SYMENT: c_int = 1;
     let mut symbol = ptr::null_mut::<c_void>();
     // SAFETY: all zeros is a valid description. The loader fills it, and gives NULL or an entry of a symbol table.

@@ -4,8 +4,7 @@ use std::ffi::{CStr, c_void};
 use std::ptr;
 use std::sync::atomic::{AtomicPtr, Ordering};
 
-use nicless_host::glibc;
-
+use super::lookup::object_at;
 use crate::boundary::set_errno;
 
 /// No interposed function has more, and all are integers or pointers. On both architectures those
@@ -50,8 +49,9 @@ impl Next {
 
     /// `libc_malloc_debug.so` has its functions under a version that `dlsym` passes over, for libc's `found`.
     fn debugging_version(&self, found: *mut c_void) -> Option<*mut c_void> {
+        let object = |address| object_at(address).map(|(object, _)| object);
         if ![c"free", c"realloc", c"malloc_trim"].contains(&self.name)
-            || found.cast_const().cast() != glibc::Function::new(self.name).address(ptr::null())
+            || object(found) != object(libc::gnu_get_libc_version as _)
         {
             return None;
         }

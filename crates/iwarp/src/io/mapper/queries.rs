@@ -3,6 +3,7 @@
 //! Most hosts have none, and many do not say so. So a call waits only briefly, and not at all for a host
 //! that was silent before. Then it tries the plain port, and changes over if an answer still comes.
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsFd;
@@ -58,13 +59,13 @@ fn with_port(mut address: SocketAddr, port: u16) -> SocketAddr {
 impl Queries {
     /// It is not connected: iwpmd answers from whichever address its route prefers.
     fn open_socket(&mut self, local: SocketAddr, reactor: &Reactor) -> std::io::Result<()> {
-        if !self.sockets.contains_key(&local.ip()) {
+        if let Entry::Vacant(place) = self.sockets.entry(local.ip()) {
             let socket = udp_socket(if local.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 })?;
             // Without it, a host that has no mapper merely seems silent.
             let _ = sys::queue_errors(socket.as_fd(), local.is_ipv4());
             net::bind(&socket, &with_port(local, 0))?;
             reactor.add(&socket, ANSWERS, Interest::IN)?;
-            self.sockets.insert(local.ip(), socket);
+            place.insert(socket);
         }
         Ok(())
     }
