@@ -113,6 +113,17 @@ PROCESS_PAIR(limits_before_the_peer_connects, .types = RC | UC, .needs = MANUAL_
 PROCESS_PAIR(privileges_after_connecting, .cases = PRIVILEGES) { connect_and_confine(side); }
 PROCESS_PAIR(privileges_before_the_peer_connects, .needs = MANUAL_STATES, .cases = PRIVILEGES) { confine_in_turn(side); }
 
+PROCESS_PAIR(privileges_before_the_first_datagram, .types = UD)
+{
+    struct link *link = connect_link(side);
+    REQUIRE_EQ(setuid(NOBODY), 0);
+    RECEIVE(link, 1, part(link->buffer, 0, 100));
+    meet(side);
+    PERFORM(link, IBV_WR_SEND, .local = part(link->buffer, 200, 8));
+    expect_receive(link, 1, 8);
+    meet(side);
+}
+
 /* Neither side waits for the other between RTR and its limit, so their calls cross. */
 PROCESS_PAIR(limits_while_both_connect, .needs = MANUAL_STATES, .cases = "descriptors filter")
 {

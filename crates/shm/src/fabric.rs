@@ -3,6 +3,7 @@
 
 use std::fmt;
 use std::str::FromStr;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use nicless_core::{Address, Capabilities, DeviceInfo, Gid, GidEntry, GidKind, LinkLayer, Mtu, Protocol, Qpn};
@@ -79,11 +80,30 @@ pub(crate) fn index_of(qp: Qpn) -> u16 {
 
 /// The name of a set of processes that reach each other.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Fabric(String);
+pub struct Fabric {
+    name: String,
+    user: Arc<OnceLock<u32>>,
+}
+
+impl Fabric {
+    fn named(name: &str) -> Self {
+        Self { name: name.into(), user: Arc::default() }
+    }
+
+    /// The same name, for a device that has yet to join it.
+    pub(crate) fn unjoined(&self) -> Self {
+        Self::named(&self.name)
+    }
+
+    /// Each user has fabrics of their own. A device stays in the one that it has joined, also after `setuid`.
+    pub(crate) fn user(&self) -> u32 {
+        *self.user.get_or_init(|| rustix::process::geteuid().as_raw())
+    }
+}
 
 impl Default for Fabric {
     fn default() -> Self {
-        Self("default".into())
+        Self::named("default")
     }
 }
 
@@ -93,7 +113,7 @@ impl FromStr for Fabric {
     fn from_str(name: &str) -> Result<Self, Self::Err> {
         // It has to fit in a socket's address.
         if (1..=64).contains(&name.len()) && !name.chars().any(char::is_control) {
-            Ok(Self(name.into()))
+            Ok(Self::named(name))
         } else {
             Err("a name of 1 to 64 bytes without control characters")
         }
@@ -102,6 +122,6 @@ impl FromStr for Fabric {
 
 impl fmt::Display for Fabric {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
+        f.write_str(&self.name)
     }
 }

@@ -65,6 +65,7 @@ pub struct Shm {
 
 impl Shm {
     pub fn new(fabric: Fabric, copy: CopyMode, reactor: Arc<Reactor>) -> Self {
+        let fabric = fabric.unjoined();
         let switchboard = Switchboard::new(fabric.clone(), Arc::clone(&reactor));
         let site = Site {
             fabric,

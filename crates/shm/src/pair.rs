@@ -61,7 +61,7 @@ impl LinkPair {
         file: Option<PrivateFd>,
     ) -> Result<Self, String> {
         let admitted = || -> io::Result<_> {
-            let credentials = rendezvous::same_user(&socket)?;
+            let credentials = rendezvous::same_user(site.fabric.user(), &socket)?;
             let (slot, segment) = first.introduction().map_err(io::Error::other)?;
             let memory = match (segment, file) {
                 (Some(segment), _) => attach(segment)?,

@@ -42,7 +42,7 @@ pub(crate) enum Name {
 
 /// Every version uses these addresses, so that two versions meet and can say that they differ.
 fn address(fabric: &Fabric, name: Name) -> Result<SocketAddrUnix, Errno> {
-    let mut address = format!("nicless/{}/{fabric}\t", geteuid().as_raw()).into_bytes();
+    let mut address = format!("nicless/{}/{fabric}\t", fabric.user()).into_bytes();
     match name {
         Name::Process(slot) => address.extend(format!("{}", slot.0).bytes()),
         Name::Port { space, place } => {
@@ -79,14 +79,15 @@ pub(crate) fn claim_any(fabric: &Fabric, mut names: impl Iterator<Item = Name>) 
 pub(crate) fn connect(fabric: &Fabric, name: Name) -> io::Result<(PrivateFd, Credentials)> {
     let socket = socket()?;
     net::connect(&socket, &address(fabric, name)?)?;
-    let credentials = same_user(&socket)?;
+    let credentials = same_user(fabric.user(), &socket)?;
     Ok((socket, credentials))
 }
 
 /// Anyone can bind or call an abstract name, so both ends ask the kernel who the other is.
-pub(crate) fn same_user(socket: &PrivateFd) -> io::Result<Credentials> {
+/// It must be the fabric's `user`, or the one that we have become since.
+pub(crate) fn same_user(user: u32, socket: &PrivateFd) -> io::Result<Credentials> {
     let credentials = Credentials::of_peer(socket.as_fd())?;
-    if credentials.user != geteuid().as_raw() {
+    if credentials.user != user && credentials.user != geteuid().as_raw() {
         return Err(io::Error::other(format!("it belongs to user {}, and shm does not cross users", credentials.user)));
     }
     Ok(credentials)
@@ -95,6 +96,7 @@ pub(crate) fn same_user(socket: &PrivateFd) -> io::Result<Credentials> {
 /// A claimed name that takes callers.
 pub(crate) struct Door {
     socket: PrivateFd,
+    user: u32,
     /// Given up when descriptors run out, so that a caller can be told, and does not wait.
     spare: Option<PrivateFd>,
     token: Option<Token>,
@@ -103,8 +105,8 @@ pub(crate) struct Door {
 }
 
 impl Door {
-    pub(crate) fn new(socket: PrivateFd) -> Self {
-        Self { spare: spare(&socket), socket, token: None, retry_at: None }
+    pub(crate) fn new(fabric: &Fabric, socket: PrivateFd) -> Self {
+        Self { spare: spare(&socket), socket, user: fabric.user(), token: None, retry_at: None }
     }
 
     pub(crate) fn open(&mut self, reactor: &Reactor, token: Token) -> io::Result<()> {
@@ -136,7 +138,7 @@ impl Door {
         let accept = || PrivateFd::open(|| net::accept_with(&self.socket, FLAGS));
         let error = loop {
             match accept() {
-                Ok(socket) if same_user(&socket).is_ok() => return Some(socket),
+                Ok(socket) if same_user(self.user, &socket).is_ok() => return Some(socket),
                 Ok(socket) => {
                     let _ = Message::Goodbye("it runs as another user, and shm does not cross users".into())
                         .send(&socket, None);

@@ -54,7 +54,7 @@ impl Victim {
             slot: Slot(1),
             watching: false,
         };
-        let mut door = Door::new(rendezvous::claim(&site.fabric, Name::Process(site.slot)).unwrap());
+        let mut door = Door::new(&site.fabric, rendezvous::claim(&site.fabric, Name::Process(site.slot)).unwrap());
         door.open(&site.reactor, Token::Door(0)).unwrap();
 
         let reactor = Arc::new(Reactor::new().unwrap());

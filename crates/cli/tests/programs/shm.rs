@@ -27,7 +27,7 @@ fn a_connection_survives_the_loss_of_privileges() {
     if !is_root() {
         return skip("only root has privileges to lose");
     }
-    for (transport, least) in [(SHM, 4), (ROCE, 4), (IWARP, 2)] {
+    for (transport, least) in [(SHM, 5), (ROCE, 5), (IWARP, 2)] {
         let sandbox = Sandbox::new(transport);
         let as_user = sandbox.run(suite(&sandbox, "shm"));
         let mut as_root = sandbox.command_as_tester(as_user.get_program());

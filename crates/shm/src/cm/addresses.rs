@@ -89,7 +89,7 @@ pub(super) fn claim(
     }
     // A fabric's name would not leave room for an address.
     let digest = BuildHasherDefault::<DefaultHasher>::new().hash_one(fabric.to_string());
-    let scope = format!("nicless/{}/{digest:x}", rustix::process::geteuid().as_raw());
+    let scope = format!("nicless/{}/{digest:x}", fabric.user());
     PortClaim::new(&scope, endpoint, address, implicit).map_err(|error| explain(fabric, address.port(), error))
 }
 

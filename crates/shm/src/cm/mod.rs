@@ -76,7 +76,7 @@ impl Connector for Switchboard {
         let explain = |error| addresses::explain(&self.fabric, port, error);
         for place in claim.keep_to_itself().map_err(explain)? {
             let claim = rendezvous::claim(&self.fabric, Name::Port { space, place }).map_err(explain)?;
-            let door = self.doors.insert((id, Door::new(claim)));
+            let door = self.doors.insert((id, Door::new(&self.fabric, claim)));
             doors.push(door);
             self.doors[door]
                 .1

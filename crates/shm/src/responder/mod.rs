@@ -69,7 +69,7 @@ impl Responder {
             Err(Errno::ADDRINUSE) => return Ok(None),
             claimed => claimed.map_err(|errno| failed(errno.into()))?,
         };
-        let id = self.doors.insert((scope, Door::new(socket)));
+        let id = self.doors.insert((scope, Door::new(&site.fabric, socket)));
         let opened = self.doors[id].1.open(&site.reactor, Token::Door(id.index()));
         opened.map(|()| Some(name)).map_err(failed).inspect_err(|_| _ = self.doors.remove(id))
     }

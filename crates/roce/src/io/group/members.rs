@@ -48,6 +48,8 @@ pub(super) struct Members {
     reactor: Arc<Reactor>,
     /// Whose processes may share the port. It stays so if the program changes its user.
     user: u32,
+    /// A seccomp filter that comes later may kill the process for a new socket.
+    was_filtered: bool,
     ours: Position,
     // Dropped before `listener`, so that the slot's next holder finds them free.
     index_names: Vec<PrivateFd>,
@@ -71,6 +73,7 @@ impl Members {
             port,
             reactor,
             user: rustix::process::geteuid().as_raw(),
+            was_filtered: sys::is_filtered(),
             ours: Position { slot, index: None, services: Vec::new() },
             index_names: Vec::new(),
             listener,
@@ -119,7 +122,14 @@ impl Members {
         self.is_blind
     }
 
+    fn may_open_sockets(&self) -> bool {
+        self.was_filtered || !sys::is_filtered()
+    }
+
     pub(super) fn meet_again(&mut self) {
+        if !self.may_open_sockets() {
+            return;
+        }
         if self.is_blind {
             self.accept();
         }
@@ -190,8 +200,9 @@ impl Members {
         if is_new {
             // The old names go first, which also leaves a descriptor for the new.
             self.index_names.clear();
+            let published = index.filter(|_| self.may_open_sockets());
             self.index_names
-                .extend(index.into_iter().flat_map(|index| self.names.publish_index(self.ours.slot, index)));
+                .extend(published.into_iter().flat_map(|index| self.names.publish_index(self.ours.slot, index)));
             self.tell_all(|member| member.owed.position = true);
         }
         is_new
