@@ -287,6 +287,79 @@ static void faults_of_the_program_stay_its_own(void)
 	}
 }
 
+static void disconnect_and_leave(int signal)
+{
+	(void)signal;
+	_exit(rdma_disconnect(connection.id) || ibv_dereg_mr(connection.end.mr));
+}
+
+/* The handler mostly finds the lock of malloc's arena held by its own thread. */
+static void a_handler_disconnects_amid_malloc(void)
+{
+	for (int round = 0; round < 15; round++) {
+		connection = connect_to_child();
+		if (connection.child) {
+			expect_event(connection.events, RDMA_CM_EVENT_DISCONNECTED);
+			rdma_disconnect(connection.id);
+			outlive_peer(&connection);
+			continue;
+		}
+		handle(SIGALRM, disconnect_and_leave);
+		for (interrupt_soon();;) {
+			void *volatile block = malloc(5000);
+			free(block);
+		}
+	}
+}
+
+static atomic_int stopped, is_collecting;
+static struct ibv_cq *_Atomic handed_over;
+
+static void stop_for_the_collector(int signal)
+{
+	(void)signal;
+	for (stopped++; is_collecting;)
+		usleep(20);
+	stopped--;
+}
+
+static void *make_queues(void *context)
+{
+	for (;;) {
+		if (!handed_over)
+			handed_over = ibv_create_cq(context, 256, NULL, NULL, 0);
+		void *volatile block = malloc(5000);
+		free(block);
+	}
+	return NULL;
+}
+
+static void *destroy_queues(void *unused)
+{
+	for (;;)
+		if (handed_over && ibv_destroy_cq(handed_over) == 0)
+			handed_over = NULL;
+	return unused;
+}
+
+/* No thread may put off its handler while it waits for one that has been stopped. */
+static void a_collector_stops_the_world(void)
+{
+	pthread_t threads[2];
+	handle(SIGPWR, stop_for_the_collector);
+	CHECK(pthread_create(&threads[0], NULL, make_queues, open_first_device()) == 0);
+	CHECK(pthread_create(&threads[1], NULL, destroy_queues, NULL) == 0);
+	for (int round = 0; round < 300; round++) {
+		is_collecting = true;
+		CHECK(pthread_kill(threads[0], SIGPWR) == 0 && pthread_kill(threads[1], SIGPWR) == 0);
+		while (stopped < 2)
+			usleep(20);
+		for (is_collecting = false; stopped;)
+			usleep(20);
+	}
+	_exit(0);
+}
+
 int main(int argc, char **argv)
 {
 	return RUN_CASE(CASE(a_handler_tears_down_amid_polls), CASE(a_handler_tears_down_amid_other_verbs),
@@ -295,5 +368,6 @@ int main(int argc, char **argv)
 			CASE(deferred_signals_keep_their_order_information_mask_and_stack),
 			CASE(deferred_one_shot_handlers_run_once),
 			CASE(handlers_run_while_destruction_waits_for_an_acknowledgement),
-			CASE(faults_of_the_program_stay_its_own));
+			CASE(faults_of_the_program_stay_its_own), CASE(a_handler_disconnects_amid_malloc),
+			CASE(a_collector_stops_the_world));
 }

@@ -9,6 +9,7 @@ use nicless_devices::Settings;
 use nicless_host::fork;
 use nicless_verbs_sys::*;
 
+use crate::allocator::visible;
 use crate::argument::Ptr;
 use crate::boundary::{Result, or_null};
 
@@ -83,11 +84,9 @@ pub extern "C" fn list(length: Ptr<i32>) -> *mut List {
         let device =
             Device::selected().map(Some).or_else(|refusal| if is_removed() { Ok(None) } else { Err(refusal) })?;
         length.store(device.is_some().into());
-        Ok(Box::into_raw(Box::new([device, None])))
+        visible::list([device, None])
     })
 }
-
-pub extern "C" fn free_list(_list: Option<Box<List>>) {}
 
 pub extern "C" fn name(device: Option<&Device>) -> *const c_char {
     device.map_or(ptr::null(), |device| device.public.name.as_ptr())

@@ -23,11 +23,6 @@ extern "C" fn postpone() {
     exit::postpone(conclude);
 }
 
-/// There, as glibc does, we free what otherwise lasts to the end, so that any leak is the program's.
-pub fn is_under_valgrind() -> bool {
-    std::env::var("LD_PRELOAD").is_ok_and(|libraries| libraries.contains("vgpreload_"))
-}
-
 extern "C" fn conclude(status: i32, _: *mut c_void) {
     without_handlers(|| {
         nicless_devices::audit_at_exit();
@@ -39,7 +34,8 @@ extern "C" fn conclude(status: i32, _: *mut c_void) {
     });
     // This may wait for a peer, so Ctrl-C must work. A verb in its handler is refused, and does not hang.
     exit::finish();
-    if is_under_valgrind() && last_thread::is_alone() {
+    // As glibc does there, we free what otherwise lasts to the end, so that any leak is the program's.
+    if crate::allocator::is_under_valgrind() && last_thread::is_alone() {
         crate::cm::manager::release();
     }
     if status == 0 && findings::must_fail_itself() {

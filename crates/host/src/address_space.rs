@@ -4,6 +4,7 @@
 use std::io::{self, BufRead, BufReader, Read};
 use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
@@ -213,6 +214,18 @@ fn parse_area(line: &str) -> Option<Area> {
         huge: line.contains("hugepage"),
         inode: fields.nth(2)?.parse().ok()?,
     })
+}
+
+/// Where to ask for `len` bytes. Left to itself the kernel would fill the hole that the program has
+/// just made, and programs unmap such holes again, or map over them. So this is far below its mappings.
+pub fn out_of_the_way(len: usize) -> *mut std::ffi::c_void {
+    static USED: AtomicUsize = AtomicUsize::new(0);
+    let stack = (&raw const len).addr();
+    let window = (stack / 64).next_power_of_two();
+    let start = (stack / window).saturating_sub(8) * window;
+    std::ptr::without_provenance_mut(
+        start + USED.fetch_add(len.next_multiple_of(rustix::param::page_size()), Ordering::Relaxed) % window,
+    )
 }
 
 pub fn page_of(address: usize) -> usize {

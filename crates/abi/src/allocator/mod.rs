@@ -1,53 +1,30 @@
-//! Where the library's own memory comes from.
+//! Where the library's own memory comes from: a [`heap`] that the program's allocator has no part in.
 //!
-//! From glibc's `malloc`, and never from one that the program has put in its place. The program's
-//! allocator may hold its lock while it unmaps registered memory, and so wait for the device's
-//! lock. Whoever holds the device's lock must therefore never wait for that allocator.
+//! That allocator's lock may be held by the thread that a handler has interrupted, by one that a
+//! collector has stopped, or by one that waits for the device's lock because it is unmapping
+//! registered memory. So no verb may wait for it. Only valgrind is given our blocks, to check them.
 //!
-//! Rust aborts when an allocation fails. So what glibc refuses comes from the [`reserve`].
+//! Rust aborts when an allocation fails. So what the kernel refuses comes from the [`reserve`].
 
+pub mod heap;
 pub mod reserve;
 pub mod visible;
 
-use std::alloc::{GlobalAlloc, Layout};
-use std::ffi::c_void;
-use std::ptr;
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::ffi::CStr;
+use std::sync::atomic::{AtomicU8, Ordering};
 
-use nicless_host::glibc::Function;
-
-/// What `malloc` guarantees.
-const ALIGNMENT: usize = 16;
-
-macro_rules! glibc_functions {
-    ($($name:ident = $symbol:literal ($($argument:ident: $type:ty),*) -> $result:ty;)*) => {
-        $(mod $name {
-            pub static FUNCTION: super::Function = super::Function::new($symbol);
-        }
-
-        #[inline]
-        unsafe fn $name($($argument: $type),*) -> $result {
-            type Signature = unsafe extern "C" fn($($type),*) -> $result;
-            // SAFETY: the function has this signature, and the caller keeps its contract.
-            unsafe { std::mem::transmute::<*const (), Signature>($name::FUNCTION.address(libc::$name as _))($($argument),*) }
-        })*
-
-        #[used]
-        #[unsafe(link_section = ".init_array")]
-        static CONSTRUCTOR: extern "C" fn() = {
-            extern "C" fn resolve() {
-                $($name::FUNCTION.address(libc::$name as _);)*
-            }
-            resolve
-        };
-    };
-}
-
-glibc_functions! {
-    malloc = c"malloc"(size: usize) -> *mut c_void;
-    calloc = c"calloc"(count: usize, size: usize) -> *mut c_void;
-    memalign = c"memalign"(alignment: usize, size: usize) -> *mut c_void;
-    realloc = c"realloc"(block: *mut c_void, size: usize) -> *mut c_void;
-    free = c"free"(block: *mut c_void) -> ();
+/// The answer never changes, and finding it allocates nothing.
+pub fn is_under_valgrind() -> bool {
+    const UNKNOWN: u8 = 2;
+    static ANSWER: AtomicU8 = AtomicU8::new(UNKNOWN);
+    if ANSWER.load(Ordering::Relaxed) == UNKNOWN {
+        // SAFETY: the name ends with a zero, and so does any value.
+        let preloaded = unsafe { libc::getenv(c"LD_PRELOAD".as_ptr()).as_ref().map(|value| CStr::from_ptr(value)) };
+        let is_there = preloaded.is_some_and(|list| list.to_bytes().array_windows().any(|it| it == b"vgpreload_"));
+        let _ = ANSWER.compare_exchange(UNKNOWN, is_there.into(), Ordering::Relaxed, Ordering::Relaxed);
+    }
+    ANSWER.load(Ordering::Relaxed) == 1
 }
 
 struct Allocator;
@@ -55,59 +32,59 @@ struct Allocator;
 #[global_allocator]
 static ALLOCATOR: Allocator = Allocator;
 
-#[inline]
-fn from_glibc(layout: Layout) -> *mut u8 {
-    // SAFETY: a layout's alignment is a power of two.
-    unsafe { if layout.align() <= ALIGNMENT { malloc(layout.size()) } else { memalign(layout.align(), layout.size()) } }
-        .cast()
+/// `layout` is not empty.
+fn attempt(layout: Layout, zeroed: bool) -> *mut u8 {
+    match (is_under_valgrind(), zeroed) {
+        // SAFETY: as the caller sees to.
+        (true, true) => unsafe { System.alloc_zeroed(layout) },
+        // SAFETY: as above.
+        (true, false) => unsafe { System.alloc(layout) },
+        (false, _) => heap::allocate(layout, zeroed),
+    }
 }
 
-// SAFETY: each block comes from glibc or from the reserve, as large and as aligned as asked for,
-// and its address tells where it must go back to.
+// SAFETY: each block is as large and as aligned as asked for, and its address tells whether it is the reserve's.
 unsafe impl GlobalAlloc for Allocator {
-    #[inline]
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        let block = from_glibc(layout);
-        if block.is_null() { reserve::allocate(layout, || from_glibc(layout)) } else { block }
+        let block = attempt(layout, false);
+        if block.is_null() { reserve::allocate(layout, || attempt(layout, false)) } else { block }
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: the caller's contract is that of `alloc`, whose block has room for the zeros.
-        unsafe {
-            let mut block =
-                if layout.align() <= ALIGNMENT { calloc(1, layout.size()).cast() } else { ptr::null_mut::<u8>() };
-            if block.is_null() {
-                block = self.alloc(layout);
-                if !block.is_null() {
-                    block.write_bytes(0, layout.size());
-                }
+        let mut block = attempt(layout, true);
+        if block.is_null() {
+            block = reserve::allocate(layout, || attempt(layout, true));
+            if reserve::contains(block) {
+                // SAFETY: the block is that long.
+                unsafe { block.write_bytes(0, layout.size()) };
             }
-            block
         }
+        block
     }
 
-    #[inline]
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        if reserve::contains(block) {
-            reserve::free(block, layout.size());
-        } else {
-            // SAFETY: the block is glibc's, and the caller gives it up.
-            unsafe { free(block.cast()) };
+        // SAFETY: the caller gives the block up, and it goes back to where it came from.
+        unsafe {
+            if reserve::contains(block) {
+                reserve::free(block, layout.size());
+            } else if is_under_valgrind() {
+                System.dealloc(block, layout);
+            } else {
+                heap::free(block, layout);
+            }
         }
     }
 
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
         reserve::note_growth(size);
-        // SAFETY: the caller vouches for the block and the new size. A failed `realloc` leaves the block as it was.
+        // SAFETY: the caller vouches for the block and the new size. A failure leaves the block as it was.
         unsafe {
-            let wanted = Layout::from_size_align_unchecked(size, layout.align());
-            let can_resize = layout.align() <= ALIGNMENT && !reserve::contains(block);
-            let attempt = || if can_resize { realloc(block.cast(), size).cast() } else { from_glibc(wanted) };
-            let mut new = attempt();
-            if new.is_null() {
-                new = reserve::allocate(wanted, attempt);
+            let is_ours = !reserve::contains(block) && !is_under_valgrind();
+            if is_ours && let Some(resized) = heap::resize(block, layout, size) {
+                return resized;
             }
-            if !new.is_null() && (!can_resize || reserve::contains(new)) {
+            let new = self.alloc(Layout::from_size_align_unchecked(size, layout.align()));
+            if !new.is_null() {
                 new.copy_from_nonoverlapping(block, size.min(layout.size()));
                 self.dealloc(block, layout);
             }

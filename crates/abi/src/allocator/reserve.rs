@@ -1,6 +1,6 @@
 //! Memory that is set aside, so that running out means ENOMEM and never an abort.
 //!
-//! Small blocks that glibc refuses come from an arena. For a large table that must double, address
+//! Small blocks that the kernel refuses come from an arena. For a large table that must double, address
 //! space is held as ballast, and given up at that moment. [`admit`] refuses new objects while
 //! either is low, so the rest stays for the connections that exist, and for explaining.
 
@@ -11,8 +11,9 @@ use std::sync::atomic::{AtomicPtr, AtomicUsize};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use nicless_core::{Refusal, RefusalKind};
-use rustix::mm::{self, MapFlags, ProtFlags};
+use rustix::mm;
 
+use super::heap::map;
 use crate::boundary::Result;
 
 const ARENA_SIZE: usize = 4 << 20;
@@ -62,13 +63,6 @@ fn taken() -> MutexGuard<'static, Bitmap> {
     TAKEN.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Its pages cost nothing until they are touched, but count against every limit.
-fn map(size: usize) -> Option<*mut u8> {
-    let rights = ProtFlags::READ | ProtFlags::WRITE;
-    // SAFETY: the kernel chooses the address, so nothing is replaced.
-    unsafe { mm::mmap_anonymous(ptr::null_mut(), size, rights, MapFlags::PRIVATE) }.ok().map(<*mut _>::cast)
-}
-
 /// Sets the arena aside, unless that has been done. No verb may allocate before this has succeeded.
 pub fn is_ready() -> bool {
     !ARENA.load(Acquire).is_null()
@@ -87,7 +81,7 @@ pub(super) fn contains(block: *mut u8) -> bool {
     block.addr().wrapping_sub(arena.addr()) < ARENA_SIZE && !arena.is_null()
 }
 
-/// For a block that `attempt` has just failed to get from glibc.
+/// For a block that `attempt` has just failed to get.
 #[cold]
 pub(super) fn allocate(layout: Layout, attempt: impl FnOnce() -> *mut u8) -> *mut u8 {
     // A table lasts, and would take its room in the arena for good.
@@ -145,19 +139,15 @@ fn has_ballast() -> bool {
     }
 }
 
-/// Objects that live on in the arena must not bar new ones once glibc has plenty again.
-fn glibc_has_memory() -> bool {
-    // SAFETY: the block is freed at once, and NULL may be freed too.
-    unsafe {
-        let block = super::malloc(ARENA_SIZE);
-        super::free(block);
-        !block.is_null()
-    }
+/// Objects that live on in the arena must not bar new ones once there is plenty again.
+fn has_memory() -> bool {
+    // SAFETY: the mapping is new.
+    map(ARENA_SIZE).is_some_and(|pages| unsafe { mm::munmap(pages.cast(), ARENA_SIZE) }.is_ok())
 }
 
 /// Refuses one more object if memory is short. `may_grow_tables` is false for an object that takes the place of a destroyed one.
 pub fn admit(may_grow_tables: bool) -> Result<()> {
-    if BYTES_TAKEN.load(Relaxed) > FOR_OBJECTS && !glibc_has_memory() || !has_ballast() && may_grow_tables {
+    if BYTES_TAKEN.load(Relaxed) > FOR_OBJECTS && !has_memory() || !has_ballast() && may_grow_tables {
         return Err(out_of_memory());
     }
     Ok(())

@@ -1,12 +1,15 @@
-//! Blocks from the program's own allocator, for the structures that the program reads and writes.
+//! Blocks for the structures that the program reads and writes.
 //!
-//! A sanitizer knows only that allocator. It must see when an object is freed, and the pointers that
-//! the program has stored in one. Neither function may be called under the device's lock.
+//! A sanitizer knows only its own allocator. It must see when an object is freed, and the pointers that
+//! the program has stored in one. Nothing here may be called under the device's lock.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::arch::global_asm;
 use std::ffi::c_void;
 use std::ptr::NonNull;
+
+use crate::boundary::Result;
+use crate::shim::memory::sanitizer;
 
 // Stable Rust cannot refer to a weak symbol.
 global_asm!(
@@ -28,19 +31,22 @@ unsafe extern "C" {
 pub struct Block {
     start: NonNull<u8>,
     layout: Layout,
+    allocator: &'static dyn GlobalAlloc,
 }
 
 impl Block {
     pub fn new<T>() -> Option<Self> {
         const { assert!(size_of::<T>() > 0) };
         let layout = Layout::new::<T>();
+        let is_watched = sanitizer::is_present();
+        let allocator: &dyn GlobalAlloc = if is_watched { &System } else { &super::ALLOCATOR };
         // SAFETY: the size is not zero.
-        let start = NonNull::new(unsafe { System.alloc(layout) })?;
-        if let Some(ignore_leak) = nicless_ignore_leak {
+        let start = NonNull::new(unsafe { allocator.alloc(layout) })?;
+        if let Some(ignore_leak) = nicless_ignore_leak.filter(|_| is_watched) {
             // SAFETY: it takes any address. LeakSanitizer cannot see the table that keeps the block.
             unsafe { ignore_leak(start.as_ptr().cast()) };
         }
-        Some(Self { start, layout })
+        Some(Self { start, layout, allocator })
     }
 
     pub fn start(&self) -> *mut u8 {
@@ -51,6 +57,23 @@ impl Block {
 impl Drop for Block {
     fn drop(&mut self) {
         // SAFETY: `new` allocated it with this layout.
-        unsafe { System.dealloc(self.start(), self.layout) };
+        unsafe { self.allocator.dealloc(self.start(), self.layout) };
     }
+}
+
+/// A list of devices, from `malloc` as rdma-core's are: some programs `free` them.
+pub fn list<T>(list: T) -> Result<*mut T> {
+    // SAFETY: `malloc` aligns a block for pointers, which is all that a list holds.
+    unsafe {
+        let block = NonNull::new(libc::malloc(size_of::<T>()).cast::<T>()).ok_or_else(super::reserve::out_of_memory)?;
+        block.write(list);
+        Ok(block.as_ptr())
+    }
+}
+
+/// # Safety
+/// It is NULL or from [`list`].
+pub unsafe extern "C" fn free_list(list: *mut c_void) {
+    // SAFETY: as the caller promises.
+    unsafe { libc::free(list) };
 }

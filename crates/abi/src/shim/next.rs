@@ -81,6 +81,12 @@ impl Next {
     }
 
     #[inline]
+    pub fn address(&self) -> *mut c_void {
+        let known = self.address.load(Ordering::Relaxed);
+        if known.is_null() { self.resolve() } else { known }
+    }
+
+    #[inline]
     pub fn is_resolved(&self) -> bool {
         !self.address.load(Ordering::Relaxed).is_null()
     }
@@ -89,10 +95,8 @@ impl Next {
     /// The arguments are what the function of this name takes.
     #[inline]
     pub unsafe fn call(&self, [a, b, c, d, e, f]: Arguments) -> isize {
-        let known = self.address.load(Ordering::Relaxed);
-        let address = if known.is_null() { self.resolve() } else { known };
         // SAFETY: the address is a function's, which `Arguments` suits; the caller vouches for the values.
-        unsafe { std::mem::transmute::<*mut c_void, Function>(address)(a, b, c, d, e, f) }
+        unsafe { std::mem::transmute::<*mut c_void, Function>(self.address())(a, b, c, d, e, f) }
     }
 }
 

@@ -50,7 +50,8 @@ const TEARING_DOWN: [&str; 2] = ["a_handler_tears_down_amid_polls", "a_handler_t
 fn signal_handlers_may_call_verbs_or_never_return(transport: &'static str) {
     let others =
         ["a_handler_may_jump_or_end_its_thread", "a_handler_installed_behind_our_back_is_refused_and_not_hung"];
-    run_connected(transport, "handlers", &[], [TEARING_DOWN, others].as_flattened());
+    let beside_malloc = ["a_handler_disconnects_amid_malloc", "a_collector_stops_the_world"];
+    run_connected(transport, "handlers", &[], [TEARING_DOWN, others, beside_malloc].as_flattened());
 }
 
 fn running_out_of_memory_or_threads_is_enomem(transport: &'static str) {

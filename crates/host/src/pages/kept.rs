@@ -4,13 +4,13 @@
 use std::ffi::c_void;
 use std::ops::Range;
 use std::ptr;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use rustix::io::Errno;
 use rustix::mm::{self, MapFlags, MprotectFlags, MremapFlags, MsyncFlags, ProtFlags};
 
 use super::Protection;
-use crate::address_space;
+use crate::address_space::{self, out_of_the_way};
 use crate::bytes::{Sink, Source};
 
 /// Up to here a copy costs less than a move, and adds no mapping of its own: the kernel merges it
@@ -33,16 +33,6 @@ pub struct Kept {
     origin: Range<usize>,
     method: Method,
     is_written: AtomicBool,
-}
-
-/// Where to ask for `len` bytes. Left to itself the kernel would fill the hole that the program has
-/// just made, and programs unmap such holes again, or map over them. So this is far below its mappings.
-fn out_of_the_way(len: usize) -> *mut c_void {
-    static USED: AtomicUsize = AtomicUsize::new(0);
-    let stack = (&raw const len).addr();
-    let window = (stack / 64).next_power_of_two();
-    let start = (stack / window).saturating_sub(8) * window;
-    ptr::without_provenance_mut(start + USED.fetch_add(len, Ordering::Relaxed) % window)
 }
 
 /// Whether the page at `address` is mapped shared. It needs no procfs.

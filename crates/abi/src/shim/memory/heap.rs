@@ -8,6 +8,7 @@
 //! # Safety
 //! In every function here, the arguments are those of a call of `next` that the program is making.
 
+use std::ffi::c_void;
 use std::ops::Range;
 use std::ptr;
 use std::sync::Arc;
@@ -34,7 +35,8 @@ static UNTRIMMED: AtomicUsize = AtomicUsize::new(64 << 10);
 pub(super) fn recognise_allocator() {
     static OWN: glibc::Function = glibc::Function::new(c"free");
     let next = Next::new(c"free", None).resolve();
-    IS_GLIBC.store(next.cast_const().cast() == OWN.address(ptr::null()) && !crate::exit::is_under_valgrind(), Relaxed);
+    IS_GLIBC
+        .store(next.cast_const().cast() == OWN.address(ptr::null()) && !crate::allocator::is_under_valgrind(), Relaxed);
 }
 
 /// A block of glibc's with its header, which is the size of the chunk before and its own.
@@ -114,7 +116,7 @@ fn word_at(address: usize) -> usize {
 fn noticing_trim(chunk: Chunk, call: impl FnOnce() -> isize) -> isize {
     let (before, end, later_end) = (Epoch::now(), chunk.heap_end(), chunk.later_heap_end());
     // Another hook may pass glibc's inner calls on to `syscall`. Ours must then stand aside, since
-    // the arena is locked, and the holder of a device's lock may be waiting for it.
+    // the arena is locked, and a thread that frees a pinned block waits for it with the devices locked.
     let result = within_allocator(call);
     let later_end = later_end();
     if later_end < end && chunk.range().end <= end {
@@ -246,4 +248,13 @@ pub unsafe fn trim(next: &Next, arguments: Arguments) -> isize {
         }
     });
     result
+}
+
+/// A program that accounts for its heap would count a driver's blocks too, so ours are added.
+pub extern "C" fn statistics() -> libc::mallinfo2 {
+    static NEXT: Next = Next::new(c"mallinfo2", None);
+    // SAFETY: that is the function's type. Only a program for a glibc that has it can call this one.
+    let next = unsafe { std::mem::transmute::<*mut c_void, extern "C" fn() -> libc::mallinfo2>(NEXT.address()) };
+    let (all, ours) = (next(), crate::allocator::heap::bytes_in_use());
+    libc::mallinfo2 { arena: all.arena + ours, uordblks: all.uordblks + ours, ..all }
 }

@@ -6,7 +6,7 @@
 mod devices;
 pub mod heap;
 pub mod mappings;
-mod sanitizer;
+pub mod sanitizer;
 pub mod system_call;
 
 use nicless_host::{glibc, guard};

@@ -27,6 +27,10 @@ unsafe fn find<F>(name: &CStr) -> Option<F> {
     }
 }
 
+pub fn is_present() -> bool {
+    QUESTIONS.get().is_some()
+}
+
 pub(super) fn follow_its_allocator() {
     extern "C" fn allocated(_: *const c_void, _: usize) {}
     // SAFETY: the types are those of <sanitizer/allocator_interface.h>.
