@@ -191,7 +191,7 @@ fn a_refused_link_fails_the_request_with_the_peers_reason_as_plain_text() {
     victim.post(Operation::Send { tag: Tag::None }, 8);
     Message::Goodbye("it is 7.7.7\x1b[2J".into()).send(&victim.door.as_mut().unwrap().accept().unwrap(), None).unwrap();
     assert_eq!(victim.statuses(1), [Status::RetryExceeded]);
-    assert!(victim.nic.verbs().qp(victim.qp).cause().unwrap().to_string().contains("it is 7.7.7?[2J. "));
+    assert!(victim.nic.verbs().qp(victim.qp).cause().unwrap().to_string().ends_with("it is 7.7.7?[2J"));
 }
 
 #[test]

@@ -22,20 +22,25 @@ pub(super) fn members(mut set: u32) -> impl Iterator<Item = u8> {
     })
 }
 
-#[derive(Default)]
 pub(super) struct Flows {
     sockets: [Option<(PrivateFd, FlowSocket)>; MOST_FLOWS as usize],
     /// Those that wake the progress thread.
     watched: u32,
-    /// Whether the process had a seccomp filter when a flow was first wanted.
-    was_filtered: Option<bool>,
+    /// Whether the process had a seccomp filter when it opened the port.
+    was_filtered: bool,
+}
+
+impl Default for Flows {
+    fn default() -> Self {
+        Self { sockets: [const { None }; _], watched: 0, was_filtered: sys::is_filtered() }
+    }
 }
 
 impl Flows {
     pub(super) fn open(&mut self, place: &Place, flow: u8) -> Option<FlowSocket> {
         let slot = &mut self.sockets[usize::from(flow)];
         // A filter that the program has installed since then may kill it for opening a socket.
-        if slot.is_none() && *self.was_filtered.get_or_insert_with(sys::is_filtered) == sys::is_filtered() {
+        if slot.is_none() && (self.was_filtered || !sys::is_filtered()) {
             *slot = open(place).inspect_err(|error| log!(Info, "cannot open a socket for TID READ: {error}")).ok();
         }
         slot.as_ref().map(|&(_, socket)| socket)
