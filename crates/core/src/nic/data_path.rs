@@ -198,6 +198,7 @@ impl Nic {
         }
         if last_sender.is_some_and(|qp| awaits_only_one_sided(&self.verbs.qps[qp])) {
             self.transport.notice(&mut self.verbs, Notice::PollerMayLeave);
+            self.settle();
         }
         taken
     }

@@ -146,6 +146,12 @@ pub struct Qp {
 }
 
 impl Qp {
+    /// How many of its peer's WRITEs, READs and atomics it has carried out.
+    #[inline]
+    pub fn served_one_sided(&self) -> u64 {
+        self.served_one_sided
+    }
+
     #[inline]
     pub fn number(&self) -> Qpn {
         self.number

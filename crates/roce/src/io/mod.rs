@@ -2,6 +2,7 @@
 
 mod adapters;
 mod cm;
+mod dialogue;
 mod flows;
 mod group;
 mod inlet;
@@ -29,6 +30,7 @@ use crate::engine::{Engine, Link, TidOptions, Unwanted, World};
 use crate::wire::tid::Generation;
 use crate::wire::{self, Body, Envelope, ip_of, mad};
 use cm::{Delivery, Switchboard};
+use dialogue::Dialogue;
 use group::{Group, OtherVersion, Sorted};
 use inlet::Inlet;
 pub use interface::{TidFlows, UdpPort, check_link, describe_link};
@@ -132,6 +134,7 @@ pub struct Roce {
     tid: Option<TidFlows>,
     surroundings: Surroundings,
     lookout: Lookout,
+    dialogue: Dialogue,
     /// Otherwise the progress thread is working, or looks in every tick.
     thread_sleeps: bool,
     port: Option<Port>,
@@ -140,6 +143,20 @@ pub struct Roce {
 }
 
 impl Roce {
+    fn stay_for_answer(&mut self, verbs: &mut Verbs) {
+        if !self.dialogue.awaits_answer(verbs) || !self.dialogue.patience.willing() {
+            return;
+        }
+        let began = Instant::now();
+        while self.dialogue.awaits_answer(verbs) {
+            if began.elapsed() > dialogue::LONGEST_STAY {
+                return self.dialogue.patience.disappointed();
+            }
+            self.drive(verbs, |port, verbs, now| port.progress(verbs, now));
+        }
+        self.dialogue.patience.rewarded();
+    }
+
     /// For the device that [`describe_link`] gave for `interface`, with TID READ if `tid` is given. Nothing stays open yet.
     pub fn new(interface: Interface, udp_port: UdpPort, tid: Option<TidFlows>, reactor: Arc<Reactor>) -> Self {
         Self {
@@ -148,6 +165,7 @@ impl Roce {
             udp_port,
             tid,
             lookout: Lookout::new(reactor),
+            dialogue: Dialogue::default(),
             thread_sleeps: true,
             port: None,
             memberships: Memberships::default(),
@@ -357,6 +375,7 @@ impl Transport for Roce {
             tap.set_port_down(!active);
         }
         if notice == Notice::PollerMayLeave {
+            self.stay_for_answer(verbs);
             self.lookout.poller_may_leave();
         }
         self.drive(verbs, |port, verbs, now| {
@@ -373,6 +392,7 @@ impl Transport for Roce {
     }
 
     fn transmit(&mut self, verbs: &mut Verbs, qp: QpId) {
+        self.dialogue.note_post(verbs, qp);
         self.drive(verbs, |port, verbs, now| {
             port.engine.handle_doorbell(&mut World { verbs, link: &mut *port.outlet, now }, qp);
         });
