@@ -84,7 +84,7 @@ pub extern "C" fn list(length: Ptr<i32>) -> *mut List {
         let device =
             Device::selected().map(Some).or_else(|refusal| if is_removed() { Ok(None) } else { Err(refusal) })?;
         length.store(device.is_some().into());
-        visible::list([device, None])
+        visible::in_malloc([device, None])
     })
 }
 

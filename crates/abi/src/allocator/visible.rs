@@ -61,18 +61,18 @@ impl Drop for Block {
     }
 }
 
-/// A list of devices, from `malloc` as rdma-core's are: some programs `free` them.
-pub fn list<T>(list: T) -> Result<*mut T> {
-    // SAFETY: `malloc` aligns a block for pointers, which is all that a list holds.
+/// For what rdma-core takes from `malloc`, and some programs therefore `free`: lists of devices, and addresses.
+pub fn in_malloc<T>(value: T) -> Result<*mut T> {
+    // SAFETY: `malloc` aligns a block for any of C's types.
     unsafe {
         let block = NonNull::new(libc::malloc(size_of::<T>()).cast::<T>()).ok_or_else(super::reserve::out_of_memory)?;
-        block.write(list);
+        block.write(value);
         Ok(block.as_ptr())
     }
 }
 
 /// # Safety
-/// It is NULL or from [`list`].
+/// It is NULL or from [`in_malloc`].
 pub unsafe extern "C" fn free_list(list: *mut c_void) {
     // SAFETY: as the caller promises.
     unsafe { libc::free(list) };

@@ -4,22 +4,15 @@ use std::ffi::c_char;
 use std::net::SocketAddr;
 use std::ptr;
 
-use libc::{sockaddr, sockaddr_storage};
+use libc::sockaddr;
 use nicless_core::refuse;
 use nicless_verbs_sys::*;
 
 use super::socket_address;
+use crate::allocator::visible::in_malloc;
 use crate::argument::Ptr;
 use crate::boundary::{Result, control};
 use crate::deferral::with_handlers;
-
-/// An answer, and the addresses that it points to.
-#[repr(C)]
-pub struct Answer {
-    public: rdma_addrinfo,
-    source: sockaddr_storage,
-    peer: sockaddr_storage,
-}
 
 /// The first address that libc finds, or its `EAI_` code.
 fn look_up(node: *const c_char, service: *const c_char, hints: &rdma_addrinfo) -> std::result::Result<SocketAddr, i32> {
@@ -63,18 +56,22 @@ fn with_defaults(hints: rdma_addrinfo) -> rdma_addrinfo {
     rdma_addrinfo { ai_port_space, ai_qp_type, ..hints }
 }
 
-fn answer(hints: &rdma_addrinfo, source: Option<SocketAddr>, peer: Option<SocketAddr>) -> *mut rdma_addrinfo {
+fn answer(hints: &rdma_addrinfo, source: Option<SocketAddr>, peer: Option<SocketAddr>) -> Result<*mut rdma_addrinfo> {
     let ((source, ai_src_len), (peer, ai_dst_len)) = (socket_address::to_c(source), socket_address::to_c(peer));
     let families = [peer.ss_family, source.ss_family].map(i32::from);
     let ai_family = families.into_iter().find(|&family| family != 0).unwrap_or(hints.ai_family);
     let rdma_addrinfo { ai_flags, ai_qp_type, ai_port_space, .. } = *hints;
     let public =
         rdma_addrinfo { ai_flags, ai_family, ai_qp_type, ai_port_space, ai_src_len, ai_dst_len, ..Default::default() };
-    let answer = Box::leak(Box::new(Answer { public, source, peer }));
-    let if_any = |length, address: *mut sockaddr_storage| if length == 0 { ptr::null_mut() } else { address.cast() };
-    answer.public.ai_src_addr = if_any(ai_src_len, &raw mut answer.source);
-    answer.public.ai_dst_addr = if_any(ai_dst_len, &raw mut answer.peer);
-    ptr::from_mut(answer).cast()
+    let answer = in_malloc(public)?;
+    let if_any =
+        |length, address| if length == 0 { Ok(ptr::null_mut()) } else { in_malloc(address).map(<*mut _>::cast) };
+    // SAFETY: the answer is new, and whole at each step.
+    unsafe {
+        (*answer).ai_src_addr = if_any(ai_src_len, source).inspect_err(|_| free(answer))?;
+        (*answer).ai_dst_addr = if_any(ai_dst_len, peer).inspect_err(|_| free(answer))?;
+    }
+    Ok(answer)
 }
 
 pub extern "C" fn get(
@@ -96,11 +93,25 @@ pub extern "C" fn get(
             Ok(found) => peer = found.or(peer),
             Err(code) => return Ok(code),
         }
-        out.store(answer(&hints, source, peer));
+        out.store(answer(&hints, source, peer)?);
         Ok(0)
     });
     outcome.unwrap_or(-1)
 }
 
-/// An answer is never a longer list.
-pub extern "C" fn free(_answer: Option<Box<Answer>>) {}
+/// Each part is a block of `malloc`'s, as in librdmacm: libfabric frees answers of its own making here.
+///
+/// # Safety
+/// The list is such a one, and is not used again.
+pub unsafe extern "C" fn free(mut list: *mut rdma_addrinfo) {
+    // SAFETY: as the caller promises.
+    unsafe {
+        while let Some(&it) = list.as_ref() {
+            let addresses = [it.ai_src_addr, it.ai_dst_addr].map(<*mut _>::cast);
+            let names = [it.ai_src_canonname, it.ai_dst_canonname].map(<*mut _>::cast);
+            let rest = [it.ai_route.cast(), it.ai_connect.cast(), list.cast()];
+            addresses.into_iter().chain(names).chain(rest).for_each(|block| libc::free(block));
+            list = it.ai_next.cast();
+        }
+    }
+}

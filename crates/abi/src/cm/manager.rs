@@ -127,6 +127,6 @@ pub extern "C" fn list_devices(length: Ptr<i32>) -> *mut List {
     or_null("rdma_get_devices", || {
         let context = Manager::get()?.context.raw();
         length.store(1);
-        crate::allocator::visible::list([context, ptr::null_mut()])
+        crate::allocator::visible::in_malloc([context, ptr::null_mut()])
     })
 }
