@@ -3,6 +3,7 @@ FROM rust:1.95-bookworm AS build
 WORKDIR /source
 COPY Cargo.toml Cargo.lock ./
 COPY crates crates
+COPY tools tools
 COPY docs docs
 RUN cargo install --locked --path crates/cli --root /usr/local
 

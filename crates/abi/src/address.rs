@@ -2,7 +2,7 @@
 
 use std::net::Ipv4Addr;
 
-use nicless_core::{Address, AhId, DeviceInfo, Gid, GlobalRoute, Grh, LinkLayer, refuse};
+use nicless_core::{Address, AhId, Gid, GlobalRoute, Grh, LinkLayer, Profile, refuse};
 use nicless_verbs_sys::*;
 
 use crate::argument::Ptr;
@@ -87,7 +87,7 @@ fn holds_ipv4(header: &Grh) -> bool {
 }
 
 /// The route back to the sender of the datagram that came with `header`.
-fn reverse_route(device: &DeviceInfo, header: &Grh) -> Result<GlobalRoute> {
+fn reverse_route(device: &Profile, header: &Grh) -> Result<GlobalRoute> {
     let (sender, receiver, traffic_class, flow_label) =
         if device.link_layer == LinkLayer::Ethernet && holds_ipv4(header) {
             let mapped = |offset| Gid(Ipv4Addr::from(bytes_at::<4>(header, offset)).to_ipv6_mapped().octets());
@@ -105,7 +105,7 @@ fn reverse_route(device: &DeviceInfo, header: &Grh) -> Result<GlobalRoute> {
     Ok(GlobalRoute { gid: sender, flow_label, source_gid_index: index as u8, hop_limit: u8::MAX, traffic_class })
 }
 
-fn reply_address(device: &DeviceInfo, port: u8, wc: Ptr<ibv_wc>, grh: Ptr<Grh>) -> Result<Address> {
+fn reply_address(device: &Profile, port: u8, wc: Ptr<ibv_wc>, grh: Ptr<Grh>) -> Result<Address> {
     let wc = wc.get("wc")?;
     let route = if wc.wc_flags & IBV_WC_GRH == 0 { None } else { Some(reverse_route(device, grh.get("grh")?)?) };
     Ok(Address { route, lid: wc.slid, service_level: wc.sl, source_path_bits: wc.dlid_path_bits, static_rate: 0, port })
@@ -120,7 +120,7 @@ pub extern "C" fn from_completion(
 ) -> i32 {
     or_minus_one("ibv_init_ah_from_wc", || {
         crate::query::port_of(&context, port)?;
-        let address = reply_address(context.session()?.adapter.lock()?.verbs().device(), port, wc, grh)?;
+        let address = reply_address(context.session()?.adapter.lock()?.verbs().profile(), port, wc, grh)?;
         out.required("ah_attr")?.store(to_c(&address));
         Ok(())
     })
@@ -128,7 +128,7 @@ pub extern "C" fn from_completion(
 
 pub extern "C" fn create_from_completion(pd: Handle<Pd>, wc: Ptr<ibv_wc>, grh: Ptr<Grh>, port: u8) -> *mut ibv_ah {
     or_null("ibv_create_ah_from_wc", || {
-        let address = reply_address(pd.get()?.adapter.lock()?.verbs().device(), port, wc, grh)?;
+        let address = reply_address(pd.get()?.adapter.lock()?.verbs().profile(), port, wc, grh)?;
         create_handle(&pd, address)
     })
 }

@@ -4,7 +4,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr;
 
 use nicless_core::{Code, Refusal};
-use nicless_host::{explain, log};
+use nicless_host::explain;
+use nicless_host::report::log;
 use nicless_inject::calls;
 
 use crate::allocator::reserve;

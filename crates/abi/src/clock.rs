@@ -1,6 +1,6 @@
 //! The device's clock, which stamps completions. It ticks once a nanosecond.
 
-use nicless_core::clock;
+use nicless_host::environment::nanoseconds;
 use nicless_verbs_sys::*;
 use rustix::time::ClockId;
 
@@ -17,7 +17,7 @@ pub extern "C" fn query(context: ContextHandle, mut values: Ptr<ibv_values_ex>) 
         let values = values.get_mut("values")?;
         only_known("comp_mask", values.comp_mask, IBV_VALUES_MASK_RAW_CLOCK)?;
         if values.comp_mask != 0 {
-            values.raw_clock = libc::timespec { tv_sec: 0, tv_nsec: clock::now().cast_signed() };
+            values.raw_clock = libc::timespec { tv_sec: 0, tv_nsec: nanoseconds(ClockId::Monotonic).cast_signed() };
         }
         Ok(())
     })
@@ -25,6 +25,6 @@ pub extern "C" fn query(context: ContextHandle, mut values: Ptr<ibv_values_ex>) 
 
 /// Nanoseconds since 1970 at the moment of a timestamp.
 pub fn wall_time(timestamp: u64) -> u64 {
-    let age = clock::now().wrapping_sub(timestamp);
-    clock::read(ClockId::Realtime).wrapping_sub(age)
+    let age = nanoseconds(ClockId::Monotonic).wrapping_sub(timestamp);
+    nanoseconds(ClockId::Realtime).wrapping_sub(age)
 }

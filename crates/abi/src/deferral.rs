@@ -13,7 +13,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, compiler_fence};
 
 use libc::{siginfo_t, ucontext_t};
-use nicless_host::signals::{self, Action, Mask};
+use nicless_host::process::signals::{self, Action, Mask};
 
 use crate::boundary::set_errno;
 use crate::shim::next::errno;

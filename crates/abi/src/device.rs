@@ -4,9 +4,9 @@ use std::ffi::c_char;
 use std::ptr;
 use std::sync::{Mutex, Once, PoisonError};
 
-use nicless_core::{Code, DeviceInfo, Protocol, Refusal, RefusalKind};
+use nicless_core::{Code, Profile, Protocol, Refusal, RefusalKind};
 use nicless_devices::Settings;
-use nicless_host::fork;
+use nicless_host::process::fork;
 use nicless_verbs_sys::*;
 
 use crate::allocator::visible;
@@ -32,12 +32,12 @@ pub fn c_array<const N: usize>(text: &str) -> [c_char; N] {
 }
 
 impl Device {
-    fn new(settings: Settings, info: &DeviceInfo) -> Self {
+    fn new(settings: Settings, info: &Profile) -> Self {
         let (node_type, transport_type) = match info.protocol {
             Protocol::InfiniBand => (IBV_NODE_CA, IBV_TRANSPORT_IB),
             Protocol::Iwarp => (IBV_NODE_RNIC, IBV_TRANSPORT_IWARP),
         };
-        let name = info.name;
+        let name = &info.name;
         let public = ibv_device {
             node_type,
             transport_type,
@@ -61,7 +61,7 @@ impl Device {
         Ok(Self::find_or_add(settings, &info))
     }
 
-    fn find_or_add(settings: Settings, info: &DeviceInfo) -> &'static Self {
+    fn find_or_add(settings: Settings, info: &Profile) -> &'static Self {
         static KNOWN: Mutex<Vec<&Device>> = Mutex::new(Vec::new());
         fork::without_fork(|| {
             let mut known = KNOWN.lock().unwrap_or_else(PoisonError::into_inner);

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::ptr;
 
 use nicless_core::{DmId, limits, refuse};
-use nicless_host::bytes::Sink;
+use nicless_host::memory::bytes::Sink;
 use nicless_verbs_sys::*;
 
 use crate::argument::{Ptr, only_known, slot4};

@@ -8,7 +8,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use nicless_core::{Code, Delivered, EventQueue, refuse};
-use nicless_host::{explain, finding, findings};
+use nicless_host::report::findings;
+use nicless_host::{explain, finding};
 use nicless_verbs_sys::*;
 use rustix::thread::futex;
 

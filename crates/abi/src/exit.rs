@@ -2,7 +2,8 @@
 
 use std::ffi::c_void;
 
-use nicless_host::{exit, findings, fork, last_thread, log};
+use nicless_host::process::{exit, fork, last_thread};
+use nicless_host::report::{findings, log};
 
 use crate::deferral::without_handlers;
 

@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 
 use nicless_core::{Access, MrId, MwId, PdId, Registration, WindowKind, refuse};
-use nicless_host::{address_space, guard};
+use nicless_host::memory::{address_space, guard};
 use nicless_verbs_sys::*;
 
 use crate::argument::{Ptr, only_known, only_supported};

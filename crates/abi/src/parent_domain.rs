@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use nicless_core::{Subject, refuse};
 use nicless_devices::Adapter;
 use nicless_host::log;
-use nicless_host::slots::Block;
+use nicless_host::memory::slots::Block;
 use nicless_verbs_sys::*;
 
 use crate::argument::{Ptr, only_known};

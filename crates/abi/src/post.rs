@@ -7,7 +7,7 @@ use nicless_core::{
     Atomic, Binding, Destination, Operation, Payload, Qpn, Remote, SendBatch, SendFlags, SendRequest, Service, Sge,
     Tag, WindowKind, limits, refuse,
 };
-use nicless_host::bytes::Source;
+use nicless_host::memory::bytes::Source;
 use nicless_inject::calls;
 use nicless_verbs_sys::*;
 

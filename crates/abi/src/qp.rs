@@ -84,7 +84,7 @@ fn create_pair(pd: &Handle<Pd>, init: &mut ibv_qp_init_attr, operations: Option<
     only_supported(
         "send_ops_flags",
         operations.unwrap_or(0),
-        qp_ex::operations(service, domain.adapter.device().capabilities),
+        qp_ex::operations(service, domain.adapter.profile().capabilities),
     )?;
     domain.session()?.create(|cookie| {
         let options = QpOptions {

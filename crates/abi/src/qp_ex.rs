@@ -11,7 +11,7 @@ use nicless_core::{
     Atomic, Capabilities, Destination, Operation, Payload, QpCapacity, Refusal, RefusalKind, Remote, SendFlags,
     SendRequest, Service, Sge, Tag, WindowKind, refuse,
 };
-use nicless_host::bytes::Source;
+use nicless_host::memory::bytes::Source;
 use nicless_verbs_sys::*;
 
 use crate::address::Ah;

@@ -2,7 +2,7 @@
 
 use std::mem::offset_of;
 
-use nicless_core::{Capabilities, DeviceInfo, GidEntry, GidKind, LinkLayer, Mtu, Protocol, limits, refuse};
+use nicless_core::{Capabilities, GidEntry, GidKind, LinkLayer, Mtu, Profile, Protocol, limits, refuse};
 use nicless_verbs_sys::*;
 
 use crate::argument::{Ptr, only_supported};
@@ -20,13 +20,13 @@ const PHYSICALLY_DISABLED: u8 = 3;
 const PHYSICALLY_UP: u8 = 5;
 
 /// Looks at the device as its interface is now. That fails once it has been removed.
-fn current<T>(context: &ContextHandle, look: impl FnOnce(&DeviceInfo) -> T) -> Result<T> {
+fn current<T>(context: &ContextHandle, look: impl FnOnce(&Profile) -> T) -> Result<T> {
     let nic = context.session()?.adapter.lock_current()?;
     nic.verbs().check_present()?;
-    Ok(look(nic.verbs().device()))
+    Ok(look(nic.verbs().profile()))
 }
 
-pub fn device_attributes(info: &DeviceInfo) -> ibv_device_attr {
+pub fn device_attributes(info: &Profile) -> ibv_device_attr {
     let with = |capability, value| if info.capabilities.contains(capability) { value } else { 0 };
     let [groups, members] =
         [limits::MAX_GROUPS, limits::MAX_GROUP_MEMBERS].map(|most| with(Capabilities::MULTICAST, most as u32) as i32);
@@ -80,7 +80,7 @@ pub extern "C" fn device(context: ContextHandle, out: Ptr<ibv_device_attr>) -> i
     })
 }
 
-fn extended_attributes(info: &DeviceInfo) -> ibv_device_attr_ex {
+fn extended_attributes(info: &Profile) -> ibv_device_attr_ex {
     let with = |capability, value| if info.capabilities.contains(capability) { value } else { 0 };
     // Whatever a queue pair can do, it can do in memory that is paged on demand.
     let messages = IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_RECV;
@@ -130,7 +130,7 @@ pub fn port_of(context: &ContextHandle, port: impl Into<u32>) -> Result<()> {
     context.session().map(drop)
 }
 
-pub fn port_attributes(info: &DeviceInfo) -> ibv_port_attr {
+pub fn port_attributes(info: &Profile) -> ibv_port_attr {
     let is_roce = (info.link_layer, info.protocol) == (LinkLayer::Ethernet, Protocol::InfiniBand);
     ibv_port_attr {
         state: if info.port_active { IBV_PORT_ACTIVE } else { IBV_PORT_DOWN },
@@ -176,7 +176,7 @@ pub extern "C" fn port_speed(context: ContextHandle, port: u32, out: Ptr<u64>) -
 }
 
 /// As on an adapter, the table has empty slots, which programs must step over. iWARP's has none.
-fn gid_slots(info: &DeviceInfo) -> usize {
+fn gid_slots(info: &Profile) -> usize {
     match info.protocol {
         Protocol::InfiniBand => (info.gids.len() + 1).next_multiple_of(8),
         Protocol::Iwarp => info.gids.len(),

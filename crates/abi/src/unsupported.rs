@@ -2,6 +2,7 @@
 
 use libc::{ENOSYS, EOPNOTSUPP};
 use nicless_core::Code;
+use nicless_host::report::log;
 use nicless_host::{explain, log};
 
 use crate::boundary::set_errno;

@@ -4,8 +4,8 @@ use std::os::fd::BorrowedFd;
 use std::ptr;
 
 use nicless_core::{Refusal, XrcdId, refuse};
-use nicless_host::claim::{Company, FileClaim};
 use nicless_host::log;
+use nicless_host::process::claim::{Company, FileClaim};
 use nicless_verbs_sys::*;
 
 use crate::argument::{Ptr, only_known};
@@ -49,7 +49,7 @@ pub extern "C" fn open(context: ContextHandle, attr: Ptr<ibv_xrcd_init_attr>) ->
         }
         // SAFETY: the number is not -1, and the kernel checks that it is open.
         let file = unsafe { BorrowedFd::borrow_raw(attr.fd) };
-        let claim = FileClaim::new(&format!("xrc/{}", session.adapter.device().name), file, company)
+        let claim = FileClaim::new(&format!("xrc/{}", session.adapter.profile().name), file, company)
             .map_err(|error| Refusal::system(format_args!("open the XRC domain of descriptor {}", attr.fd), error))?;
         if claim.is_some() {
             return create(context, session, claim);

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::atomic::Ordering;
 
-use nicless_host::bytes::{Sink, Source};
+use nicless_host::memory::bytes::{Sink, Source};
 
 use crate::ring::{Corrupt, HEAD, LENGTH, LINE, Memory, Ring, WRAP, line, next_lap, offset, stride};
 

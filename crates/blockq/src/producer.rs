@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering;
 
-use nicless_host::bytes::Sink;
+use nicless_host::memory::bytes::Sink;
 
 use crate::ring::{HEAD, LENGTH, LINE, Memory, Ring, WRAP, line, next_lap, offset, stride};
 

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use nicless_host::bytes::Sink;
+use nicless_host::memory::bytes::Sink;
 
 pub(crate) const LINE: u64 = 64;
 pub(crate) const HEAD: u64 = 8;

@@ -1,6 +1,6 @@
 use std::collections::VecDeque;
 
-use nicless_host::mapping::Mapping;
+use nicless_host::memory::mapping::Mapping;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 

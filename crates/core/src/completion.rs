@@ -79,6 +79,6 @@ pub struct Completion {
     pub tag: Tag,
     pub qp: Qpn,
     pub origin: Origin,
-    /// When it was made, by [`crate::clock::now`], if its queue takes timestamps.
+    /// When it was made, by [`crate::Environment::timestamp`], if its queue takes timestamps.
     pub timestamp: u64,
 }

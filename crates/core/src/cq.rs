@@ -3,10 +3,10 @@
 use std::collections::TryReserveError;
 use std::sync::Arc;
 
-use nicless_host::code::Code;
+use nicless_host::environment::Environment;
 use nicless_host::explain;
+use nicless_host::report::code::Code;
 
-use crate::clock;
 use crate::completion::{Completion, Status};
 use crate::events::{CompletionChannel, Delivered, EventKind, Reporter, Tickets};
 use crate::fifo::Fifo;
@@ -168,7 +168,14 @@ impl Cq {
 
     /// Adds an entry, or returns false: once it has overflowed, the queue takes no more.
     #[inline(always)]
-    pub(crate) fn push(&mut self, id: CqId, entry: Entry, solicited: bool, held: &mut HeldEvents) -> bool {
+    pub(crate) fn push(
+        &mut self,
+        id: CqId,
+        entry: Entry,
+        solicited: bool,
+        held: &mut HeldEvents,
+        clock: &dyn Environment,
+    ) -> bool {
         if self.overrun || self.is_full() {
             self.overflow();
             return false;
@@ -176,7 +183,7 @@ impl Cq {
         let urgent = solicited || entry.completion.status != Status::Success;
         self.entries.push_back(entry);
         if self.timestamps {
-            self.stamp_latest();
+            self.stamp_latest(clock);
         }
         if urgent {
             (self.urgent_within, self.unannounced) = (self.entries.len(), Some(Notify::Solicited));
@@ -209,8 +216,8 @@ impl Cq {
     }
 
     #[inline(never)]
-    fn stamp_latest(&mut self) {
-        self.entries.back_mut().completion.timestamp = clock::now();
+    fn stamp_latest(&mut self, clock: &dyn Environment) {
+        self.entries.back_mut().completion.timestamp = clock.timestamp();
     }
 
     #[inline(never)]
@@ -230,7 +237,7 @@ impl Cq {
                 "a completion queue (CQ) of {} entries overflowed, and raises IBV_EVENT_CQ_ERR; poll it sooner, or make it as large as its work queues together",
                 self.capacity
             );
-            nicless_host::findings::count(nicless_host::log::Level::Error, Code::CqOverrun);
+            nicless_host::report::findings::count(nicless_host::report::log::Level::Error, Code::CqOverrun);
             self.reporter.raise(EventKind::CqError);
         }
     }

@@ -2,8 +2,9 @@
 
 use std::fmt;
 
-use nicless_host::code::Code;
-use nicless_host::{explain, log};
+use nicless_host::explain;
+use nicless_host::report::code::Code;
+use nicless_host::report::log;
 
 use crate::completion::Opcode;
 use crate::fault::Fault;

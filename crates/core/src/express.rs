@@ -3,7 +3,7 @@
 //! Nothing here can fail. Each call either does all that the requester's or responder's rules
 //! would, or changes nothing and leaves the message to those rules, which then name the fault.
 
-use nicless_host::bytes::{Sink, Source};
+use nicless_host::memory::bytes::{Sink, Source};
 
 use crate::completion::{Completion, Opcode, Origin, Status};
 use crate::cq::Entry;

@@ -1,6 +1,6 @@
 //! Why a work request failed. The completion status and the event are derived from this.
 
-use nicless_host::code::Code;
+use nicless_host::report::code::Code;
 
 use crate::completion::Status;
 use crate::memory::Access;
@@ -34,9 +34,9 @@ pub enum KeyFault {
     #[error(
         "key {key:#x} names a region whose pages a card would still hold, but {lost}; deregister memory before giving it up"
     )]
-    Lost { key: u32, lost: nicless_host::pages::Lost },
+    Lost { key: u32, lost: nicless_host::memory::pages::Lost },
     #[error("key {key:#x} names a region that is paged on demand, and {cause}")]
-    Unpageable { key: u32, cause: nicless_host::address_space::Unusable },
+    Unpageable { key: u32, cause: nicless_host::memory::address_space::Unusable },
 }
 
 /// The three ways in which a responder turns a request down for good.

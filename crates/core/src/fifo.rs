@@ -3,7 +3,7 @@
 
 use std::collections::TryReserveError;
 
-use nicless_host::slots::{Block, Slots};
+use nicless_host::memory::slots::{Block, Slots};
 
 pub(crate) struct Fifo<T> {
     /// Grows into its reserved capacity during the first lap, so unused slots cost nothing.

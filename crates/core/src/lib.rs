@@ -8,11 +8,10 @@
 //! This crate is internal to nicless; its interface may change in any release.
 
 mod address;
-pub mod clock;
 mod cm;
 mod completion;
+mod counter;
 mod cq;
-mod device;
 mod events;
 mod explain;
 mod express;
@@ -24,6 +23,7 @@ mod multicast;
 mod nic;
 mod numbers;
 mod places;
+mod profile;
 mod qp;
 mod receive_queue;
 mod refusal;
@@ -34,6 +34,7 @@ mod stalls;
 mod strict;
 mod sweep;
 mod table;
+mod timers;
 mod traffic;
 mod transport;
 mod verbs;
@@ -47,15 +48,18 @@ pub use cm::{
     Offer, PortSpace, PrivateDataRoom, Route, Say, ports,
 };
 pub use completion::{Completion, Opcode, Origin, Status};
+pub use counter::{Counter, Counters};
 pub use cq::{CqId, CqOptions, Notify};
-pub use device::{Capabilities, DeviceInfo, GidEntry, GidKind, LinkLayer, Protocol};
 pub use events::{AsyncEvent, CompletionChannel, Delivered, EventKind, EventQueue, Subject};
 pub use fault::{Fault, KeyFault, Rejection};
+pub use limits::Limits;
 pub use memory::{Access, Allocation, Binding, DmId, MrId, MwId, Piece, Registration, WindowKind};
 pub use nic::{Nic, SendBatch};
-pub use nicless_host::code::Code;
+pub use nicless_host::environment::{Environment, Machine};
+pub use nicless_host::report::code::Code;
 pub use numbers::{Mtu, Psn, Qpn, ack_timeout, rnr_delay};
 pub use places::Places;
+pub use profile::{Capabilities, GidEntry, GidKind, LinkLayer, Profile, Protocol};
 pub use qp::{Qp, QpAttributes, QpCapacity, QpId, QpMask, QpOptions, QpState, Service};
 pub use receive_queue::{SrqAttributes, SrqId, SrqOptions};
 pub use refusal::{Refusal, RefusalKind};
@@ -63,6 +67,7 @@ pub use responder::Arrival;
 pub use send_queue::{Datagram, SendQueue, Wqe};
 pub use stalls::Unheard;
 pub use table::{Id, SideTable, Table};
+pub use timers::Timers;
 pub use traffic::Traffic;
 pub use transport::{Caller, Notice, Transport};
 pub use verbs::{ContextId, PdId, Verbs};

@@ -1,4 +1,51 @@
-//! The limits that every device shares. Past one, a call is refused at once.
+//! A device's limits. Past one, a call is refused at once.
+
+/// The names are those of `struct ibv_device_attr`. None may exceed its constant below.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Limits {
+    pub max_pd: usize,
+    pub max_mr: usize,
+    pub max_mw: usize,
+    pub max_ah: usize,
+    pub max_cq: usize,
+    pub max_qp: usize,
+    pub max_srq: usize,
+    pub max_xrcd: usize,
+    pub max_cqe: u32,
+    pub max_wr: u32,
+    pub max_sge: u32,
+    pub max_inline: u32,
+    pub max_read_depth: u8,
+    pub max_message: u32,
+    pub max_dm_size: usize,
+    pub max_groups: usize,
+    pub max_group_members: usize,
+}
+
+impl Limits {
+    /// The most that nicless can do, on a transport that can number `max_qp` queue pairs.
+    pub const fn with_max_qp(max_qp: usize) -> Self {
+        Self {
+            max_pd: MAX_PD,
+            max_mr: MAX_MR,
+            max_mw: MAX_MW,
+            max_ah: MAX_AH,
+            max_cq: MAX_CQ,
+            max_qp,
+            max_srq: MAX_SRQ,
+            max_xrcd: MAX_XRCD,
+            max_cqe: MAX_CQE,
+            max_wr: MAX_WR,
+            max_sge: MAX_SGE,
+            max_inline: MAX_INLINE,
+            max_read_depth: MAX_READ_DEPTH,
+            max_message: MAX_MESSAGE,
+            max_dm_size: DEVICE_MEMORY,
+            max_groups: MAX_GROUPS,
+            max_group_members: MAX_GROUP_MEMBERS,
+        }
+    }
+}
 
 pub const MAX_PD: usize = 1 << 20;
 pub const MAX_MR: usize = 1 << 20;

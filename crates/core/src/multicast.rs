@@ -2,9 +2,10 @@
 
 use std::time::Instant;
 
-use nicless_host::bytes::Source;
+use nicless_host::memory::bytes::Source;
 
 use crate::address::{Gid, Grh};
+use crate::counter::Counter;
 use crate::nic::Nic;
 use crate::qp::{QpId, Service};
 use crate::refusal::{Refusal, room_for};
@@ -24,7 +25,7 @@ impl Nic {
         if !self.verbs.groups.contains_key(&group) {
             room_for("multicast groups", self.verbs.groups.len(), limits::MAX_GROUPS)?;
             self.transport.join_group(&self.verbs, group)?;
-            self.verbs.joined_by = Some(Instant::now() + self.transport.join_delay());
+            self.verbs.joined_by = Some(self.verbs.now() + self.transport.join_delay());
         }
         let members = self.verbs.groups.entry(group).or_default();
         if !members.contains(&id) {
@@ -74,7 +75,7 @@ impl Verbs {
             if self.claim_receive(id) {
                 self.receive_datagram(id, Some(grh), data, arrival);
             } else {
-                self.count("dropped_no_receive");
+                self.count(Counter::DroppedNoReceive);
             }
         }
     }

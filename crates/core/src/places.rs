@@ -60,8 +60,8 @@ impl<T> Places<T> {
 }
 
 /// A random number of 24 bits, other than 0 and all ones, which programs use for "none".
-pub(crate) fn random_24() -> u32 {
-    1 + nicless_host::random::u32() % 0x00ff_fffe
+pub(crate) fn random_24(environment: &dyn crate::Environment) -> u32 {
+    1 + environment.random() as u32 % 0x00ff_fffe
 }
 
 #[cfg(test)]
@@ -72,7 +72,7 @@ mod tests {
     fn values_keep_their_numbers_as_the_table_doubles() {
         let mut places = Places::default();
         assert_eq!(places.get_mut(7), None);
-        let numbers: Vec<_> = (0..1000).map(|value| places.insert(value, random_24)).collect();
+        let numbers: Vec<_> = (0..1000).map(|value| places.insert(value, || random_24(&crate::Machine))).collect();
         for (value, number) in numbers.into_iter().enumerate() {
             assert_eq!(places.remove(number ^ 1 << 23), None);
             assert_eq!((places.remove(number), places.at_place_of(number)), (Some(value), None));

@@ -2,7 +2,7 @@
 
 use std::collections::TryReserveError;
 
-use nicless_host::slots::Block;
+use nicless_host::memory::slots::Block;
 
 use crate::cq::CqId;
 use crate::events::Reporter;

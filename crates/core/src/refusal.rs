@@ -5,9 +5,10 @@ use std::fmt::Display;
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use nicless_host::code::Code;
+use nicless_host::explain;
 use nicless_host::interface::Unusable;
-use nicless_host::{explain, log};
+use nicless_host::report::code::Code;
+use nicless_host::report::log;
 use rustix::io::Errno;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -2,7 +2,7 @@
 //!
 //! Requests are named by their number in the [`crate::SendQueue`].
 
-use nicless_host::bytes::{Sink, Source};
+use nicless_host::memory::bytes::{Sink, Source};
 
 use crate::completion::Status;
 use crate::explain::Victim;
@@ -57,7 +57,7 @@ impl Verbs {
             Stored::Registered(list) => list,
             Stored::Inline(_) => &[],
         };
-        let limit = if qp.service() == Service::Ud { self.device.active_mtu.bytes() } else { limits::MAX_MESSAGE };
+        let limit = if qp.service() == Service::Ud { self.profile.active_mtu.bytes() } else { limits::MAX_MESSAGE };
         if wqe.length > limit {
             return Err(Fault::MessageTooLong { length: total_length(list).max(wqe.length.into()), limit });
         }

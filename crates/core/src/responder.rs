@@ -1,11 +1,12 @@
 //! The responder's rules: matching receives, checking remote access, and failing.
 
-use nicless_host::bytes::{Sink, Source, WordOperation};
-use nicless_host::code::Code;
 use nicless_host::explain;
+use nicless_host::memory::bytes::{Sink, Source, WordOperation};
+use nicless_host::report::code::Code;
 
 use crate::address::Grh;
 use crate::completion::{Opcode, Origin, Status};
+use crate::counter::Counter;
 use crate::events::EventKind;
 use crate::explain::Victim;
 use crate::fault::{Fault, Rejection};
@@ -144,7 +145,7 @@ impl Verbs {
                 qp.number,
                 qp.attributes.qkey
             );
-            self.count("dropped_wrong_qkey");
+            self.count(Counter::DroppedWrongQkey);
         }
         admitted
     }
@@ -173,7 +174,7 @@ impl Verbs {
         if qp.options.srq.is_some() {
             self.complete_current_receive(id, false, |completion| completion.status = Status::RemoteInvalidRequest);
         }
-        self.count("dropped_receive_too_small");
+        self.count(Counter::DroppedReceiveTooSmall);
     }
 
     /// Checks all `length` bytes of a one-sided request, and opens a part of them, given by its offset
@@ -275,7 +276,7 @@ impl Verbs {
             self.raise(id, event);
         } else {
             explain!(Warn, fault.code(), "{} queue pair {} dropped a message: {fault}", qp.service(), qp.number);
-            return self.count("dropped_invalid_request");
+            return self.count(Counter::DroppedInvalidRequest);
         }
         self.move_to(id, QpState::Error);
     }

@@ -2,8 +2,8 @@
 
 use std::collections::TryReserveError;
 
-use nicless_host::bytes::{Sink, Source};
-use nicless_host::slots::{Block, Slots};
+use nicless_host::memory::bytes::{Sink, Source};
+use nicless_host::memory::slots::{Block, Slots};
 
 use crate::address::Address;
 use crate::numbers::Qpn;

@@ -3,9 +3,11 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use nicless_host::code::Code;
-use nicless_host::{explain, log, timeouts};
+use nicless_host::explain;
+use nicless_host::report::code::Code;
+use nicless_host::report::{log, timeouts};
 
+use crate::counter::Counter;
 use crate::fault::Fault;
 use crate::numbers::{Psn, Qpn, rnr_delay};
 use crate::qp::{QpAttributes, QpId, QpState};
@@ -174,9 +176,9 @@ impl Verbs {
     /// A UC or UD message is lost for want of a receive, which those services allow.
     #[cold]
     pub fn drop_for_no_receive(&mut self, id: QpId) {
-        self.count("dropped_no_receive");
+        self.count(Counter::DroppedNoReceive);
         // Only at each doubling, since a flood of them must stay cheap.
-        if self.counters()["dropped_no_receive"].is_power_of_two() {
+        if self.counters()[Counter::DroppedNoReceive].is_power_of_two() {
             let qp = &self.qps[id];
             log::suspect(Code::NoReceive, format_args!("{qp} dropped a message, because no receive was posted"));
         }

@@ -81,6 +81,6 @@ impl Verbs {
     pub fn all_counters(&self) -> impl Iterator<Item = (&'static str, u64)> {
         let mut total = self.past_traffic;
         self.qps().for_each(|qp| total += qp.traffic);
-        total.by_name().into_iter().chain(self.counters().iter().map(|(&name, &count)| (name, count)))
+        total.by_name().into_iter().chain(self.counters().by_name())
     }
 }

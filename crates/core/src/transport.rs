@@ -1,9 +1,10 @@
 //! The seam between the verbs and whatever carries their data.
 
+use std::any::Any;
 use std::time::Duration;
 
 use crate::address::{Address, Gid};
-use crate::cm::Connector;
+use crate::cm::{CmId, Connector};
 use crate::numbers::Qpn;
 use crate::qp::{QpId, QpState};
 use crate::refusal::Refusal;
@@ -48,6 +49,8 @@ pub enum Notice {
     PollerMayLeave,
 }
 
+pub(crate) type Forwarded = (QpId, Box<dyn Any + Send>);
+
 /// Moves messages between queue pairs. All calls come under the device's lock and must not block.
 ///
 /// A transport takes requests through [`Verbs::start_send`] and serves its peers through the
@@ -56,12 +59,18 @@ pub trait Transport: Send {
     /// Gives a new queue pair its number. Whatever reaches other processes opens here, not before.
     fn add_qp(&mut self, verbs: &Verbs, qp: QpId) -> Result<Qpn, Refusal>;
 
+    /// Opens the port of a further worker, before its first queue pair. False means that slots or
+    /// descriptors are too scarce for that, and the queue pair goes to a worker that exists.
+    fn open_further_port(&mut self, _verbs: &Verbs) -> bool {
+        true
+    }
+
     /// Refuses an address that could never be sent to. Port and GID index are checked already.
     fn check_address(&self, verbs: &Verbs, address: &Address) -> Result<(), Refusal>;
 
     fn notice(&mut self, verbs: &mut Verbs, notice: Notice);
 
-    /// The interface has gained or lost an address: [`Verbs::device`] has the new GIDs.
+    /// The interface has gained or lost an address: [`Verbs::profile`] has the new GIDs.
     fn addresses_changed(&mut self, _verbs: &mut Verbs) {}
 
     /// The doorbell: the send queue of `qp` has new requests.
@@ -87,6 +96,15 @@ pub trait Transport: Send {
         None
     }
 
+    /// What a connector gave to [`Verbs::forward`]. The queue pair may be gone by now.
+    fn take_forwarded(&mut self, _verbs: &mut Verbs, _qp: QpId, _endpoint: CmId, _message: Box<dyn Any + Send>) {}
+
+    /// Finds a queue pair that the program drives itself, for a transport whose connections
+    /// belong to their queue pairs from the first byte.
+    fn queue_pair(&self, _number: Qpn) -> Option<QpId> {
+        None
+    }
+
     /// Its part in connecting by IP address.
     fn connector(&mut self) -> Option<&mut dyn Connector> {
         None
@@ -95,7 +113,7 @@ pub trait Transport: Send {
     /// Our first queue pair is attached to a group: from now on its datagrams go to
     /// [`Verbs::receive_multicast`].
     fn join_group(&mut self, verbs: &Verbs, _group: Gid) -> Result<(), Refusal> {
-        crate::refuse!(Unsupported, "{} has no multicast", verbs.device().name)
+        crate::refuse!(Unsupported, "{} has no multicast", verbs.profile().name)
     }
 
     /// For how long after [`Self::join_group`] senders may still miss the new member.

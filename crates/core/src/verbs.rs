@@ -5,25 +5,29 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use crate::address::{AddressHandle, Gid};
-use crate::cm::{CmId, Endpoint, News, Timers};
+use crate::cm::{CmId, Endpoint, News};
 use crate::completion::{Completion, Opcode, Origin, Status};
+use crate::counter::{Counter, Counters};
 use crate::cq::{Cq, CqId, Entry, Frees, HeldEvents};
-use crate::device::DeviceInfo;
 use crate::events::{AsyncEvent, EventKind, EventQueue};
 use crate::explain::Victim;
 use crate::fault::Fault;
 use crate::memory::Memory;
 use crate::nic::Port;
+use crate::profile::Profile;
 use crate::qp::{Qp, QpAttributes, QpId, QpState};
 use crate::receive_queue::Srq;
 use crate::stalls::Strays;
 use crate::strict::Checker;
 use crate::sweep::Unswept;
 use crate::table::{Id, Table};
+use crate::timers::Timers;
 use crate::traffic::Traffic;
+use crate::transport::Forwarded;
 use crate::transport::Notice;
 use crate::work::{SendFlags, Tag};
 use crate::xrc::{Xrc, XrcRole};
+use nicless_host::environment::Environment;
 
 /// One opening of the device: it owns objects, and receives their events.
 pub struct Context {
@@ -43,7 +47,8 @@ pub type PdId = Id<Pd>;
 
 /// The state of a device, as its transport sees it.
 pub struct Verbs {
-    pub(crate) device: DeviceInfo,
+    pub(crate) profile: Profile,
+    pub(crate) environment: Arc<dyn Environment>,
     pub(crate) port: Port,
     pub(crate) contexts: Table<Context>,
     pub(crate) pds: Table<Pd>,
@@ -57,7 +62,9 @@ pub struct Verbs {
     /// When senders will all know of the group that was joined last.
     pub(crate) joined_by: Option<Instant>,
     pub(crate) endpoints: Table<Endpoint>,
-    pub(crate) cm_timers: Timers,
+    pub(crate) cm_timers: Timers<CmId>,
+    /// For the transports of their endpoints' queue pairs, once this one has returned.
+    pub(crate) forwarded: VecDeque<(CmId, Forwarded)>,
     /// For the connection manager, once the transport has returned.
     pub(crate) news: VecDeque<(CmId, News)>,
     /// For the transport, once it has returned.
@@ -67,7 +74,7 @@ pub struct Verbs {
     pub(crate) unswept: Unswept,
     pub(crate) completions: u64,
     pub(crate) held_events: HeldEvents,
-    counters: BTreeMap<&'static str, u64>,
+    counters: Counters,
     /// Of the queue pairs that are gone.
     pub(crate) past_traffic: Traffic,
     pub(crate) strays: Strays,
@@ -75,13 +82,14 @@ pub struct Verbs {
 }
 
 impl Verbs {
-    pub(crate) fn new(device: DeviceInfo) -> Self {
+    pub(crate) fn new(profile: Profile, environment: Arc<dyn Environment>) -> Self {
         Self {
-            port: Port::new(&device),
-            device,
+            port: Port::new(&profile),
+            profile,
             contexts: Table::default(),
             pds: Table::default(),
-            memory: Memory::default(),
+            memory: Memory::new(Arc::clone(&environment)),
+            environment,
             ahs: Table::default(),
             cqs: Table::default(),
             srqs: Table::default(),
@@ -91,22 +99,32 @@ impl Verbs {
             joined_by: None,
             endpoints: Table::default(),
             cm_timers: Timers::default(),
+            forwarded: VecDeque::new(),
             news: VecDeque::new(),
             notices: Vec::with_capacity(8),
             overrun: Vec::new(),
             unswept: Unswept::new(),
             completions: 0,
             held_events: HeldEvents::default(),
-            counters: BTreeMap::new(),
+            counters: Counters::default(),
             past_traffic: Traffic::default(),
             strays: Strays::default(),
-            checker: nicless_host::findings::are_wanted().then(Box::default),
+            checker: nicless_host::report::findings::are_wanted().then(Box::default),
         }
     }
 
     #[inline]
-    pub fn device(&self) -> &DeviceInfo {
-        &self.device
+    pub fn now(&self) -> Instant {
+        self.environment.now()
+    }
+
+    pub fn random(&self) -> u64 {
+        self.environment.random()
+    }
+
+    #[inline]
+    pub fn profile(&self) -> &Profile {
+        &self.profile
     }
 
     /// A queue pair that the caller knows to exist.
@@ -121,16 +139,16 @@ impl Verbs {
     }
 
     /// Counts a rare event, such as a retransmission or a drop with its reason.
-    pub fn count(&mut self, counter: &'static str) {
+    pub fn count(&mut self, counter: Counter) {
         self.count_by(counter, 1);
     }
 
     #[inline(never)]
-    pub fn count_by(&mut self, counter: &'static str, amount: u64) {
-        *self.counters.entry(counter).or_default() += amount;
+    pub fn count_by(&mut self, counter: Counter, amount: u64) {
+        self.counters.add(counter, amount);
     }
 
-    pub fn counters(&self) -> &BTreeMap<&'static str, u64> {
+    pub fn counters(&self) -> &Counters {
         &self.counters
     }
 
@@ -141,7 +159,7 @@ impl Verbs {
         if !self.unswept.is_empty() && self.cqs[cq].is_full() {
             self.sweep();
         }
-        if !self.cqs[cq].push(cq, entry, solicited, &mut self.held_events) {
+        if !self.cqs[cq].push(cq, entry, solicited, &mut self.held_events, &*self.environment) {
             self.lose_completion(qp, frees);
         }
     }
@@ -257,7 +275,7 @@ impl Verbs {
         }
         qp.sends.clear();
         qp.receives.clear();
-        (qp.attributes, qp.established, qp.cause) = (QpAttributes::initial(&self.device), false, None);
+        (qp.attributes, qp.established, qp.cause) = (QpAttributes::initial(&self.profile), false, None);
         if qp.xrc != Some(XrcRole::Target) {
             [qp.options.send_cq, qp.options.receive_cq].into_iter().for_each(|cq| self.forget_completions(cq, id));
         }

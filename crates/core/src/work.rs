@@ -1,6 +1,6 @@
 //! What a program asks a send queue to do.
 
-use nicless_host::bytes::Source;
+use nicless_host::memory::bytes::Source;
 
 use crate::address::AhId;
 use crate::completion::Opcode;

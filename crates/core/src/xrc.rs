@@ -4,14 +4,14 @@
 //! receives of its own. It takes those of the queue that a request names, and the responder's
 //! rules then apply as they stand.
 
-use nicless_host::claim::FileClaim;
+use nicless_host::process::claim::FileClaim;
 
 use crate::cq::{CqId, Frees};
-use crate::device::Capabilities;
 use crate::fault::Fault;
 use crate::nic::Nic;
 use crate::numbers::Qpn;
 use crate::places::{Places, random_24};
+use crate::profile::Capabilities;
 use crate::qp::{Holder, QpCapacity, QpId, QpMask, QpOptions, Service};
 use crate::receive_queue::SrqId;
 use crate::refusal::{Refusal, existing, room_for};
@@ -71,8 +71,8 @@ impl Xrc {
 
 impl Nic {
     pub fn require_xrc(&self) -> Result<(), Refusal> {
-        if !self.verbs.device.capabilities.contains(Capabilities::XRC) {
-            refuse!(Unsupported, "{} has no XRC", self.verbs.device.name);
+        if !self.verbs.profile.capabilities.contains(Capabilities::XRC) {
+            refuse!(Unsupported, "{} has no XRC", self.verbs.profile.name);
         }
         Ok(())
     }
@@ -106,7 +106,8 @@ impl Nic {
         }
         self.verbs.xrc.domains[xrcd].users += 1;
         self.verbs.cqs[cq].users += 1;
-        self.verbs.srqs[id].xrc = Some(XrcSrq { xrcd, cq, number: self.verbs.xrc.srqs.insert(id, random_24) });
+        self.verbs.srqs[id].xrc =
+            Some(XrcSrq { xrcd, cq, number: self.verbs.xrc.srqs.insert(id, || random_24(&*self.verbs.environment)) });
         Ok(())
     }
 

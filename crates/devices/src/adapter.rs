@@ -6,14 +6,15 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use nicless_core::{
-    Caller, CmChannel, CmId, Completion, CqId, DeviceInfo, Nic, Notify, PdId, PortSpace, QpId, QpOptions, Refusal,
+    Caller, CmChannel, CmId, Completion, CqId, Nic, Notify, PdId, PortSpace, Profile, QpId, QpOptions, Refusal,
     RefusalKind, refuse,
 };
-use nicless_host::diagnostics::{Diagnostics, Scope};
-use nicless_host::fork::Process;
-use nicless_host::lock::{self, Lock};
-use nicless_host::reactor::Reactor;
-use nicless_host::{exit, log, thread};
+use nicless_host::log;
+use nicless_host::process::fork::Process;
+use nicless_host::process::{exit, thread};
+use nicless_host::report::diagnostics::{Diagnostics, Scope};
+use nicless_host::wait::lock::{self, Lock};
+use nicless_host::wait::reactor::Reactor;
 use rustix::io::Errno;
 
 use crate::aids::Aids;
@@ -35,7 +36,7 @@ const MOMENT: Duration = Duration::from_micros(20);
 /// One device in this process. All its contexts share it; it closes when the last is dropped.
 pub struct Adapter {
     shared: Arc<Shared>,
-    device: DeviceInfo,
+    device: Profile,
     owner: Process,
     thread: OnceLock<JoinHandle<()>>,
     starting: Mutex<()>,
@@ -71,7 +72,7 @@ impl Adapter {
         let aids = Aids::open(settings)?;
         let transport = transports::open(settings, aids.clone(), Arc::clone(&reactor));
         // Apart, so that the copies of the device's large state are not all on the stack at once.
-        let nic = in_own_frame(|| Box::new(Nic::new(device.clone(), transport)));
+        let nic = in_own_frame(|| Box::new(Nic::new(device.clone(), transport, Arc::new(nicless_core::Machine))));
         let shared = in_own_frame(|| {
             let state = State::new(*nic, link, Arc::clone(&reactor));
             let (state, attendance) = (Lock::new(state, |state| state.fail(PANICKED)), Attendance::default());
@@ -85,7 +86,7 @@ impl Adapter {
         &self.shared
     }
 
-    pub fn device(&self) -> &DeviceInfo {
+    pub fn profile(&self) -> &Profile {
         &self.device
     }
 
@@ -106,6 +107,11 @@ impl Adapter {
         }
         let state = self.shared.state.lock().ok_or_else(reentered)?;
         Ok(Guard { state, _scope: self.shared.enter() })
+    }
+
+    /// Locks the worker that has the connection manager's endpoints.
+    pub fn connections(&self) -> Result<Guard<'_>, Refusal> {
+        self.lock()
     }
 
     /// As [`Self::lock`], with the device brought up to date with its interface.

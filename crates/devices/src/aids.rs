@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use nicless_core::{Code, Nic, Refusal};
-use nicless_host::diagnostics::Diagnostics;
 use nicless_host::explain;
-use nicless_host::reactor::Reactor;
+use nicless_host::report::diagnostics::Diagnostics;
+use nicless_host::wait::reactor::Reactor;
 use nicless_inject::Injector;
 use nicless_pcap::Capture;
 

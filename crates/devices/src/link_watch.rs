@@ -3,9 +3,9 @@
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use nicless_core::{Code, DeviceInfo, Nic, Refusal};
+use nicless_core::{Code, Nic, Profile, Refusal};
 use nicless_host::interface::{Change, Interface, Link, Watch};
-use nicless_host::reactor::{Interest, Reactor};
+use nicless_host::wait::reactor::{Interest, Reactor};
 use nicless_host::{explain, log};
 
 use crate::settings::Settings;
@@ -17,13 +17,13 @@ pub(crate) const TOKEN: u64 = Reactor::ALARM - 16;
 pub(crate) struct LinkWatch {
     name: Interface,
     watch: Watch,
-    describe: fn(&Link) -> DeviceInfo,
+    describe: fn(&Link) -> Profile,
     was_running: bool,
 }
 
 impl LinkWatch {
     /// The device that `settings` select, and a watch if it has an interface.
-    pub(crate) fn open(settings: &Settings, reactor: &Reactor) -> Result<(DeviceInfo, Option<Self>), Refusal> {
+    pub(crate) fn open(settings: &Settings, reactor: &Reactor) -> Result<(Profile, Option<Self>), Refusal> {
         let Some(Networked { check, describe }) = settings.transport.networked() else {
             return Ok((transports::describe(settings)?, None));
         };

@@ -4,10 +4,12 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::{Duration, Instant};
 
 use nicless_core::{Caller, Code};
-use nicless_host::lock::Guard;
-use nicless_host::patience::Patience;
-use nicless_host::reactor::Reactor;
-use nicless_host::{explain, stderr, thread};
+use nicless_host::explain;
+use nicless_host::process::thread;
+use nicless_host::report::stderr;
+use nicless_host::wait::lock::Guard;
+use nicless_host::wait::patience::Patience;
+use nicless_host::wait::reactor::Reactor;
 
 use crate::shared::{PANICKED, Shared, State};
 use crate::{link_watch, stat};

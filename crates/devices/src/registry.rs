@@ -3,8 +3,8 @@
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
-use nicless_host::findings;
-use nicless_host::fork::{self, Process};
+use nicless_host::process::fork::{self, Process};
+use nicless_host::report::findings;
 
 use crate::adapter::Adapter;
 use crate::settings::Settings;

@@ -4,10 +4,10 @@ use std::fmt::Display;
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use nicless_host::code::Code;
 use nicless_host::explain;
 use nicless_host::interface::Interface;
-use nicless_host::log::{Level, printable};
+use nicless_host::report::code::Code;
+use nicless_host::report::log::{Level, printable};
 use nicless_inject::Plan;
 use nicless_roce::{TidFlows, UdpPort};
 use nicless_shm::{CopyMode, Fabric};

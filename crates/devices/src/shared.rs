@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use nicless_core::{Nic, Transport};
-use nicless_host::diagnostics::{Diagnostics, Scope};
-use nicless_host::lock::Lock;
-use nicless_host::log;
-use nicless_host::reactor::Reactor;
+use nicless_host::report::diagnostics::{Diagnostics, Scope};
+use nicless_host::report::log;
+use nicless_host::wait::lock::Lock;
+use nicless_host::wait::reactor::Reactor;
 
 use crate::aids::Aids;
 use crate::attendance::Attendance;
@@ -71,7 +71,7 @@ impl Shared {
     pub(crate) fn sum_up(&self, nic: &Nic) {
         if log::enabled(log::Level::Info) {
             let counters: Vec<_> = nic.verbs().all_counters().map(|(name, count)| format!("{name}={count}")).collect();
-            log::write_always(format_args!("counters of {}: {}", nic.verbs().device().name, counters.join(" ")));
+            log::write_always(format_args!("counters of {}: {}", nic.verbs().profile().name, counters.join(" ")));
         }
         self.aids.report_unfired();
     }

@@ -4,9 +4,9 @@ use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use nicless_core::{DeviceInfo, Refusal, Transport};
+use nicless_core::{Profile, Refusal, Transport};
 use nicless_host::interface::Link;
-use nicless_host::reactor::Reactor;
+use nicless_host::wait::reactor::Reactor;
 
 use crate::aids::Aids;
 use crate::settings::Settings;
@@ -22,7 +22,7 @@ pub enum TransportKind {
 /// How a transport makes its device from a network interface.
 pub(crate) struct Networked {
     pub(crate) check: fn(&Link) -> Result<(), Refusal>,
-    pub(crate) describe: fn(&Link) -> DeviceInfo,
+    pub(crate) describe: fn(&Link) -> Profile,
 }
 
 impl TransportKind {
@@ -67,7 +67,7 @@ impl FromStr for TransportKind {
 }
 
 /// What the device that `settings` select looks like. Nothing stays open.
-pub fn describe(settings: &Settings) -> Result<DeviceInfo, Refusal> {
+pub fn describe(settings: &Settings) -> Result<Profile, Refusal> {
     let Some(Networked { check, describe }) = settings.transport.networked() else {
         return Ok(nicless_shm::describe());
     };

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use nicless_core::{EventKind, EventQueue};
 use nicless_devices::{Adapter, Settings};
-use nicless_host::log::Level;
+use nicless_host::report::log::Level;
 
 #[test]
 fn a_panic_under_the_lock_fails_the_device_and_the_next_opening_gets_a_new_one() {

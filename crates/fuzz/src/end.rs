@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use nicless_core::*;
-use nicless_host::mapping::Mapping;
+use nicless_host::memory::mapping::Mapping;
 
 use crate::script::Bytes;
 
@@ -31,8 +31,8 @@ pub struct End {
 }
 
 impl End {
-    pub fn new(device: DeviceInfo, transport: impl Transport + 'static, service: Service) -> Self {
-        let mut nic = Nic::new(device, Box::new(transport));
+    pub fn new(device: Profile, transport: impl Transport + 'static, service: Service) -> Self {
+        let mut nic = Nic::new(device, Box::new(transport), std::sync::Arc::new(nicless_core::Machine));
         let context = nic.open_context(EventQueue::new().unwrap());
         let pd = nic.allocate_pd(context).unwrap();
         let cq = nic.create_cq(context, CqOptions { capacity: 2 * DEPTH, ..Default::default() }).unwrap();

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
 use nicless_core::*;
-use nicless_host::bytes::{Sink, Source};
+use nicless_host::memory::bytes::{Sink, Source};
 use nicless_iwarp::engine::{Broken, Pipe, Scratch, Stream, Terms, negotiate};
 use nicless_iwarp::wire::{self, Parsed, Role, Setup};
 
@@ -125,7 +125,7 @@ pub fn run(input: &[u8]) {
     let Some(terms) = handshake(&mut script) else { return };
     let mut cable = Arc::new(Mutex::new(Cable::default()));
     let mut ends = [0, 1].map(|side| {
-        let device = DeviceInfo { protocol: Protocol::Iwarp, capabilities: *CAPABILITIES, ..nicless_shm::describe() };
+        let device = Profile { protocol: Protocol::Iwarp, capabilities: *CAPABILITIES, ..nicless_shm::describe() };
         let (plug, scratch) = (Plug(Arc::clone(&cable), side), Scratch::default());
         let mut end = End::new(device, Streaming { plug, terms: terms[side], stream: None, scratch }, Service::Rc);
         end.connect(Address::default(), Qpn::new(2));

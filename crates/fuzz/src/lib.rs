@@ -24,7 +24,7 @@ mod network;
 #[path = "../../roce/tests/simulator/random.rs"]
 pub mod random;
 
-use nicless_host::log::{self, Level};
+use nicless_host::report::log::{self, Level};
 use nicless_transfer::fuzzing as transfer;
 
 pub struct Target {

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use nicless_blockq::{Consumer, Producer, Ring};
-use nicless_host::mapping::Mapping;
+use nicless_host::memory::mapping::Mapping;
 
 use crate::script::{Bytes, step};
 

@@ -25,7 +25,12 @@ pub fn run<const TID: bool>(input: &[u8]) {
     let gids = wire.0.lock().unwrap().addresses.map(gid_of);
     let mut ends = [0, 1].map(|side| {
         let gids = vec![GidEntry { gid: gids[side], kind: GidKind::RoceV2, interface_index: 0 }];
-        let device = DeviceInfo { link_layer: LinkLayer::Ethernet, gids, max_qp: MAX_QP, ..nicless_shm::describe() };
+        let device = Profile {
+            link_layer: LinkLayer::Ethernet,
+            gids,
+            limits: nicless_core::Limits::with_max_qp(MAX_QP),
+            ..nicless_shm::describe()
+        };
         let mut engine = Engine::new(1 + side as u8, 425_984);
         if TID {
             let (link_mtu, first_generation) = ([65_536, 9000][kind % 2], Generation::new(u32::MAX - 1));

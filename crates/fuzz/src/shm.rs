@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use nicless_core::{Address, Caller, Nic, Service};
-use nicless_host::bytes::Sink;
-use nicless_host::reactor::Reactor;
+use nicless_host::memory::bytes::Sink;
+use nicless_host::wait::reactor::Reactor;
 use nicless_shm::{CopyMode, Fabric, Shm};
 
 use crate::dialogue::{self, Medium};

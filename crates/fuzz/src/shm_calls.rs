@@ -4,7 +4,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use nicless_core::*;
-use nicless_host::reactor::Reactor;
+use nicless_host::wait::reactor::Reactor;
 use nicless_shm::{CopyMode, Shm};
 use rustix::net::{self, AddressFamily, SendFlags, SocketAddrUnix, SocketType};
 

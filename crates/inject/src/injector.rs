@@ -4,9 +4,9 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Instant;
 
-use nicless_host::code::Code;
 use nicless_host::explain;
-use nicless_host::fork::{self, Process};
+use nicless_host::process::fork::{self, Process};
+use nicless_host::report::code::Code;
 
 use crate::plan::{Fault, Plan};
 

@@ -3,7 +3,7 @@
 use std::str::FromStr;
 use std::time::Duration;
 
-use nicless_host::log::printable;
+use nicless_host::report::log::printable;
 
 use crate::calls::{ERRORS, VERBS};
 

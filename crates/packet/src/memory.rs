@@ -6,9 +6,9 @@ use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 
-use nicless_host::bytes::Source;
-use nicless_host::fork::PrivateFd;
-use nicless_host::mapping::{Mapping, ReadOnlyMapping};
+use nicless_host::memory::bytes::Source;
+use nicless_host::memory::mapping::{Mapping, ReadOnlyMapping};
+use nicless_host::process::fork::PrivateFd;
 
 /// Memory that only its owner writes.
 pub(crate) struct Own(Mapping);

@@ -6,7 +6,7 @@
 
 use std::time::Duration;
 
-use nicless_host::fork::Process;
+use nicless_host::process::fork::Process;
 
 use crate::block::Packets;
 use crate::waiting::Deadline;

@@ -3,7 +3,7 @@
 use std::ops::{Range, RangeInclusive};
 use std::time::Duration;
 
-use nicless_host::fork::Process;
+use nicless_host::process::fork::Process;
 
 use crate::block::{self, stride};
 use crate::memory::{Own, Room};

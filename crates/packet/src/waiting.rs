@@ -3,7 +3,7 @@
 use std::cell::{Cell, OnceCell, RefCell};
 use std::time::{Duration, Instant};
 
-use nicless_host::patience::Patience;
+use nicless_host::wait::patience::Patience;
 use rustix::time::{ClockId, Timespec, clock_gettime};
 
 use crate::Error;

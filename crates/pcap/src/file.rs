@@ -11,9 +11,9 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use nicless_host::code::Code;
 use nicless_host::explain;
-use nicless_host::fork::PrivateFd;
+use nicless_host::process::fork::PrivateFd;
+use nicless_host::report::code::Code;
 use rustix::fs::{self, FileType, FlockOperation, Mode, OFlags};
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};

@@ -4,8 +4,8 @@
 #![allow(unsafe_code)]
 
 use crc32fast::Hasher;
-use nicless_host::bytes::{Sink, Source};
-use nicless_host::guard;
+use nicless_host::memory::bytes::{Sink, Source};
+use nicless_host::memory::guard;
 
 /// Small, since it lies on the program's stack.
 const STAGE: usize = 512;

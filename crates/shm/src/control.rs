@@ -6,8 +6,8 @@ use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
 
-use nicless_host::fork::PrivateFd;
-use nicless_host::log::printable;
+use nicless_host::process::fork::PrivateFd;
+use nicless_host::report::log::printable;
 use rustix::io::Errno;
 use rustix::net::{
     self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,

@@ -10,10 +10,10 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use nicless_host::bytes::Sink;
-use nicless_host::mapping::Mapping;
-use nicless_host::patience::Patience;
-use nicless_host::thread::{is_real_time, spawn_later};
+use nicless_host::memory::bytes::Sink;
+use nicless_host::memory::mapping::Mapping;
+use nicless_host::process::thread::{is_real_time, spawn_later};
+use nicless_host::wait::patience::Patience;
 use rustix::thread::{CpuSet, futex, sched_getaffinity, sched_getcpu, sched_setaffinity, sched_yield};
 
 use crate::pull;
@@ -233,7 +233,7 @@ mod tests {
         let copier = Copier::new();
         let from: Vec<u8> = (0..(1 << 20) + 4097u32).map(|at| (at.wrapping_mul(0x9e37_79b9) >> 24) as u8).collect();
         for length in [0, WORTH_SHARING - 1, WORTH_SHARING, from.len()].repeat(25) {
-            nicless_host::thread::start_requested();
+            nicless_host::process::thread::start_requested();
             let (mut to, filled) = (vec![0; length], AtomicUsize::new(0));
             assert!(copier.fill((&mut to[..]).into(), &|offset, part, _| {
                 filled.fetch_add(part.len(), Ordering::Relaxed);

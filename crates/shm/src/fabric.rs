@@ -6,7 +6,7 @@ use std::str::FromStr;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use nicless_core::{Address, Capabilities, DeviceInfo, Gid, GidEntry, GidKind, LinkLayer, Mtu, Protocol, Qpn};
+use nicless_core::{Address, Capabilities, Gid, GidEntry, GidKind, LinkLayer, Mtu, Profile, Protocol, Qpn};
 
 pub(crate) const LID: u16 = 1;
 /// A locally administered EUI-64.
@@ -24,9 +24,9 @@ pub(crate) const GROUP_SEATS: u8 = 32;
 /// How often a sender looks for new members. Joining takes this long, so that none is missed.
 pub(crate) const ROLL_CALL: Duration = Duration::from_millis(5);
 
-pub fn describe() -> DeviceInfo {
-    DeviceInfo {
-        name: "nicless_shm",
+pub fn describe() -> Profile {
+    Profile {
+        name: "nicless_shm".into(),
         guid: GUID,
         protocol: Protocol::InfiniBand,
         link_layer: LinkLayer::InfiniBand,
@@ -35,7 +35,7 @@ pub fn describe() -> DeviceInfo {
         gids: GIDS.map(|gid| GidEntry { gid, kind: GidKind::InfiniBand, interface_index: 0 }).into(),
         active_mtu: Mtu::B4096,
         port_active: true,
-        max_qp: QPS_PER_PROCESS,
+        limits: nicless_core::Limits::with_max_qp(QPS_PER_PROCESS),
     }
 }
 

@@ -32,7 +32,7 @@ pub use loans::CopyMode;
 use nicless_core::{
     Address, Caller, Connector, Gid, Notice, QpId, QpState, Qpn, Refusal, Service, Transport, Verbs, Witness,
 };
-use nicless_host::reactor::Reactor;
+use nicless_host::wait::reactor::Reactor;
 
 use crate::cm::Switchboard;
 use crate::copier::Copier;

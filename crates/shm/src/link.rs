@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 
 use nicless_blockq::Ring;
-use nicless_host::bytes::Sink;
-use nicless_host::credentials::Credentials;
-use nicless_host::mapping::{Fixed, Mapping};
+use nicless_host::memory::bytes::Sink;
+use nicless_host::memory::mapping::{Fixed, Mapping};
+use nicless_host::process::credentials::Credentials;
 
 use crate::Site;
 use crate::fabric::Slot;

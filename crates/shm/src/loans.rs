@@ -9,8 +9,8 @@ use std::sync::atomic::{AtomicU64, Ordering, fence};
 use std::sync::{Arc, OnceLock};
 
 use nicless_core::{Notice, Piece, QpId};
-use nicless_host::bytes::Sink;
 use nicless_host::log;
+use nicless_host::memory::bytes::Sink;
 
 use crate::Site;
 use crate::copier::{BOUNCE, Copier};
@@ -282,7 +282,7 @@ mod tests {
         {
             let old: Vec<u8> = (0..length).map(|at| (at % 251 + 1) as u8).collect();
             for fatal_fetch in [0, 1, 5, usize::MAX] {
-                nicless_host::thread::start_requested();
+                nicless_host::process::thread::start_requested();
                 let (word, fetches, mut sink) = (AtomicU64::new(7), AtomicUsize::new(0), vec![0; length]);
                 let copied =
                     Stamp { word: &word, expected: 7 }.copy((&mut sink[..]).into(), &copier, step, |offset, to| {

@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use nicless_core::{Atomic, Exchange, Grh, Mtu, Operation, Psn, Qpn, Remote, Scene, Service, Tag, Witness};
-use nicless_host::bytes::Source;
+use nicless_host::memory::bytes::Source;
 
 use crate::Site;
 use crate::fabric::Slot;

@@ -5,9 +5,9 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use nicless_host::credentials::Credentials;
-use nicless_host::fork::PrivateFd;
-use nicless_host::mapping::Mapping;
+use nicless_host::memory::mapping::Mapping;
+use nicless_host::process::credentials::Credentials;
+use nicless_host::process::fork::PrivateFd;
 use nicless_host::random;
 use rustix::io::Errno;
 

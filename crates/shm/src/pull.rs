@@ -3,7 +3,7 @@
 
 use std::io;
 
-use nicless_host::bytes::Sink;
+use nicless_host::memory::bytes::Sink;
 use rustix::thread::{SecureComputingMode, secure_computing_mode};
 
 /// Whether this thread runs under a seccomp filter, or is not even allowed to ask.

@@ -1,7 +1,7 @@
 //! The records in a link's rings. Both ends are on one machine, so numbers are in its byte order.
 
 use nicless_core::{Rejection, Tag};
-use nicless_host::bytes::{Sink, Source};
+use nicless_host::memory::bytes::{Sink, Source};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// The most payload in one record. Small enough that writer and reader overlap their copies.

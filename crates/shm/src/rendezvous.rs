@@ -6,11 +6,11 @@ use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use nicless_core::{Code, Gid, PortSpace};
-use nicless_host::credentials::Credentials;
 use nicless_host::explain;
-use nicless_host::fork::PrivateFd;
 use nicless_host::interface::as_ipv6;
-use nicless_host::reactor::{Interest, Reactor};
+use nicless_host::process::credentials::Credentials;
+use nicless_host::process::fork::PrivateFd;
+use nicless_host::wait::reactor::{Interest, Reactor};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use rustix::process::geteuid;

@@ -7,9 +7,9 @@ use std::time::Instant;
 
 use nicless_core::{Allocation, Code};
 use nicless_host::explain;
-use nicless_host::fork::PrivateFd;
-use nicless_host::mapping::ReadOnlyMapping;
-use nicless_host::reactor::Reactor;
+use nicless_host::memory::mapping::ReadOnlyMapping;
+use nicless_host::process::fork::PrivateFd;
+use nicless_host::wait::reactor::Reactor;
 use rustix::net::{self, Shutdown};
 
 use crate::Site;

@@ -6,9 +6,10 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
 use nicless_blockq::{Consumer, Producer};
+use nicless_core::Counter;
 use nicless_core::*;
-use nicless_host::log::{self, Level};
-use nicless_host::reactor::Reactor;
+use nicless_host::report::log::{self, Level};
+use nicless_host::wait::reactor::Reactor;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use zerocopy::IntoBytes;
@@ -58,8 +59,11 @@ impl Victim {
         door.open(&site.reactor, Token::Door(0)).unwrap();
 
         let reactor = Arc::new(Reactor::new().unwrap());
-        let mut nic =
-            Nic::new(crate::describe(), Box::new(Shm::new(site.fabric.clone(), CopyMode::Auto, reactor.clone())));
+        let mut nic = Nic::new(
+            crate::describe(),
+            Box::new(Shm::new(site.fabric.clone(), CopyMode::Auto, reactor.clone())),
+            Arc::new(nicless_core::Machine),
+        );
         let context = nic.open_context(EventQueue::new().unwrap());
         let pd = nic.allocate_pd(context).unwrap();
         let cq = nic.create_cq(context, CqOptions { capacity: 64, ..CqOptions::default() }).unwrap();
@@ -240,7 +244,7 @@ fn datagrams_do_not_wait_long_for_a_process_whose_backlog_is_full() {
     };
     (0..2).for_each(|_| nic.send_batch(qp).unwrap().push(&request).unwrap());
     assert_eq!(victim.statuses(2), [Status::Success; 2]);
-    assert_eq!(victim.nic.verbs().counters()["dropped_unreachable"], 2);
+    assert_eq!(victim.nic.verbs().counters()[Counter::DroppedUnreachable], 2);
 }
 
 #[test]
@@ -296,7 +300,7 @@ proptest! {
             send(Request { kind, flags, path, to, length, offset, psn: psn.wrapping_add(1), ..Request::default() }, before_end, &body);
         }
         victim.run();
-        prop_assert!(link.memory.layout().handled().load(Ordering::Acquire) > 0 || victim.nic.verbs().counters().contains_key("links_corrupt"));
+        prop_assert!(link.memory.layout().handled().load(Ordering::Acquire) > 0 || victim.nic.verbs().counters()[Counter::LinksCorrupt] > 0);
         prop_assert!(victim.guards_are_intact());
     }
 

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use dlmalloc::Dlmalloc;
-use nicless_host::address_space::out_of_the_way;
+use nicless_host::memory::address_space::out_of_the_way;
 use rustix::mm::{self, MapFlags, MremapFlags, ProtFlags};
 
 use crate::deferral::without_handlers;

@@ -56,7 +56,7 @@ fn parameters(news: &CmEvent, space: PortSpace, private_data: &[u8]) -> rdma_eve
 fn welcome(ids: &mut Ids<'_>, listener: &Object<Id>, request: CmId) -> Result<*mut rdma_cm_id> {
     let channel = if listener.is_synchronous() {
         let queue = CmChannel::new()?;
-        listener.adapter.lock()?.migrate_endpoint(request, &queue)?;
+        listener.adapter.connections()?.migrate_endpoint(request, &queue)?;
         id::Reports::Privately(queue)
     } else {
         id::Reports::To(listener.channel().raw())
@@ -75,7 +75,7 @@ pub fn redeem(manager: &'static Manager, queue: &CmChannel) -> Result<Option<*mu
     if news.listener.is_some() {
         listen_id = id;
         id = welcome(&mut ids, holder.get()?, news.id).inspect_err(|_| {
-            let _ = manager.adapter.lock().and_then(|mut nic| {
+            let _ = manager.adapter.connections().and_then(|mut nic| {
                 nic.note_taken(&mut news);
                 nic.destroy_endpoint(news.id)
             });
@@ -83,7 +83,7 @@ pub fn redeem(manager: &'static Manager, queue: &CmChannel) -> Result<Option<*mu
     }
     // SAFETY: it is the holder, or was just made.
     let subject = unsafe { IdHandle::from_member(id) };
-    let (subject, mut nic) = (subject.get()?, manager.adapter.lock()?);
+    let (subject, mut nic) = (subject.get()?, manager.adapter.connections()?);
     // A program that has cleared `id->qp` since it connected drives the queue pair itself.
     if news.kind == CmEventKind::ConnectResponse && get!(subject, qp).is_null() {
         nic.disown_qp(news.id)?;

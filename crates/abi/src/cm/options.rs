@@ -16,7 +16,7 @@ fn sized<const N: usize>(value: &[u8]) -> Result<[u8; N]> {
 
 pub extern "C" fn set(id: IdHandle, level: i32, name: i32, value: Ptr<u8>, length: usize) -> i32 {
     immediate("rdma_set_option", &id, |id| {
-        let (value, mut nic) = (value.list("optval", length)?, id.adapter.lock()?);
+        let (value, mut nic) = (value.list("optval", length)?, id.adapter.connections()?);
         let (state, mut options) = nic.query_endpoint(id.id).map(|endpoint| (endpoint.state(), endpoint.options()))?;
         let flag = || sized(value).map(|int| i32::from_ne_bytes(int) != 0);
         match (level, name) {

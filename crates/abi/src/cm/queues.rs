@@ -97,7 +97,7 @@ impl Object<Id> {
         init.pd = self.domain(if init.comp_mask & IBV_QP_INIT_ATTR_PD == 0 { ptr::null_mut() } else { init.pd });
         init.comp_mask |= IBV_QP_INIT_ATTR_PD;
         set!(self, qp = qp::create_described(self.context()?, init)?);
-        let adopted = self.adapter.lock().and_then(|mut nic| {
+        let adopted = self.adapter.connections().and_then(|mut nic| {
             self.follow_qp_member(&mut nic)?;
             self.show_qp_state(&nic);
             Ok(())

@@ -3,8 +3,8 @@
 use std::net::IpAddr;
 
 use libc::sockaddr;
-use nicless_core::{CmState, Code, DeviceInfo, Gid, Nic, Protocol, Route, limits, ports};
-use nicless_host::log;
+use nicless_core::{CmState, Code, Gid, Nic, Profile, Protocol, Route, limits, ports};
+use nicless_host::report::log;
 use nicless_verbs_sys::*;
 
 use super::id::{Id, IdHandle, eventual, immediate};
@@ -13,7 +13,7 @@ use crate::argument::Ptr;
 use crate::boundary::{Result, set_errno};
 use crate::object::Object;
 
-fn path_record(device: &DeviceInfo, route: &Route) -> ibv_sa_path_rec {
+fn path_record(device: &Profile, route: &Route) -> ibv_sa_path_rec {
     const EXACTLY: u8 = 2;
     const RATE_100_GBPS: u8 = 16;
     /// Half the default acknowledgement timeout.
@@ -42,7 +42,7 @@ fn path_record(device: &DeviceInfo, route: &Route) -> ibv_sa_path_rec {
 }
 
 /// The port's GID for one of its addresses; on InfiniBand one serves them all.
-fn gid_of(device: &DeviceInfo, address: IpAddr) -> Gid {
+fn gid_of(device: &Profile, address: IpAddr) -> Gid {
     let mut gids = device.valid_gids().map(|(_, entry)| entry.gid);
     gids.clone().find(|gid| IpAddr::from(gid.0).to_canonical() == address).or(gids.next()).unwrap_or_default()
 }
@@ -51,7 +51,7 @@ impl Object<Id> {
     /// Brings the public addresses up to date. An id belongs to the device once it has an address
     /// other than the wildcard. As on Linux, iWARP has no path record.
     pub fn show_route(&self, nic: &Nic, with_path: bool) -> Result<()> {
-        let (endpoint, device) = (nic.query_endpoint(self.id)?, nic.verbs().device());
+        let (endpoint, device) = (nic.query_endpoint(self.id)?, nic.verbs().profile());
         set!(self, route.addr.src_storage = socket_address::to_c(endpoint.local()).0);
         set!(self, route.addr.dst_storage = socket_address::to_c(endpoint.peer()).0);
         let Some(local) = endpoint.device_address() else {
@@ -86,7 +86,7 @@ pub extern "C" fn bind(id: IdHandle, address: Ptr<sockaddr>) -> i32 {
     let result = immediate(CALL, &id, |id| {
         let address = socket_address::required("addr", address)?;
         let _turn = ports::take_turn(address.port());
-        let mut nic = id.adapter.lock()?;
+        let mut nic = id.adapter.connections()?;
         match nic.bind(id.id, address) {
             // libfabric tries each of the host's addresses so, to learn which have a device.
             Err(refusal) if refusal.errno() == libc::EADDRNOTAVAIL && address.port() == 0 => {
@@ -107,7 +107,7 @@ pub extern "C" fn bind(id: IdHandle, address: Ptr<sockaddr>) -> i32 {
 pub extern "C" fn listen(id: IdHandle, backlog: i32) -> i32 {
     immediate("rdma_listen", &id, |id| {
         let _turn = ports::take_turn(u16::from_be(socket_address::port_of(get!(id, route.addr.src_storage))));
-        let mut nic = id.adapter.lock()?;
+        let mut nic = id.adapter.connections()?;
         nic.listen_with_backlog(id.id, backlog)?;
         id.show_route(&nic, false)
     })
@@ -119,7 +119,7 @@ pub extern "C-unwind" fn resolve_address(id: IdHandle, source: Ptr<sockaddr>, pe
         let source = socket_address::optional("src_addr", source)?;
         let peer = socket_address::required("dst_addr", peer)?;
         let _turn = ports::take_turn(source.map_or(0, |source| source.port()));
-        let mut nic = id.adapter.lock()?;
+        let mut nic = id.adapter.connections()?;
         nic.resolve_address(id.id, source, peer)?;
         set!(id, route.addr.dst_storage = socket_address::to_c(Some(peer)).0);
         Ok(true)
@@ -127,7 +127,7 @@ pub extern "C-unwind" fn resolve_address(id: IdHandle, source: Ptr<sockaddr>, pe
 }
 
 pub extern "C-unwind" fn resolve_route(id: IdHandle, _ms: i32) -> i32 {
-    eventual("rdma_resolve_route", &id, |id| id.adapter.lock()?.resolve_route(id.id).map(|()| true))
+    eventual("rdma_resolve_route", &id, |id| id.adapter.connections()?.resolve_route(id.id).map(|()| true))
 }
 
 pub extern "C" fn source_port(id: IdHandle) -> u16 {

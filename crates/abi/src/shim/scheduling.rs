@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 
-use nicless_host::scheduling;
+use nicless_host::process::scheduling;
 
 use super::next::{Arguments, Next};
 use crate::boundary::control;

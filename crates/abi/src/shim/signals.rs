@@ -7,7 +7,7 @@ use std::ptr;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use libc::{SA_NODEFER, SA_RESETHAND, SA_RESTART, SIG_ERR, sighandler_t};
-use nicless_host::signals::{self, Action, Mask};
+use nicless_host::process::signals::{self, Action, Mask};
 
 use super::next::{Arguments, Next};
 use crate::boundary::set_errno;

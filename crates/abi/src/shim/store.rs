@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 use std::time::UNIX_EPOCH;
 
-use nicless_host::code::Code;
+use nicless_host::report::code::Code;
 use nicless_host::{explain, random};
 use rustix::process::{Resource, geteuid, getrlimit};
 

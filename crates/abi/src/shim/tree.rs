@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::fmt::Display;
 
-use nicless_core::{DeviceInfo, GidKind, LinkLayer, Protocol, limits};
+use nicless_core::{GidKind, LinkLayer, Profile, Protocol, limits};
 use nicless_devices::Settings;
 use nicless_host::interface::{Interface, Link};
 use nicless_host::log;
+use nicless_host::report::log;
 
 use super::paths::{self, CLASS, NODES, VERBS_CLASS};
 use crate::query;
@@ -46,8 +47,8 @@ impl Tree {
     }
 
     #[inline(never)]
-    fn add_device(&mut self, info: &DeviceInfo, interface: Interface) {
-        let (name, attributes) = (info.name, query::device_attributes(info));
+    fn add_device(&mut self, info: &Profile, interface: Interface) {
+        let (name, attributes) = (&info.name, query::device_attributes(info));
         let (device, verbs) = (format!("{CLASS}/{name}"), format!("{VERBS_CLASS}/uverbs_{name}"));
         let guid = hex_groups(&info.guid.to_be_bytes(), 2);
         self.add_files(
@@ -92,7 +93,7 @@ impl Tree {
         );
     }
 
-    fn add_port(&mut self, port: &str, info: &DeviceInfo, interface: &Interface) {
+    fn add_port(&mut self, port: &str, info: &Profile, interface: &Interface) {
         let attributes = query::port_attributes(info);
         self.add_files(
             port,

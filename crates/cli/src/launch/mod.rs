@@ -15,7 +15,7 @@ use std::path::PathBuf;
 use std::process::{Command, ExitCode};
 
 use anyhow::Context;
-use nicless_host::findings;
+use nicless_host::report::findings;
 
 use crate::device_options::DeviceOptions;
 use environment::{Format, Variables};
@@ -50,7 +50,7 @@ impl Setup {
     fn prepare(&self) -> anyhow::Result<Variables> {
         const LIB_DIR: &str = "NICLESS_LIB_DIR";
         let settings = self.devices.settings()?;
-        nicless_host::log::set_level(settings.log);
+        nicless_host::report::log::set_level(settings.log);
         nicless_devices::explain_misspelt_variables();
         settings.open_capture()?;
         let chosen =

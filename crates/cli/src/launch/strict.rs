@@ -7,10 +7,10 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 
 use anyhow::Context;
-use nicless_host::code::Code;
 use nicless_host::explain;
-use nicless_host::findings::FORMAT;
-use nicless_host::log::printable;
+use nicless_host::report::code::Code;
+use nicless_host::report::findings::FORMAT;
+use nicless_host::report::log::printable;
 use tempfile::TempDir;
 
 /// The file to which each process appends its findings.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use nicless_devices::stat::{Numbers, QpSnapshot, Sighting, Snapshot};
-use nicless_host::log::printable;
+use nicless_host::report::log::printable;
 use serde::Serialize;
 
 #[derive(Serialize)]

@@ -20,7 +20,7 @@ impl Nic {
     pub(super) fn connector(&mut self) -> Result<(&mut dyn Connector, &mut Verbs), Refusal> {
         match self.transport.connector() {
             Some(connector) => Ok((connector, &mut self.verbs)),
-            None => refuse!(Unsupported, "{} has no connection manager", self.verbs.device.name),
+            None => refuse!(Unsupported, "{} has no connection manager", self.verbs.profile.name),
         }
     }
 
@@ -71,7 +71,8 @@ impl Nic {
     pub fn create_endpoint(&mut self, space: PortSpace, channel: Arc<CmChannel>) -> Result<CmId, Refusal> {
         self.connector()?.0.private_data_room(space)?;
         room_for("connection ids", self.verbs.endpoints.len(), limits::MAX_ENDPOINTS)?;
-        Ok(self.verbs.endpoints.insert(Endpoint::new(space, channel)))
+        let first_psn = crate::Psn::new(self.verbs.random() as u32);
+        Ok(self.verbs.endpoints.insert(Endpoint::new(space, channel, first_psn)))
     }
 
     pub fn set_endpoint_options(&mut self, id: CmId, options: CmOptions) -> Result<(), Refusal> {

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use super::{CmId, CmState, Endpoint, Offer, PortSpace, Route};
 use crate::address::Address;
-use crate::numbers::Qpn;
+use crate::counter::Counter;
 use crate::qp::QpId;
 use crate::refusal::Refusal;
 use crate::verbs::Verbs;
@@ -106,12 +106,6 @@ pub trait Connector {
     /// Has the progress thread run at `due` or before.
     fn wake_by(&mut self, due: Instant);
 
-    /// Finds a queue pair that the program drives itself, for a transport whose connections
-    /// belong to their queue pairs from the first byte.
-    fn queue_pair(&self, _number: Qpn) -> Option<QpId> {
-        None
-    }
-
     /// A failure is reported through [`Verbs::heard`], like any other news.
     fn say(&mut self, verbs: &mut Verbs, id: CmId, message: Say);
 
@@ -120,7 +114,7 @@ pub trait Connector {
 
     /// The address at which datagrams from `local` reach a multicast group.
     fn group_address(&mut self, verbs: &Verbs, _local: IpAddr, _group: IpAddr) -> Result<Address, Refusal> {
-        refuse!(Unsupported, "{} has no multicast", verbs.device().name)
+        refuse!(Unsupported, "{} has no multicast", verbs.profile().name)
     }
 }
 
@@ -141,10 +135,11 @@ impl Verbs {
         route: Route,
         offer: Offer,
     ) -> Option<CmId> {
+        let first_psn = crate::Psn::new(self.random() as u32);
         let exhausted = self.endpoints.len() >= limits::MAX_ENDPOINTS;
         let parent = self.endpoints.get_mut(listener).filter(|parent| parent.listens_at(local.ip()))?;
         if exhausted || parent.undecided >= limits::MAX_UNDECIDED_REQUESTS {
-            self.count("dropped_backlog_full");
+            self.count(Counter::DroppedBacklogFull);
             return None;
         }
         parent.undecided += 1;
@@ -157,11 +152,22 @@ impl Verbs {
             route: Some(Route { mtu: route.mtu.min(offer.mtu), ..route }),
             theirs: Some(offer.without_private_data()),
             listener: Some(listener),
-            ..Endpoint::new(parent.space, parent.channel.clone())
+            ..Endpoint::new(parent.space, parent.channel.clone(), first_psn)
         };
         let id = self.endpoints.insert(child);
         self.news.push_back((id, News::Request(offer)));
         Some(id)
+    }
+
+    /// Whether a request has arrived on the queue pair that the endpoint drives.
+    pub fn has_received_on(&self, id: CmId) -> bool {
+        self.endpoints[id].qp.and_then(|qp| self.find_qp(qp)).is_some_and(|qp| qp.has_received())
+    }
+
+    /// Passes a message from the connector to the transport that carries `qp`, which may be another worker's.
+    /// Messages arrive in order, before the verb returns. The answer comes through [`Self::heard`].
+    pub fn forward(&mut self, endpoint: CmId, qp: QpId, message: Box<dyn std::any::Any + Send>) {
+        self.forwarded.push_back((endpoint, (qp, message)));
     }
 
     /// Takes news of a connection. It is acted on once the transport has returned.

@@ -5,8 +5,8 @@ use rustix::io::Errno;
 use super::terms::check_private_data;
 use super::timers::{Attempt, PATIENCE_WITH_A_BUSY_LISTENER};
 use super::{CmEvent, CmEventKind, CmId, CmState, ConnectOptions, Heard, News, Offer, PortSpace, PrivateDataRoom, Say};
-use crate::device::Protocol;
 use crate::nic::Nic;
+use crate::profile::Protocol;
 use crate::qp::{QpAttributes, QpId, QpMask, QpState, Service};
 use crate::refusal::Refusal;
 use crate::refuse;
@@ -50,14 +50,14 @@ impl Nic {
 
     fn walk_qp(&mut self, id: CmId, qp: QpId, states: &[QpState]) -> Result<(), Refusal> {
         states.iter().try_for_each(|&state| {
-            let (attributes, mask) = self.verbs.endpoints[id].qp_attributes(state, self.verbs.device.protocol)?;
+            let (attributes, mask) = self.verbs.endpoints[id].qp_attributes(state, self.verbs.profile.protocol)?;
             self.modify_qp(qp, &attributes, mask)
         })
     }
 
     /// `rdma_init_qp_attr`: what a program that drives its own queue pair gives [`Self::modify_qp`] to reach `state`.
     pub fn qp_attributes_for(&self, id: CmId, state: QpState) -> Result<(QpAttributes, QpMask), Refusal> {
-        let (endpoint, protocol) = (self.query_endpoint(id)?, self.verbs.device.protocol);
+        let (endpoint, protocol) = (self.query_endpoint(id)?, self.verbs.profile.protocol);
         match (protocol, state) {
             // The handshake itself takes the last step, so these need no answer from the peer (Linux's iwcm.c).
             (Protocol::Iwarp, QpState::Init | QpState::Rtr | QpState::Rts) => {
@@ -72,7 +72,7 @@ impl Nic {
     /// Takes a connection's queue pair to RTS, and returns false if the program must do that.
     fn ready_qp(&mut self, id: CmId) -> Result<bool, Refusal> {
         let Some(qp) = self.driven_qp(id) else { return Ok(false) };
-        if self.verbs.device.protocol == Protocol::Iwarp
+        if self.verbs.profile.protocol == Protocol::Iwarp
             && matches!(self.verbs.qps[qp].state(), QpState::Rtr | QpState::Rts)
         {
             // The program went ahead, but on iWARP only the handshake's terms count.
@@ -118,8 +118,8 @@ impl Nic {
 
     fn make_offer(&mut self, id: CmId, mut options: ConnectOptions, room: usize) -> Result<Offer, Refusal> {
         // An iWARP stream belongs to its queue pair from the first byte, whoever created that.
-        if self.verbs.device.protocol == Protocol::Iwarp && self.driven_qp(id).is_none() {
-            let qp = self.connector()?.0.queue_pair(options.qp);
+        if self.verbs.profile.protocol == Protocol::Iwarp && self.driven_qp(id).is_none() {
+            let qp = self.transport.queue_pair(options.qp);
             let Some(qp) = qp.filter(|&qp| self.verbs.qps.get(qp).is_some()) else {
                 refuse!(
                     Invalid,
@@ -146,9 +146,9 @@ impl Nic {
         let room = self.room(id)?.request;
         // An iWARP driver finishes the handshake by itself.
         self.verbs.endpoints[id].readies_with_event =
-            options.readies_with_event && self.verbs.device.protocol == Protocol::InfiniBand;
+            options.readies_with_event && self.verbs.profile.protocol == Protocol::InfiniBand;
         let offer = self.make_offer(id, options, room)?;
-        self.verbs.endpoints[id].attempt = Some(Attempt::new(offer.clone()));
+        self.verbs.endpoints[id].attempt = Some(Attempt::new(offer.clone(), self.verbs.now()));
         self.announce(id, CmState::Connecting, Say::Request(offer))
     }
 

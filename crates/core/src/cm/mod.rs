@@ -13,13 +13,11 @@ mod timers;
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
-use std::time::Instant;
 
 pub(crate) use connector::News;
 pub use connector::{Connector, Heard, PrivateDataRoom, Say};
 pub use event::{CmChannel, CmEvent, CmEventKind};
 pub use terms::{ConnectOptions, Offer};
-pub(crate) use timers::Timers;
 
 use crate::address::{Address, Gid};
 use crate::events::Tickets;
@@ -113,7 +111,6 @@ pub struct Endpoint {
     /// Its device has gone, and it has had its last event.
     is_removed: bool,
     attempt: Option<Box<timers::Attempt>>,
-    due: Option<Instant>,
     /// The peer has disconnected, and the program has yet to.
     owes_disconnect: bool,
     /// The groups that it has joined, and whether it receives from each.
@@ -121,7 +118,7 @@ pub struct Endpoint {
 }
 
 impl Endpoint {
-    fn new(space: PortSpace, channel: Arc<CmChannel>) -> Self {
+    fn new(space: PortSpace, channel: Arc<CmChannel>, first_psn: Psn) -> Self {
         Self {
             space,
             state: CmState::Idle,
@@ -133,7 +130,7 @@ impl Endpoint {
             route: None,
             qp: None,
             readies_with_event: false,
-            first_psn: Psn::new(nicless_host::random::u32()),
+            first_psn,
             ours: None,
             theirs: None,
             listener: None,
@@ -142,7 +139,6 @@ impl Endpoint {
             lacks_device: false,
             is_removed: false,
             attempt: None,
-            due: None,
             owes_disconnect: false,
             groups: Vec::new(),
         }

@@ -1,9 +1,9 @@
 //! What the two ends offer each other, and the queue pair attributes that follow from it.
 
 use super::{CM_QKEY, CmState, Endpoint, PortSpace};
-use crate::device::Protocol;
 use crate::memory::Access;
 use crate::numbers::{Mtu, Psn, Qpn};
+use crate::profile::Protocol;
 use crate::qp::{QpAttributes, QpMask, QpState};
 use crate::refusal::Refusal;
 use crate::{limits, refuse};

@@ -1,13 +1,13 @@
 //! What the connection manager does after a pause: asking again, and leaving the time-wait state.
 
-use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use nicless_host::{random, timeouts};
+use nicless_host::report::timeouts;
 
 use super::{CmEventKind, CmId, CmState, Offer, PortSpace, Say};
-use crate::device::Protocol;
 use crate::nic::Nic;
+use crate::profile::Protocol;
+use nicless_host::environment::Environment;
 
 /// The pauses, in ms, after which a request that found no listener is sent again. A card needs
 /// milliseconds to resolve a route, and servers such as perftest's count on that head start.
@@ -18,10 +18,6 @@ pub(super) const PATIENCE_WITH_A_BUSY_LISTENER: Duration = Duration::from_secs(1
 /// Twice the life of a packet, as Linux reckons it on RoCE.
 const TIME_WAIT: Duration = Duration::from_millis(512);
 
-/// When each endpoint is due, by its index. An endpoint has at most one entry.
-#[derive(Default)]
-pub(crate) struct Timers(BTreeSet<(Instant, u32)>);
-
 /// A request that has yet to be answered.
 pub(super) struct Attempt {
     offer: Offer,
@@ -30,43 +26,45 @@ pub(super) struct Attempt {
 }
 
 impl Attempt {
-    pub(super) fn new(offer: Offer) -> Box<Self> {
-        Box::new(Self { offer, refusals: 0, began: Instant::now() })
+    pub(super) fn new(offer: Offer, began: Instant) -> Box<Self> {
+        Box::new(Self { offer, refusals: 0, began })
     }
 
-    pub(super) fn pause_for_late_listener(&mut self) -> Option<Duration> {
+    pub(super) fn pause_for_late_listener(&mut self, _: &dyn Environment) -> Option<Duration> {
         self.refusals += 1;
         FOR_A_LATE_LISTENER.get(self.refusals - 1).copied().map(Duration::from_millis)
     }
 
-    pub(super) fn pause_for_busy_listener(&mut self) -> Option<Duration> {
-        let is_patient = self.began.elapsed() < timeouts::patience(PATIENCE_WITH_A_BUSY_LISTENER);
-        is_patient.then(|| Duration::from_millis(1 + random::u64() % FOR_A_BUSY_LISTENER))
+    pub(super) fn pause_for_busy_listener(&mut self, environment: &dyn Environment) -> Option<Duration> {
+        let is_patient = environment.now() - self.began < timeouts::patience(PATIENCE_WITH_A_BUSY_LISTENER);
+        is_patient.then(|| Duration::from_millis(1 + environment.random() % FOR_A_BUSY_LISTENER))
     }
 }
 
 impl Nic {
     pub(super) fn set_timer(&mut self, id: CmId, pause: Option<Duration>) {
-        let due = pause.map(|pause| Instant::now() + pause);
-        if let Some(old) = std::mem::replace(&mut self.verbs.endpoints[id].due, due) {
-            self.verbs.cm_timers.0.remove(&(old, id.index()));
-        }
-        if let Some(due) = due {
-            self.verbs.cm_timers.0.insert((due, id.index()));
-            self.wake_by(due);
-        }
+        let due = pause.map(|pause| self.verbs.now() + pause);
+        self.verbs.cm_timers.set(id, due);
+        due.into_iter().for_each(|due| self.wake_by(due));
     }
 
     /// Returns whether the request will be sent again, after the pause that `choose` gives.
-    pub(super) fn ask_again(&mut self, id: CmId, choose: fn(&mut Attempt) -> Option<Duration>) -> bool {
-        let pause = self.verbs.endpoints[id].attempt.as_deref_mut().and_then(choose);
+    pub(super) fn ask_again(
+        &mut self,
+        id: CmId,
+        choose: fn(&mut Attempt, &dyn Environment) -> Option<Duration>,
+    ) -> bool {
+        let pause = self.verbs.endpoints[id]
+            .attempt
+            .as_deref_mut()
+            .and_then(|attempt| choose(attempt, &*self.verbs.environment));
         self.set_timer(id, pause);
         pause.is_some()
     }
 
     /// InfiniBand's time-wait begins once both ends have disconnected (IBTA vol. 1, 12.9.8.4).
     pub(super) fn begin_time_wait(&mut self, id: CmId) {
-        if self.verbs.device.protocol == Protocol::InfiniBand && self.verbs.endpoints[id].space == PortSpace::Tcp {
+        if self.verbs.profile.protocol == Protocol::InfiniBand && self.verbs.endpoints[id].space == PortSpace::Tcp {
             self.set_timer(id, Some(TIME_WAIT));
         }
     }
@@ -78,19 +76,15 @@ impl Nic {
     /// Acts on the timers that are due, and sets the progress thread's alarm for the next.
     #[inline]
     pub(crate) fn run_cm_timers(&mut self) {
-        while let Some(&(due, index)) = self.verbs.cm_timers.0.first() {
-            if due > Instant::now() {
-                return self.wake_by(due);
-            }
-            self.verbs.cm_timers.0.pop_first();
-            self.verbs.endpoints.id_at(index).into_iter().for_each(|id| self.time_is_up(id));
+        while let Some(due) = self.verbs.cm_timers.next() {
+            let Some(id) = self.verbs.cm_timers.pop_due(self.verbs.now()) else { return self.wake_by(due) };
+            self.time_is_up(id);
         }
     }
 
     #[cold]
     fn time_is_up(&mut self, id: CmId) {
-        let endpoint = &mut self.verbs.endpoints[id];
-        endpoint.due = None;
+        let endpoint = &self.verbs.endpoints[id];
         match (endpoint.state, endpoint.attempt.as_ref().map(|attempt| attempt.offer.clone())) {
             (CmState::Connecting, Some(offer)) => _ = self.announce(id, CmState::Connecting, Say::Request(offer)),
             (CmState::Closed, _) => self.verbs.report(id, CmEventKind::TimeWaitExit, |_| ()),

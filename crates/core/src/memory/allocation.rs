@@ -4,9 +4,9 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
-use nicless_host::bytes::Sink;
-use nicless_host::fork::PrivateFd;
-use nicless_host::mapping::Mapping;
+use nicless_host::memory::bytes::Sink;
+use nicless_host::memory::mapping::Mapping;
+use nicless_host::process::fork::PrivateFd;
 
 use crate::refusal::Refusal;
 

@@ -3,9 +3,11 @@
 use std::cell::Cell;
 use std::ops::Range;
 
-use nicless_host::code::Code;
-use nicless_host::watermark::Watermark;
-use nicless_host::{address_space, finding, findings};
+use nicless_host::finding;
+use nicless_host::memory::address_space;
+use nicless_host::memory::watermark::Watermark;
+use nicless_host::report::code::Code;
+use nicless_host::report::findings;
 
 #[derive(Debug)]
 pub(super) struct Audit {

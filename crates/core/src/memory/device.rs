@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use nicless_host::bytes::Sink;
+use nicless_host::memory::bytes::Sink;
 
 use super::{Access, Allocation, MrId, Registration};
 use crate::nic::Nic;

@@ -1,6 +1,6 @@
 //! [`Memory::try_local`] for many buffers in a row, which mostly lie in one region.
 
-use nicless_host::bytes::Sink;
+use nicless_host::memory::bytes::Sink;
 
 use super::{Access, Memory};
 use crate::verbs::PdId;

@@ -1,6 +1,8 @@
 //! Keys: a random 24-bit index that names a region or window, and an 8-bit tag.
 
-use nicless_host::random;
+use std::sync::Arc;
+
+use nicless_host::environment::Environment;
 
 use super::{MrId, MwId};
 use crate::places::{Places, random_24};
@@ -11,12 +13,11 @@ pub(super) enum Holder {
     Window(MwId),
 }
 
-#[derive(Default)]
-pub(super) struct Keys(Places<Holder>);
+pub(super) struct Keys(pub(super) Places<Holder>, pub(super) Arc<dyn Environment>);
 
 impl Keys {
     pub(super) fn issue(&mut self, holder: Holder) -> u32 {
-        self.0.insert(holder, random_24) << 8 | random::u32() & 0xff
+        self.0.insert(holder, || random_24(&*self.1)) << 8 | self.1.random() as u32 & 0xff
     }
 
     /// Who has the key's place. The holder checks that the key is its own.

@@ -92,7 +92,6 @@ impl Extent {
     }
 }
 
-#[derive(Default)]
 pub(crate) struct Memory {
     pub(crate) regions: Table<Region>,
     pub(crate) windows: Table<Window>,
@@ -102,6 +101,11 @@ pub(crate) struct Memory {
 }
 
 impl Memory {
+    pub(crate) fn new(environment: std::sync::Arc<dyn crate::Environment>) -> Self {
+        let (regions, windows, device, pins) = Default::default();
+        Self { regions, windows, device, pins, keys: Keys(Default::default(), environment) }
+    }
+
     #[inline(always)]
     fn region_with(&self, key: u32) -> Option<&Region> {
         match self.keys.holder(key)? {

@@ -1,9 +1,9 @@
 //! Registered bytes that have passed every check, and the two ways to use them.
 #![allow(unsafe_code)]
 
-use nicless_host::bytes::{Sink, Source};
-use nicless_host::guard;
-use nicless_host::pages::{Loss, Lost};
+use nicless_host::memory::bytes::{Sink, Source};
+use nicless_host::memory::guard;
+use nicless_host::memory::pages::{Loss, Lost};
 
 use super::Allocation;
 use super::region::Region;

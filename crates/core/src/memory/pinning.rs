@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use nicless_host::pages::{Change, Pages, Span};
+use nicless_host::memory::pages::{Change, Pages, Span};
 
 use super::{Memory, MrId};
 use crate::Nic;

@@ -5,10 +5,11 @@ use std::cell::Cell;
 use std::ops::Range;
 use std::sync::Arc;
 
-use nicless_host::bytes::Sink;
-use nicless_host::code::Code;
-use nicless_host::pages::{self, Change, Pages, Reach};
-use nicless_host::{address_space, log};
+use nicless_host::memory::address_space;
+use nicless_host::memory::bytes::Sink;
+use nicless_host::memory::pages::{self, Change, Pages, Reach};
+use nicless_host::report::code::Code;
+use nicless_host::report::log;
 use rustix::io::Errno;
 
 use super::audit::Audit;
@@ -48,7 +49,7 @@ impl Registration {
     /// # Safety
     /// No Rust reference covers a part of it while a request or a peer may write that part. Until the
     /// region is deregistered the memory stays mapped, or the device is told of each change
-    /// ([`crate::Nic::follow_pages`]) and [`nicless_host::guard::install`] has been called.
+    /// ([`crate::Nic::follow_pages`]) and [`nicless_host::memory::guard::install`] has been called.
     pub unsafe fn new(start: *mut u8, length: usize, iova: u64, access: Access) -> Result<Self, Refusal> {
         let registration = Self::described(start.expose_provenance(), length, iova, access)?;
         if access.contains(Access::ON_DEMAND) {

@@ -3,8 +3,8 @@
 use super::Nic;
 use crate::completion::Completion;
 use crate::cq::{CqId, Entry, Frees, Notify};
-use crate::device::Capabilities;
 use crate::memory::Access;
+use crate::profile::Capabilities;
 use crate::qp::{Qp, QpId, QpState, Service};
 use crate::receive_queue::SrqId;
 use crate::refusal::{Refusal, existing};
@@ -28,7 +28,7 @@ impl SendBatch<'_> {
     pub fn push(&mut self, request: &SendRequest<'_>) -> Result<(), Refusal> {
         let verbs = &mut self.nic.verbs;
         let qp = &verbs.qps[self.qp];
-        check_operation(qp.service(), verbs.device.capabilities, request)?;
+        check_operation(qp.service(), verbs.profile.capabilities, request)?;
         let datagram = if qp.service() == Service::Ud { Some(datagram(verbs, qp, request)?) } else { None };
         let flags = if qp.options.signal_all { request.flags | SendFlags::SIGNALED } else { request.flags };
         verbs.qps[self.qp].sends.post(request, flags, datagram)

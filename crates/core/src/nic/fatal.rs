@@ -7,8 +7,8 @@ use std::net::{IpAddr, SocketAddr};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Instant;
 
-use nicless_host::code::Code;
 use nicless_host::explain;
+use nicless_host::report::code::Code;
 use rustix::io::Errno;
 
 use super::Nic;

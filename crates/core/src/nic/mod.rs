@@ -12,9 +12,9 @@ use std::sync::Arc;
 pub use data_path::SendBatch;
 pub(crate) use port::Port;
 
-use crate::device::DeviceInfo;
 use crate::events::{AsyncEvent, EventQueue};
 use crate::fault::Fault;
+use crate::profile::Profile;
 use crate::refusal::{Refusal, existing};
 use crate::transport::{Caller, Transport};
 use crate::verbs::{Context, ContextId, PdId, Verbs};
@@ -28,8 +28,8 @@ pub struct Nic {
 }
 
 impl Nic {
-    pub fn new(device: DeviceInfo, transport: Box<dyn Transport>) -> Self {
-        Self { verbs: Verbs::new(device), transport, taking_news: false }
+    pub fn new(profile: Profile, transport: Box<dyn Transport>, environment: Arc<dyn crate::Environment>) -> Self {
+        Self { verbs: Verbs::new(profile, environment), transport, taking_news: false }
     }
 
     /// For looking: the device, its counters and its queue pairs.
@@ -121,9 +121,21 @@ impl Nic {
     /// ends here, so the transport knows before the program does.
     #[inline(always)]
     pub(crate) fn settle(&mut self) {
-        if !(self.verbs.notices.is_empty() && self.verbs.overrun.is_empty() && self.verbs.news.is_empty()) {
+        if !(self.verbs.notices.is_empty()
+            && self.verbs.overrun.is_empty()
+            && self.verbs.news.is_empty()
+            && self.verbs.forwarded.is_empty())
+        {
+            self.deliver_forwarded();
             self.deliver_notices();
             self.deliver_news();
+        }
+    }
+
+    #[inline(never)]
+    fn deliver_forwarded(&mut self) {
+        while let Some((id, message)) = self.verbs.forwarded.pop_front() {
+            self.transport.take_forwarded(&mut self.verbs, message.0, id, message.1);
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use nicless_host::slots::Block;
+use nicless_host::memory::slots::Block;
 
 use super::Nic;
 use crate::address::{Address, AddressHandle, AhId};
@@ -135,7 +135,7 @@ impl Nic {
                 limits::PORT
             );
         }
-        let device = &self.verbs.device;
+        let device = &self.verbs.profile;
         if let Some(route) = address.route.filter(|route| device.gid(route.source_gid_index.into()).is_none()) {
             let valid: Vec<_> = device.valid_gids().map(|(index, _)| index).collect();
             refuse!(

@@ -4,9 +4,9 @@ use rustix::io::Errno;
 
 use super::Nic;
 use crate::cm::CmEventKind;
-use crate::device::{DeviceInfo, Protocol};
 use crate::events::{AsyncEvent, EventKind};
 use crate::limits;
+use crate::profile::{Profile, Protocol};
 use crate::refusal::{Refusal, RefusalKind};
 use crate::transport::Notice;
 use crate::verbs::Verbs;
@@ -20,7 +20,7 @@ pub(crate) struct Port {
 }
 
 impl Port {
-    pub(crate) fn new(device: &DeviceInfo) -> Self {
+    pub(crate) fn new(device: &Profile) -> Self {
         Self { has_carrier: device.port_active, is_cut_off: false, is_removed: false, has_failed: false }
     }
 }
@@ -50,7 +50,7 @@ impl Verbs {
     }
 
     pub(super) fn note_failure(&mut self) {
-        (self.port.has_failed, self.port.has_carrier, self.device.port_active) = (true, false, false);
+        (self.port.has_failed, self.port.has_carrier, self.profile.port_active) = (true, false, false);
         self.tell_contexts(EventKind::DeviceFatal);
     }
 
@@ -61,7 +61,7 @@ impl Verbs {
 
     fn update_port_state(&mut self) {
         let active = self.port.has_carrier && !self.port.is_cut_off;
-        if std::mem::replace(&mut self.device.port_active, active) != active {
+        if std::mem::replace(&mut self.profile.port_active, active) != active {
             self.tell_contexts(if active { EventKind::PortActive } else { EventKind::PortError });
         }
     }
@@ -77,14 +77,14 @@ impl Nic {
     }
 
     /// Takes over carrier, MTU and GIDs from a new description of the device.
-    pub fn follow_interface(&mut self, current: DeviceInfo) {
+    pub fn follow_interface(&mut self, current: Profile) {
         let verbs = &mut self.verbs;
-        (verbs.port.has_carrier, verbs.device.active_mtu) = (current.port_active, current.active_mtu);
+        (verbs.port.has_carrier, verbs.profile.active_mtu) = (current.port_active, current.active_mtu);
         verbs.update_port_state();
-        if verbs.device.gids != current.gids {
-            verbs.device.gids = current.gids;
+        if verbs.profile.gids != current.gids {
+            verbs.profile.gids = current.gids;
             // An iWARP program names no GID, and siw has no such event.
-            if verbs.device.protocol == Protocol::InfiniBand {
+            if verbs.profile.protocol == Protocol::InfiniBand {
                 verbs.tell_contexts(EventKind::GidChange);
             }
             self.transport.addresses_changed(verbs);

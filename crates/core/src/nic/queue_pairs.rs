@@ -1,9 +1,9 @@
 //! Creating, moving and destroying queue pairs.
 
 use super::Nic;
-use crate::device::{Capabilities, Protocol};
 use crate::events::Delivered;
 use crate::numbers::Qpn;
+use crate::profile::{Capabilities, Protocol};
 use crate::qp::{
     Holder, Qp, QpAttributes, QpCapacity, QpId, QpMask, QpOptions, QpState, Service, check_iwarp_transition,
     check_transition,
@@ -45,7 +45,7 @@ impl Nic {
         xrc: Option<XrcRole>,
         holder: Holder,
     ) -> Result<QpId, Refusal> {
-        room_for("queue pairs", self.verbs.qps.len(), self.verbs.device.max_qp)?;
+        room_for("queue pairs", self.verbs.qps.len(), self.verbs.profile.limits.max_qp)?;
         let id = self.insert_qp(pd, options, xrc, holder)?;
         let number = self.transport.add_qp(&self.verbs, id).inspect_err(|_| self.forget_qp(id))?;
         self.verbs.qps[id].number = number;
@@ -71,7 +71,7 @@ impl Nic {
             xrc,
             pd,
             options,
-            attributes: QpAttributes::initial(&self.verbs.device),
+            attributes: QpAttributes::initial(&self.verbs.profile),
             sends: SendQueue::new(&options.capacity, options.service == Service::Ud, xrc.is_some())?,
             receives: ReceiveQueue::new(options.capacity.max_recv_wr, options.capacity.max_recv_sge)?,
             receiving: None,
@@ -98,8 +98,8 @@ impl Nic {
             Service::Uc => Capabilities::UNRELIABLE_CONNECTED,
             Service::Ud => Capabilities::DATAGRAMS,
         };
-        if !self.verbs.device.capabilities.contains(needed) {
-            refuse!(Unsupported, "{} has no {} queue pairs", self.verbs.device.name, options.service);
+        if !self.verbs.profile.capabilities.contains(needed) {
+            refuse!(Unsupported, "{} has no {} queue pairs", self.verbs.profile.name, options.service);
         }
         let context = self.context_of(pd)?;
         for cq in [options.send_cq, options.receive_cq] {
@@ -149,7 +149,7 @@ impl Nic {
             refuse!(Invalid, "cur_qp_state is {}, but queue pair {} is in {from}", new.assumed_state, qp.number);
         }
         let ignored = qp.xrc.map_or(QpMask::empty(), XrcRole::ignores);
-        match self.verbs.device.protocol {
+        match self.verbs.profile.protocol {
             Protocol::InfiniBand => check_transition(qp.service(), from, to, mask, ignored)?,
             Protocol::Iwarp => check_iwarp_transition(from, to, mask)?,
         }
@@ -157,7 +157,7 @@ impl Nic {
         if to == QpState::Sqd && qp.is_draining() {
             refuse!(Invalid, "queue pair {} is still draining; wait for IBV_EVENT_SQ_DRAINED", qp.number);
         }
-        new.check(mask, &self.verbs.device)?;
+        new.check(mask, &self.verbs.profile)?;
         if mask.contains(QpMask::AV) {
             self.check_address(&new.address)?;
         }

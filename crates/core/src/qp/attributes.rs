@@ -4,9 +4,9 @@ use std::fmt;
 
 use super::QpState;
 use crate::address::Address;
-use crate::device::{DeviceInfo, Protocol};
 use crate::memory::Access;
 use crate::numbers::{Mtu, Psn, Qpn};
+use crate::profile::{Profile, Protocol};
 use crate::refusal::Refusal;
 use crate::{limits, refuse};
 
@@ -84,7 +84,7 @@ impl QpAttributes {
     pub const RNR_RETRY_FOR_EVER: u8 = 7;
 
     /// Of a queue pair that is new, or has been reset. iWARP's idle state takes receives, and shows as INIT.
-    pub(crate) fn initial(device: &DeviceInfo) -> Self {
+    pub(crate) fn initial(device: &Profile) -> Self {
         match device.protocol {
             Protocol::InfiniBand => Self::default(),
             Protocol::Iwarp => Self { state: QpState::Init, port: limits::PORT, ..Self::default() },
@@ -92,7 +92,7 @@ impl QpAttributes {
     }
 
     /// Checks the values that `mask` selects, apart from the state and the address.
-    pub(crate) fn check(&self, mask: QpMask, device: &DeviceInfo) -> Result<(), Refusal> {
+    pub(crate) fn check(&self, mask: QpMask, device: &Profile) -> Result<(), Refusal> {
         if mask.contains(QpMask::ALT_PATH) || mask.contains(QpMask::PATH_MIG_STATE) && self.arms_migration {
             refuse!(Unsupported, "the device has no alternate paths");
         }

@@ -5,9 +5,9 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use nicless_host::bytes::Sink;
-use nicless_host::code::Code;
 use nicless_host::finding;
+use nicless_host::memory::bytes::Sink;
+use nicless_host::report::code::Code;
 
 use super::Checker;
 use crate::cq::{CqId, Frees};

@@ -1,7 +1,7 @@
 //! Registered memory that goes away too soon, or of which there is too much.
 
-use nicless_host::code::Code;
 use nicless_host::finding;
+use nicless_host::report::code::Code;
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 

@@ -4,8 +4,8 @@ mod buffers;
 mod memory;
 mod queues;
 
-use nicless_host::code::Code;
 use nicless_host::finding;
+use nicless_host::report::code::Code;
 
 use self::buffers::Buffers;
 use self::memory::Locked;

@@ -1,7 +1,7 @@
 //! Queues that work only while they are lightly loaded.
 
-use nicless_host::code::Code;
 use nicless_host::finding;
+use nicless_host::report::code::Code;
 
 use super::Checker;
 use crate::cq::CqId;

@@ -12,10 +12,10 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use nicless_core::Verbs;
-use nicless_host::credentials::Credentials;
-use nicless_host::fork::PrivateFd;
+use nicless_host::process::credentials::Credentials;
+use nicless_host::process::fork::PrivateFd;
 use nicless_host::random;
-use nicless_host::reactor::{Interest, Reactor};
+use nicless_host::wait::reactor::{Interest, Reactor};
 use rustix::fs::{MemfdFlags, SeekFrom};
 use rustix::io::Errno;
 use rustix::net::sockopt::{Timeout, set_socket_timeout};

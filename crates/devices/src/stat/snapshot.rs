@@ -7,7 +7,7 @@ use std::fmt;
 use std::str::FromStr;
 
 use nicless_core::{Qp, Service, Verbs};
-use nicless_host::log::printable;
+use nicless_host::report::log::printable;
 
 const FORMAT: &str = "nicless-stat 1";
 
@@ -54,7 +54,7 @@ impl QpSnapshot {
 
 impl Snapshot {
     pub(super) fn of(verbs: &Verbs, transport: &str) -> Self {
-        let (device, transport) = (verbs.device().name.into(), transport.into());
+        let (device, transport) = (verbs.profile().name.clone(), transport.into());
         Self {
             device,
             transport,

@@ -8,7 +8,7 @@ use rustix::net::netlink::SocketAddrNetlink;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 
 use super::{Interface, Link};
-use crate::fork::PrivateFd;
+use crate::process::fork::PrivateFd;
 
 /// The lengths of `nlmsghdr`, `ifinfomsg`, `ifaddrmsg` and `rtattr`.
 const HEADER: usize = 16;

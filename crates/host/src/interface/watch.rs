@@ -8,8 +8,8 @@ use rustix::io::Errno;
 
 use super::netlink::{Message, Socket};
 use super::{Interface, Link, Survey, Unusable};
-use crate::fork::{self, Process};
 use crate::log;
+use crate::process::fork::{self, Process};
 
 /// More than a socket's buffer holds, so only a storm of changes leaves some for the next call.
 const DATAGRAMS_PER_CALL: usize = 4096;

@@ -1,7 +1,7 @@
 //! The FPDUs of one send: headers and small payloads side by side in scratch space, and large
 //! payloads lent from where they lie.
 
-use nicless_host::bytes::{Sink, Source};
+use nicless_host::memory::bytes::{Sink, Source};
 
 use crate::wire::{self, Header};
 

@@ -4,7 +4,7 @@
 //! whole and checked before any of it is placed (RFC 5044, 4.4).
 
 use nicless_core::Verbs;
-use nicless_host::bytes::{Sink, Source};
+use nicless_host::memory::bytes::{Sink, Source};
 
 use super::{Broken, End, Pipe, Scratch, Stream};
 use crate::wire::{self, Cause, Header};

@@ -1,7 +1,7 @@
 //! What arriving segments mean: DDP's checks, and RDMAP's part as responder and as requester.
 
 use nicless_core::{Arrival, Atomic, Fault, Origin, Remote, Tag, Verbs, limits};
-use nicless_host::bytes::Sink;
+use nicless_host::memory::bytes::Sink;
 use zerocopy::big_endian::U64;
 use zerocopy::{FromBytes, IntoBytes};
 

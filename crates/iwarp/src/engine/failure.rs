@@ -1,6 +1,6 @@
 //! How a stream fails: the Terminate for each of the core's faults, and the reverse.
 
-use nicless_core::{Fault, KeyFault, Rejection, Verbs};
+use nicless_core::{Counter, Fault, KeyFault, Rejection, Verbs};
 
 use super::{Broken, End, Stream};
 use crate::wire::{Cause, Header, Opcode, Terminate};
@@ -55,7 +55,7 @@ impl Stream {
     /// The peer has broken the protocol.
     #[cold]
     pub(super) fn violation(&self, verbs: &mut Verbs, cause: Cause, culprit: Option<&Header>) -> End {
-        verbs.count("dropped_malformed");
+        verbs.count(Counter::DroppedMalformed);
         verbs.fail_qp(self.qp, Fault::Connection(format!("what the peer sent is not valid iWARP: {cause}")));
         blaming(cause, culprit)
     }

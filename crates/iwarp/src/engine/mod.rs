@@ -17,7 +17,7 @@ mod requests;
 use std::collections::VecDeque;
 
 use nicless_core::{QpId, Remote};
-use nicless_host::bytes::{Sink, Source};
+use nicless_host::memory::bytes::{Sink, Source};
 
 use self::deframe::Deframer;
 use self::deliver::Sequence;

@@ -11,9 +11,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use nicless_core::{CmId, Id, Offer, Table};
-use nicless_host::fork::PrivateFd;
-use nicless_host::lookout::Lookout;
-use nicless_host::reactor::{Interest, Reactor, visit_ready};
+use nicless_host::process::fork::PrivateFd;
+use nicless_host::wait::lookout::Lookout;
+use nicless_host::wait::reactor::{Interest, Reactor, visit_ready};
 use nicless_pcap::Capture;
 use rustix::event::epoll::{self, CreateFlags, EventData};
 

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
 use nicless_core::{
-    Address, Capabilities, DeviceInfo, Gid, GidEntry, GidKind, GlobalRoute, LinkLayer, Mtu, Protocol, Refusal,
+    Address, Capabilities, Gid, GidEntry, GidKind, GlobalRoute, LinkLayer, Mtu, Profile, Protocol, Refusal,
     RefusalKind, Route, limits, refuse,
 };
 use nicless_host::interface::{Interface, Link, as_ipv6};
@@ -18,19 +18,19 @@ fn gid_of(address: IpAddr) -> Gid {
 }
 
 /// The device as `interface` is now. Nothing stays open.
-pub fn describe(interface: &Interface) -> Result<DeviceInfo, Refusal> {
+pub fn describe(interface: &Interface) -> Result<Profile, Refusal> {
     Ok(describe_link(&interface.look_up()?))
 }
 
 /// The GID table has no gaps. With no address it has one empty entry, which still names the interface.
-pub fn describe_link(link: &Link) -> DeviceInfo {
+pub fn describe_link(link: &Link) -> Profile {
     let entry = |address| GidEntry { gid: gid_of(address), kind: GidKind::InfiniBand, interface_index: link.index };
     let mut gids: Vec<_> = link.addresses.iter().copied().filter(|ours| !ours.is_unspecified()).map(entry).collect();
     if gids.is_empty() {
         gids.push(entry(Ipv6Addr::UNSPECIFIED.into()));
     }
-    DeviceInfo {
-        name: "nicless_iwarp",
+    Profile {
+        name: "nicless_iwarp".into(),
         guid: link.guid(),
         protocol: Protocol::Iwarp,
         link_layer: LinkLayer::Ethernet,
@@ -40,25 +40,25 @@ pub fn describe_link(link: &Link) -> DeviceInfo {
         // TCP cuts the segments, so this only tells of the link, as siw's does.
         active_mtu: Mtu::ALL.into_iter().rfind(|mtu| mtu.bytes() <= link.mtu).unwrap_or_default(),
         port_active: link.running,
-        max_qp: 1 << 16,
+        limits: nicless_core::Limits::with_max_qp(1 << 16),
     }
 }
 
-pub(super) fn interface_index(device: &DeviceInfo) -> u32 {
+pub(super) fn interface_index(device: &Profile) -> u32 {
     device.gids[0].interface_index
 }
 
 /// What the abstract socket names of all processes on the interface begin with.
-pub(super) fn scope(device: &DeviceInfo) -> String {
+pub(super) fn scope(device: &Profile) -> String {
     format!("nicless/iwarp/{}", interface_index(device))
 }
 
-pub(super) fn is_loopback(device: &DeviceInfo) -> bool {
+pub(super) fn is_loopback(device: &Profile) -> bool {
     device.addresses().any(|address| address.is_loopback())
 }
 
 /// Loopback has all of 127.0.0.0/8.
-pub(super) fn has(device: &DeviceInfo, address: IpAddr) -> bool {
+pub(super) fn has(device: &Profile, address: IpAddr) -> bool {
     device.addresses().any(|ours| ours == address || ours.is_loopback() && address.is_loopback())
 }
 
@@ -67,7 +67,7 @@ fn is_link_local(address: IpAddr) -> bool {
 }
 
 /// The form that a socket takes: IPv4 unmapped, and link-local with the device's scope.
-pub(super) fn socket_address(device: &DeviceInfo, address: SocketAddr) -> SocketAddr {
+pub(super) fn socket_address(device: &Profile, address: SocketAddr) -> SocketAddr {
     let mut address = SocketAddr::new(address.ip().to_canonical(), address.port());
     if let SocketAddr::V6(address) = &mut address
         && address.ip().is_unicast_link_local()
@@ -81,7 +81,7 @@ fn refusal(errno: Errno, reason: String) -> Refusal {
     Refusal::new(RefusalKind::System(errno.raw_os_error()), reason)
 }
 
-pub(super) fn check_local(device: &DeviceInfo, interface: &Interface, address: IpAddr) -> Result<(), Refusal> {
+pub(super) fn check_local(device: &Profile, interface: &Interface, address: IpAddr) -> Result<(), Refusal> {
     if has(device, address.to_canonical()) {
         return Ok(());
     }
@@ -93,7 +93,7 @@ pub(super) fn check_local(device: &DeviceInfo, interface: &Interface, address: I
 }
 
 pub(super) fn find_route(
-    device: &DeviceInfo,
+    device: &Profile,
     interface: &Interface,
     local: Option<IpAddr>,
     peer: IpAddr,
@@ -122,7 +122,7 @@ pub(super) fn find_route(
     }
 }
 
-pub(super) fn route(device: &DeviceInfo, local: IpAddr, peer: IpAddr) -> Route {
+pub(super) fn route(device: &Profile, local: IpAddr, peer: IpAddr) -> Route {
     let (local_gid, peer_gid) = (gid_of(local), gid_of(peer));
     let route = Some(GlobalRoute { gid: peer_gid, ..GlobalRoute::default() });
     let address = Address { route, lid: MANAGED, port: limits::PORT, ..Address::default() };

@@ -4,7 +4,8 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use nicless_core::{CmId, Heard, Offer, Verbs};
-use nicless_host::{log, timeouts};
+use nicless_host::log;
+use nicless_host::report::timeouts;
 use rustix::io::Errno;
 
 use super::connections::{ConnectionId, Phase};
@@ -47,7 +48,7 @@ impl Call {
 pub(super) fn ends(verbs: &Verbs, id: CmId) -> [SocketAddr; 2] {
     let endpoint = verbs.endpoint(id);
     [endpoint.local(), endpoint.peer()]
-        .map(|address| device::socket_address(verbs.device(), address.expect("only a resolved endpoint connects")))
+        .map(|address| device::socket_address(verbs.profile(), address.expect("only a resolved endpoint connects")))
 }
 
 impl Iwarp {

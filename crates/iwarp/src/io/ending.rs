@@ -3,7 +3,8 @@
 use std::time::{Duration, Instant};
 
 use nicless_core::{CmId, Code, Heard, Verbs};
-use nicless_host::{explain, timeouts};
+use nicless_host::explain;
+use nicless_host::report::timeouts;
 use rustix::io::Errno;
 
 use super::connections::{Connection, ConnectionId, Phase};

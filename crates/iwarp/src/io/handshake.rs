@@ -6,17 +6,18 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use nicless_core::{
-    CmId, Code, Connector, Heard, Offer, PortSpace, PrivateDataRoom, QpId, Qpn, Refusal, Route, Say, Verbs, refuse,
+    CmId, Code, Connector, Counter, Heard, Offer, PortSpace, PrivateDataRoom, Refusal, Route, Say, Verbs, refuse,
 };
 use nicless_host::interface::as_ipv6;
-use nicless_host::reactor::Interest;
-use nicless_host::{explain, log, timeouts};
+use nicless_host::report::timeouts;
+use nicless_host::wait::reactor::Interest;
+use nicless_host::{explain, log};
 use rustix::io::Errno;
 
 use super::connections::{ConnectionId, Phase};
 use super::dialling::Call;
 use super::socket::Socket;
-use super::{FIRST_NUMBER, Iwarp, device};
+use super::{Iwarp, device};
 use crate::engine::{Stream, Terms, negotiate};
 use crate::wire::{BadSetup, MAX_PRIVATE_DATA, Parsed, Role, Setup};
 
@@ -66,7 +67,7 @@ impl Connector for Iwarp {
     }
 
     fn route(&mut self, verbs: &Verbs, local: Option<IpAddr>, peer: IpAddr) -> Result<Route, Refusal> {
-        device::find_route(verbs.device(), &self.interface, local, peer)
+        device::find_route(verbs.profile(), &self.interface, local, peer)
     }
 
     fn bind(&mut self, verbs: &Verbs, id: CmId, address: SocketAddr, implicit: bool) -> Result<u16, Refusal> {
@@ -83,11 +84,6 @@ impl Connector for Iwarp {
 
     fn wake_by(&mut self, due: Instant) {
         self.connections.reactor().wake_by(due);
-    }
-
-    fn queue_pair(&self, number: Qpn) -> Option<QpId> {
-        let index = number.get().checked_sub(FIRST_NUMBER)?;
-        self.numbered.get(index as usize).copied().filter(|qp| qp.index() == index)
     }
 
     fn say(&mut self, verbs: &mut Verbs, endpoint: CmId, message: Say) {
@@ -151,7 +147,7 @@ impl Iwarp {
         let maps = verbs.endpoint(listener).local().is_some_and(|bound| bound.is_ipv6());
         let [local, peer] =
             [local, peer].map(|at| if maps && at.is_ipv4() { (as_ipv6(at.ip()), at.port()).into() } else { at });
-        let route = device::route(verbs.device(), local.ip(), peer.ip());
+        let route = device::route(verbs.profile(), local.ip(), peer.ip());
         match verbs.connection_requested(listener, local, peer, route, offer) {
             Some(endpoint) => self.attach(id, endpoint),
             None => self.reject(verbs, id, Vec::new()),
@@ -185,7 +181,7 @@ impl Iwarp {
         if let Phase::Stranger { local, peer, .. } = self.connections[id].phase {
             log!(Info, "closed the connection from {peer} to {local}: {why}");
         }
-        verbs.count("dropped_stranger");
+        verbs.count(Counter::DroppedStranger);
         self.discard(id);
     }
 

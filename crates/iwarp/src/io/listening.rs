@@ -2,9 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use nicless_core::{CmId, Code, Refusal, Verbs};
-use nicless_host::reactor::Interest;
-use nicless_host::{explain, timeouts};
+use nicless_core::{CmId, Code, Counter, Refusal, Verbs};
+use nicless_host::explain;
+use nicless_host::report::timeouts;
+use nicless_host::wait::reactor::Interest;
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 
@@ -30,10 +31,10 @@ impl Iwarp {
         self.listen_on_all(verbs, id)?;
         self.listeners.insert(id.index(), id);
         if let Some(port) = self.ports.get_mut(id) {
-            port.signs = mapper::announce(verbs.device(), &places);
+            port.signs = mapper::announce(verbs.profile(), &places);
         }
         if self.mapper.is_none() {
-            self.mapper = Service::join(verbs.device(), self.connections.lookout.reactor());
+            self.mapper = Service::join(verbs.profile(), self.connections.lookout.reactor());
         }
         Ok(())
     }
@@ -105,14 +106,14 @@ impl Iwarp {
     fn admit(&mut self, verbs: &mut Verbs, listener: CmId, mut socket: Socket) {
         let (Ok(local), Ok(peer)) = (socket.local(), socket.peer()) else { return };
         // What this host sends to its other addresses passes through loopback too.
-        if !device::has(verbs.device(), local.ip()) {
-            return verbs.count("dropped_stranger");
+        if !device::has(verbs.profile(), local.ip()) {
+            return verbs.count(Counter::DroppedStranger);
         }
         let path = socket.path(local, peer);
         let Ok(id) =
             self.connections.add(socket, path, Phase::Stranger { listener, local, peer, received: Vec::new() })
         else {
-            return verbs.count("dropped_stranger");
+            return verbs.count(Counter::DroppedStranger);
         };
         self.connections.set_deadline(id, Some(timeouts::patience(INTRODUCTION)));
         self.strangers.push_back(id);
@@ -134,7 +135,7 @@ impl Iwarp {
     }
 
     fn rest(&mut self, verbs: &mut Verbs, listener: CmId, why: Refusal) {
-        verbs.count("accept_stalls");
+        verbs.count(Counter::AcceptStalls);
         explain!(Warn, Code::SystemError, "{why}");
         self.watch_listener(listener, Interest::empty());
         let until = *self.resting_until.get_or_insert_with(|| Instant::now() + REST);

@@ -23,8 +23,8 @@ use nicless_core::{
     Address, Caller, CmId, Connector, Endpoint, Heard, Notice, Qp, QpId, Qpn, Refusal, SideTable, Transport, Verbs,
 };
 use nicless_host::interface::Interface;
-use nicless_host::reactor::Reactor;
-use nicless_host::timeouts;
+use nicless_host::report::timeouts;
+use nicless_host::wait::reactor::Reactor;
 use nicless_pcap::Capture;
 use rustix::io::Errno;
 
@@ -344,6 +344,11 @@ impl Transport for Iwarp {
 
     fn flush(&mut self, _: &mut Verbs) {
         self.let_foreign_peers_close();
+    }
+
+    fn queue_pair(&self, number: Qpn) -> Option<QpId> {
+        let index = number.get().checked_sub(FIRST_NUMBER)?;
+        self.numbered.get(index as usize).copied().filter(|qp| qp.index() == index)
     }
 
     fn connector(&mut self) -> Option<&mut dyn Connector> {

@@ -4,8 +4,8 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::ops::RangeInclusive;
 
 use nicless_core::ports::{self, PortClaim};
-use nicless_core::{CmId, CmOptions, Code, DeviceInfo, Refusal, Verbs};
-use nicless_host::fork::PrivateFd;
+use nicless_core::{CmId, CmOptions, Code, Profile, Refusal, Verbs};
+use nicless_host::process::fork::PrivateFd;
 use nicless_host::{explain, random};
 use rustix::io::Errno;
 
@@ -34,7 +34,7 @@ impl Iwarp {
         address: SocketAddr,
         implicit: bool,
     ) -> Result<u16, Refusal> {
-        let (device, endpoint) = (verbs.device(), verbs.endpoint(id));
+        let (device, endpoint) = (verbs.profile(), verbs.endpoint(id));
         if !address.ip().to_canonical().is_unspecified() {
             device::check_local(device, &self.interface, address.ip())?;
         }
@@ -71,7 +71,7 @@ impl Iwarp {
     pub(super) fn cover_addresses(&mut self, verbs: &Verbs, id: CmId) {
         let Some(port) = self.ports.get_mut(id) else { return };
         let options = verbs.endpoint(id).options();
-        let wanted = places(verbs.device(), options, port.address);
+        let wanted = places(verbs.profile(), options, port.address);
         let is_stale = |(at, _): &mut (SocketAddr, Socket)| !at.ip().is_unspecified() && !wanted.contains(at);
         port.sockets.extract_if(.., is_stale).for_each(|(_, socket)| self.connections.reactor().remove(&socket));
         for place in wanted {
@@ -104,7 +104,7 @@ fn covers(bound: SocketAddr, place: SocketAddr) -> bool {
 }
 
 /// The addresses that `address` stands for: itself, or for a wildcard those that the interface has.
-fn places(device: &DeviceInfo, options: CmOptions, address: SocketAddr) -> Vec<SocketAddr> {
+fn places(device: &Profile, options: CmOptions, address: SocketAddr) -> Vec<SocketAddr> {
     let address = device::socket_address(device, address);
     if !address.ip().is_unspecified() {
         return vec![address];
@@ -114,7 +114,7 @@ fn places(device: &DeviceInfo, options: CmOptions, address: SocketAddr) -> Vec<S
     meant.map(|ours| device::socket_address(device, (ours, address.port()).into())).collect()
 }
 
-fn bind_places(device: &DeviceInfo, options: CmOptions, address: SocketAddr) -> Result<Sockets, Errno> {
+fn bind_places(device: &Profile, options: CmOptions, address: SocketAddr) -> Result<Sockets, Errno> {
     let places = places(device, options, address);
     let bind = |places: &[_]| bind_all(places, device::interface_index(device), options.reuse_address);
     let whole = if address.ip().to_canonical().is_unspecified() { with_all_of_loopback(&places) } else { None };

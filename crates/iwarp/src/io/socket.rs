@@ -6,8 +6,8 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use nicless_host::bytes::{Sink, Source};
-use nicless_host::fork::PrivateFd;
+use nicless_host::memory::bytes::{Sink, Source};
+use nicless_host::process::fork::PrivateFd;
 use nicless_pcap::Capture;
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::{Errno, Result};
@@ -123,7 +123,7 @@ impl Socket {
         }
         self.is_between_hosts = true;
         // Not TCP_USER_TIMEOUT, which a stopped program's closed window runs out too.
-        if !nicless_host::timeouts::are_suspended() {
+        if !nicless_host::report::timeouts::are_suspended() {
             let _ = sockopt::set_socket_keepalive(&*self, true);
             let _ = sockopt::set_tcp_keepidle(&*self, SILENCE / 2);
             let _ = sockopt::set_tcp_keepintvl(&*self, SILENCE / 2 / PROBES.into());

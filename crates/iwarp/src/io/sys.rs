@@ -6,7 +6,7 @@ use std::mem::{MaybeUninit, zeroed};
 use std::os::fd::{AsRawFd, BorrowedFd};
 
 use libc::{c_int, c_long, iovec};
-use nicless_host::bytes::{Sink, Source};
+use nicless_host::memory::bytes::{Sink, Source};
 use rustix::io::{Errno, Result};
 use zerocopy::{FromBytes, IntoBytes};
 

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use nicless_host::bytes::{Sink, Source};
+use nicless_host::memory::bytes::{Sink, Source};
 use nicless_pcap::{Capture, Frames, Route, Segment};
 use rustix::io::Result;
 

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use fastrand::Rng;
 use nicless_core::*;
-use nicless_host::bytes::{Sink, Source};
+use nicless_host::memory::bytes::{Sink, Source};
 use nicless_iwarp::engine::{Broken, Pipe, Scratch, Stream, Terms};
 use nicless_iwarp::wire::{self, Header, MAX_PAYLOAD, ReadyKinds, Role};
 
@@ -128,12 +128,16 @@ pub struct Pair {
 impl Pair {
     /// The test itself plays a side that has no terms.
     pub fn new(seed: u64, piece: usize, terms: [Option<Terms>; 2]) -> Self {
-        nicless_host::log::set_level(nicless_host::log::Level::Off);
+        nicless_host::report::log::set_level(nicless_host::report::log::Level::Off);
         let cable =
             Cable { towards: Default::default(), piece, window: usize::MAX, sends: 0, random: Rng::with_seed(seed) };
         let cable = Arc::new(Mutex::new(cable));
         let transport = Simulated { cable: cable.clone(), terms, streams: [None, None], scratch: Scratch::default() };
-        let mut nic = Nic::new(nicless_iwarp::describe(&Default::default()).unwrap(), Box::new(transport));
+        let mut nic = Nic::new(
+            nicless_iwarp::describe(&Default::default()).unwrap(),
+            Box::new(transport),
+            std::sync::Arc::new(nicless_core::Machine),
+        );
         let context = nic.open_context(EventQueue::new().unwrap());
         let pd = nic.allocate_pd(context).unwrap();
         let cq = nic.create_cq(context, CqOptions { capacity: 1024, ..Default::default() }).unwrap();

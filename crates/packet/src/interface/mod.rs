@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use nicless_host::interface::Interface;
 use nicless_host::log;
-use nicless_host::patience::Patience;
+use nicless_host::wait::patience::Patience;
 use rustix::io::Errno;
 
 use crate::block::{MAX_PACKET, Packets, USUAL_SIZE, stride};

@@ -4,8 +4,8 @@ use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use nicless_host::fork::PrivateFd;
-use nicless_host::log::printable;
+use nicless_host::process::fork::PrivateFd;
+use nicless_host::report::log::printable;
 use rustix::io::Errno;
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,

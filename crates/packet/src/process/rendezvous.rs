@@ -4,9 +4,9 @@ use std::collections::VecDeque;
 use std::os::fd::AsFd;
 use std::time::Duration;
 
-use nicless_host::code::Code;
 use nicless_host::explain;
-use nicless_host::fork::{PrivateFd, Process};
+use nicless_host::process::fork::{PrivateFd, Process};
+use nicless_host::report::code::Code;
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketType};
 use rustix::process::geteuid;

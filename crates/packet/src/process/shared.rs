@@ -11,8 +11,8 @@ use std::sync::atomic::Ordering::{self, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, fence};
 
 use nicless_blockq::Memory;
-use nicless_host::fork::PrivateFd;
-use nicless_host::patience::Patience;
+use nicless_host::process::fork::PrivateFd;
+use nicless_host::wait::patience::Patience;
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags};
 

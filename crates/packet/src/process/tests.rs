@@ -4,8 +4,8 @@ use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::Release;
 use std::time::Duration;
 
-use nicless_host::fork::PrivateFd;
-use nicless_host::mapping::Mapping;
+use nicless_host::memory::mapping::Mapping;
+use nicless_host::process::fork::PrivateFd;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use rustix::net::{self, AddressFamily, SocketType};

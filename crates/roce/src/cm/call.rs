@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use nicless_core::{Heard, Offer, Qpn, Say, ack_timeout};
-use nicless_host::timeouts;
+use nicless_core::{Counter, Heard, Offer, Qpn, Say, ack_timeout};
+use nicless_host::report::timeouts;
 use rustix::io::Errno;
 
 use super::{Absence, Output};
@@ -299,7 +299,7 @@ impl<T: Copy> Call<T> {
             _ if self.awaits_answer() && step.now < self.give_up => {
                 self.pause = (self.pause * 2).min(PAUSES[1]);
                 self.timer = Some(step.now + self.pause);
-                step.outputs.push(Output::Count("repeated_cm_messages"));
+                step.outputs.push(Output::Count(Counter::RepeatedCmMessages));
                 self.repeat(step);
             }
             State::Requesting | State::Replying => {

@@ -13,7 +13,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
-use nicless_core::{Heard, Offer, Say};
+use nicless_core::{Counter, Heard, Offer, Say};
 use rustix::io::Errno;
 
 use crate::wire::Path;
@@ -32,7 +32,7 @@ const MOST_LINGERING: usize = 8192;
 pub enum Output<T> {
     Send(Path, Mad),
     Heard(T, Heard),
-    Count(&'static str),
+    Count(Counter),
 }
 
 /// What the network says of an address.
@@ -123,7 +123,7 @@ impl<T: Copy> Manager<T> {
             Message::Ready | Message::Wait { .. } => unknown(About::Other),
             Message::Disconnect { .. } => Message::Disconnected,
             Message::Reject { .. } | Message::Disconnected | Message::LookedUp { .. } => {
-                return self.outputs.push(Output::Count("dropped_stale_cm_message"));
+                return self.outputs.push(Output::Count(Counter::DroppedStaleCmMessage));
             }
         };
         let answer = Mad { transaction: mad.transaction, sender: mad.receiver, receiver: mad.sender, message };

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use nicless_core::Counter;
 use nicless_core::Psn;
 
 use super::segment::{Connection, Peer};
@@ -44,6 +45,6 @@ impl Notifier {
         let marks = Marks { congested: true, ..Marks::default() };
         let header = Header { service: at.service, destination, psn: Psn::default(), marks, body: Body::Congestion };
         let _always_filled = world.link.send(&path, &header, 0, |_| Ok(()));
-        world.verbs.count("cnps_sent");
+        world.verbs.count(Counter::CnpsSent);
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use nicless_core::{Psn, QpId, QpState, Service, Verbs, XrcRole};
+use nicless_core::{Counter, Psn, QpId, QpState, Service, Verbs, XrcRole};
 
 use super::budget::Budget;
 use super::congestion::{self, Notifier};
@@ -103,7 +103,7 @@ impl Endpoint {
         let reliable = self.connection.service == Service::Rc;
         self.connection = self.connection.towards(world.verbs, &attributes.address, attributes.peer_qp);
         self.connection.mtu = match self.connection.service {
-            Service::Ud => world.verbs.device().active_mtu,
+            Service::Ud => world.verbs.profile().active_mtu,
             _ => attributes.path_mtu,
         };
         let share = budget.share(self.connection.mtu);
@@ -140,7 +140,7 @@ impl Endpoint {
         });
         let is_for_us = || match service {
             // The socket takes more addresses than the device has, such as all of 127.0.0.0/8.
-            Service::Ud => verbs.device().gids.iter().any(|entry| entry.gid == gid_of(arrived.destination)),
+            Service::Ud => verbs.profile().gids.iter().any(|entry| entry.gid == gid_of(arrived.destination)),
             _ => arrived.source == ours.path.destination && arrived.destination == ours.path.source,
         };
         if service != ours.service || !fits_role {
@@ -170,7 +170,7 @@ impl Endpoint {
             (true, Some(Outbound::Unreliable(sender)), _) => sender.receive_receipt(world.now, packet.header.psn),
             (false, _, Some(Inbound::Reliable(responder))) => responder.receive(world, at, packet),
             (false, _, Some(Inbound::Unreliable(receiver))) => receiver.receive(world, at, packet),
-            _ => world.verbs.count("dropped_qp_not_ready"),
+            _ => world.verbs.count(Counter::DroppedQpNotReady),
         }
     }
 
@@ -186,7 +186,7 @@ impl Endpoint {
             Some(Outbound::Unreliable(sender)) => sender.slowed_until = sender.slowed_until.or(end),
             None => {}
         }
-        world.verbs.count("congestion_notices");
+        world.verbs.count(Counter::CongestionNotices);
     }
 
     /// Takes one datagram from the queue pair's flow, and returns false if there was none.
@@ -199,7 +199,7 @@ impl Endpoint {
             _ => world
                 .link
                 .receive_on_flow(flow, &mut budget.buffer)
-                .inspect(|_| world.verbs.count("tid_dropped_stale"))
+                .inspect(|_| world.verbs.count(Counter::TidDroppedStale))
                 .is_some(),
         }
     }

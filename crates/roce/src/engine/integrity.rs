@@ -9,6 +9,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::time::{Duration, Instant};
 
 use crate::wire::{self, BLOCK_PACKETS, Envelope, Malformed, icrc};
+use nicless_core::Counter;
 
 /// How long an address stays suspect after a damaged packet.
 const SUSPECT_FOR: Duration = Duration::from_secs(10);
@@ -64,7 +65,7 @@ impl Integrity {
 
     /// Checks a packet's length and ICRC, and corrects `envelope.id`. An error names the counter of the drop.
     #[inline]
-    pub(super) fn check(&mut self, now: Instant, envelope: &mut Envelope, packet: &[u8]) -> Result<(), &'static str> {
+    pub(super) fn check(&mut self, now: Instant, envelope: &mut Envelope, packet: &[u8]) -> Result<(), Counter> {
         if !(wire::BTH + wire::ICRC..=wire::LONGEST_PACKET).contains(&packet.len()) {
             return Err(Malformed::Length.counter());
         }
@@ -89,7 +90,7 @@ impl Integrity {
                 false
             }
         };
-        if is_whole { Ok(()) } else { Err("dropped_bad_icrc") }
+        if is_whole { Ok(()) } else { Err(Counter::DroppedBadIcrc) }
     }
 
     #[cold]

@@ -27,8 +27,8 @@ use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
 use std::time::Instant;
 
-use nicless_core::{Fault, Notice, QpId, Qpn, Service, Verbs};
-use nicless_host::bytes::{Sink, Source};
+use nicless_core::{Counter, Fault, Notice, QpId, Qpn, Service, Verbs};
+use nicless_host::memory::bytes::{Sink, Source};
 
 use crate::wire::{self, Envelope, Header, Malformed, Path, tid};
 use budget::Budget;
@@ -211,12 +211,7 @@ impl Engine {
 
     /// Checks a packet's length and ICRC, and corrects `envelope.id`. An error names the counter of the drop.
     #[inline]
-    pub fn check_integrity(
-        &mut self,
-        now: Instant,
-        envelope: &mut Envelope,
-        packet: &[u8],
-    ) -> Result<(), &'static str> {
+    pub fn check_integrity(&mut self, now: Instant, envelope: &mut Envelope, packet: &[u8]) -> Result<(), Counter> {
         self.integrity.check(now, envelope, packet)
     }
 

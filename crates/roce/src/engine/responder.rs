@@ -4,7 +4,7 @@ use std::cmp::Ordering;
 use std::collections::VecDeque;
 use std::time::Instant;
 
-use nicless_core::{Arrival, Fault, Origin, Psn, Verbs, limits};
+use nicless_core::{Arrival, Counter, Fault, Origin, Psn, Verbs, limits};
 
 use super::assembly::{Assembly, Placed, out_of_order};
 use super::endpoint::Turn;
@@ -39,7 +39,7 @@ impl Responder {
     pub(super) fn receive(&mut self, world: &mut World<'_, impl Link>, at: &Connection, packet: &Packet<'_>) {
         match packet.header.body {
             Body::Bundle if at.takes_bundles => self.receive_bundle(world, at, packet),
-            Body::Bundle => world.verbs.count("dropped_bad_header"),
+            Body::Bundle => world.verbs.count(Counter::DroppedBadHeader),
             _ => self.receive_one(world, at, packet),
         }
     }
@@ -77,7 +77,7 @@ impl Responder {
     #[inline]
     fn receive_one(&mut self, world: &mut World<'_, impl Link>, at: &Connection, packet: &Packet<'_>) {
         if self.replies.has_rejected() {
-            return world.verbs.count("dropped_qp_not_ready");
+            return world.verbs.count(Counter::DroppedQpNotReady);
         }
         let psn = packet.header.psn;
         let served = match (psn.ahead_of(self.replies.expected).cmp(&0), &packet.header.body) {
@@ -106,16 +106,16 @@ impl Responder {
         psn: Psn,
     ) {
         if self.replies.has_rejected() {
-            return world.verbs.count("dropped_qp_not_ready");
+            return world.verbs.count(Counter::DroppedQpNotReady);
         }
         if psn != self.replies.expected {
-            return world.verbs.count("dropped_bad_header");
+            return world.verbs.count(Counter::DroppedBadHeader);
         }
         self.replies.reject(world, at, psn, Fault::InvalidRequest(format!("opcode {code:#x} is not supported")));
     }
 
     fn came_too_soon(&mut self, world: &mut World<'_, impl Link>, at: &Connection, psn: Psn) {
-        world.verbs.count("dropped_out_of_sequence");
+        world.verbs.count(Counter::DroppedOutOfSequence);
         // Another nicless end probes by itself, and needs no timer of ours.
         let is_overrun = world.link.is_overrun() && at.heard != Peer::Negotiates;
         let Some(gap) = &mut self.gap else {
@@ -128,7 +128,7 @@ impl Responder {
     }
 
     fn repeat_nak(&mut self, verbs: &mut Verbs) {
-        verbs.count("repeated_naks");
+        verbs.count(Counter::RepeatedNaks);
         self.replies.owe_nak(Syndrome::OutOfSequence);
     }
 
@@ -184,7 +184,7 @@ impl Responder {
                 let (placed, is_acked) = self.place(world, at, packet)?;
                 let verbs = &mut *world.verbs;
                 if matches!(placed, Placed::NoReceive) {
-                    verbs.count("rnr_naks_sent");
+                    verbs.count(Counter::RnrNaksSent);
                     self.gap = Some(Gap::new(world.now, psn, false));
                     self.replies.owe_nak(Syndrome::NotReady { timer: verbs.qp(at.id).attributes().min_rnr_timer });
                     return Ok(());
@@ -242,7 +242,7 @@ impl Responder {
             && length <= tid::SEGMENT
             && request.port != 0;
         if !is_sound {
-            verbs.count("dropped_bad_header");
+            verbs.count(Counter::DroppedBadHeader);
             return Ok(());
         }
         let age = u32::try_from(self.replies.expected.ahead_of(psn)).ok().filter(|&age| age <= self.history);
@@ -250,10 +250,10 @@ impl Responder {
             // An empty response, behind all the others, shows the requester that no more will come.
             None => {
                 self.replies.streams.queue(psn, tid::Request { source: Reth::default(), ..request }, true);
-                if length == 0 { self.replies.owe_ack() } else { verbs.count("dropped_out_of_sequence") }
+                if length == 0 { self.replies.owe_ack() } else { verbs.count(Counter::DroppedOutOfSequence) }
             }
             Some(0) => {
-                verbs.count("duplicate_requests");
+                verbs.count(Counter::DuplicateRequests);
                 self.replies.streams.queue(psn, request, true);
             }
             Some(new) => {
@@ -281,7 +281,7 @@ impl Responder {
 
     /// A duplicate changes nothing, but its answer may have been lost.
     fn serve_again(&mut self, verbs: &mut Verbs, at: &Connection, packet: &Packet<'_>) {
-        verbs.count("duplicate_requests");
+        verbs.count(Counter::DuplicateRequests);
         let psn = packet.header.psn;
         let age = self.replies.expected.ahead_of(psn).unsigned_abs();
         match packet.header.body {

@@ -1,7 +1,7 @@
 //! Cutting a SEND or WRITE into packets, for every service.
 
 use nicless_core::{Address, Fault, Mtu, Operation, Psn, QpId, Qpn, SendFlags, Service, Tag, Verbs, XrcRole};
-use nicless_host::bytes::Sink;
+use nicless_host::memory::bytes::Sink;
 
 use super::{Link, World};
 use crate::wire::tid::Terms;
@@ -80,7 +80,7 @@ impl Connection {
     /// The same queue pair, sending to `peer` at `address`, which the transport has accepted.
     pub(super) fn towards(self, verbs: &Verbs, address: &Address, peer: Qpn) -> Self {
         let path = address.route.map_or(Path::default(), |route| Path {
-            source: ip_of(verbs.device().gids[usize::from(route.source_gid_index)].gid),
+            source: ip_of(verbs.profile().gids[usize::from(route.source_gid_index)].gid),
             destination: ip_of(route.gid),
             traffic_class: route.traffic_class,
         });

@@ -7,7 +7,7 @@
 
 use std::time::{Duration, Instant};
 
-use nicless_core::{Arrival, Origin, Psn, Qp, QpState, Service, Tag, Verbs};
+use nicless_core::{Arrival, Counter, Origin, Psn, Qp, QpState, Service, Tag, Verbs};
 
 use super::assembly::{Assembly, Placed};
 use super::endpoint::Turn;
@@ -182,10 +182,10 @@ impl Receiver {
         let in_sequence = packet.header.psn == self.expected;
         self.expected = packet.header.psn + 1;
         if (first || !in_sequence) && !std::mem::take(&mut self.assembly).is_idle() {
-            verbs.count("dropped_incomplete_message");
+            verbs.count(Counter::DroppedIncompleteMessage);
         }
         if !first && self.assembly.is_idle() {
-            return verbs.count("dropped_out_of_sequence");
+            return verbs.count(Counter::DroppedOutOfSequence);
         }
         verbs.note_request(at.id);
         match self.assembly.place(verbs, at, packet) {
@@ -219,7 +219,7 @@ impl Receipt {
 
 fn deliver_datagram(verbs: &mut Verbs, from: &Connection, packet: &Packet<'_>, immediate: Option<u32>) {
     if packet.payload.len() > from.mtu.bytes() as usize {
-        return verbs.count("dropped_bad_length");
+        return verbs.count(Counter::DroppedBadLength);
     }
     if !verbs.claim_receive(from.id) {
         return verbs.drop_for_no_receive(from.id);

@@ -1,7 +1,7 @@
 //! Packets that no queue pair takes. The wire has no answer for them, so we say it here.
 
-use nicless_core::{Code, QpState, Service, Unheard};
-use nicless_host::log;
+use nicless_core::{Code, Counter, QpState, Service, Unheard};
+use nicless_host::report::log;
 
 use super::World;
 use crate::wire::{self, Body, Path};
@@ -19,10 +19,10 @@ impl Unwanted {
     #[cold]
     pub(crate) fn discard<L>(self, world: &mut World<'_, L>, arrived: &Path, packet: &[u8]) {
         world.verbs.count(match self {
-            Self::UnknownQp => "dropped_unknown_qp",
-            Self::OtherService => "dropped_wrong_service",
-            Self::NotReceiving(_) => "dropped_qp_not_ready",
-            Self::OtherPath(_) => "dropped_wrong_address",
+            Self::UnknownQp => Counter::DroppedUnknownQp,
+            Self::OtherService => Counter::DroppedWrongService,
+            Self::NotReceiving(_) => Counter::DroppedQpNotReady,
+            Self::OtherPath(_) => Counter::DroppedWrongAddress,
         });
         let Ok((header, _)) = wire::decode(packet) else { return };
         let to = header.destination;

@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use nicless_core::{QpId, Verbs};
-use nicless_host::patience::Patience;
+use nicless_host::wait::patience::Patience;
 
 /// A few hops on loopback, and less than waking the thread costs.
 pub(super) const LONGEST_STAY: Duration = Duration::from_micros(40);

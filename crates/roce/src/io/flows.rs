@@ -2,10 +2,10 @@
 
 use std::net::SocketAddr;
 
-use nicless_host::fork::PrivateFd;
 use nicless_host::log;
-use nicless_host::lookout::PACKETS;
-use nicless_host::reactor::{Interest, Reactor};
+use nicless_host::process::fork::PrivateFd;
+use nicless_host::wait::lookout::PACKETS;
+use nicless_host::wait::reactor::{Interest, Reactor};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{self, sockopt};
 

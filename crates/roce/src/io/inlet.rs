@@ -4,8 +4,8 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
 
 use nicless_core::{Refusal, RefusalKind};
-use nicless_host::fork::PrivateFd;
 use nicless_host::log;
+use nicless_host::process::fork::PrivateFd;
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketType, sockopt};
 

@@ -4,7 +4,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::str::FromStr;
 
 use nicless_core::{
-    Address, Capabilities, DeviceInfo, Gid, GidEntry, GidKind, LinkLayer, Mtu, Protocol, Refusal, RefusalKind, refuse,
+    Address, Capabilities, Gid, GidEntry, GidKind, LinkLayer, Mtu, Profile, Protocol, Refusal, RefusalKind, refuse,
 };
 use nicless_host::interface::{Interface, Link};
 use rustix::io::Errno;
@@ -63,12 +63,12 @@ pub fn check_link(link: &Link) -> Result<(), Refusal> {
 }
 
 /// The device that `link` makes.
-pub fn describe_link(link: &Link) -> DeviceInfo {
+pub fn describe_link(link: &Link) -> Profile {
     let entry = |gid| GidEntry { gid, kind: GidKind::RoceV2, interface_index: link.index };
     let mut gids: Vec<_> = link.addresses.iter().map(|&address| entry(gid_of(address))).collect();
     gids.resize(gids.len().max(1), entry(Gid::default()));
-    DeviceInfo {
-        name: "nicless_roce",
+    Profile {
+        name: "nicless_roce".into(),
         guid: link.guid(),
         protocol: Protocol::InfiniBand,
         link_layer: LinkLayer::Ethernet,
@@ -85,7 +85,7 @@ pub fn describe_link(link: &Link) -> DeviceInfo {
         gids,
         active_mtu: largest_mtu(link).unwrap_or(Mtu::B256),
         port_active: link.running,
-        max_qp: MAX_QP,
+        limits: nicless_core::Limits::with_max_qp(MAX_QP),
     }
 }
 
@@ -93,7 +93,7 @@ fn no_device(reason: String) -> Refusal {
     Refusal::new(RefusalKind::System(Errno::NODEV.raw_os_error()), reason)
 }
 
-pub(super) fn check_address(device: &DeviceInfo, interface: &Interface, address: &Address) -> Result<(), Refusal> {
+pub(super) fn check_address(device: &Profile, interface: &Interface, address: &Address) -> Result<(), Refusal> {
     let Some(route) = address.route else {
         refuse!(
             Invalid,

@@ -17,11 +17,13 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr, SocketAddrV6};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use nicless_core::{Address, Caller, Connector, Gid, Notice, QpId, QpState, Qpn, Refusal, Service, Transport, Verbs};
+use nicless_core::{
+    Address, Caller, Connector, Counter, Gid, Notice, QpId, QpState, Qpn, Refusal, Service, Transport, Verbs,
+};
 use nicless_host::interface::Interface;
-use nicless_host::lookout::{self, Lookout};
 use nicless_host::random;
-use nicless_host::reactor::Reactor;
+use nicless_host::wait::lookout::{self, Lookout};
+use nicless_host::wait::reactor::Reactor;
 
 use nicless_inject::Injector;
 use nicless_pcap::Capture;
@@ -124,7 +126,7 @@ fn boxed<T>(make: impl FnOnce() -> T) -> Box<T> {
 }
 
 fn first_address(verbs: &Verbs) -> IpAddr {
-    verbs.device().addresses().next().unwrap_or(Ipv6Addr::UNSPECIFIED.into())
+    verbs.profile().addresses().next().unwrap_or(Ipv6Addr::UNSPECIFIED.into())
 }
 
 /// The RoCEv2 transport.
@@ -181,13 +183,13 @@ impl Roce {
     #[inline(never)]
     fn open(&self, verbs: &Verbs) -> Result<Port, Refusal> {
         let (interface, index, reactor) =
-            (self.interface.clone(), verbs.device().gids[0].interface_index, self.lookout.reactor());
+            (self.interface.clone(), verbs.profile().gids[0].interface_index, self.lookout.reactor());
         let place =
             Place { interface, index, address: first_address(verbs), port: self.udp_port.0, tap: self.tap.clone() };
         let mut outlet = boxed(|| Outlet::new(place.clone()));
         let (inlet, group) = Group::join(&place, self.surroundings.other_version, reactor, &mut outlet)?;
         self.surroundings.card.iter().for_each(|card| adapters::explain(card, &place));
-        let switchboard = boxed(|| Switchboard::new(&place, group.slot(), verbs.device().guid, reactor));
+        let switchboard = boxed(|| Switchboard::new(&place, group.slot(), verbs.profile().guid, reactor));
         let engine = boxed(|| self.engine(group.slot(), inlet.capacity()));
         Ok(Port { engine, switchboard, inlet, outlet, group })
     }
@@ -272,11 +274,11 @@ impl Port {
                     Sorted::Ours => {
                         deliver(&mut world, engine, switchboard, Delivery { envelope, packet, group: Some(group) })
                     }
-                    Sorted::Forwarded => world.verbs.count("forwarded_packets"),
-                    Sorted::Overflowed => world.verbs.count("dropped_neighbour_full"),
+                    Sorted::Forwarded => world.verbs.count(Counter::ForwardedPackets),
+                    Sorted::Overflowed => world.verbs.count(Counter::DroppedNeighbourFull),
                     Sorted::Vacant(_) if !world.link.takes(&envelope, packet) => {}
                     Sorted::Vacant(slot) if world.link.neighbours.departure(slot).is_some() => {
-                        world.verbs.count("dropped_process_gone")
+                        world.verbs.count(Counter::DroppedProcessGone)
                     }
                     Sorted::Vacant(_) => Unwanted::UnknownQp.discard(&mut world, &envelope.path, packet),
                     Sorted::Probe => {}
@@ -313,7 +315,7 @@ impl Port {
     /// Opens the sockets that a queue pair will send from. Later the process may have no descriptor
     /// left, or be in a sandbox. A failure is met again, and explained, by the first packet.
     fn open_sources(&mut self, verbs: &Verbs, qp: QpId) {
-        let (Some(qp), device) = (verbs.find_qp(qp), verbs.device()) else { return };
+        let (Some(qp), device) = (verbs.find_qp(qp), verbs.profile()) else { return };
         let (first, count) = match qp.attributes().address.route {
             Some(route) if qp.service() != Service::Ud => (route.source_gid_index.into(), 1),
             _ => (0, UD_SOURCES),
@@ -328,7 +330,7 @@ impl Port {
 #[inline]
 fn deliver(world: &mut World<'_, Outlet>, engine: &mut Engine, board: &mut Switchboard, delivery: Delivery<'_>) {
     match delivery.packet.get(wire::DESTINATION_OFFSET) {
-        _ if !world.link.takes(&delivery.envelope, delivery.packet) => world.verbs.count("dropped_port_down"),
+        _ if !world.link.takes(&delivery.envelope, delivery.packet) => world.verbs.count(Counter::DroppedPortDown),
         Some(slot) if !group::SLOTS.contains(slot) => {
             deliver_to_well_known_qp(world, engine, board, delivery)
                 .unwrap_or_else(|counter| world.verbs.count(counter));
@@ -343,13 +345,13 @@ fn deliver_to_well_known_qp(
     engine: &mut Engine,
     board: &mut Switchboard,
     mut delivery: Delivery<'_>,
-) -> Result<(), &'static str> {
+) -> Result<(), Counter> {
     let packet = delivery.packet;
     engine.check_integrity(world.now, &mut delivery.envelope, packet)?;
     let (header, payload) = wire::decode(packet).map_err(wire::Malformed::counter)?;
     match (header.destination, header.body) {
         (mad::QP, Body::Datagram { qkey: mad::QKEY, .. }) => board.receive(world.verbs, world.now, payload, delivery),
-        (mad::QP, _) => return Err("dropped_bad_mad"),
+        (mad::QP, _) => return Err(Counter::DroppedBadMad),
         (Qpn::MULTICAST, _) => multicast::deliver(world.verbs, &delivery.envelope, &header, payload, packet.len()),
         _ => Unwanted::UnknownQp.discard(world, &delivery.envelope.path, packet),
     }
@@ -367,7 +369,7 @@ impl Transport for Roce {
     }
 
     fn check_address(&self, verbs: &Verbs, address: &Address) -> Result<(), Refusal> {
-        interface::check_address(verbs.device(), &self.interface, address)
+        interface::check_address(verbs.profile(), &self.interface, address)
     }
 
     fn notice(&mut self, verbs: &mut Verbs, notice: Notice) {

@@ -6,8 +6,8 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
-use nicless_core::{Arrival, Gid, Origin, Refusal, Tag, Verbs};
-use nicless_host::fork::PrivateFd;
+use nicless_core::{Arrival, Counter, Gid, Origin, Refusal, Tag, Verbs};
+use nicless_host::process::fork::PrivateFd;
 use rustix::net::{AddressFamily, SocketType, sockopt};
 
 use super::sys;
@@ -19,7 +19,7 @@ pub(super) struct Memberships(BTreeMap<Gid, PrivateFd>);
 
 impl Memberships {
     pub(super) fn join(&mut self, verbs: &Verbs, group: Gid) -> Result<(), Refusal> {
-        let (address, interface) = (ip_of(group), verbs.device().gids[0].interface_index);
+        let (address, interface) = (ip_of(group), verbs.profile().gids[0].interface_index);
         let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
         let joined = sys::socket(family, SocketType::DGRAM).and_then(|socket| {
             match address {
@@ -43,7 +43,7 @@ impl Memberships {
 pub(super) fn deliver(verbs: &mut Verbs, envelope: &Envelope, header: &Header, payload: &[u8], length: usize) {
     let group = gid_of(envelope.path.destination);
     match header.body {
-        _ if payload.len() > verbs.device().active_mtu.bytes() as usize => verbs.count("dropped_bad_length"),
+        _ if payload.len() > verbs.profile().active_mtu.bytes() as usize => verbs.count(Counter::DroppedBadLength),
         Body::Datagram { qkey, source, immediate } if !verbs.members(group).is_empty() => {
             let (tag, origin) = (
                 immediate.map_or(Tag::None, Tag::Immediate),
@@ -52,6 +52,6 @@ pub(super) fn deliver(verbs: &mut Verbs, envelope: &Envelope, header: &Header, p
             let arrival = Arrival { written: false, length: 0, tag, solicited: header.marks.solicited, origin };
             verbs.receive_multicast(group, qkey, &envelope.grh(length), payload.into(), arrival);
         }
-        _ => verbs.count("dropped_unknown_qp"),
+        _ => verbs.count(Counter::DroppedUnknownQp),
     }
 }

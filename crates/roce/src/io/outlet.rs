@@ -8,9 +8,10 @@ use std::collections::VecDeque;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Instant;
 
-use nicless_core::{Code, Fault, Verbs};
-use nicless_host::fork::PrivateFd;
-use nicless_host::{bytes, explain, log};
+use nicless_core::{Code, Counter, Fault, Verbs};
+use nicless_host::memory::bytes;
+use nicless_host::process::fork::PrivateFd;
+use nicless_host::{explain, log};
 use rustix::io::{Errno, Result};
 use rustix::net::{self, AddressFamily, SocketType, sockopt};
 
@@ -141,7 +142,7 @@ impl Outlet {
             self.send_held(Some(Instant::now()));
         }
         for _ in 0..std::mem::take(&mut self.failures) {
-            verbs.count("send_errors");
+            verbs.count(Counter::SendErrors);
         }
     }
 

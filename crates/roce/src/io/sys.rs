@@ -6,8 +6,8 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd};
 
 use libc::{c_int, cmsghdr, sock_filter};
-use nicless_host::bytes::Source;
-use nicless_host::fork::PrivateFd;
+use nicless_host::memory::bytes::Source;
+use nicless_host::process::fork::PrivateFd;
 use rustix::io::{Errno, Result};
 use rustix::net::addr::SocketAddrArg;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};

@@ -1,7 +1,7 @@
 //! Bundles: several short SENDs and WRITEs under one BTH and one ICRC. docs/roce.md has the layout.
 
 use nicless_core::{Remote, Tag};
-use nicless_host::bytes::{Sink, Source};
+use nicless_host::memory::bytes::{Sink, Source};
 
 use super::decode::{Fields, Malformed};
 use super::header::{Body, Part, Reth};

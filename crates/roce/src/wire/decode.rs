@@ -1,6 +1,6 @@
 //! From bytes to header values.
 
-use nicless_core::{Atomic, Psn, Qpn, Remote, Service, Tag, limits};
+use nicless_core::{Atomic, Counter, Psn, Qpn, Remote, Service, Tag, limits};
 
 use super::encode::RECEIPT_VERSION;
 use super::header::{Aeth, Body, Header, Marks, Part, Reth, Syndrome, opcode};
@@ -27,11 +27,11 @@ pub enum Malformed {
 
 impl Malformed {
     /// The counter of packets dropped for this.
-    pub fn counter(self) -> &'static str {
+    pub fn counter(self) -> Counter {
         match self {
-            Self::Short | Self::Length => "dropped_bad_length",
-            Self::Partition(_) => "dropped_wrong_pkey",
-            Self::Version | Self::Opcode(_) | Self::Syndrome(_) | Self::Unsupported { .. } => "dropped_bad_header",
+            Self::Short | Self::Length => Counter::DroppedBadLength,
+            Self::Partition(_) => Counter::DroppedWrongPkey,
+            Self::Version | Self::Opcode(_) | Self::Syndrome(_) | Self::Unsupported { .. } => Counter::DroppedBadHeader,
         }
     }
 }

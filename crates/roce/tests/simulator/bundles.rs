@@ -64,7 +64,7 @@ fn short_messages(pair: &mut Pair, count: u64) -> Vec<Message> {
 
 /// A pair that has exchanged one message, and so knows whether it may bundle.
 fn acquainted(seed: u64, devices: Devices) -> Pair {
-    nicless_host::log::set_level(nicless_host::log::Level::Off);
+    nicless_host::report::log::set_level(nicless_host::report::log::Level::Off);
     let both = [QpAttributes { min_rnr_timer: 1, ..attributes() }; 2];
     let mut pair = Pair::with(seed, Weather::default(), Service::Rc, both, devices);
     let first = short_messages(&mut pair, 1);

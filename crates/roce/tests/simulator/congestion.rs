@@ -11,7 +11,7 @@ use crate::network::{Weather, encode};
 const SERVICES: [Service; 3] = [Service::Rc, Service::Uc, Service::Ud];
 
 fn pair_of(service: Service) -> Pair {
-    nicless_host::log::set_level(nicless_host::log::Level::Off);
+    nicless_host::report::log::set_level(nicless_host::report::log::Level::Off);
     Pair::new(1, Weather::default(), service, [attributes(); 2])
 }
 

@@ -55,7 +55,7 @@ impl Host {
         devices: Devices,
     ) -> Self {
         let gid = gid_of(network.lock().unwrap().addresses[side]);
-        let device = DeviceInfo {
+        let device = Profile {
             name: "simulated",
             guid: 1,
             protocol: Protocol::InfiniBand,
@@ -73,7 +73,11 @@ impl Host {
             let first_generation = Generation::new(u32::MAX - 2);
             engine = engine.with_tid(TidOptions { flows, link_mtu: devices.link_mtu, first_generation });
         }
-        let mut nic = Nic::new(device, Box::new(Simulated { engine, side, network: Arc::clone(network) }));
+        let mut nic = Nic::new(
+            device,
+            Box::new(Simulated { engine, side, network: Arc::clone(network) }),
+            Arc::new(nicless_core::Machine),
+        );
         let context = nic.open_context(EventQueue::new().unwrap());
         let pd = nic.allocate_pd(context).unwrap();
         let cqs =
@@ -201,7 +205,7 @@ impl Host {
     }
 
     pub fn counter(&self, name: &str) -> u64 {
-        self.nic.verbs().counters().get(name).copied().unwrap_or(0)
+        self.nic.verbs().counters().by_name().find(|counter| counter.0 == name).map_or(0, |counter| counter.1)
     }
 
     pub fn cause(&self) -> String {
@@ -271,7 +275,7 @@ impl Pair {
     fn connect(&mut self, attributes: [QpAttributes; 2]) {
         let hosts = &mut self.hosts;
         for side in [0, 1] {
-            let gid = hosts[1 - side].nic.verbs().device().gids[0].gid;
+            let gid = hosts[1 - side].nic.verbs().profile().gids[0].gid;
             let route = Some(GlobalRoute { gid, ..GlobalRoute::default() });
             let address = Address { route, port: limits::PORT, ..Address::default() };
             hosts[side].connect(QpAttributes { address, peer_qp: hosts[1 - side].number, ..attributes[side] });
@@ -280,7 +284,7 @@ impl Pair {
 
     /// An RC pair on a perfect network, whose first host has the attributes that `change` leaves.
     pub fn calm(change: impl FnOnce(&mut QpAttributes)) -> Self {
-        nicless_host::log::set_level(nicless_host::log::Level::Off);
+        nicless_host::report::log::set_level(nicless_host::report::log::Level::Off);
         let mut both = [attributes(); 2];
         change(&mut both[0]);
         Self::new(1, Weather::default(), Service::Rc, both)

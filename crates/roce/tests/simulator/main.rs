@@ -26,7 +26,7 @@ fn for_seeds(count: u64, mut scenario: impl FnMut(u64)) {
             }
         }
     }
-    nicless_host::log::set_level(nicless_host::log::Level::Off);
+    nicless_host::report::log::set_level(nicless_host::report::log::Level::Off);
     let chosen = std::env::var("SEED").ok().map(|seed| seed.parse::<u64>().expect("SEED is a number"));
     for seed in chosen.map_or(0..count, |seed| seed..seed + 1) {
         let _current = Current(seed);

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use nicless_core::{Address, Caller, Fault, Notice, QpId, Qpn, Refusal, Transport, Verbs};
-use nicless_host::bytes::Source;
+use nicless_host::memory::bytes::Source;
 use nicless_roce::engine::{Engine, FlowSocket, Landed, Link, MOST_FLOWS, World};
 use nicless_roce::wire::{Encoded, Envelope, Header, Path, UDP_PORT, icrc};
 

@@ -13,12 +13,12 @@ use std::time::Instant;
 
 use nicless_core::ports::{PortClaim, listening_places};
 use nicless_core::{
-    Address, CmId, CmState, Code, Connector, Endpoint, Heard, Id, Offer, PortSpace, PrivateDataRoom, Refusal, Route,
-    Say, SideTable, Table, Verbs,
+    Address, CmId, CmState, Code, Connector, Counter, Endpoint, Heard, Id, Offer, PortSpace, PrivateDataRoom, Refusal,
+    Route, Say, SideTable, Table, Verbs,
 };
 use nicless_host::explain;
-use nicless_host::fork::PrivateFd;
-use nicless_host::reactor::{Interest, Reactor};
+use nicless_host::process::fork::PrivateFd;
+use nicless_host::wait::reactor::{Interest, Reactor};
 use rustix::io::Errno;
 
 use self::call::Call;
@@ -277,7 +277,7 @@ impl Switchboard {
     ) {
         let Role::Accepted { listener, .. } = self.trunks[trunk].role else { return };
         if self.holdings.get(listener).is_some() && verbs.endpoint(listener).is_backlogged() {
-            verbs.count("deferred_backlog_full");
+            verbs.count(Counter::DeferredBacklogFull);
             return self.send(trunk, number, &Call::Busy);
         }
         let accepted = self.holdings.get(listener).and_then(|_| {

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use nicless_core::{CmId, Id, Offer};
-use nicless_host::fork::PrivateFd;
-use nicless_host::reactor::{Interest, Reactor};
+use nicless_host::process::fork::PrivateFd;
+use nicless_host::wait::reactor::{Interest, Reactor};
 use rustix::io::Errno;
 
 use super::call::Call;

@@ -3,9 +3,9 @@
 use std::sync::atomic::{Ordering, fence};
 use std::time::Instant;
 
-use nicless_core::{Caller, Code, Fault, Mtu, Psn, Qp, QpState, Qpn, Unheard, Verbs};
-use nicless_host::bytes::Source;
-use nicless_host::log::printable;
+use nicless_core::{Caller, Code, Counter, Fault, Mtu, Psn, Qp, QpState, Qpn, Unheard, Verbs};
+use nicless_host::memory::bytes::Source;
+use nicless_host::report::log::printable;
 
 use super::flight::Sent;
 use super::flow::Flows;
@@ -191,7 +191,7 @@ impl Outbound {
                 flow.rewind(&sent);
                 flow.copy_before = verbs.qp(sent.qp).sends().started();
                 flows.resumable.push(sent.qp);
-                verbs.count("loans_fallen_through");
+                verbs.count(Counter::LoansFallenThrough);
             }
         }
     }

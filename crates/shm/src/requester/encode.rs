@@ -1,7 +1,7 @@
 //! The requester's end of a link: turning work requests into records.
 
 use nicless_core::{Atomic, Fault, Grh, Operation, Qp, QpId, Remote, SendFlags, Service, Tag, Verbs, Wqe};
-use nicless_host::bytes::Sink;
+use nicless_host::memory::bytes::Sink;
 use zerocopy::{Immutable, IntoBytes};
 
 use super::flight::Sent;
@@ -68,7 +68,7 @@ impl Outbound {
         let request = describe(Request { psn: flow.psn.get(), offset: flow.offset, ..addressed(qp) }, wqe);
         let mut head = Head { request, srq: qp.sends().remote_srq(flow.next) };
         head.request.flags |= if flow.under_way { 0 } else { Request::FRESH_START };
-        head.request.flags |= if verbs.device().port_active { 0 } else { Request::LOST };
+        head.request.flags |= if verbs.profile().port_active { 0 } else { Request::LOST };
         let written = match wqe.operation {
             Operation::Send { .. } if qp.service() == Service::Ud => {
                 self.write_datagram(verbs, id, flow.next, &mut head)?

@@ -25,7 +25,7 @@ impl Outbound {
             && qp.xrc().is_none()
             && self.waiting.is_empty()
             && self.narrator.is_none()
-            && verbs.device().port_active)
+            && verbs.profile().port_active)
         {
             return false;
         }

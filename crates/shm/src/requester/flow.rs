@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::time::{Duration, Instant};
 
-use nicless_core::{Caller, Fault, Psn, QpId, Unheard, Verbs, ack_timeout};
+use nicless_core::{Caller, Counter, Fault, Psn, QpId, Unheard, Verbs, ack_timeout};
 
 use super::flight::Sent;
 use super::{FlowTable, OutboundId};
@@ -188,7 +188,7 @@ impl Flows {
             Hold::Retry
         };
         self.hold(site, sent.qp, hold, timeout);
-        verbs.count("timeouts");
+        verbs.count(Counter::Timeouts);
     }
 
     /// The responder had no receive for `sent`.

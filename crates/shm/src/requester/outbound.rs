@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use nicless_blockq::{Consumer, Producer};
-use nicless_core::{Fault, Qp, QpId, Service, Verbs};
+use nicless_core::{Counter, Fault, Qp, QpId, Service, Verbs};
 
 use super::flight::{Flight, MOST_IN_FLIGHT, Sent};
 use super::flow::{Flow, Flows};
@@ -191,7 +191,7 @@ impl Outbound {
                 Ok(None) if datagrams && self.stalled => verbs.finish_send(id, flow.next - 1),
                 Ok(None) => {}
                 Ok(Some(Stop::Full)) if datagrams && self.stalled => {
-                    verbs.count("dropped_peer_stalled");
+                    verbs.count(Counter::DroppedPeerStalled);
                     flow.skip(verbs, id);
                 }
                 Ok(Some(stop)) => break stop,
@@ -241,7 +241,7 @@ impl Outbound {
     pub(super) fn send_to_member(&mut self, verbs: &mut Verbs, id: QpId, number: u64) -> Result<(), Fault> {
         if self.in_flight.len() == MOST_IN_FLIGHT || self.send_fragment(verbs, id, &mut Flow::apart(number))?.is_some()
         {
-            verbs.count("dropped_peer_stalled");
+            verbs.count(Counter::DroppedPeerStalled);
         }
         self.publish(true);
         Ok(())

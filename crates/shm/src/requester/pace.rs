@@ -3,7 +3,7 @@
 
 use std::time::{Duration, Instant};
 
-use nicless_host::patience::Patience;
+use nicless_host::wait::patience::Patience;
 
 /// In a dialogue of WRITEs the acknowledgement comes with the reply. Looking at the count sooner
 /// would let a program that spins on memory leave its poll just before the reply, which would then

@@ -7,9 +7,9 @@
 use std::io;
 use std::time::Instant;
 
-use nicless_core::{Code, QpId, Qpn, Service, Unheard, Verbs};
-use nicless_host::log;
-use nicless_host::reactor::Interest;
+use nicless_core::{Code, Counter, QpId, Qpn, Service, Unheard, Verbs};
+use nicless_host::report::log;
+use nicless_host::wait::reactor::Interest;
 use rustix::io::Errno;
 
 use super::answers::link_closed;
@@ -112,7 +112,7 @@ impl Requester {
             Err(link_closed(peer, reason))
         } else if fabric::leads_here(address) {
             let Some(found) = self.find_or_call(site, peer, datagrams) else {
-                verbs.count("link_waits");
+                verbs.count(Counter::LinkWaits);
                 self.flows.await_link(site, id);
                 return None;
             };
@@ -139,7 +139,7 @@ impl Requester {
             Err(reason) if qp.service() == Service::Rc => self.flows.doom(site, verbs, id, reason),
             Err(reason) => {
                 log::suspect(reason.code, format_args!("{qp} sent a message into the void: {reason}"));
-                verbs.count("dropped_unreachable");
+                verbs.count(Counter::DroppedUnreachable);
                 self.flows.table.get_mut(id)?.skip(verbs, id);
             }
         }

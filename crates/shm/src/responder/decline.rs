@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use nicless_core::{Fault, Mtu, Psn, Service, Verbs};
-use nicless_host::bytes::Source;
+use nicless_core::{Counter, Fault, Mtu, Psn, Service, Verbs};
+use nicless_host::memory::bytes::Source;
 
 use super::numbers::Expectation;
 use super::serve::{Served, Server};
@@ -58,12 +58,12 @@ impl Server<'_> {
 
     pub(super) fn ignore(&mut self, verbs: &mut Verbs, request: &Request, silence: Silence, detail: u32) {
         verbs.count(match silence {
-            Silence::NoSuchQp => "dropped_unknown_qp",
-            Silence::OtherService => "dropped_wrong_service",
-            Silence::NotReceiving => "dropped_qp_not_ready",
-            Silence::OtherPeer | Silence::NoWayBack => "dropped_wrong_address",
-            Silence::OutOfSequence => "dropped_out_of_sequence",
-            Silence::PortDown => "dropped_port_down",
+            Silence::NoSuchQp => Counter::DroppedUnknownQp,
+            Silence::OtherService => Counter::DroppedWrongService,
+            Silence::NotReceiving => Counter::DroppedQpNotReady,
+            Silence::OtherPeer | Silence::NoWayBack => Counter::DroppedWrongAddress,
+            Silence::OutOfSequence => Counter::DroppedOutOfSequence,
+            Silence::PortDown => Counter::DroppedPortDown,
         });
         self.session.result_bytes = 0;
         if is_reliable(request) {

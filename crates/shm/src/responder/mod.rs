@@ -7,9 +7,9 @@ mod serve;
 
 use std::time::Instant;
 
-use nicless_core::{Caller, Code, Gid, Id, Notice, QpId, Qpn, Refusal, Table, Verbs, refuse};
-use nicless_host::fork::PrivateFd;
-use nicless_host::reactor::Interest;
+use nicless_core::{Caller, Code, Counter, Gid, Id, Notice, QpId, Qpn, Refusal, Table, Verbs, refuse};
+use nicless_host::process::fork::PrivateFd;
+use nicless_host::wait::reactor::Interest;
 use nicless_host::{explain, random};
 use rustix::io::Errno;
 
@@ -220,7 +220,7 @@ impl Responder {
     #[cold]
     fn close_corrupt(&mut self, site: &Site, verbs: &mut Verbs) {
         for id in self.links.ids_where(|inbound| inbound.corrupt) {
-            verbs.count("links_corrupt");
+            verbs.count(Counter::LinksCorrupt);
             self.close(site, id.index());
         }
     }

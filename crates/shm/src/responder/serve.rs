@@ -4,7 +4,7 @@ use nicless_blockq::{Producer, Records};
 use nicless_core::{
     Arrival, Atomic, Fault, Gid, Grh, Mtu, Origin, Piece, Psn, Qp, QpId, Remote, Service, Tag, Verbs, XrcRole, limits,
 };
-use nicless_host::bytes::Source;
+use nicless_host::memory::bytes::Source;
 use zerocopy::IntoBytes;
 
 use super::decline::{Decline, is_reliable};
@@ -135,7 +135,7 @@ impl Server<'_> {
                 && request.psn == expected.psn.get()
                 && request.offset | expected.offset == 0
                 && !request.has(Request::LENT | Request::LOST)
-                && verbs.device().port_active
+                && verbs.profile().port_active
         })
     }
 
@@ -150,7 +150,7 @@ impl Server<'_> {
             return Ok(Served::NoRoom);
         }
         let request: Request = take(&mut record)?;
-        if request.has(Request::LOST) || !verbs.device().port_active {
+        if request.has(Request::LOST) || !verbs.profile().port_active {
             self.ignore(verbs, &request, Silence::PortDown, 0);
             return Ok(Served::Done);
         }
@@ -425,7 +425,7 @@ fn claim_receive(verbs: &mut Verbs, id: QpId) -> Result<(), Decline> {
 fn take_datagram(verbs: &Verbs, request: &Request, body: &mut Source<'_>) -> Result<(u32, Option<Grh>), Malformed> {
     let qkey = take(body)?;
     let grh = if request.has(Request::HAS_GRH) { Some(take(body)?) } else { None };
-    let fits = request.kind == Request::DATAGRAM && body.len() <= verbs.device().active_mtu.bytes() as usize;
+    let fits = request.kind == Request::DATAGRAM && body.len() <= verbs.profile().active_mtu.bytes() as usize;
     if fits { Ok((qkey, grh)) } else { Err(Malformed("a datagram is malformed")) }
 }
 

@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use nicless_devices::Guard;
-use nicless_host::pages::{self, Change, Epoch, Kept, Loss, Release, Span};
+use nicless_host::memory::pages::{self, Change, Epoch, Kept, Loss, Release, Span};
 
 use crate::boundary::set_errno;
 use crate::deferral::{is_in_allocator, is_in_verb, without_handlers};

@@ -15,9 +15,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
-use nicless_host::bytes::{Sink, Source};
-use nicless_host::pages::{self, Change, Epoch, Loss, Release};
-use nicless_host::{address_space, glibc};
+use nicless_host::memory::address_space;
+use nicless_host::memory::bytes::{Sink, Source};
+use nicless_host::memory::pages::{self, Change, Epoch, Loss, Release};
+use nicless_host::process::glibc;
 
 use super::devices::{self, Devices, around_call, concern, with_devices};
 use super::mappings::{cut_off, follow_move, program_break};

@@ -6,8 +6,8 @@
 use std::ffi::{c_int, c_void};
 use std::ops::Range;
 
-use nicless_host::address_space::{self, page_of};
-use nicless_host::pages::{self, Change, Epoch, Loss, Protection, Release};
+use nicless_host::memory::address_space::{self, page_of};
+use nicless_host::memory::pages::{self, Change, Epoch, Loss, Protection, Release};
 
 use super::devices::{self, around_call, concern, with_devices};
 use crate::deferral::is_in_verb;

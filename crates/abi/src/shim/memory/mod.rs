@@ -9,7 +9,8 @@ pub mod mappings;
 pub mod sanitizer;
 pub mod system_call;
 
-use nicless_host::{glibc, guard};
+use nicless_host::memory::guard;
+use nicless_host::process::glibc;
 
 #[used]
 #[unsafe(link_section = ".init_array")]

@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_int, c_void};
 use std::sync::OnceLock;
 
-use nicless_host::pages::{self, Epoch, Release};
+use nicless_host::memory::pages::{self, Epoch, Release};
 
 use super::devices::{concern, with_devices};
 

@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use nicless_core::ports::hold_name;
-use nicless_host::fork::PrivateFd;
+use nicless_host::process::fork::PrivateFd;
 use rustix::io::{Errno, Result};
 use rustix::net::{
     self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage, SendFlags,

@@ -7,9 +7,9 @@ mod service;
 use std::net::SocketAddr;
 
 use nicless_core::ports::{hold_name, listening_places, name_finder};
-use nicless_core::{DeviceInfo, Verbs};
-use nicless_host::fork::PrivateFd;
+use nicless_core::{Counter, Profile, Verbs};
 use nicless_host::log;
+use nicless_host::process::fork::PrivateFd;
 use rustix::io::{Errno, Result};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 
@@ -27,18 +27,18 @@ pub(super) const MEMBERS: u64 = ANSWERS + 2;
 const VERSION: u8 = 1;
 const DATAGRAMS_PER_TURN: usize = 64;
 
-fn sign(device: &DeviceInfo, place: SocketAddr) -> String {
+fn sign(device: &Profile, place: SocketAddr) -> String {
     format!("{}/listener{VERSION}/{}:{}", device::scope(device), place.ip(), place.port())
 }
 
 /// Shows every process on the interface that we listen at `places`, until the result is dropped.
 /// Without a sign a request is rejected, and its sender then tries the plain port.
-pub(super) fn announce(device: &DeviceInfo, places: &[SocketAddr]) -> Vec<PrivateFd> {
+pub(super) fn announce(device: &Profile, places: &[SocketAddr]) -> Vec<PrivateFd> {
     places.iter().filter_map(|&place| hold_name(&sign(device, place)).ok()).collect()
 }
 
 /// Whether a nicless process on the interface listens at `target`. It may be stopped.
-fn is_announced(device: &DeviceInfo, target: SocketAddr) -> bool {
+fn is_announced(device: &Profile, target: SocketAddr) -> bool {
     device::has(device, target.ip().to_canonical())
         && name_finder().is_ok_and(|exists| listening_places(target).iter().any(|&place| exists(&sign(device, place))))
 }
@@ -72,5 +72,5 @@ fn receive(verbs: &mut Verbs, socket: &PrivateFd) -> Vec<(Message, SocketAddr)> 
 
 fn drop_datagram(verbs: &mut Verbs, why: impl std::fmt::Display) {
     log!(Debug, "dropped a datagram of the port mapper: {why}");
-    verbs.count("dropped_port_mapper");
+    verbs.count(Counter::DroppedPortMapper);
 }

@@ -10,8 +10,8 @@ use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use nicless_core::{CmId, Endpoint, SideTable, Verbs};
-use nicless_host::fork::PrivateFd;
-use nicless_host::reactor::{Interest, Reactor};
+use nicless_host::process::fork::PrivateFd;
+use nicless_host::wait::reactor::{Interest, Reactor};
 use nicless_host::{log, random};
 use rustix::io::Result;
 use rustix::net::{self, AddressFamily, RecvFlags};
@@ -128,7 +128,7 @@ impl Iwarp {
         let (queries, reactor) = (&mut self.queries, self.connections.reactor());
         call.mapped_port = queries.mapped_ports.remove(endpoint);
         let has_asked = call.mapped_port.is_some() || queries.handles.get(endpoint).is_some();
-        if has_asked || is_announced(verbs.device(), peer) || queries.open_socket(local, reactor).is_err() {
+        if has_asked || is_announced(verbs.profile(), peer) || queries.open_socket(local, reactor).is_err() {
             return self.dial(verbs, call);
         }
         let mut waiting = Some(call);

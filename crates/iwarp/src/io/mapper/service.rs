@@ -9,9 +9,9 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use nicless_core::{DeviceInfo, Verbs};
-use nicless_host::fork::PrivateFd;
-use nicless_host::reactor::{Interest, Reactor};
+use nicless_core::{Profile, Verbs};
+use nicless_host::process::fork::PrivateFd;
+use nicless_host::wait::reactor::{Interest, Reactor};
 use nicless_host::{log, random};
 use rustix::io::Result;
 use rustix::net::{self, AddressFamily, ipproto, sockopt};
@@ -43,7 +43,7 @@ struct Newer {
 }
 
 /// For all that arrives on the interface and nothing else, and when it was bound.
-fn bind(device: &DeviceInfo) -> Result<(PrivateFd, u64)> {
+fn bind(device: &Profile) -> Result<(PrivateFd, u64)> {
     let both = udp_socket(AddressFamily::INET6).and_then(|socket| {
         sockopt::set_ipv6_v6only(&socket, false).map(|()| (socket, IpAddr::from(Ipv6Addr::UNSPECIFIED)))
     });
@@ -65,7 +65,7 @@ fn is_mapper_socket(socket: &PrivateFd) -> bool {
 impl Service {
     /// `None` if the port cannot be had. If iwpmd has it, that rejects requests for our listeners,
     /// which sends a Linux peer straight to the plain port.
-    pub(in crate::io) fn join(device: &DeviceInfo, reactor: &Arc<Reactor>) -> Option<Self> {
+    pub(in crate::io) fn join(device: &Profile, reactor: &Arc<Reactor>) -> Option<Self> {
         let join = || -> std::io::Result<Self> {
             // First, so that of two newcomers the later to bind finds the other.
             let membership = Membership::take(format!("{}/mapper{VERSION}", device::scope(device)))?;
@@ -91,7 +91,7 @@ impl Service {
     /// An accept is not sent again, so its ack means nothing to us: the peer repeats its request.
     pub(in crate::io) fn answer_requests(&self, verbs: &mut Verbs) {
         for (message, sender) in receive(verbs, &self.socket) {
-            let device = verbs.device();
+            let device = verbs.profile();
             // What this host sends to its other addresses passes through loopback too.
             let is_elsewhere = device::is_loopback(device) && !device::has(device, sender.ip().to_canonical());
             match message.kind {
@@ -145,7 +145,7 @@ impl Service {
         let Some(mut newer) = self.newer.take() else { return };
         if newer.due <= Instant::now() {
             if newer.asks == ASKS {
-                if let Ok((socket, bound_at)) = bind(verbs.device()) {
+                if let Ok((socket, bound_at)) = bind(verbs.profile()) {
                     self.change_to(verbs, socket, bound_at);
                     self.tell_all();
                 }

@@ -48,7 +48,7 @@ impl Manager {
         let (adapter, channel) = (Arc::clone(adapter), CmChannel::new().or_error()?);
         let board = Arc::new(Switchboard { adapter, channel, owners: Mutex::default(), closing: false.into() });
         let attended = Arc::clone(&board);
-        let thread = nicless_host::signals::spawn_deaf("nicless-cm", move || attended.attend());
+        let thread = nicless_host::process::signals::spawn_deaf("nicless-cm", move || attended.attend());
         let thread = thread.map_err(|error| Refusal::system("start the connection thread", error)).or_error()?;
         Ok(Self { board, thread: Some(thread) })
     }
@@ -67,7 +67,7 @@ impl Manager {
             fail!(
                 Invalid,
                 "cannot listen at {address}: {} does not have that address",
-                self.board.adapter.device().name
+                self.board.adapter.profile().name
             );
         }
         Ok((Box::new(port), bound))
@@ -118,7 +118,7 @@ impl Drop for Manager {
 
 impl Switchboard {
     fn with<T>(&self, call: impl FnOnce(&mut Nic) -> Result<T, Refusal>) -> Result<T> {
-        self.adapter.lock().and_then(|mut nic| call(&mut nic)).or_error()
+        self.adapter.connections().and_then(|mut nic| call(&mut nic)).or_error()
     }
 
     fn enrol(self: &Arc<Self>, id: CmId, owner: Owner) -> Id {
@@ -223,7 +223,7 @@ impl Port for Id {}
 
 impl ConnectionId for Id {
     fn accept(&self, qp: &dyn Qp, terms: &Terms<'_>) -> Result<()> {
-        let mut nic = self.board.adapter.lock().or_error()?;
+        let mut nic = self.board.adapter.connections().or_error()?;
         if nic.query_endpoint(self.id).or_error()?.state() == CmState::Closed {
             return Err(Error::new(ErrorKind::Unreachable, "the peer has given up its request, or died"));
         }

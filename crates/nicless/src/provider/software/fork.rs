@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 use std::sync::{Arc, Mutex, Once, Weak};
 
 use nicless_core::Allocation;
-use nicless_host::mapping::Mapping;
+use nicless_host::memory::mapping::Mapping;
 use rustix::fs::{SeekFrom, seek};
 use rustix::mm::{self, MprotectFlags, MremapFlags};
 

@@ -57,12 +57,12 @@ pub(super) fn open(choice: &Choice) -> Result<Opened> {
         let context = nic.open_context(events);
         (context, nic.allocate_pd(context).inspect_err(|_| _ = nic.close_context(context)).or_error()?)
     };
-    let info = choice.adjust(describe(adapter.device(), settings.transport.name()));
+    let info = choice.adjust(describe(adapter.profile(), settings.transport.name()));
     let capabilities = info.capabilities;
     Ok((Box::new(Arc::new(Domain { adapter, context, pd, capabilities, manager: OnceLock::new() })), info))
 }
 
-fn describe(device: &core::DeviceInfo, transport: &str) -> DeviceInfo {
+fn describe(device: &core::Profile, transport: &str) -> DeviceInfo {
     let needs = [
         (Capability::Rc, Capabilities::empty()),
         (Capability::Uc, Capabilities::UNRELIABLE_CONNECTED),
@@ -86,7 +86,7 @@ fn describe(device: &core::DeviceInfo, transport: &str) -> DeviceInfo {
         vec![Ipv4Addr::LOCALHOST.into()]
     };
     DeviceInfo {
-        name: device.name.into(),
+        name: device.name.clone(),
         port: limits::PORT,
         transport: transport.into(),
         is_hardware: false,
@@ -95,7 +95,7 @@ fn describe(device: &core::DeviceInfo, transport: &str) -> DeviceInfo {
         max_datagram: device.active_mtu.bytes() as usize,
         max_queue_depth: limits::MAX_WR as usize,
         max_completions: limits::MAX_CQE as usize,
-        max_queue_pairs: device.max_qp,
+        max_queue_pairs: device.limits.max_qp,
         max_registrations: limits::MAX_MR,
         frame: None,
         reads_need_open_memory: false,
@@ -128,7 +128,7 @@ impl Domain {
 
 /// The way to `peer`, from the addresses that the device has now.
 fn address_of(nic: &Nic, peer: &Endpoint) -> core::Address {
-    let (device, is_ipv4) = (nic.verbs().device(), |gid: [u8; 16]| Ipv6Addr::from(gid).to_canonical().is_ipv4());
+    let (device, is_ipv4) = (nic.verbs().profile(), |gid: [u8; 16]| Ipv6Addr::from(gid).to_canonical().is_ipv4());
     let source = device.valid_gids().min_by_key(|(_, own)| is_ipv4(own.gid.0) != is_ipv4(peer.gid));
     let route = (device.link_layer == LinkLayer::Ethernet).then(|| core::GlobalRoute {
         gid: core::Gid(peer.gid),

@@ -105,7 +105,7 @@ pub(super) fn create_qp(domain: &Arc<Domain>, options: &QpOptions<'_>) -> Result
     let psn = Psn::new(nicless_host::random::u32());
     let number = domain.with(|nic| start(nic, id, options.qkey, psn).inspect_err(|_| _ = nic.destroy_qp(id)))?;
     let nic = domain.adapter.lock().or_error()?;
-    let device = nic.verbs().device();
+    let device = nic.verbs().profile();
     let endpoint = Endpoint {
         service: options.service,
         qp: number.get(),

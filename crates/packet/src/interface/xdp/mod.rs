@@ -9,7 +9,7 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use nicless_host::fork::{PrivateFd, Process};
+use nicless_host::process::fork::{PrivateFd, Process};
 use rustix::io::Errno;
 use rustix::net::xdp::{XdpDesc, XdpDescOptions};
 use rustix::net::{self, RecvFlags, SendFlags, sockopt};

@@ -3,7 +3,7 @@
 
 use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 
-use nicless_host::fork::PrivateFd;
+use nicless_host::process::fork::PrivateFd;
 use rustix::io::Errno;
 
 use crate::socket::checked;

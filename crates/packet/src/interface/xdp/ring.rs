@@ -7,7 +7,7 @@ use std::ptr;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use nicless_host::fork::Process;
+use nicless_host::process::fork::Process;
 use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use rustix::net::xdp::{XdpDesc, XdpRingFlags, XdpRingOffset};

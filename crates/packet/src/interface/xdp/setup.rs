@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use nicless_host::fork::PrivateFd;
-use nicless_host::mapping::Mapping;
+use nicless_host::memory::mapping::Mapping;
+use nicless_host::process::fork::PrivateFd;
 use rustix::io::Errno;
 use rustix::net::xdp::{self, SocketAddrXdp, SocketAddrXdpFlags, XdpDesc, XdpUmemReg, XdpUmemRegFlags};
 use rustix::net::{self, AddressFamily, SocketType, sockopt};

@@ -3,7 +3,7 @@
 
 use std::os::fd::{AsFd, AsRawFd};
 
-use nicless_host::fork::Process;
+use nicless_host::process::fork::Process;
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, SocketType};
 

@@ -1,6 +1,6 @@
 //! What a requester does with ACKs, NAKs and responses (9.7.5 and 9.7.6).
 
-use nicless_core::{Fault, Operation, Rejection};
+use nicless_core::{Counter, Fault, Operation, Rejection};
 
 use super::{Kind, Requester};
 use crate::engine::budget::Budget;
@@ -25,7 +25,7 @@ impl Requester {
         let packet = self.acked.wrapping_add_signed(ahead.into());
         if !(self.acked..self.frontier).contains(&packet) {
             self.silence.heard_stray(header);
-            return world.verbs.count("dropped_stale_response");
+            return world.verbs.count(Counter::DroppedStaleResponse);
         }
         // Our window is all that paces the responses to our READs.
         if header.marks.congested || answer.envelope.path.is_congested() && !answer.payload.is_empty() {
@@ -51,7 +51,7 @@ impl Requester {
     }
 
     pub(in crate::engine) fn slow_down(&mut self, world: &mut World<'_, impl Link>) {
-        world.verbs.count("congestion_notices");
+        world.verbs.count(Counter::CongestionNotices);
         self.window.shrink(self.acked..self.frontier);
     }
 
@@ -125,7 +125,7 @@ impl Requester {
                 world.verbs.place_result(at.id, request.number, offset, answer.payload.into())?;
                 self.copied += u64::from(length);
                 if self.span(&request, self.acked) == 1 {
-                    world.verbs.count_by("tid_bytes_copied", std::mem::take(&mut self.copied));
+                    world.verbs.count_by(Counter::TidBytesCopied, std::mem::take(&mut self.copied));
                 }
                 Ok(())
             }
@@ -136,7 +136,7 @@ impl Requester {
     fn lost(&mut self, world: &mut World<'_, impl Link>, budget: &mut Budget) {
         // After a probe, the news is fresh even if we have gone back to this packet before.
         if (!self.recovering || self.silence.take_probe()) && self.resumes.is_none() {
-            world.verbs.count("sequence_errors");
+            world.verbs.count(Counter::SequenceErrors);
             self.window.shrink(self.acked..self.frontier);
             self.go_back(budget);
         }
@@ -146,7 +146,7 @@ impl Requester {
         if self.resumes.is_some() {
             return;
         }
-        world.verbs.count("rnr_naks_received");
+        world.verbs.count(Counter::RnrNaksReceived);
         let request = self.started[0].number;
         let Some(delay) = world.verbs.stall_for_receive(at.id, request, timer, self.rnr_retries, world.now) else {
             return;

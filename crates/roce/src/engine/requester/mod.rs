@@ -11,7 +11,7 @@ mod tid;
 use std::collections::VecDeque;
 use std::time::Instant;
 
-use nicless_core::{Fault, Operation, Psn, Qp, Remote};
+use nicless_core::{Counter, Fault, Operation, Psn, Qp, Remote};
 
 use super::budget::Budget;
 use super::endpoint::Turn;
@@ -177,7 +177,7 @@ impl Requester {
                 return world.verbs.fail_send(at.id, request.number, fault);
             }
             if packet < self.frontier {
-                world.verbs.count("retransmitted_packets");
+                world.verbs.count(Counter::RetransmittedPackets);
                 world.verbs.note_retransmit(at.id);
             } else if asks {
                 self.window.time(packet, world.now);

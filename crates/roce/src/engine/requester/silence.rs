@@ -9,7 +9,7 @@
 
 use std::time::{Duration, Instant};
 
-use nicless_core::{Code, Fault, Psn, Unheard, ack_timeout};
+use nicless_core::{Code, Counter, Fault, Psn, Unheard, ack_timeout};
 
 use super::Requester;
 use crate::engine::budget::Budget;
@@ -74,7 +74,7 @@ impl Silence {
 }
 
 fn is_local(world: &World<'_, impl Link>, at: &Connection) -> bool {
-    at.path.destination.is_loopback() || world.verbs.device().addresses().any(|ours| ours == at.path.destination)
+    at.path.destination.is_loopback() || world.verbs.profile().addresses().any(|ours| ours == at.path.destination)
 }
 
 fn slot(at: &Connection) -> u8 {
@@ -161,7 +161,7 @@ impl Requester {
         let newest = (self.next - 1 - into_part).max(self.acked);
         let oldest = (self.acked < newest && (self.recovering || self.silence.looks > 0)).then_some(self.acked);
         for packet in oldest.into_iter().chain([newest]) {
-            world.verbs.count("probes");
+            world.verbs.count(Counter::Probes);
             world.verbs.note_retransmit(at.id);
             let request = self.request_with(packet);
             if let Err(fault) = self.send_packet(world, at, &request, packet, true) {
@@ -171,7 +171,7 @@ impl Requester {
     }
 
     fn time_out(&mut self, world: &mut World<'_, impl Link>, at: &Connection, budget: &mut Budget, counts: bool) {
-        world.verbs.count(if counts { "timeouts" } else { "waits_for_paused_peer" });
+        world.verbs.count(if counts { Counter::Timeouts } else { Counter::WaitsForPausedPeer });
         self.silence.begin_anew();
         self.silence.timeouts = self.silence.timeouts.saturating_add(counts.into());
         let why = self.why_unheard(world, at);
@@ -206,9 +206,9 @@ impl Requester {
                 Code::PeerGone,
                 format_args!("the process that had queue pair {peer} has exited or was killed"),
             )
-        } else if !verbs.device().port_active && !is_local {
+        } else if !verbs.profile().port_active && !is_local {
             Unheard::new(Code::PortDown, "the port is down, since its interface is down or has no carrier")
-        } else if !verbs.device().addresses().any(|ours| ours == at.path.source) {
+        } else if !verbs.profile().addresses().any(|ours| ours == at.path.source) {
             Unheard::new(Code::InterfaceChanged, format_args!("the interface has lost our address, {}", at.path.source))
         } else if let Some(seen) = verbs.why_dropped(peer, psn).filter(|_| is_local) {
             seen.clone()

@@ -24,11 +24,11 @@ impl Connector for Roce {
     }
 
     fn route(&mut self, verbs: &Verbs, local: Option<IpAddr>, peer: IpAddr) -> Result<Route, Refusal> {
-        routes::find(verbs.device(), &self.interface, local, peer)
+        routes::find(verbs.profile(), &self.interface, local, peer)
     }
 
     fn bind(&mut self, verbs: &Verbs, id: CmId, address: SocketAddr, implicit: bool) -> Result<u16, Refusal> {
-        routes::check_local(verbs.device(), &self.interface, address.ip())?;
+        routes::check_local(verbs.profile(), &self.interface, address.ip())?;
         self.opened(verbs)?.switchboard.ports.bind(id, verbs.endpoint(id), address, implicit)
     }
 
@@ -86,7 +86,7 @@ fn compose(verbs: &Verbs, owner: CmId, offer: Offer) -> Option<(Path, Request)> 
     let (from, to, route) = (endpoint.local()?, endpoint.peer()?, endpoint.route()?);
     let global = route.address.route?;
     let terms = Terms {
-        guid: verbs.device().guid,
+        guid: verbs.profile().guid,
         is_reliable: true,
         timeouts: [RESPONSE_TIMEOUT; 2],
         retries: RETRIES,

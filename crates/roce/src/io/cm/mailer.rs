@@ -5,7 +5,7 @@
 use std::sync::Arc;
 
 use nicless_core::{Psn, Service};
-use nicless_host::reactor::{Interest, Reactor};
+use nicless_host::wait::reactor::{Interest, Reactor};
 use rustix::io::{Errno, Result};
 use rustix::net::sockopt;
 

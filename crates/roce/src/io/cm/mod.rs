@@ -9,9 +9,9 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use nicless_core::{CmId, CmState, Endpoint, Heard, SideTable, Verbs};
+use nicless_core::{CmId, CmState, Counter, Endpoint, Heard, SideTable, Verbs};
 use nicless_host::random;
-use nicless_host::reactor::Reactor;
+use nicless_host::wait::reactor::Reactor;
 
 use super::Place;
 use super::group::{Group, Sorted};
@@ -49,7 +49,7 @@ impl Delivery<'_> {
         let Some(group) = self.group.as_deref_mut() else { return false };
         let sorted = group.forward(slot, &self.envelope, self.packet);
         if sorted == Sorted::Forwarded {
-            verbs.count("forwarded_packets");
+            verbs.count(Counter::ForwardedPackets);
         }
         sorted != Sorted::Vacant(slot)
     }
@@ -69,10 +69,10 @@ impl Switchboard {
 
     /// Takes the payload of a datagram for QP 1.
     pub(super) fn receive(&mut self, verbs: &mut Verbs, now: Instant, payload: &[u8], mut delivery: Delivery<'_>) {
-        let Some(mad) = Mad::decode(payload) else { return verbs.count("dropped_bad_mad") };
+        let Some(mad) = Mad::decode(payload) else { return verbs.count(Counter::DroppedBadMad) };
         let back = delivery.envelope.path.reversed();
-        if routes::own_address(verbs.device(), back.source) != Some(back.source) {
-            return verbs.count("dropped_wrong_address");
+        if routes::own_address(verbs.profile(), back.source) != Some(back.source) {
+            return verbs.count(Counter::DroppedWrongAddress);
         }
         if self.manager.handle(now, back.destination, &mad) {
             return;
@@ -101,7 +101,7 @@ impl Switchboard {
     ) -> Result<(), u16> {
         let traffic_class = request.terms.map_or(0, |terms| terms.traffic_class);
         let back = Path { traffic_class, ..delivery.envelope.path.reversed() };
-        let (space, device) = (request.space(), verbs.device());
+        let (space, device) = (request.space(), verbs.profile());
         let addresses = request.addresses.filter(|&(_, to)| routes::own_address(device, to) == Some(back.source));
         let ((from, to), port) = addresses.zip(request.service.port_in(space)).ok_or(reason::NO_LISTENER)?;
         let to = SocketAddr::new(to, port);
@@ -121,7 +121,7 @@ impl Switchboard {
             return Err(reason::WRONG_MTU);
         } else if verbs.endpoint(listener).is_backlogged() {
             // As on Linux, it gets no answer, and so comes again.
-            verbs.count("deferred_backlog_full");
+            verbs.count(Counter::DeferredBacklogFull);
             return Ok(());
         }
         let route = routes::along(device, to.ip(), back);
@@ -167,7 +167,7 @@ impl Switchboard {
         for (id, owner, address, peer) in self.manager.overdue(now) {
             let endpoint = owner.map(|owner| verbs.endpoint(owner)).filter(|endpoint| {
                 matches!(endpoint.state(), CmState::Connecting | CmState::Accepted)
-                    && routes::own_address(verbs.device(), address).is_some()
+                    && routes::own_address(verbs.profile(), address).is_some()
             });
             let slot = endpoint.and_then(|endpoint| match peer {
                 0 => self.ports.find_listener(endpoint.space(), endpoint.peer()?).ok()?,
@@ -183,17 +183,13 @@ impl Switchboard {
 
     #[cold]
     fn act(&mut self, verbs: &mut Verbs, now: Instant, is_behind: bool) {
-        let is_in_use = |owner| {
-            let endpoint = verbs.endpoint(owner);
-            let has_received = endpoint.qp().and_then(|qp| verbs.find_qp(qp)).is_some_and(|qp| qp.has_received());
-            has_received || endpoint.state() == CmState::Established
-        };
+        let is_in_use = |owner| verbs.endpoint(owner).state() == CmState::Established || verbs.has_received_on(owner);
         let outputs = if is_behind { self.manager.take_outputs() } else { self.manager.advance(now, is_in_use) };
         for output in outputs {
             match output {
                 Output::Send(path, mad) => {
                     if let Err(absence) = self.mailer.send(path, &mad) {
-                        verbs.count("send_errors");
+                        verbs.count(Counter::SendErrors);
                         absence.inspect(|&absence| self.manager.handle_absence(now, mad.sender, absence));
                     }
                 }

@@ -8,7 +8,7 @@ use std::net::SocketAddr;
 
 use nicless_core::ports::{self, PortClaim, hold_name, listening_places, name_finder};
 use nicless_core::{CmId, Endpoint, PortSpace, Refusal, refuse};
-use nicless_host::fork::PrivateFd;
+use nicless_host::process::fork::PrivateFd;
 use rustix::io::Errno;
 
 use crate::io::Place;

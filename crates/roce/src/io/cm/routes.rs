@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use nicless_core::{Address, DeviceInfo, GlobalRoute, Refusal, RefusalKind, Route, limits};
+use nicless_core::{Address, GlobalRoute, Profile, Refusal, RefusalKind, Route, limits};
 use nicless_host::interface::{Interface, as_ipv6};
 use rustix::io::Errno;
 
@@ -17,13 +17,13 @@ pub(super) fn refusal(errno: Errno, reason: String) -> Refusal {
 }
 
 /// The GID that carries the packets of a local address. All of 127.0.0.0/8 share loopback's.
-pub(super) fn own_address(device: &DeviceInfo, address: IpAddr) -> Option<IpAddr> {
+pub(super) fn own_address(device: &Profile, address: IpAddr) -> Option<IpAddr> {
     let address = address.to_canonical();
     let stands_in = |ours: &IpAddr| ours.is_loopback() && address.is_loopback() && ours.is_ipv4() == address.is_ipv4();
     device.addresses().find(|&ours| ours == address).or_else(|| device.addresses().find(stands_in))
 }
 
-pub(super) fn check_local(device: &DeviceInfo, interface: &Interface, address: IpAddr) -> Result<(), Refusal> {
+pub(super) fn check_local(device: &Profile, interface: &Interface, address: IpAddr) -> Result<(), Refusal> {
     if address.to_canonical().is_unspecified() || own_address(device, address).is_some() {
         return Ok(());
     }
@@ -32,7 +32,7 @@ pub(super) fn check_local(device: &DeviceInfo, interface: &Interface, address: I
 }
 
 /// The route of an endpoint at `local` whose packets take `path`, which starts at one of our GIDs.
-pub(super) fn along(device: &DeviceInfo, local: IpAddr, path: Path) -> Route {
+pub(super) fn along(device: &Profile, local: IpAddr, path: Path) -> Route {
     let global = GlobalRoute {
         gid: gid_of(path.destination),
         flow_label: 0,
@@ -48,7 +48,7 @@ pub(super) fn along(device: &DeviceInfo, local: IpAddr, path: Path) -> Route {
 }
 
 pub(super) fn find(
-    device: &DeviceInfo,
+    device: &Profile,
     interface: &Interface,
     local: Option<IpAddr>,
     peer: IpAddr,

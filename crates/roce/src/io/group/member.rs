@@ -4,7 +4,7 @@ use std::io::IoSlice;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use nicless_core::Gid;
-use nicless_host::fork::PrivateFd;
+use nicless_host::process::fork::PrivateFd;
 use rustix::io::{Errno, Result};
 use rustix::net::{self, RecvFlags, SendAncillaryBuffer, SendFlags};
 use zerocopy::little_endian::U16;

@@ -20,7 +20,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use nicless_core::Refusal;
-use nicless_host::reactor::Reactor;
+use nicless_host::wait::reactor::Reactor;
 use nicless_host::{log, random};
 use zerocopy::IntoBytes;
 

@@ -5,7 +5,7 @@
 
 use nicless_core::ports::hold_name;
 use nicless_core::{Refusal, refuse};
-use nicless_host::fork::PrivateFd;
+use nicless_host::process::fork::PrivateFd;
 use nicless_host::random;
 use rustix::io::{Errno, Result};
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketType};

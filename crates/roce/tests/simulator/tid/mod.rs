@@ -26,7 +26,7 @@ fn large_packets() -> [QpAttributes; 2] {
 }
 
 fn calm(attributes: [QpAttributes; 2], devices: Devices) -> Pair {
-    nicless_host::log::set_level(nicless_host::log::Level::Off);
+    nicless_host::report::log::set_level(nicless_host::report::log::Level::Off);
     Pair::with(1, Weather::default(), Service::Rc, attributes, devices)
 }
 

@@ -84,7 +84,7 @@ fn scenario(seed: u64, totals: &mut BTreeMap<&'static str, u64>) {
     let is_blank = |&sge: &Sge| us.load(sge) == &blank[..sge.length as usize];
     assert!(reads.iter().flat_map(|read| &read.sink).all(is_blank), "written after the completion");
     assert_eq!(pair.network().busy_flows(0), 0);
-    us.nic.verbs().counters().iter().for_each(|(name, count)| *totals.entry(name).or_default() += count);
+    us.nic.verbs().counters().by_name().for_each(|(name, count)| *totals.entry(name).or_default() += count);
 }
 
 #[test]

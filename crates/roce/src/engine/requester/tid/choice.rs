@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use nicless_core::{Fault, Operation, Remote, Verbs};
+use nicless_core::{Counter, Fault, Operation, Remote, Verbs};
 
 use super::{Agreement, NoFlow};
 use crate::engine::budget::Budget;
@@ -73,24 +73,24 @@ impl Requester {
             return (!follows_tid).then_some(Kind::Plain);
         }
         let reason = match (at.heard, self.tid.agreement) {
-            _ if length <= SEGMENT => "tid_unconverted_short",
-            _ if !(length as usize).is_multiple_of(PAGE) => "tid_unconverted_length",
-            _ if at.terms().is_none() => "tid_unconverted_off",
-            (Peer::Standard, _) | (_, Agreement::Declined) => "tid_unconverted_peer",
-            _ if !self.is_in_whole_pages(world.verbs, at, number, length) => "tid_unconverted_alignment",
-            _ if self.tid.rests_until.is_some_and(|end| world.now < end) => "tid_unconverted_unreachable",
-            _ if self.tid.merging.lacking_until.is_some_and(|end| world.now < end) => "tid_unconverted_unmerged",
+            _ if length <= SEGMENT => Counter::TidUnconvertedShort,
+            _ if !(length as usize).is_multiple_of(PAGE) => Counter::TidUnconvertedLength,
+            _ if at.terms().is_none() => Counter::TidUnconvertedOff,
+            (Peer::Standard, _) | (_, Agreement::Declined) => Counter::TidUnconvertedPeer,
+            _ if !self.is_in_whole_pages(world.verbs, at, number, length) => Counter::TidUnconvertedAlignment,
+            _ if self.tid.rests_until.is_some_and(|end| world.now < end) => Counter::TidUnconvertedUnreachable,
+            _ if self.tid.merging.lacking_until.is_some_and(|end| world.now < end) => Counter::TidUnconvertedUnmerged,
             _ if !follows_tid && !self.started.is_empty() => return None,
             (Peer::Unheard, _) => return Some(Kind::Greeting),
             (_, Agreement::Unasked) => return Some(Kind::Offer),
             _ => match self.take_flow(world, at, budget) {
                 Ok(flow) if follows_tid && self.is_turn_over(&flow, at, budget) => return None,
                 Ok(_) => {
-                    world.verbs.count("tid_reads");
+                    world.verbs.count(Counter::TidReads);
                     return Some(Kind::Tid);
                 }
                 Err(NoFlow::Waiting) => return None,
-                Err(NoFlow::NoSocket) => "tid_unconverted_no_socket",
+                Err(NoFlow::NoSocket) => Counter::TidUnconvertedNoSocket,
             },
         };
         if follows_tid {

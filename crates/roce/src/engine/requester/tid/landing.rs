@@ -3,6 +3,7 @@
 //! The kernel could scatter it straight into the READ's pages, but only before anyone has checked it,
 //! and a program may look at its sink at any moment.
 
+use nicless_core::Counter;
 use nicless_core::Fault;
 
 use super::{Claim, Flow};
@@ -47,7 +48,7 @@ impl Requester {
             return false;
         }
         if landed.envelope.path.source != at.path.destination || landed.length == 0 {
-            world.verbs.count("tid_dropped_foreign");
+            world.verbs.count(Counter::TidDroppedForeign);
             return true;
         }
         let envelope = Envelope { path: at.path.reversed(), destination_port: flow.socket.port, ..landed.envelope };
@@ -59,8 +60,8 @@ impl Requester {
             match placed {
                 Ok(end) => to = end,
                 Err(Miss::Needless) => {}
-                Err(Miss::Foreign) => world.verbs.count("tid_dropped_foreign"),
-                Err(Miss::Stale) => world.verbs.count("tid_dropped_stale"),
+                Err(Miss::Foreign) => world.verbs.count(Counter::TidDroppedForeign),
+                Err(Miss::Stale) => world.verbs.count(Counter::TidDroppedStale),
                 Err(last) => {
                     miss = Some(last);
                     break;
@@ -72,14 +73,14 @@ impl Requester {
         }
         if to > self.acked {
             let placed = (to - self.acked) * u64::from(at.mtu.bytes());
-            world.verbs.count_by("tid_bytes_placed", placed);
+            world.verbs.count_by(Counter::TidBytesPlaced, placed);
             self.tid.merging.note(placed as usize, flow.payload, world.now);
             self.progress(world, at, budget, &flow, to);
         }
         match miss {
             Some(Miss::Unplaced(fault)) => world.verbs.fail_send(at.id, self.started[0].number, fault),
-            Some(Miss::Gap) => self.ask_again(world, at, budget, "sequence_errors"),
-            Some(Miss::Damaged) => self.ask_again(world, at, budget, "dropped_bad_icrc"),
+            Some(Miss::Gap) => self.ask_again(world, at, budget, Counter::SequenceErrors),
+            Some(Miss::Damaged) => self.ask_again(world, at, budget, Counter::DroppedBadIcrc),
             _ => {}
         }
         true

@@ -12,7 +12,7 @@ mod trouble;
 use std::collections::VecDeque;
 use std::time::Instant;
 
-use nicless_core::{Fault, Operation, Remote};
+use nicless_core::{Counter, Fault, Operation, Remote};
 
 use super::{Requester, Started};
 use crate::engine::budget::Budget;
@@ -103,7 +103,7 @@ impl Requester {
             Claim::Held(flow) => return Ok(flow),
             Claim::Waiting => budget.flows.of(at.id),
             Claim::None => budget.flows.claim(at.id).or_else(|| {
-                world.verbs.count("tid_waits");
+                world.verbs.count(Counter::TidWaits);
                 None
             }),
         };
@@ -115,7 +115,7 @@ impl Requester {
         };
         // What the last owner left unread would take the room of our responses.
         for _ in (0..MOST_LEFT_OVER).map_while(|_| world.link.receive_on_flow(index, &mut budget.buffer)) {
-            world.verbs.count("tid_dropped_stale");
+            world.verbs.count(Counter::TidDroppedStale);
         }
         let flow = Flow { index, socket, generation: budget.flows.new_generation(), payload, first: self.next };
         self.tid.claim = Claim::Held(flow);
@@ -176,10 +176,10 @@ impl Requester {
         let address = from.address.wrapping_add((index * at.mtu.bytes()).into());
         self.send_request(world, at, &flow, Reth { at: Remote { address, ..from }, length: packets * at.mtu.bytes() });
         if self.next < self.frontier {
-            world.verbs.count("retransmitted_packets");
+            world.verbs.count(Counter::RetransmittedPackets);
             world.verbs.note_retransmit(at.id);
         } else {
-            world.verbs.count("tid_requests");
+            world.verbs.count(Counter::TidRequests);
         }
         self.window.time(self.next, world.now);
         self.next += u64::from(packets);

@@ -5,6 +5,7 @@
 
 use std::time::Duration;
 
+use nicless_core::Counter;
 use nicless_core::Fault;
 use nicless_host::log;
 
@@ -44,7 +45,7 @@ impl Requester {
                 }
             }
             Body::Acknowledge(_) if self.silence.take_probe() => self.tid.is_echoed = true,
-            _ => world.verbs.count("dropped_stale_response"),
+            _ => world.verbs.count(Counter::DroppedStaleResponse),
         }
     }
 
@@ -66,7 +67,7 @@ impl Requester {
         let is_pressing = budget.flows.has_waiters() || self.tid.rejected.is_some();
         let longest = if is_pressing { LONGEST_CONTESTED_SILENCE } else { LONGEST_SILENCE };
         if self.tid.is_echoed {
-            self.ask_again(world, at, budget, "sequence_errors");
+            self.ask_again(world, at, budget, Counter::SequenceErrors);
         } else if is_final || silent_for >= longest.max(2 * self.window.patience()) {
             self.fall_back(world, at, budget, "the peer is silent");
         } else {
@@ -78,7 +79,7 @@ impl Requester {
     /// An empty request is answered on the flow behind all the data, and acknowledged on the RoCE port.
     pub(in crate::engine::requester) fn probe_flow(&mut self, world: &mut World<'_, impl Link>, at: &Connection) {
         if let Claim::Held(flow) = self.tid.claim {
-            world.verbs.count("probes");
+            world.verbs.count(Counter::Probes);
             self.send_request(world, at, &flow, Reth::default());
         }
     }
@@ -89,7 +90,7 @@ impl Requester {
         world: &mut World<'_, impl Link>,
         at: &Connection,
         budget: &mut Budget,
-        counter: &'static str,
+        counter: Counter,
     ) {
         world.verbs.count(counter);
         if self.fail_if_rejected(world, at) {
@@ -132,7 +133,7 @@ impl Requester {
         }
         let rest = SHORTEST_REST * (1 << self.tid.fallbacks.min(MOST_DOUBLINGS));
         log!(Info, "queue pair {} does without TID READ for {rest:?}: {why} ({})", at.number, at.path.destination);
-        world.verbs.count_by("tid_fallbacks", self.started.len() as u64);
+        world.verbs.count_by(Counter::TidFallbacks, self.started.len() as u64);
         (self.tid.rests_until, self.tid.fallbacks) = (Some(world.now + rest), self.tid.fallbacks + 1);
         (self.tid.is_proven, self.tid.is_echoed, self.tid.strikes) = (false, false, 0);
         self.release_flow(at, budget);
