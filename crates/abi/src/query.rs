@@ -48,7 +48,7 @@ pub fn device_attributes(info: &Profile) -> ibv_device_attr {
             | with(Capabilities::XRC, IBV_DEVICE_XRC)
             | with(Capabilities::RNR_RETRY, IBV_DEVICE_RC_RNR_NAK_GEN),
         atomic_cap: with(Capabilities::ATOMICS, IBV_ATOMIC_HCA),
-        max_qp: info.max_qp as i32,
+        max_qp: info.limits.max_qp as i32,
         max_qp_wr: limits::MAX_WR as i32,
         max_sge: limits::MAX_SGE as i32,
         max_sge_rd: with(Capabilities::SCATTERED_READ, limits::MAX_SGE).max(1) as i32,
@@ -58,7 +58,7 @@ pub fn device_attributes(info: &Profile) -> ibv_device_attr {
         max_pd: limits::MAX_PD as i32,
         max_qp_rd_atom: depth,
         max_qp_init_rd_atom: depth,
-        max_res_rd_atom: depth.saturating_mul(info.max_qp as i32),
+        max_res_rd_atom: depth.saturating_mul(info.limits.max_qp as i32),
         max_mw: limits::MAX_MW as i32,
         max_ah: limits::MAX_AH as i32,
         max_srq: limits::MAX_SRQ as i32,
