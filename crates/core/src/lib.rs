@@ -44,8 +44,8 @@ mod xrc;
 
 pub use address::{Address, AhId, Gid, GlobalRoute, Grh};
 pub use cm::{
-    CM_QKEY, CmChannel, CmEvent, CmEventKind, CmId, CmOptions, CmState, ConnectOptions, Connector, Endpoint, Heard,
-    Offer, PortSpace, PrivateDataRoom, Route, Say, ports,
+    CM_QKEY, CmChannel, CmEvent, CmEventKind, CmId, CmIdEntry, CmIndication, CmMessage, CmOptions, CmParams, CmState,
+    ConnectOptions, Connector, PortSpace, PrivateDataRoom, Route, ports,
 };
 pub use completion::{Completion, Opcode, Origin, Status};
 pub use counter::{Counter, Counters};

@@ -64,7 +64,7 @@ pub const MAX_READ_DEPTH: u8 = 128;
 pub const MAX_MESSAGE: u32 = 1 << 31;
 /// Bytes of device memory in a process: what adapters have, so that a program that fits here fits there.
 pub const DEVICE_MEMORY: usize = 128 << 10;
-pub const MAX_ENDPOINTS: usize = 1 << 20;
+pub const MAX_CM_IDS: usize = 1 << 20;
 /// Connection requests that a listener's program has neither accepted nor rejected.
 pub const MAX_UNDECIDED_REQUESTS: usize = 4096;
 pub const MAX_GROUPS: usize = 64;

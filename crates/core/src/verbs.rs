@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use crate::address::{AddressHandle, Gid};
-use crate::cm::{CmId, Endpoint, News};
+use crate::cm::{CmId, CmIdEntry, PendingIndication};
 use crate::completion::{Completion, Opcode, Origin, Status};
 use crate::counter::{Counter, Counters};
 use crate::cq::{Cq, CqId, Entry, Frees, HeldEvents};
@@ -61,12 +61,12 @@ pub struct Verbs {
     pub(crate) groups: BTreeMap<Gid, Vec<QpId>>,
     /// When senders will all know of the group that was joined last.
     pub(crate) joined_by: Option<Instant>,
-    pub(crate) endpoints: Table<Endpoint>,
+    pub(crate) cm_ids: Table<CmIdEntry>,
     pub(crate) cm_timers: Timers<CmId>,
-    /// For the transports of their endpoints' queue pairs, once this one has returned.
+    /// For the transports of their CM ids' queue pairs, once this one has returned.
     pub(crate) forwarded: VecDeque<(CmId, Forwarded)>,
     /// For the connection manager, once the transport has returned.
-    pub(crate) news: VecDeque<(CmId, News)>,
+    pub(crate) cm_indications: VecDeque<(CmId, PendingIndication)>,
     /// For the transport, once it has returned.
     pub(crate) notices: Vec<Notice>,
     /// Queue pairs that lost a completion and have yet to fail for it.
@@ -97,10 +97,10 @@ impl Verbs {
             xrc: Xrc::default(),
             groups: BTreeMap::new(),
             joined_by: None,
-            endpoints: Table::default(),
+            cm_ids: Table::default(),
             cm_timers: Timers::default(),
             forwarded: VecDeque::new(),
-            news: VecDeque::new(),
+            cm_indications: VecDeque::new(),
             notices: Vec::with_capacity(8),
             overrun: Vec::new(),
             unswept: Unswept::new(),

@@ -109,7 +109,7 @@ impl Adapter {
         Ok(Guard { state, _scope: self.shared.enter() })
     }
 
-    /// Locks the worker that has the connection manager's endpoints.
+    /// Locks the worker that has the CM ids.
     pub fn connections(&self) -> Result<Guard<'_>, Refusal> {
         self.lock()
     }
@@ -134,9 +134,9 @@ impl Adapter {
         self.lock_with_thread()?.create_qp(pd, options)
     }
 
-    /// [`Nic::create_endpoint`], which starts the progress thread too.
-    pub fn create_endpoint(&self, space: PortSpace, channel: Arc<CmChannel>) -> Result<CmId, Refusal> {
-        self.lock_with_thread()?.create_endpoint(space, channel)
+    /// [`Nic::create_cm_id`], which starts the progress thread too.
+    pub fn create_cm_id(&self, space: PortSpace, channel: Arc<CmChannel>) -> Result<CmId, Refusal> {
+        self.lock_with_thread()?.create_cm_id(space, channel)
     }
 
     /// Locks the device for a call that makes a queue pair or an id, and starts the progress thread.

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
-use nicless_core::{Heard, Offer, Say};
+use nicless_core::{CmIndication, CmMessage, CmParams};
 use nicless_roce::cm::{Absence, Manager, Output};
 use nicless_roce::wire::mad::{self, Mad, Message, reason};
 use nicless_roce::wire::{Path, decode};
@@ -61,8 +61,13 @@ impl Process {
                 self.manager.request(now, id, (), self.path, *request);
             }
             (SAY, _) => {
-                let messages = [Say::Reply(Offer::default()), Say::Ready, Say::Reject(vec![1]), Say::Disconnect];
-                self.manager.say(now, id, messages[usize::from(choices.u8()) % messages.len()].clone());
+                let messages = [
+                    CmMessage::Reply(CmParams::default()),
+                    CmMessage::Ready,
+                    CmMessage::Reject(vec![1]),
+                    CmMessage::Disconnect,
+                ];
+                self.manager.send_cm(now, id, messages[usize::from(choices.u8()) % messages.len()].clone());
             }
             (WAIT, _) => self.now += Duration::from_millis(choices.u16().into()),
             (RELEASE, _) => self.manager.release(now, id),
@@ -96,7 +101,10 @@ impl Process {
         for output in self.manager.advance(self.now, |()| false) {
             match output {
                 Output::Send(_, mad) => self.last_sent = Some(Mad::decode(&mad.encode()).expect("we sent nonsense")),
-                Output::Heard((), Heard::Unreachable { reason, .. } | Heard::Rejected { reason: Some(reason), .. }) => {
+                Output::Indication(
+                    (),
+                    CmIndication::Unreachable { reason, .. } | CmIndication::Rejected { reason: Some(reason), .. },
+                ) => {
                     crate::expect_plain(&reason);
                 }
                 _ => {}

@@ -108,7 +108,7 @@ fn setup(sender: Role, bytes: &[u8]) -> Option<Setup> {
 /// The first two steps stand in for the request and the reply, if they are such.
 fn handshake(script: &mut Bytes<'_>) -> Option<[Terms; 2]> {
     let path = negotiate::Path { needs_crc: script.u8() & 1 != 0, max_payload: script.pick(&[wire::MAX_PAYLOAD, 512]) };
-    let ours = Offer { responder_depth: 4, requester_depth: 4, ..Offer::default() };
+    let ours = CmParams { responder_depth: 4, requester_depth: 4, ..CmParams::default() };
     let [request, reply] = [Role::Initiator, Role::Responder].map(|sender| {
         let length = script.u8().into();
         setup(sender, script.take(length))

@@ -34,7 +34,7 @@ pub fn run(input: &[u8]) {
     let transport = Shm::new(own_fabric(), CopyMode::Auto, Arc::clone(&reactor));
     let mut end = End::new(nicless_shm::describe(), transport, Service::Rc);
     let (channel, number) = (CmChannel::new().unwrap(), end.number());
-    let listener = end.nic.create_endpoint(PortSpace::Tcp, Arc::clone(&channel)).unwrap();
+    let listener = end.nic.create_cm_id(PortSpace::Tcp, Arc::clone(&channel)).unwrap();
     end.nic.bind(listener, ([0, 0, 0, 0], PORT).into()).and_then(|()| end.nic.listen(listener)).unwrap();
     let sockets = [call(&port_name()), call(&(number.get() >> 14).to_string())];
 
@@ -45,7 +45,7 @@ pub fn run(input: &[u8]) {
                 0 => _ = end.nic.accept(id, ConnectOptions { qp: number, ..ConnectOptions::default() }),
                 1 => _ = end.nic.reject(id, vec![1]),
                 2 => _ = end.nic.disconnect(id),
-                _ => _ = end.nic.destroy_endpoint(id),
+                _ => _ = end.nic.destroy_cm_id(id),
             },
             (to, _) => _ = net::send(&sockets[usize::from(to)], choices.0, SendFlags::DONTWAIT | SendFlags::NOSIGNAL),
         }
@@ -71,7 +71,7 @@ fn greeting_and_request() -> [Vec<u8>; 2] {
     let transport = Shm::new(own_fabric(), CopyMode::Auto, Arc::new(Reactor::new().unwrap()));
     let mut end = End::new(nicless_shm::describe(), transport, Service::Rc);
     let options = ConnectOptions { qp: end.number(), ..ConnectOptions::default() };
-    let id = end.nic.create_endpoint(PortSpace::Tcp, CmChannel::new().unwrap()).unwrap();
+    let id = end.nic.create_cm_id(PortSpace::Tcp, CmChannel::new().unwrap()).unwrap();
     end.nic.resolve_address(id, None, ([127, 0, 0, 1], PORT).into()).unwrap();
     end.nic.resolve_route(id).and_then(|()| end.nic.connect(id, options)).unwrap();
     let caller = net::accept(&socket).unwrap();

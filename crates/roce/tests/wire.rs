@@ -189,10 +189,12 @@ fn management_datagrams_mean_what_the_sender_meant() {
     let Message::Request(request) = message("connect", 0) else { panic!("no REQ") };
     assert_eq!((request.service.port_in(PortSpace::Tcp), request.service.port_in(PortSpace::Udp)), (Some(7471), None));
     assert_eq!(request.addresses, Some(("10.0.0.1:38988".parse().unwrap(), "10.0.0.2".parse().unwrap())));
-    let offer = request.offer;
+    let offer = request.params;
     assert_eq!((offer.qp.get(), offer.mtu, offer.responder_depth, offer.retry_count), (0x1c, Mtu::B1024, 4, 7));
     assert_eq!((&offer.private_data[..6], offer.private_data.len()), (&b"hello\0"[..], 56));
-    assert!(matches!(message("connect", 1), Message::Reply { offer, .. } if offer.private_data.starts_with(b"world")));
+    assert!(
+        matches!(message("connect", 1), Message::Reply { params, .. } if params.private_data.starts_with(b"world"))
+    );
     assert_eq!([2, 4].map(|index| message("connect", index)), [Message::Ready, Message::Disconnected]);
     assert!(
         matches!(message("reject", 1), Message::Reject { reason: 28, private_data, .. } if private_data.starts_with(b"no"))

@@ -53,7 +53,7 @@ pub extern "C" fn destroy(channel: ChannelHandle) {
                 // SAFETY: an entry's id is alive.
                 let handle = unsafe { IdHandle::from_member(entry.id) };
                 if handle.get()?.leave_channel(public) {
-                    let _ = channel.adapter.connections()?.destroy_endpoint(id);
+                    let _ = channel.adapter.connections()?.destroy_cm_id(id);
                 }
             }
             Ok(())

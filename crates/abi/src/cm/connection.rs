@@ -51,7 +51,7 @@ pub extern "C-unwind" fn connect(id: IdHandle, param: Option<&rdma_conn_param>) 
 pub extern "C-unwind" fn accept(id: IdHandle, param: Option<&rdma_conn_param>) -> i32 {
     eventual("rdma_accept", &id, |id| {
         // Before `rdma_establish` existed, this was how to answer a connect response.
-        if id.adapter.connections()?.query_endpoint(id.id)?.state() == CmState::Responded {
+        if id.adapter.connections()?.query_cm_id(id.id)?.state() == CmState::Responded {
             return id.adapter.connections()?.establish(id.id).map(|()| false);
         }
         let is_connection = id.space == PortSpace::Tcp;
@@ -85,7 +85,7 @@ pub extern "C" fn notify(id: IdHandle, event: u32) -> i32 {
 pub extern "C-unwind" fn disconnect(id: IdHandle) -> i32 {
     eventual("rdma_disconnect", &id, |id| {
         let mut nic = id.adapter.connections()?;
-        let state = nic.query_endpoint(id.id)?.state();
+        let state = nic.query_cm_id(id.id)?.state();
         let was_open = matches!(state, CmState::Accepted | CmState::Established | CmState::Disconnecting);
         nic.disconnect(id.id)?;
         id.show_qp_state(&nic);

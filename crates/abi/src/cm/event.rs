@@ -21,10 +21,10 @@ pub struct Event {
     holds: CmId,
 }
 
-fn parameters(news: &CmEvent, space: PortSpace, private_data: &[u8]) -> rdma_event_param {
-    let (offer, private_data_len) = (&news.offer, private_data.len() as u8);
-    let private_data = match news.kind {
-        CmEventKind::MulticastJoin | CmEventKind::MulticastError => from_cookie(news.cookie),
+fn parameters(reported: &CmEvent, space: PortSpace, private_data: &[u8]) -> rdma_event_param {
+    let (params, private_data_len) = (&reported.params, private_data.len() as u8);
+    let private_data = match reported.kind {
+        CmEventKind::MulticastJoin | CmEventKind::MulticastError => from_cookie(reported.cookie),
         _ if private_data.is_empty() => ptr::null(),
         _ => private_data.as_ptr().cast(),
     };
@@ -34,18 +34,18 @@ fn parameters(news: &CmEvent, space: PortSpace, private_data: &[u8]) -> rdma_eve
             param.conn = rdma_conn_param {
                 private_data,
                 private_data_len,
-                responder_resources: offer.requester_depth,
-                initiator_depth: offer.responder_depth,
-                flow_control: offer.flow_control.into(),
-                retry_count: offer.retry_count,
-                rnr_retry_count: offer.rnr_retry,
-                srq: offer.has_srq.into(),
-                qp_num: offer.qp.get(),
+                responder_resources: params.requester_depth,
+                initiator_depth: params.responder_depth,
+                flow_control: params.flow_control.into(),
+                retry_count: params.retry_count,
+                rnr_retry_count: params.rnr_retry,
+                srq: params.has_srq.into(),
+                qp_num: params.qp.get(),
             };
         }
         PortSpace::Udp => {
             let (ah_attr, qp_num, qkey) =
-                news.address.map(|to| (address::to_c(&to), offer.qp.get(), offer.qkey)).unwrap_or_default();
+                reported.address.map(|to| (address::to_c(&to), params.qp.get(), params.qkey)).unwrap_or_default();
             param.ud = rdma_ud_param { private_data, private_data_len, ah_attr, qp_num, qkey };
         }
     }
@@ -56,7 +56,7 @@ fn parameters(news: &CmEvent, space: PortSpace, private_data: &[u8]) -> rdma_eve
 fn welcome(ids: &mut Ids<'_>, listener: &Object<Id>, request: CmId) -> Result<*mut rdma_cm_id> {
     let channel = if listener.is_synchronous() {
         let queue = CmChannel::new()?;
-        listener.adapter.connections()?.migrate_endpoint(request, &queue)?;
+        listener.adapter.connections()?.migrate_cm_id(request, &queue)?;
         id::Reports::Privately(queue)
     } else {
         id::Reports::To(listener.channel().raw())
@@ -67,17 +67,17 @@ fn welcome(ids: &mut Ids<'_>, listener: &Object<Id>, request: CmId) -> Result<*m
 /// Turns a token that was read from `queue` into an event. `None` if the event was withdrawn.
 pub fn redeem(manager: &'static Manager, queue: &CmChannel) -> Result<Option<*mut rdma_cm_event>> {
     let mut ids = manager.ids();
-    let Some(mut news) = queue.redeem_token() else { return Ok(None) };
-    let holds = news.listener.unwrap_or(news.id);
-    // SAFETY: an entry's id is alive, and an endpoint takes its events with it when it goes.
+    let Some(mut reported) = queue.redeem_token() else { return Ok(None) };
+    let holds = reported.listener.unwrap_or(reported.id);
+    // SAFETY: an entry's id is alive, and a CM id takes its events with it when it goes.
     let holder = unsafe { IdHandle::from_member(ids[&holds].id) };
     let (mut id, mut listen_id) = (holder.raw(), ptr::null_mut());
-    if news.listener.is_some() {
+    if reported.listener.is_some() {
         listen_id = id;
-        id = welcome(&mut ids, holder.get()?, news.id).inspect_err(|_| {
+        id = welcome(&mut ids, holder.get()?, reported.id).inspect_err(|_| {
             let _ = manager.adapter.connections().and_then(|mut nic| {
-                nic.note_taken(&mut news);
-                nic.destroy_endpoint(news.id)
+                nic.note_taken(&mut reported);
+                nic.destroy_cm_id(reported.id)
             });
         })?;
     }
@@ -85,20 +85,21 @@ pub fn redeem(manager: &'static Manager, queue: &CmChannel) -> Result<Option<*mu
     let subject = unsafe { IdHandle::from_member(id) };
     let (subject, mut nic) = (subject.get()?, manager.adapter.connections()?);
     // A program that has cleared `id->qp` since it connected drives the queue pair itself.
-    if news.kind == CmEventKind::ConnectResponse && get!(subject, qp).is_null() {
-        nic.disown_qp(news.id)?;
+    if reported.kind == CmEventKind::ConnectResponse && get!(subject, qp).is_null() {
+        nic.disown_qp(reported.id)?;
     }
-    nic.note_taken(&mut news);
-    subject.show_route(&nic, news.kind != CmEventKind::AddressResolved)?;
+    nic.note_taken(&mut reported);
+    subject.show_route(&nic, reported.kind != CmEventKind::AddressResolved)?;
     subject.show_qp_state(&nic);
 
-    let public = rdma_cm_event { id, listen_id, event: news.kind as u32, status: news.status, ..Default::default() };
+    let public =
+        rdma_cm_event { id, listen_id, event: reported.kind as u32, status: reported.status, ..Default::default() };
     let event = Box::leak(Box::new(Event { public, private_data: [0; _], manager, holds }));
-    let length = news.offer.private_data.len().min(event.private_data.len());
-    event.private_data[..length].copy_from_slice(&news.offer.private_data[..length]);
-    event.public.param = parameters(&news, subject.space, &event.private_data[..length]);
+    let length = reported.params.private_data.len().min(event.private_data.len());
+    event.private_data[..length].copy_from_slice(&reported.params.private_data[..length]);
+    event.public.param = parameters(&reported, subject.space, &event.private_data[..length]);
     ids.entry(holds).and_modify(|entry| entry.unacknowledged += 1);
-    let joined_by = nic.joined_by().filter(|_| news.kind == CmEventKind::MulticastJoin);
+    let joined_by = nic.joined_by().filter(|_| reported.kind == CmEventKind::MulticastJoin);
     drop((nic, ids));
     multicast::await_join(joined_by);
     Ok(Some(ptr::from_mut(event).cast()))

@@ -98,7 +98,7 @@ impl Object<Id> {
     }
 }
 
-/// Makes the program's id for an endpoint.
+/// Makes the program's id for a CM id.
 pub fn register(
     manager: &'static Manager,
     ids: &mut Ids<'_>,
@@ -129,9 +129,9 @@ pub extern "C" fn create(channel: ChannelHandle, out: Ptr<*mut rdma_cm_id>, cont
         };
         let (out, manager) = (out.required("id")?, Manager::get()?);
         let (reports, queue) = Reports::chosen(&channel, manager)?;
-        let id = manager.adapter.create_endpoint(space, queue)?;
+        let id = manager.adapter.create_cm_id(space, queue)?;
         let made = register(manager, &mut manager.ids(), id, space, reports, context);
-        out.store(made.inspect_err(|_| _ = manager.adapter.connections().map(|mut nic| nic.destroy_endpoint(id)))?);
+        out.store(made.inspect_err(|_| _ = manager.adapter.connections().map(|mut nic| nic.destroy_cm_id(id)))?);
         Ok(())
     })
 }
@@ -142,9 +142,9 @@ pub extern "C" fn destroy(id: IdHandle) -> i32 {
         id.destroy(|id| {
             id.release_event();
             let ids = id.manager.ids();
-            // Without a channel, the endpoint has gone with that.
+            // Without a channel, the CM id has gone with that.
             if !get!(id, channel).is_null() {
-                id.adapter.connections()?.destroy_endpoint(id.id)?;
+                id.adapter.connections()?.destroy_cm_id(id.id)?;
             }
             drop(ids);
             id.manager.wait_for_acknowledgements(CALL, id.id)?.remove(&id.id);
@@ -167,7 +167,7 @@ pub extern "C" fn migrate(id: IdHandle, channel: ChannelHandle) -> i32 {
         let _ids = id.manager.wait_for_acknowledgements(CALL, id.id)?;
         // This can fail for want of memory, so it comes before any change.
         let (channel, synchronous) = reports.open(id.manager)?;
-        id.adapter.connections()?.migrate_endpoint(id.id, &queue)?;
+        id.adapter.connections()?.migrate_cm_id(id.id, &queue)?;
         id.close_own_channel()?;
         set!(id, channel = channel);
         id.synchronous.set(synchronous);

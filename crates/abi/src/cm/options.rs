@@ -17,7 +17,7 @@ fn sized<const N: usize>(value: &[u8]) -> Result<[u8; N]> {
 pub extern "C" fn set(id: IdHandle, level: i32, name: i32, value: Ptr<u8>, length: usize) -> i32 {
     immediate("rdma_set_option", &id, |id| {
         let (value, mut nic) = (value.list("optval", length)?, id.adapter.connections()?);
-        let (state, mut options) = nic.query_endpoint(id.id).map(|endpoint| (endpoint.state(), endpoint.options()))?;
+        let (state, mut options) = nic.query_cm_id(id.id).map(|cm_id| (cm_id.state(), cm_id.options()))?;
         let flag = || sized(value).map(|int| i32::from_ne_bytes(int) != 0);
         match (level, name) {
             (RDMA_OPTION_ID, RDMA_OPTION_ID_TOS) => [options.type_of_service] = sized(value)?,
@@ -47,7 +47,7 @@ pub extern "C" fn set(id: IdHandle, level: i32, name: i32, value: Ptr<u8>, lengt
                 return Err(Refusal::new(RefusalKind::System(libc::ENOSYS), reason));
             }
         }
-        nic.set_endpoint_options(id.id, options)
+        nic.set_cm_options(id.id, options)
     })
 }
 

@@ -24,7 +24,7 @@ impl Object<Id> {
 
     /// Brings `qp->state` up to date. `id->qp` is not followed: it dangles after `ibv_destroy_qp`.
     pub fn show_qp_state(&self, nic: &Nic) {
-        let driven = nic.query_endpoint(self.id).ok().and_then(|endpoint| nic.query_qp(endpoint.qp()?).ok());
+        let driven = nic.query_cm_id(self.id).ok().and_then(|cm_id| nic.query_qp(cm_id.qp()?).ok());
         if let Some(qp) = driven {
             // SAFETY: a queue pair's cookie is its structure, which is freed only after the core's
             // part has gone; the adapter's lock keeps our other writers out.
@@ -36,7 +36,7 @@ impl Object<Id> {
     pub fn follow_qp_member(&self, nic: &mut Nic) -> Result<()> {
         let member: Handle<Qp> = handle!(self, qp);
         let wanted = member.optional().map(|_| self.sibling(&member)).transpose()?.map(|qp| qp.id);
-        if nic.query_endpoint(self.id)?.qp() != wanted {
+        if nic.query_cm_id(self.id)?.qp() != wanted {
             nic.disown_qp(self.id)?;
             wanted.map_or(Ok(()), |qp| nic.adopt_qp(self.id, qp))?;
         }

@@ -51,10 +51,10 @@ impl Object<Id> {
     /// Brings the public addresses up to date. An id belongs to the device once it has an address
     /// other than the wildcard. As on Linux, iWARP has no path record.
     pub fn show_route(&self, nic: &Nic, with_path: bool) -> Result<()> {
-        let (endpoint, device) = (nic.query_endpoint(self.id)?, nic.verbs().profile());
-        set!(self, route.addr.src_storage = socket_address::to_c(endpoint.local()).0);
-        set!(self, route.addr.dst_storage = socket_address::to_c(endpoint.peer()).0);
-        let Some(local) = endpoint.device_address() else {
+        let (cm_id, device) = (nic.query_cm_id(self.id)?, nic.verbs().profile());
+        set!(self, route.addr.src_storage = socket_address::to_c(cm_id.local()).0);
+        set!(self, route.addr.dst_storage = socket_address::to_c(cm_id.peer()).0);
+        let Some(local) = cm_id.device_address() else {
             return Ok(());
         };
         set!(self, verbs = self.manager.context.raw());
@@ -62,11 +62,11 @@ impl Object<Id> {
         if get!(self, pd).is_null() {
             set!(self, pd = self.manager.default_pd);
         }
-        let route = endpoint.route();
+        let route = cm_id.route();
         let gids = route.map_or((gid_of(device, local), Gid::default()), |route| (route.local_gid, route.peer_gid));
         let [sgid, dgid] = [gids.0, gids.1].map(|gid| ibv_gid { raw: gid.0 });
         set!(self, route.addr.ibaddr = rdma_ib_addr { sgid, dgid, pkey: limits::PKEY.to_be() });
-        let has_path = with_path && endpoint.state() != CmState::AddressResolved && device.protocol != Protocol::Iwarp;
+        let has_path = with_path && cm_id.state() != CmState::AddressResolved && device.protocol != Protocol::Iwarp;
         if let Some(route) = route.filter(|_| has_path) {
             // SAFETY: the record is part of this object.
             let path = unsafe {

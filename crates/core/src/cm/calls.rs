@@ -1,4 +1,4 @@
-//! An endpoint's life outside the handshake: addresses, listening, groups, and its end.
+//! A CM id's life outside the handshake: addresses, listening, groups, and its end.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
@@ -6,7 +6,9 @@ use std::sync::Arc;
 use rustix::io::Errno;
 
 use super::ports::listening_places;
-use super::{CM_QKEY, CmChannel, CmEvent, CmEventKind, CmId, CmOptions, CmState, Connector, Endpoint, PortSpace, Say};
+use super::{
+    CM_QKEY, CmChannel, CmEvent, CmEventKind, CmId, CmIdEntry, CmMessage, CmOptions, CmState, Connector, PortSpace,
+};
 use crate::nic::Nic;
 use crate::numbers::Qpn;
 use crate::refusal::{Refusal, RefusalKind, existing, room_for};
@@ -32,14 +34,13 @@ impl Nic {
     }
 
     /// Reports `DeviceRemoval` or `AddressChange` to each id that has the device. The former is an id's last event.
-    pub(crate) fn report_to_bound_endpoints(&mut self, kind: CmEventKind) {
+    pub(crate) fn report_to_bound_cm_ids(&mut self, kind: CmEventKind) {
         // After a fatal error no other device is left, so a listener on the wildcard would wait for ever.
         let has_failed = self.has_failed();
-        let is_concerned = |endpoint: &Endpoint| {
-            endpoint.device_address().is_some() || has_failed && endpoint.state == CmState::Listening
-        };
-        for id in self.verbs.endpoints.ids_where(is_concerned) {
-            let state = self.verbs.endpoints[id].state;
+        let is_concerned =
+            |cm_id: &CmIdEntry| cm_id.device_address().is_some() || has_failed && cm_id.state == CmState::Listening;
+        for id in self.verbs.cm_ids.ids_where(is_concerned) {
+            let state = self.verbs.cm_ids[id].state;
             // An id has no events until it is accepted.
             if state != CmState::Requested {
                 self.verbs.report(id, kind, |_| ());
@@ -50,46 +51,46 @@ impl Nic {
                     self.enter(id, CmState::Closed);
                 }
                 self.set_timer(id, None);
-                self.verbs.endpoints[id].is_removed = true;
+                self.verbs.cm_ids[id].is_removed = true;
             }
         }
     }
 
-    pub fn query_endpoint(&self, id: CmId) -> Result<&Endpoint, Refusal> {
-        existing("connection id", self.verbs.endpoints.get(id))
+    pub fn query_cm_id(&self, id: CmId) -> Result<&CmIdEntry, Refusal> {
+        existing("connection id", self.verbs.cm_ids.get(id))
     }
 
-    /// The endpoint, if it is in one of the states from which it can `act`.
-    pub(super) fn endpoint_in(&mut self, id: CmId, states: &[CmState], act: &str) -> Result<&mut Endpoint, Refusal> {
-        let endpoint = existing("connection id", self.verbs.endpoints.get_mut(id))?;
-        if !states.contains(&endpoint.state) {
-            refuse!(Invalid, "an id in the state {:?} cannot {act}; that needs one of {states:?}", endpoint.state);
+    /// The CM id, if it is in one of the states from which it can `act`.
+    pub(super) fn cm_id_in(&mut self, id: CmId, states: &[CmState], act: &str) -> Result<&mut CmIdEntry, Refusal> {
+        let cm_id = existing("connection id", self.verbs.cm_ids.get_mut(id))?;
+        if !states.contains(&cm_id.state) {
+            refuse!(Invalid, "an id in the state {:?} cannot {act}; that needs one of {states:?}", cm_id.state);
         }
-        Ok(endpoint)
+        Ok(cm_id)
     }
 
-    pub fn create_endpoint(&mut self, space: PortSpace, channel: Arc<CmChannel>) -> Result<CmId, Refusal> {
+    pub fn create_cm_id(&mut self, space: PortSpace, channel: Arc<CmChannel>) -> Result<CmId, Refusal> {
         self.connector()?.0.private_data_room(space)?;
-        room_for("connection ids", self.verbs.endpoints.len(), limits::MAX_ENDPOINTS)?;
+        room_for("connection ids", self.verbs.cm_ids.len(), limits::MAX_CM_IDS)?;
         let first_psn = crate::Psn::new(self.verbs.random() as u32);
-        Ok(self.verbs.endpoints.insert(Endpoint::new(space, channel, first_psn)))
+        Ok(self.verbs.cm_ids.insert(CmIdEntry::new(space, channel, first_psn)))
     }
 
-    pub fn set_endpoint_options(&mut self, id: CmId, options: CmOptions) -> Result<(), Refusal> {
+    pub fn set_cm_options(&mut self, id: CmId, options: CmOptions) -> Result<(), Refusal> {
         if let Some(timeout @ 32..) = options.ack_timeout {
             refuse!(Invalid, "the acknowledgement timeout is {timeout}, but can be at most 31");
         }
-        existing("connection id", self.verbs.endpoints.get_mut(id))?.options = options;
+        existing("connection id", self.verbs.cm_ids.get_mut(id))?.options = options;
         Ok(())
     }
 
-    /// Port 0 takes any free one; [`Endpoint::local`] says which.
+    /// Port 0 takes any free one; [`CmIdEntry::local`] says which.
     pub fn bind(&mut self, id: CmId, address: SocketAddr) -> Result<(), Refusal> {
         self.bind_as(id, address, false)
     }
 
     fn bind_as(&mut self, id: CmId, mut address: SocketAddr, implicit: bool) -> Result<(), Refusal> {
-        self.endpoint_in(id, &[CmState::Idle], "be bound")?;
+        self.cm_id_in(id, &[CmState::Idle], "be bound")?;
         if !address.ip().is_unspecified() {
             self.check_device()?;
         }
@@ -98,21 +99,21 @@ impl Nic {
             // As on Linux, loopback can always be bound, and like a wildcard chooses no device.
             Err(refusal) if refusal.errno() == Errno::ADDRNOTAVAIL.raw_os_error() && address.ip().is_loopback() => {
                 let [_, wildcard] = listening_places(address);
-                connector.bind(verbs, id, wildcard, implicit).inspect(|_| verbs.endpoints[id].lacks_device = true)
+                connector.bind(verbs, id, wildcard, implicit).inspect(|_| verbs.cm_ids[id].lacks_device = true)
             }
             port => port,
         };
         address.set_port(port?);
-        let endpoint = &mut verbs.endpoints[id];
-        (endpoint.local, endpoint.state) = (Some(address), CmState::Bound);
+        let cm_id = &mut verbs.cm_ids[id];
+        (cm_id.local, cm_id.state) = (Some(address), CmState::Bound);
         Ok(())
     }
 
     pub fn listen(&mut self, id: CmId) -> Result<(), Refusal> {
-        if self.query_endpoint(id)?.state == CmState::Idle {
+        if self.query_cm_id(id)?.state == CmState::Idle {
             self.bind(id, (Ipv4Addr::UNSPECIFIED, 0).into())?;
         }
-        if self.endpoint_in(id, &[CmState::Bound], "listen")?.lacks_device {
+        if self.cm_id_in(id, &[CmState::Bound], "listen")?.lacks_device {
             // Linux allows it, and servers that listen on each of several addresses count on that.
             nicless_host::explain!(
                 Warn,
@@ -124,7 +125,7 @@ impl Nic {
             let (connector, verbs) = self.connector()?;
             connector.listen(verbs, id)?;
         }
-        self.verbs.endpoints[id].state = CmState::Listening;
+        self.verbs.cm_ids[id].state = CmState::Listening;
         Ok(())
     }
 
@@ -133,7 +134,7 @@ impl Nic {
     pub fn listen_with_backlog(&mut self, id: CmId, backlog: i32) -> Result<(), Refusal> {
         self.listen(id)?;
         let backlog = if backlog > 0 { backlog.min(LONGEST_BACKLOG) } else { LONGEST_BACKLOG };
-        self.verbs.endpoints[id].room = Some(backlog as isize);
+        self.verbs.cm_ids[id].room = Some(backlog as isize);
         Ok(())
     }
 
@@ -142,7 +143,7 @@ impl Nic {
         self.complete_join(event);
         self.complete_connection(event);
         if let Some(listener) = event.listener
-            && let Some(room) = self.verbs.endpoints.get_mut(listener).and_then(|listener| listener.room.as_mut())
+            && let Some(room) = self.verbs.cm_ids.get_mut(listener).and_then(|listener| listener.room.as_mut())
         {
             *room += 1;
             if let (1, Some(connector)) = (*room, self.transport.connector()) {
@@ -159,14 +160,14 @@ impl Nic {
         mut peer: SocketAddr,
     ) -> Result<(), Refusal> {
         self.check_device()?;
-        let state = self.endpoint_in(id, &[CmState::Idle, CmState::Bound], "resolve an address")?.state;
+        let state = self.cm_id_in(id, &[CmState::Idle, CmState::Bound], "resolve an address")?.state;
         if let Some(source) =
             source.filter(|source| state == CmState::Idle && (source.port() != 0 || !source.ip().is_unspecified()))
         {
             self.bind_as(id, source, source.port() == 0)?;
         }
-        let bound = self.verbs.endpoints[id].local;
-        let local = self.verbs.endpoints[id].device_address();
+        let bound = self.verbs.cm_ids[id].local;
+        let local = self.verbs.cm_ids[id].device_address();
         if peer.ip().is_unspecified() {
             peer.set_ip(local.unwrap_or(if peer.is_ipv4() {
                 Ipv4Addr::LOCALHOST.into()
@@ -178,7 +179,7 @@ impl Nic {
             refuse!(Invalid, "the id is bound to an address of another family than {peer}");
         }
         let (connector, verbs) = self.connector()?;
-        verbs.endpoints[id].peer = Some(peer);
+        verbs.cm_ids[id].peer = Some(peer);
         let mut route = match connector.route(verbs, local, peer.ip()) {
             Ok(route) => route,
             Err(refusal) => {
@@ -191,20 +192,20 @@ impl Nic {
         if bound.is_none() {
             self.bind_as(id, (route.local, 0).into(), true)?;
         }
-        let endpoint = &mut self.verbs.endpoints[id];
-        route.address.route.iter_mut().for_each(|global| global.traffic_class = endpoint.options.type_of_service);
-        endpoint.local.iter_mut().for_each(|local| local.set_ip(route.local));
-        (endpoint.route, endpoint.state, endpoint.lacks_device) = (Some(route), CmState::AddressResolved, false);
+        let cm_id = &mut self.verbs.cm_ids[id];
+        route.address.route.iter_mut().for_each(|global| global.traffic_class = cm_id.options.type_of_service);
+        cm_id.local.iter_mut().for_each(|local| local.set_ip(route.local));
+        (cm_id.route, cm_id.state, cm_id.lacks_device) = (Some(route), CmState::AddressResolved, false);
         self.verbs.report(id, CmEventKind::AddressResolved, |_| ());
         Ok(())
     }
 
     /// The route was found with the address, so this only reports `RouteResolved`.
     pub fn resolve_route(&mut self, id: CmId) -> Result<(), Refusal> {
-        let endpoint = self.endpoint_in(id, &[CmState::AddressResolved], "resolve a route")?;
-        endpoint.state = CmState::RouteResolved;
-        if let Some(global) = endpoint.route.as_mut().and_then(|route| route.address.route.as_mut()) {
-            global.traffic_class = endpoint.options.type_of_service;
+        let cm_id = self.cm_id_in(id, &[CmState::AddressResolved], "resolve a route")?;
+        cm_id.state = CmState::RouteResolved;
+        if let Some(global) = cm_id.route.as_mut().and_then(|route| route.address.route.as_mut()) {
+            global.traffic_class = cm_id.options.type_of_service;
         }
         self.verbs.report(id, CmEventKind::RouteResolved, |_| ());
         Ok(())
@@ -212,19 +213,19 @@ impl Nic {
 
     /// Reports `MulticastJoin` with `cookie`. Whoever takes that calls [`Self::note_taken`].
     pub fn join_multicast(&mut self, id: CmId, group: IpAddr, send_only: bool, cookie: u64) -> Result<(), Refusal> {
-        let endpoint = self.endpoint_in(id, &[CmState::Bound, CmState::AddressResolved], "join a group")?;
-        let (PortSpace::Udp, Some(local)) = (endpoint.space, endpoint.device_address()) else {
+        let cm_id = self.cm_id_in(id, &[CmState::Bound, CmState::AddressResolved], "join a group")?;
+        let (PortSpace::Udp, Some(local)) = (cm_id.space, cm_id.device_address()) else {
             refuse!(Invalid, "only an RDMA_PS_UDP id that is bound to one address can join a group");
         };
-        if endpoint.groups.iter().any(|joined| joined.0 == group) {
+        if cm_id.groups.iter().any(|joined| joined.0 == group) {
             return Err(Refusal::system(format_args!("join {group} twice"), Errno::ADDRINUSE));
         }
         let (connector, verbs) = self.connector()?;
         let address = connector.group_address(verbs, local, group)?;
         let gid = address.route.unwrap_or_default().gid;
-        self.verbs.endpoints[id].groups.push((group, gid, !send_only));
+        self.verbs.cm_ids[id].groups.push((group, gid, !send_only));
         self.verbs.report(id, CmEventKind::MulticastJoin, |event| {
-            (event.address, event.cookie, event.offer.qp, event.offer.qkey) =
+            (event.address, event.cookie, event.params.qp, event.params.qkey) =
                 (Some(address), cookie, Qpn::MULTICAST, CM_QKEY);
         });
         Ok(())
@@ -233,8 +234,8 @@ impl Nic {
     /// Attaches the queue pair that the id has as its join event is taken, unless the join was only
     /// for sending (rdma_join_multicast(3)). A failure turns the event into `MulticastError`.
     fn complete_join(&mut self, event: &mut CmEvent) {
-        let Some((gid, endpoint)) = event.joined_group().zip(self.verbs.endpoints.get(event.id)) else { return };
-        let receives = endpoint.groups.iter().any(|&(_, joined, receives)| joined == gid && receives);
+        let Some((gid, cm_id)) = event.joined_group().zip(self.verbs.cm_ids.get(event.id)) else { return };
+        let receives = cm_id.groups.iter().any(|&(_, joined, receives)| joined == gid && receives);
         if let Some(qp) = self.driven_qp(event.id).filter(|_| receives)
             && let Err(refusal) = self.attach_multicast(qp, gid)
         {
@@ -244,14 +245,14 @@ impl Nic {
     }
 
     pub fn leave_multicast(&mut self, id: CmId, group: IpAddr) -> Result<(), Refusal> {
-        let endpoint = existing("connection id", self.verbs.endpoints.get_mut(id))?;
-        let Some(index) = endpoint.groups.iter().position(|joined| joined.0 == group) else {
+        let cm_id = existing("connection id", self.verbs.cm_ids.get_mut(id))?;
+        let Some(index) = cm_id.groups.iter().position(|joined| joined.0 == group) else {
             let never_joined = RefusalKind::System(Errno::ADDRNOTAVAIL.raw_os_error());
             return Err(Refusal::new(never_joined, format_args!("the id has not joined {group}")));
         };
-        let (_, gid, receives) = endpoint.groups.swap_remove(index);
-        endpoint.channel.withdraw(|event| event.id == id && event.joined_group() == Some(gid));
-        if let Some(qp) = endpoint.qp.filter(|_| receives) {
+        let (_, gid, receives) = cm_id.groups.swap_remove(index);
+        cm_id.channel.withdraw(|event| event.id == id && event.joined_group() == Some(gid));
+        if let Some(qp) = cm_id.qp.filter(|_| receives) {
             // It may never have been attached, or be detached or destroyed already.
             let _ = self.detach_multicast(qp, gid);
         }
@@ -262,48 +263,48 @@ impl Nic {
     /// not yet shown to the program.
     fn extract_events(&self, id: CmId) -> Result<Vec<CmEvent>, Refusal> {
         let mut ids = vec![id];
-        Ok(self.query_endpoint(id)?.channel.extract(|event| {
+        Ok(self.query_cm_id(id)?.channel.extract(|event| {
             ids.extend(event.listener.filter(|&listener| listener == id).map(|_| event.id));
             ids.contains(&event.id)
         }))
     }
 
     /// Moves the id and its waiting events to another channel.
-    pub fn migrate_endpoint(&mut self, id: CmId, channel: &Arc<CmChannel>) -> Result<(), Refusal> {
+    pub fn migrate_cm_id(&mut self, id: CmId, channel: &Arc<CmChannel>) -> Result<(), Refusal> {
         let events = self.extract_events(id)?;
         for moved in events.iter().map(|event| event.id).chain([id]) {
-            let endpoint = &mut self.verbs.endpoints[moved];
-            (endpoint.channel, endpoint.tickets) = (Arc::clone(channel), Default::default());
+            let cm_id = &mut self.verbs.cm_ids[moved];
+            (cm_id.channel, cm_id.tickets) = (Arc::clone(channel), Default::default());
         }
         events.into_iter().for_each(|event| self.verbs.queue_event(event));
         Ok(())
     }
 
     /// Ends whatever the id is part of, and withdraws its waiting events. Its queue pair stays.
-    pub fn destroy_endpoint(&mut self, id: CmId) -> Result<(), Refusal> {
+    pub fn destroy_cm_id(&mut self, id: CmId) -> Result<(), Refusal> {
         // Only a listener needs a pass over the channel, in which all other ids' events may wait.
-        let listens = self.query_endpoint(id)?.state == CmState::Listening;
+        let listens = self.query_cm_id(id)?.state == CmState::Listening;
         let events = if listens { self.extract_events(id)? } else { Vec::new() };
-        let endpoint = &mut self.verbs.endpoints[id];
-        endpoint.channel.cancel(std::mem::take(&mut endpoint.tickets));
+        let cm_id = &mut self.verbs.cm_ids[id];
+        cm_id.channel.cancel(std::mem::take(&mut cm_id.tickets));
         let unseen = events.into_iter().filter(|event| event.listener == Some(id));
         for id in unseen.map(|event| event.id).chain([id]) {
-            while let Some(&(group, ..)) = self.verbs.endpoints[id].groups.last() {
+            while let Some(&(group, ..)) = self.verbs.cm_ids[id].groups.last() {
                 self.leave_multicast(id, group)?;
             }
-            let last_words = match self.verbs.endpoints[id].state {
+            let last_words = match self.verbs.cm_ids[id].state {
                 CmState::Requested | CmState::Connecting | CmState::Responded | CmState::Accepted => {
-                    Some(Say::Reject(Vec::new()))
+                    Some(CmMessage::Reject(Vec::new()))
                 }
-                CmState::Established => Some(Say::Disconnect),
+                CmState::Established => Some(CmMessage::Disconnect),
                 _ => None,
             };
             self.enter(id, CmState::Closed);
             self.set_timer(id, None);
             let (connector, verbs) = self.connector()?;
-            last_words.into_iter().for_each(|words| connector.say(verbs, id, words));
+            last_words.into_iter().for_each(|words| connector.send_cm(verbs, id, words));
             connector.release(verbs, id);
-            verbs.endpoints.remove(id);
+            verbs.cm_ids.remove(id);
         }
         self.settle();
         Ok(())

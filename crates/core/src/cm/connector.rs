@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 use std::time::Instant;
 
-use super::{CmId, CmState, Endpoint, Offer, PortSpace, Route};
+use super::{CmId, CmIdEntry, CmParams, CmState, PortSpace, Route};
 use crate::address::Address;
 use crate::counter::Counter;
 use crate::qp::QpId;
@@ -31,12 +31,12 @@ impl PrivateDataRoom {
 
 /// A message for the peer. Retrying it is the transport's business.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Say {
+pub enum CmMessage {
     /// The transport later reports `Reply`, `Rejected` or `Unreachable`; or `NoListener` or `Busy`,
     /// after which the request may be made again.
-    Request(Offer),
+    Request(CmParams),
     /// Our queue pair is ready. For a connection, `Ready`, `Rejected` or `Unreachable` follows.
-    Reply(Offer),
+    Reply(CmParams),
     /// The reply is accepted, and our queue pair is ready.
     Ready,
     /// Ends a handshake at any step. Carries private data.
@@ -45,10 +45,10 @@ pub enum Say {
     Disconnect,
 }
 
-/// News of a connection. What does not fit the endpoint's state is ignored, repeats included.
+/// What a transport reports about a connection. What does not fit the CM id's state is ignored, repeats included.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Heard {
-    Reply(Offer),
+pub enum CmIndication {
+    Reply(CmParams),
     Ready,
     /// `status` is the event's: a reason code on InfiniBand, a negated errno on iWARP.
     /// `reason` explains a refusal that was not the peer program's own.
@@ -73,19 +73,19 @@ pub enum Heard {
     Disconnected,
 }
 
-impl Heard {
+impl CmIndication {
     /// InfiniBand's reason codes for the two usual rejections.
     pub const NO_LISTENER: i32 = 8;
     pub const BY_PROGRAM: i32 = 28;
 }
 
 /// What waits for the connection manager. One queue holds both kinds, so that events keep their order.
-pub(crate) enum News {
-    Request(Offer),
-    Heard(Heard),
+pub(crate) enum PendingIndication {
+    Request(CmParams),
+    Indication(CmIndication),
 }
 
-/// A transport's part in connecting. [`Verbs::endpoint`] has each id's addresses and options.
+/// A transport's part in connecting. [`Verbs::cm_id`] has each id's addresses and options.
 pub trait Connector {
     /// Refuses a port space that the transport lacks.
     fn private_data_room(&self, space: PortSpace) -> Result<PrivateDataRoom, Refusal>;
@@ -100,14 +100,14 @@ pub trait Connector {
     /// From now on requests to the port go to [`Verbs::connection_requested`].
     fn listen(&mut self, verbs: &Verbs, id: CmId) -> Result<(), Refusal>;
 
-    /// A listener that [was backlogged](Endpoint::is_backlogged) is so no longer.
+    /// A listener that [was backlogged](CmIdEntry::is_backlogged) is so no longer.
     fn resume_listening(&mut self, _id: CmId) {}
 
     /// Has the progress thread run at `due` or before.
     fn wake_by(&mut self, due: Instant);
 
-    /// A failure is reported through [`Verbs::heard`], like any other news.
-    fn say(&mut self, verbs: &mut Verbs, id: CmId, message: Say);
+    /// A failure is reported through [`Verbs::indicate`], like any other indication.
+    fn send_cm(&mut self, verbs: &mut Verbs, id: CmId, message: CmMessage);
 
     /// The id is about to go. Whatever was said last must still reach the peer.
     fn release(&mut self, verbs: &mut Verbs, id: CmId);
@@ -119,59 +119,59 @@ pub trait Connector {
 }
 
 impl Verbs {
-    /// An endpoint that the caller knows to exist: it has not been released.
-    pub fn endpoint(&self, id: CmId) -> &Endpoint {
-        &self.endpoints[id]
+    /// A CM id that the caller knows to exist: it has not been released.
+    pub fn cm_id(&self, id: CmId) -> &CmIdEntry {
+        &self.cm_ids[id]
     }
 
-    /// A peer asks `listener` for a connection to `local`. Returns the new endpoint; or `None`, for
+    /// A peer asks `listener` for a connection to `local`. Returns the new CM id; or `None`, for
     /// the transport to reject, if the listener is not for that address or has too many waiting.
-    /// The program hears of it after all that was given to [`Self::heard`] before.
+    /// The program hears of it after all that was given to [`Self::indicate`] before.
     pub fn connection_requested(
         &mut self,
         listener: CmId,
         local: SocketAddr,
         peer: SocketAddr,
         route: Route,
-        offer: Offer,
+        params: CmParams,
     ) -> Option<CmId> {
         let first_psn = crate::Psn::new(self.random() as u32);
-        let exhausted = self.endpoints.len() >= limits::MAX_ENDPOINTS;
-        let parent = self.endpoints.get_mut(listener).filter(|parent| parent.listens_at(local.ip()))?;
+        let exhausted = self.cm_ids.len() >= limits::MAX_CM_IDS;
+        let parent = self.cm_ids.get_mut(listener).filter(|parent| parent.listens_at(local.ip()))?;
         if exhausted || parent.undecided >= limits::MAX_UNDECIDED_REQUESTS {
             self.count(Counter::DroppedBacklogFull);
             return None;
         }
         parent.undecided += 1;
         parent.room = parent.room.map(|room| room - 1);
-        let child = Endpoint {
+        let child = CmIdEntry {
             state: CmState::Requested,
             options: parent.options,
             local: Some(local),
             peer: Some(peer),
-            route: Some(Route { mtu: route.mtu.min(offer.mtu), ..route }),
-            theirs: Some(offer.without_private_data()),
+            route: Some(Route { mtu: route.mtu.min(params.mtu), ..route }),
+            theirs: Some(params.without_private_data()),
             listener: Some(listener),
-            ..Endpoint::new(parent.space, parent.channel.clone(), first_psn)
+            ..CmIdEntry::new(parent.space, parent.channel.clone(), first_psn)
         };
-        let id = self.endpoints.insert(child);
-        self.news.push_back((id, News::Request(offer)));
+        let id = self.cm_ids.insert(child);
+        self.cm_indications.push_back((id, PendingIndication::Request(params)));
         Some(id)
     }
 
-    /// Whether a request has arrived on the queue pair that the endpoint drives.
+    /// Whether a request has arrived on the queue pair that the CM id drives.
     pub fn has_received_on(&self, id: CmId) -> bool {
-        self.endpoints[id].qp.and_then(|qp| self.find_qp(qp)).is_some_and(|qp| qp.has_received())
+        self.cm_ids[id].qp.and_then(|qp| self.find_qp(qp)).is_some_and(|qp| qp.has_received())
     }
 
     /// Passes a message from the connector to the transport that carries `qp`, which may be another worker's.
-    /// Messages arrive in order, before the verb returns. The answer comes through [`Self::heard`].
-    pub fn forward(&mut self, endpoint: CmId, qp: QpId, message: Box<dyn std::any::Any + Send>) {
-        self.forwarded.push_back((endpoint, (qp, message)));
+    /// Messages arrive in order, before the verb returns. The answer comes through [`Self::indicate`].
+    pub fn forward(&mut self, cm_id: CmId, qp: QpId, message: Box<dyn std::any::Any + Send>) {
+        self.forwarded.push_back((cm_id, (qp, message)));
     }
 
-    /// Takes news of a connection. It is acted on once the transport has returned.
-    pub fn heard(&mut self, id: CmId, news: Heard) {
-        self.news.push_back((id, News::Heard(news)));
+    /// Takes an indication. It is acted on once the transport has returned.
+    pub fn indicate(&mut self, id: CmId, indication: CmIndication) {
+        self.cm_indications.push_back((id, PendingIndication::Indication(indication)));
     }
 }

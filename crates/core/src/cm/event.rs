@@ -1,6 +1,6 @@
 //! The connection manager's events.
 
-use super::{CmId, Offer};
+use super::{CmId, CmParams};
 use crate::address::{Address, Gid};
 use crate::events::EventQueue;
 use crate::verbs::Verbs;
@@ -30,14 +30,14 @@ pub enum CmEventKind {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct CmEvent {
     pub kind: CmEventKind,
-    /// For a connect request, an endpoint that the program has not seen before.
+    /// For a connect request, a CM id that the program has not seen before.
     pub id: CmId,
     /// Set for a connect request.
     pub listener: Option<CmId>,
     pub status: i32,
     /// As the peer made it: `struct rdma_conn_param` reports its two depths the other way round.
-    pub offer: Offer,
-    /// Where to send datagrams, after a look-up or a join; `offer` has the QP number and Q_Key.
+    pub params: CmParams,
+    /// Where to send datagrams, after a look-up or a join; `params` has the QP number and Q_Key.
     pub address: Option<Address>,
     /// The number that a group was joined with.
     pub cookie: u64,
@@ -53,21 +53,21 @@ impl CmEvent {
 
 impl Verbs {
     pub(super) fn report(&mut self, id: CmId, kind: CmEventKind, describe: impl FnOnce(&mut CmEvent)) {
-        if self.endpoints[id].is_removed {
+        if self.cm_ids[id].is_removed {
             return;
         }
-        let offer = Offer::default();
-        let mut event = CmEvent { kind, id, listener: None, status: 0, offer, address: None, cookie: 0, reason: None };
+        let params = CmParams::default();
+        let mut event = CmEvent { kind, id, listener: None, status: 0, params, address: None, cookie: 0, reason: None };
         describe(&mut event);
         if let Some(reason) = &event.reason {
-            let peer = self.endpoints[id].peer.map_or("the peer".into(), |peer| peer.to_string());
+            let peer = self.cm_ids[id].peer.map_or("the peer".into(), |peer| peer.to_string());
             nicless_host::explain!(Error, crate::Code::ConnectFailed, "no connection with {peer}: {reason}");
         }
         self.queue_event(event);
     }
 
     pub(super) fn queue_event(&mut self, event: CmEvent) {
-        let endpoint = &mut self.endpoints[event.id];
-        endpoint.channel.push_for(&mut endpoint.tickets, event);
+        let cm_id = &mut self.cm_ids[event.id];
+        cm_id.channel.push_for(&mut cm_id.tickets, event);
     }
 }

@@ -4,7 +4,10 @@ use rustix::io::Errno;
 
 use super::terms::check_private_data;
 use super::timers::{Attempt, PATIENCE_WITH_A_BUSY_LISTENER};
-use super::{CmEvent, CmEventKind, CmId, CmState, ConnectOptions, Heard, News, Offer, PortSpace, PrivateDataRoom, Say};
+use super::{
+    CmEvent, CmEventKind, CmId, CmIndication, CmMessage, CmParams, CmState, ConnectOptions, PendingIndication,
+    PortSpace, PrivateDataRoom,
+};
 use crate::nic::Nic;
 use crate::profile::Protocol;
 use crate::qp::{QpAttributes, QpId, QpMask, QpState, Service};
@@ -20,7 +23,7 @@ impl Nic {
     /// Hands a new queue pair to the connection manager: it goes to INIT, or if it is UD, to RTS.
     /// Destroying the queue pair takes it back.
     pub fn adopt_qp(&mut self, id: CmId, qp: QpId) -> Result<(), Refusal> {
-        let space = self.query_endpoint(id)?.space;
+        let space = self.query_cm_id(id)?.space;
         if self.query_qp(qp)?.xrc().is_some() {
             refuse!(Unsupported, "the connection manager does not connect XRC queue pairs");
         }
@@ -33,39 +36,39 @@ impl Nic {
             refuse!(Invalid, "the id has a queue pair already");
         }
         self.walk_qp(id, qp, states)?;
-        self.verbs.endpoints[id].qp = Some(qp);
+        self.verbs.cm_ids[id].qp = Some(qp);
         Ok(())
     }
 
     /// Leaves the id's queue pair to the program from now on.
     pub fn disown_qp(&mut self, id: CmId) -> Result<(), Refusal> {
-        self.query_endpoint(id)?;
-        self.verbs.endpoints[id].qp = None;
+        self.query_cm_id(id)?;
+        self.verbs.cm_ids[id].qp = None;
         Ok(())
     }
 
     pub(super) fn driven_qp(&self, id: CmId) -> Option<QpId> {
-        self.verbs.endpoints[id].qp.filter(|&qp| self.verbs.qps.get(qp).is_some())
+        self.verbs.cm_ids[id].qp.filter(|&qp| self.verbs.qps.get(qp).is_some())
     }
 
     fn walk_qp(&mut self, id: CmId, qp: QpId, states: &[QpState]) -> Result<(), Refusal> {
         states.iter().try_for_each(|&state| {
-            let (attributes, mask) = self.verbs.endpoints[id].qp_attributes(state, self.verbs.profile.protocol)?;
+            let (attributes, mask) = self.verbs.cm_ids[id].qp_attributes(state, self.verbs.profile.protocol)?;
             self.modify_qp(qp, &attributes, mask)
         })
     }
 
     /// `rdma_init_qp_attr`: what a program that drives its own queue pair gives [`Self::modify_qp`] to reach `state`.
     pub fn qp_attributes_for(&self, id: CmId, state: QpState) -> Result<(QpAttributes, QpMask), Refusal> {
-        let (endpoint, protocol) = (self.query_endpoint(id)?, self.verbs.profile.protocol);
+        let (cm_id, protocol) = (self.query_cm_id(id)?, self.verbs.profile.protocol);
         match (protocol, state) {
             // The handshake itself takes the last step, so these need no answer from the peer (Linux's iwcm.c).
             (Protocol::Iwarp, QpState::Init | QpState::Rtr | QpState::Rts) => {
-                let (attributes, _) = endpoint.qp_attributes(QpState::Init, protocol)?;
+                let (attributes, _) = cm_id.qp_attributes(QpState::Init, protocol)?;
                 let step = if state == QpState::Rts { QpMask::empty() } else { QpMask::STATE | QpMask::ACCESS_FLAGS };
                 Ok((QpAttributes { state, ..attributes }, step | QpMask::PORT))
             }
-            _ => endpoint.qp_attributes(state, protocol),
+            _ => cm_id.qp_attributes(state, protocol),
         }
     }
 
@@ -82,7 +85,7 @@ impl Nic {
     }
 
     fn stop_qp(&mut self, id: CmId) {
-        if let Some(qp) = self.driven_qp(id).filter(|_| self.verbs.endpoints[id].space == PortSpace::Tcp) {
+        if let Some(qp) = self.driven_qp(id).filter(|_| self.verbs.cm_ids[id].space == PortSpace::Tcp) {
             // One that the program has reset cannot go there, and has nothing to flush.
             let _ =
                 self.modify_qp(qp, &QpAttributes { state: QpState::Error, ..QpAttributes::default() }, QpMask::STATE);
@@ -90,33 +93,31 @@ impl Nic {
     }
 
     pub(super) fn enter(&mut self, id: CmId, state: CmState) {
-        if state != CmState::Connecting && self.verbs.endpoints[id].attempt.take().is_some() {
+        if state != CmState::Connecting && self.verbs.cm_ids[id].attempt.take().is_some() {
             self.set_timer(id, None);
         }
-        let endpoint = &mut self.verbs.endpoints[id];
-        let was_undecided = std::mem::replace(&mut endpoint.state, state) == CmState::Requested;
-        if let Some(listener) =
-            endpoint.listener.filter(|_| was_undecided).and_then(|id| self.verbs.endpoints.get_mut(id))
-        {
+        let cm_id = &mut self.verbs.cm_ids[id];
+        let was_undecided = std::mem::replace(&mut cm_id.state, state) == CmState::Requested;
+        if let Some(listener) = cm_id.listener.filter(|_| was_undecided).and_then(|id| self.verbs.cm_ids.get_mut(id)) {
             listener.undecided -= 1;
         }
     }
 
     /// Enters a state, and tells the peer.
-    pub(super) fn announce(&mut self, id: CmId, state: CmState, message: Say) -> Result<(), Refusal> {
+    pub(super) fn announce(&mut self, id: CmId, state: CmState, message: CmMessage) -> Result<(), Refusal> {
         self.enter(id, state);
         let (connector, verbs) = self.connector()?;
-        connector.say(verbs, id, message);
+        connector.send_cm(verbs, id, message);
         self.settle();
         Ok(())
     }
 
     fn room(&mut self, id: CmId) -> Result<PrivateDataRoom, Refusal> {
         let (connector, verbs) = self.connector()?;
-        connector.private_data_room(verbs.endpoints[id].space)
+        connector.private_data_room(verbs.cm_ids[id].space)
     }
 
-    fn make_offer(&mut self, id: CmId, mut options: ConnectOptions, room: usize) -> Result<Offer, Refusal> {
+    fn make_params(&mut self, id: CmId, mut options: ConnectOptions, room: usize) -> Result<CmParams, Refusal> {
         // An iWARP stream belongs to its queue pair from the first byte, whoever created that.
         if self.verbs.profile.protocol == Protocol::Iwarp && self.driven_qp(id).is_none() {
             let qp = self.transport.queue_pair(options.qp);
@@ -127,65 +128,65 @@ impl Nic {
                     options.qp
                 );
             };
-            self.verbs.endpoints[id].qp = Some(qp);
+            self.verbs.cm_ids[id].qp = Some(qp);
         }
         if let Some(qp) = self.driven_qp(id).map(|qp| &self.verbs.qps[qp]) {
             (options.qp, options.has_srq) = (qp.number, qp.options.srq.is_some());
         }
-        let endpoint = &mut self.verbs.endpoints[id];
-        let offer = endpoint.offer(options, room)?;
-        endpoint.ours = Some(offer.without_private_data());
-        Ok(offer)
+        let cm_id = &mut self.verbs.cm_ids[id];
+        let params = cm_id.params(options, room)?;
+        cm_id.ours = Some(params.without_private_data());
+        Ok(params)
     }
 
     /// Reports `Established`, `Rejected`, `Unreachable` or `ConnectError`; or `ConnectResponse`
     /// if the program drives the queue pair, and is to call [`Self::establish`].
     pub fn connect(&mut self, id: CmId, options: ConnectOptions) -> Result<(), Refusal> {
         self.check_device()?;
-        self.endpoint_in(id, &[CmState::RouteResolved], "connect")?;
+        self.cm_id_in(id, &[CmState::RouteResolved], "connect")?;
         let room = self.room(id)?.request;
         // An iWARP driver finishes the handshake by itself.
-        self.verbs.endpoints[id].readies_with_event =
+        self.verbs.cm_ids[id].readies_with_event =
             options.readies_with_event && self.verbs.profile.protocol == Protocol::InfiniBand;
-        let offer = self.make_offer(id, options, room)?;
-        self.verbs.endpoints[id].attempt = Some(Attempt::new(offer.clone(), self.verbs.now()));
-        self.announce(id, CmState::Connecting, Say::Request(offer))
+        let params = self.make_params(id, options, room)?;
+        self.verbs.cm_ids[id].attempt = Some(Attempt::new(params.clone(), self.verbs.now()));
+        self.announce(id, CmState::Connecting, CmMessage::Request(params))
     }
 
     pub fn establish(&mut self, id: CmId) -> Result<(), Refusal> {
-        self.endpoint_in(id, &[CmState::Responded], "be established")?;
-        self.announce(id, CmState::Established, Say::Ready)
+        self.cm_id_in(id, &[CmState::Responded], "be established")?;
+        self.announce(id, CmState::Established, CmMessage::Ready)
     }
 
     /// A connection later reports `Established`, or how it failed. A look-up is over with this.
     pub fn accept(&mut self, id: CmId, options: ConnectOptions) -> Result<(), Refusal> {
         self.check_device()?;
-        if self.query_endpoint(id)?.state == CmState::Closed {
+        if self.query_cm_id(id)?.state == CmState::Closed {
             refuse!(Invalid, "the request is over: it has been answered, or its sender has given up or died");
         }
-        let space = self.endpoint_in(id, &[CmState::Requested], "accept")?.space;
+        let space = self.cm_id_in(id, &[CmState::Requested], "accept")?.space;
         let room = self.room(id)?.reply;
-        let offer = self.make_offer(id, options, room)?;
+        let params = self.make_params(id, options, room)?;
         if space == PortSpace::Udp {
-            return self.announce(id, CmState::Closed, Say::Reply(offer));
+            return self.announce(id, CmState::Closed, CmMessage::Reply(params));
         }
         self.ready_qp(id)?;
-        self.announce(id, CmState::Accepted, Say::Reply(offer))
+        self.announce(id, CmState::Accepted, CmMessage::Reply(params))
     }
 
     pub fn reject(&mut self, id: CmId, private_data: Vec<u8>) -> Result<(), Refusal> {
-        self.endpoint_in(id, &[CmState::Requested, CmState::Responded], "reject")?;
+        self.cm_id_in(id, &[CmState::Requested, CmState::Responded], "reject")?;
         check_private_data(&private_data, self.room(id)?.reject)?;
-        self.announce(id, CmState::Closed, Say::Reject(private_data))
+        self.announce(id, CmState::Closed, CmMessage::Reject(private_data))
     }
 
     /// `rdma_notify`: data has overtaken the handshake's last message.
     pub fn assume_established(&mut self, id: CmId) -> Result<(), Refusal> {
-        if self.query_endpoint(id)?.state == CmState::Established {
+        if self.query_cm_id(id)?.state == CmState::Established {
             return Err(Refusal::system("establish the connection again", Errno::ISCONN));
         }
-        self.endpoint_in(id, &[CmState::Accepted], "be notified")?;
-        self.verbs.heard(id, Heard::Ready);
+        self.cm_id_in(id, &[CmState::Accepted], "be notified")?;
+        self.verbs.indicate(id, CmIndication::Ready);
         self.settle();
         Ok(())
     }
@@ -195,79 +196,82 @@ impl Nic {
     pub fn disconnect(&mut self, id: CmId) -> Result<(), Refusal> {
         use CmState::{Accepted, Closed, Connecting, Disconnecting, Established, Requested, Responded};
         let begun = [Connecting, Requested, Responded, Accepted, Established, Disconnecting, Closed];
-        let state = self.endpoint_in(id, &begun, "disconnect")?.state;
+        let state = self.cm_id_in(id, &begun, "disconnect")?.state;
         // The transport hears first, so that it can tell an orderly end from a failure.
         if matches!(state, Accepted | Established) {
-            self.announce(id, Disconnecting, Say::Disconnect)?;
-        } else if std::mem::take(&mut self.verbs.endpoints[id].owes_disconnect) {
+            self.announce(id, Disconnecting, CmMessage::Disconnect)?;
+        } else if std::mem::take(&mut self.verbs.cm_ids[id].owes_disconnect) {
             self.begin_time_wait(id);
         }
         self.stop_qp(id);
         Ok(())
     }
 
-    pub(crate) fn act_on(&mut self, id: CmId, news: News) {
-        match news {
-            News::Heard(heard) => self.take_news(id, heard),
-            News::Request(offer) => {
-                let Some(listener) = self.verbs.endpoints.get(id).map(|request| request.listener) else { return };
-                let describe = |event: &mut CmEvent| (event.listener, event.offer) = (listener, offer);
+    pub(crate) fn act_on(&mut self, id: CmId, indication: PendingIndication) {
+        match indication {
+            PendingIndication::Indication(indication) => self.take_indication(id, indication),
+            PendingIndication::Request(params) => {
+                let Some(listener) = self.verbs.cm_ids.get(id).map(|request| request.listener) else { return };
+                let describe = |event: &mut CmEvent| (event.listener, event.params) = (listener, params);
                 self.verbs.report(id, CmEventKind::ConnectRequest, describe);
             }
         }
     }
 
-    /// Acts on what a transport has heard.
-    fn take_news(&mut self, id: CmId, news: Heard) {
+    /// Acts on a transport's indication.
+    fn take_indication(&mut self, id: CmId, indication: CmIndication) {
         use CmState::{Accepted, Connecting, Disconnecting, Established, Requested, Responded};
         // On a wire the peer's last acknowledgements come first. Here they may lie unread, and a
-        // program that answers this news by disconnecting would flush requests that have succeeded.
-        if news == Heard::Disconnected {
+        // program that answers this indication by disconnecting would flush requests that have succeeded.
+        if indication == CmIndication::Disconnected {
             self.progress(Caller::Thread);
         }
-        let Some(endpoint) = self.verbs.endpoints.get(id) else { return };
-        let shaking_hands = matches!(endpoint.state, Connecting | Responded | Requested | Accepted);
-        match (news, endpoint.state) {
-            (Heard::Reply(offer), Connecting) => self.take_reply(id, offer),
-            (Heard::NoListener { status, reason }, Connecting) => {
+        let Some(cm_id) = self.verbs.cm_ids.get(id) else { return };
+        let shaking_hands = matches!(cm_id.state, Connecting | Responded | Requested | Accepted);
+        match (indication, cm_id.state) {
+            (CmIndication::Reply(params), Connecting) => self.take_reply(id, params),
+            (CmIndication::NoListener { status, reason }, Connecting) => {
                 if self.ask_again(id, Attempt::pause_for_late_listener) {
                     return;
                 }
-                self.take_news(id, Heard::Rejected { status, private_data: Vec::new(), reason: Some(reason) });
+                self.take_indication(
+                    id,
+                    CmIndication::Rejected { status, private_data: Vec::new(), reason: Some(reason) },
+                );
             }
-            (Heard::Busy, Connecting) => {
+            (CmIndication::Busy, Connecting) => {
                 if self.ask_again(id, Attempt::pause_for_busy_listener) {
                     return;
                 }
                 let seconds = PATIENCE_WITH_A_BUSY_LISTENER.as_secs();
                 let reason = format!("its backlog has been full for {seconds} s; its program takes no events");
-                self.take_news(id, Heard::Unreachable { status: -Errno::TIMEDOUT.raw_os_error(), reason });
+                self.take_indication(id, CmIndication::Unreachable { status: -Errno::TIMEDOUT.raw_os_error(), reason });
             }
-            (Heard::Ready, Accepted) => {
+            (CmIndication::Ready, Accepted) => {
                 self.enter(id, Established);
                 self.verbs.report(id, CmEventKind::Established, |_| ());
             }
-            (Heard::Rejected { status, private_data, reason }, _) if shaking_hands => {
-                let (kind, status) = match (endpoint.space, status) {
+            (CmIndication::Rejected { status, private_data, reason }, _) if shaking_hands => {
+                let (kind, status) = match (cm_id.space, status) {
                     (PortSpace::Tcp, _) => (CmEventKind::Rejected, status),
-                    (PortSpace::Udp, Heard::NO_LISTENER) => (CmEventKind::Unreachable, LOOK_UP_UNSUPPORTED),
-                    (PortSpace::Udp, Heard::BY_PROGRAM) => (CmEventKind::Unreachable, LOOK_UP_REJECTED),
+                    (PortSpace::Udp, CmIndication::NO_LISTENER) => (CmEventKind::Unreachable, LOOK_UP_UNSUPPORTED),
+                    (PortSpace::Udp, CmIndication::BY_PROGRAM) => (CmEventKind::Unreachable, LOOK_UP_REJECTED),
                     (PortSpace::Udp, _) => (CmEventKind::Unreachable, status),
                 };
                 self.fail(id, kind, status, private_data, reason);
             }
-            (Heard::Unreachable { status, reason }, _) if shaking_hands => {
+            (CmIndication::Unreachable { status, reason }, _) if shaking_hands => {
                 self.fail(id, CmEventKind::Unreachable, status, Vec::new(), Some(reason));
             }
             // A peer that gave up on the handshake just as we finished it has left all the same.
             (
-                Heard::Disconnected | Heard::Rejected { .. } | Heard::Unreachable { .. },
+                CmIndication::Disconnected | CmIndication::Rejected { .. } | CmIndication::Unreachable { .. },
                 state @ (Responded | Accepted | Established | Disconnecting),
             ) => {
                 if state == Disconnecting {
                     self.begin_time_wait(id);
                 }
-                self.verbs.endpoints[id].owes_disconnect = state != Disconnecting;
+                self.verbs.cm_ids[id].owes_disconnect = state != Disconnecting;
                 self.enter(id, CmState::Closed);
                 self.verbs.report(id, CmEventKind::Disconnected, |_| ());
             }
@@ -276,7 +280,7 @@ impl Nic {
     }
 
     fn fail(&mut self, id: CmId, kind: CmEventKind, status: i32, private_data: Vec<u8>, reason: Option<String>) {
-        let is_undecided = self.verbs.endpoints[id].state == CmState::Requested;
+        let is_undecided = self.verbs.cm_ids[id].state == CmState::Requested;
         self.enter(id, CmState::Closed);
         self.stop_qp(id);
         // As on Linux, an id has no events until it is accepted: it still bears its listener's
@@ -285,25 +289,25 @@ impl Nic {
             return;
         }
         self.verbs.report(id, kind, |event| {
-            (event.status, event.offer.private_data, event.reason) = (status, private_data, reason)
+            (event.status, event.params.private_data, event.reason) = (status, private_data, reason)
         });
     }
 
-    fn take_reply(&mut self, id: CmId, offer: Offer) {
-        let endpoint = &mut self.verbs.endpoints[id];
-        endpoint.theirs = Some(offer.without_private_data());
-        if endpoint.space == PortSpace::Udp {
-            let address = endpoint.route.map(|route| route.address);
+    fn take_reply(&mut self, id: CmId, params: CmParams) {
+        let cm_id = &mut self.verbs.cm_ids[id];
+        cm_id.theirs = Some(params.without_private_data());
+        if cm_id.space == PortSpace::Udp {
+            let address = cm_id.route.map(|route| route.address);
             self.enter(id, CmState::Closed);
             return self
                 .verbs
-                .report(id, CmEventKind::Established, |event| (event.offer, event.address) = (offer, address));
+                .report(id, CmEventKind::Established, |event| (event.params, event.address) = (params, address));
         }
-        let waits_for_program = endpoint.readies_with_event;
+        let waits_for_program = cm_id.readies_with_event;
         self.enter(id, CmState::Responded);
         let outcome = if waits_for_program { Ok(CmEventKind::ConnectResponse) } else { self.confirm_reply(id) };
         match outcome {
-            Ok(kind) => self.verbs.report(id, kind, |event| event.offer = offer),
+            Ok(kind) => self.verbs.report(id, kind, |event| event.params = params),
             Err(refusal) => {
                 self.fail(id, CmEventKind::ConnectError, -refusal.errno(), Vec::new(), Some(refusal.to_string()))
             }
@@ -312,15 +316,17 @@ impl Nic {
 
     /// Readies the queue pair and tells the peer, unless the program drives it. Returns the event that says so.
     fn confirm_reply(&mut self, id: CmId) -> Result<CmEventKind, Refusal> {
-        let is_awaited = self.verbs.endpoints[id].state == CmState::Responded;
+        let is_awaited = self.verbs.cm_ids[id].state == CmState::Responded;
         match self.ready_qp(id) {
             Ok(false) => Ok(CmEventKind::ConnectResponse),
             Ok(true) if is_awaited => {
-                self.announce(id, CmState::Established, Say::Ready).map(|()| CmEventKind::Established)
+                self.announce(id, CmState::Established, CmMessage::Ready).map(|()| CmEventKind::Established)
             }
             // The peer has disconnected meanwhile, which the next event says.
             Ok(true) => Ok(CmEventKind::Established),
-            Err(refusal) if is_awaited => self.announce(id, CmState::Closed, Say::Reject(Vec::new())).and(Err(refusal)),
+            Err(refusal) if is_awaited => {
+                self.announce(id, CmState::Closed, CmMessage::Reject(Vec::new())).and(Err(refusal))
+            }
             Err(refusal) => Err(refusal),
         }
     }
@@ -328,18 +334,18 @@ impl Nic {
     /// Finishes the handshake as the program takes the reply's event, which becomes `Established` or
     /// `ConnectError`. Until then the peer is not established, so receives can still be posted in time.
     pub(super) fn complete_connection(&mut self, event: &mut CmEvent) {
-        let waits = self.verbs.endpoints.get(event.id).is_some_and(|endpoint| endpoint.readies_with_event);
+        let waits = self.verbs.cm_ids.get(event.id).is_some_and(|cm_id| cm_id.readies_with_event);
         if event.kind != CmEventKind::ConnectResponse || !waits {
             return;
         }
-        let had_failed = self.verbs.endpoints[event.id].state == CmState::Closed;
+        let had_failed = self.verbs.cm_ids[event.id].state == CmState::Closed;
         match self.confirm_reply(event.id) {
             Ok(kind) => event.kind = kind,
             Err(refusal) => {
                 // If the peer has given up, that has been explained. As in librdmacm, its own event is dropped.
                 if had_failed {
                     let ends = [CmEventKind::Rejected, CmEventKind::Unreachable, CmEventKind::Disconnected];
-                    let channel = &self.verbs.endpoints[event.id].channel;
+                    let channel = &self.verbs.cm_ids[event.id].channel;
                     channel.withdraw(|later| later.id == event.id && ends.contains(&later.kind));
                 } else {
                     refusal.explain("readying the queue pair for the peer's reply");

@@ -14,10 +14,10 @@ mod timers;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-pub(crate) use connector::News;
-pub use connector::{Connector, Heard, PrivateDataRoom, Say};
+pub(crate) use connector::PendingIndication;
+pub use connector::{CmIndication, CmMessage, Connector, PrivateDataRoom};
 pub use event::{CmChannel, CmEvent, CmEventKind};
-pub use terms::{ConnectOptions, Offer};
+pub use terms::{CmParams, ConnectOptions};
 
 use crate::address::{Address, Gid};
 use crate::events::Tickets;
@@ -28,7 +28,7 @@ use crate::table::Id;
 /// The Q_Key of every UD queue pair that the connection manager sets up (`RDMA_UDP_QKEY`).
 pub const CM_QKEY: u32 = 0x0123_4567;
 
-pub type CmId = Id<Endpoint>;
+pub type CmId = Id<CmIdEntry>;
 
 /// The values are those of `enum rdma_port_space`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -82,7 +82,7 @@ pub struct Route {
 }
 
 /// An `rdma_cm_id`.
-pub struct Endpoint {
+pub struct CmIdEntry {
     space: PortSpace,
     state: CmState,
     options: CmOptions,
@@ -98,9 +98,9 @@ pub struct Endpoint {
     readies_with_event: bool,
     first_psn: Psn,
     /// The two halves of the handshake, without their private data.
-    ours: Option<Offer>,
-    theirs: Option<Offer>,
-    /// The endpoint that it came from, if it was not the one to connect.
+    ours: Option<CmParams>,
+    theirs: Option<CmParams>,
+    /// The CM id that it came from, if it was not the one to connect.
     listener: Option<CmId>,
     /// A listener's requests that await the program's decision.
     undecided: usize,
@@ -117,7 +117,7 @@ pub struct Endpoint {
     groups: Vec<(IpAddr, Gid, bool)>,
 }
 
-impl Endpoint {
+impl CmIdEntry {
     fn new(space: PortSpace, channel: Arc<CmChannel>, first_psn: Psn) -> Self {
         Self {
             space,

@@ -16,7 +16,7 @@ use nicless_host::random;
 use rustix::io::{Errno, Result};
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 
-use super::Endpoint;
+use super::CmIdEntry;
 use crate::refusal::{Refusal, RefusalKind};
 
 const EPHEMERAL: RangeInclusive<u16> = 32768..=60999;
@@ -140,16 +140,16 @@ pub struct PortClaim {
 }
 
 impl PortClaim {
-    /// Takes the port of `address` for `endpoint`, or any free one if that is 0, among those who give
+    /// Takes the port of `address` for `cm_id`, or any free one if that is 0, among those who give
     /// the same `scope`, of at most 48 bytes. A port that will only be a connection's source, which
     /// is `implicit`, identifies nothing and so is not held.
-    pub fn new(scope: &str, endpoint: &Endpoint, address: SocketAddr, implicit: bool) -> Result<Self> {
-        let (options, ip) = (endpoint.options(), address.ip().to_canonical());
+    pub fn new(scope: &str, cm_id: &CmIdEntry, address: SocketAddr, implicit: bool) -> Result<Self> {
+        let (options, ip) = (cm_id.options(), address.ip().to_canonical());
         let covers_ipv4 = address.ip() == Ipv6Addr::UNSPECIFIED && !options.only_own_family;
         let take = |port, is_shared| {
             let addresses = [Some(ip), covers_ipv4.then_some(Ipv4Addr::UNSPECIFIED.into())];
             let seats = addresses.into_iter().flatten().filter(|_| !implicit).map(|ip| {
-                let (space, family) = (endpoint.space() as u16, if ip.is_ipv4() { 4 } else { 6 });
+                let (space, family) = (cm_id.space() as u16, if ip.is_ipv4() { 4 } else { 6 });
                 Seat::take(format!("{scope}/cm{VERSION}/{space:x}v{family}:{port}"), (ip, port).into(), is_shared)
             });
             seats.collect::<Result<_>>().map(|seats| Self { port, seats })

@@ -1,6 +1,6 @@
 //! What the two ends offer each other, and the queue pair attributes that follow from it.
 
-use super::{CM_QKEY, CmState, Endpoint, PortSpace};
+use super::{CM_QKEY, CmIdEntry, CmState, PortSpace};
 use crate::memory::Access;
 use crate::numbers::{Mtu, Psn, Qpn};
 use crate::profile::Protocol;
@@ -34,7 +34,7 @@ pub struct ConnectOptions {
 
 /// One end's half of a handshake. A transport leaves at their defaults the fields that it lacks.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Offer {
+pub struct CmParams {
     pub private_data: Vec<u8>,
     pub qp: Qpn,
     /// The first PSN that this end expects to receive, as in InfiniBand's REQ and REP.
@@ -53,24 +53,24 @@ pub struct Offer {
     pub qkey: u32,
 }
 
-impl Offer {
+impl CmParams {
     pub(super) fn without_private_data(&self) -> Self {
         Self { private_data: Vec::new(), ..*self }
     }
 }
 
-impl Endpoint {
+impl CmIdEntry {
     /// Our half of the handshake, with at most `room` bytes of private data.
-    pub(super) fn offer(&self, options: ConnectOptions, room: usize) -> Result<Offer, Refusal> {
+    pub(super) fn params(&self, options: ConnectOptions, room: usize) -> Result<CmParams, Refusal> {
         check_private_data(&options.private_data, room)?;
-        let depth = |name: &str, wanted: Option<u8>, asked_for: fn(&Offer) -> u8| match wanted {
+        let depth = |name: &str, wanted: Option<u8>, asked_for: fn(&CmParams) -> u8| match wanted {
             Some(depth) if depth > limits::MAX_READ_DEPTH => {
                 refuse!(Invalid, "{name} is {depth}, but the device allows at most {}", limits::MAX_READ_DEPTH)
             }
             Some(depth) => Ok(depth),
             None => Ok(self.theirs.as_ref().map_or(u8::MAX, asked_for).min(limits::MAX_READ_DEPTH)),
         };
-        Ok(Offer {
+        Ok(CmParams {
             responder_depth: depth("responder_resources", options.responder_depth, |theirs| theirs.requester_depth)?,
             requester_depth: depth("initiator_depth", options.requester_depth, |theirs| theirs.responder_depth)?,
             private_data: options.private_data,
@@ -142,7 +142,7 @@ impl Endpoint {
     }
 
     /// As on Linux, the reply settles the depths.
-    fn apply_terms(&self, attributes: &mut QpAttributes, theirs: &Offer) {
+    fn apply_terms(&self, attributes: &mut QpAttributes, theirs: &CmParams) {
         let (request, reply) = match (self.listener, &self.ours) {
             (None, Some(ours)) => (ours, None),
             (_, ours) => (theirs, ours.as_ref()),

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use nicless_host::report::timeouts;
 
-use super::{CmEventKind, CmId, CmState, Offer, PortSpace, Say};
+use super::{CmEventKind, CmId, CmMessage, CmParams, CmState, PortSpace};
 use crate::nic::Nic;
 use crate::profile::Protocol;
 use nicless_host::environment::Environment;
@@ -20,14 +20,14 @@ const TIME_WAIT: Duration = Duration::from_millis(512);
 
 /// A request that has yet to be answered.
 pub(super) struct Attempt {
-    offer: Offer,
+    params: CmParams,
     refusals: usize,
     began: Instant,
 }
 
 impl Attempt {
-    pub(super) fn new(offer: Offer, began: Instant) -> Box<Self> {
-        Box::new(Self { offer, refusals: 0, began })
+    pub(super) fn new(params: CmParams, began: Instant) -> Box<Self> {
+        Box::new(Self { params, refusals: 0, began })
     }
 
     pub(super) fn pause_for_late_listener(&mut self, _: &dyn Environment) -> Option<Duration> {
@@ -54,17 +54,15 @@ impl Nic {
         id: CmId,
         choose: fn(&mut Attempt, &dyn Environment) -> Option<Duration>,
     ) -> bool {
-        let pause = self.verbs.endpoints[id]
-            .attempt
-            .as_deref_mut()
-            .and_then(|attempt| choose(attempt, &*self.verbs.environment));
+        let pause =
+            self.verbs.cm_ids[id].attempt.as_deref_mut().and_then(|attempt| choose(attempt, &*self.verbs.environment));
         self.set_timer(id, pause);
         pause.is_some()
     }
 
     /// InfiniBand's time-wait begins once both ends have disconnected (IBTA vol. 1, 12.9.8.4).
     pub(super) fn begin_time_wait(&mut self, id: CmId) {
-        if self.verbs.profile.protocol == Protocol::InfiniBand && self.verbs.endpoints[id].space == PortSpace::Tcp {
+        if self.verbs.profile.protocol == Protocol::InfiniBand && self.verbs.cm_ids[id].space == PortSpace::Tcp {
             self.set_timer(id, Some(TIME_WAIT));
         }
     }
@@ -84,9 +82,11 @@ impl Nic {
 
     #[cold]
     fn time_is_up(&mut self, id: CmId) {
-        let endpoint = &self.verbs.endpoints[id];
-        match (endpoint.state, endpoint.attempt.as_ref().map(|attempt| attempt.offer.clone())) {
-            (CmState::Connecting, Some(offer)) => _ = self.announce(id, CmState::Connecting, Say::Request(offer)),
+        let cm_id = &self.verbs.cm_ids[id];
+        match (cm_id.state, cm_id.attempt.as_ref().map(|attempt| attempt.params.clone())) {
+            (CmState::Connecting, Some(params)) => {
+                _ = self.announce(id, CmState::Connecting, CmMessage::Request(params))
+            }
             (CmState::Closed, _) => self.verbs.report(id, CmEventKind::TimeWaitExit, |_| ()),
             _ => {}
         }

@@ -13,7 +13,7 @@ use rustix::io::Errno;
 
 use super::Nic;
 use crate::address::Address;
-use crate::cm::{CmEventKind, CmId, Connector, PortSpace, PrivateDataRoom, Route, Say};
+use crate::cm::{CmEventKind, CmId, CmMessage, Connector, PortSpace, PrivateDataRoom, Route};
 use crate::numbers::Qpn;
 use crate::qp::QpId;
 use crate::refusal::{Refusal, RefusalKind};
@@ -41,7 +41,7 @@ impl Nic {
         );
         let mut broken = std::mem::replace(&mut self.transport, Box::new(Failed));
         self.taking_news = false;
-        self.verbs.news.clear();
+        self.verbs.cm_indications.clear();
         attempt(|| self.verbs.note_failure());
         for qp in self.verbs.qps.ids_where(|_| true) {
             attempt(|| self.verbs.close_qp(qp));
@@ -50,8 +50,8 @@ impl Nic {
         for notice in std::mem::take(&mut self.verbs.notices) {
             attempt(|| broken.notice(&mut self.verbs, notice));
         }
-        self.verbs.news.clear();
-        attempt(|| self.report_to_bound_endpoints(CmEventKind::DeviceRemoval));
+        self.verbs.cm_indications.clear();
+        attempt(|| self.report_to_bound_cm_ids(CmEventKind::DeviceRemoval));
         attempt(|| self.settle());
         attempt(|| self.verbs.wake_cq_sleepers());
         Some(broken)
@@ -117,7 +117,7 @@ impl Connector for Failed {
 
     fn wake_by(&mut self, _: Instant) {}
 
-    fn say(&mut self, _: &mut Verbs, _: CmId, _: Say) {}
+    fn send_cm(&mut self, _: &mut Verbs, _: CmId, _: CmMessage) {}
 
     fn release(&mut self, _: &mut Verbs, _: CmId) {}
 }

@@ -23,7 +23,7 @@ use crate::verbs::{Context, ContextId, PdId, Verbs};
 pub struct Nic {
     pub(crate) verbs: Verbs,
     pub(crate) transport: Box<dyn Transport>,
-    /// News is taken one at a time, though acting on it settles again.
+    /// Indications are taken one at a time, though acting on one settles again.
     taking_news: bool,
 }
 
@@ -123,7 +123,7 @@ impl Nic {
     pub(crate) fn settle(&mut self) {
         if !(self.verbs.notices.is_empty()
             && self.verbs.overrun.is_empty()
-            && self.verbs.news.is_empty()
+            && self.verbs.cm_indications.is_empty()
             && self.verbs.forwarded.is_empty())
         {
             self.deliver_forwarded();
@@ -142,11 +142,11 @@ impl Nic {
     #[inline(never)]
     fn deliver_news(&mut self) {
         if !std::mem::replace(&mut self.taking_news, true) {
-            while let Some((id, news)) = self.verbs.news.pop_front() {
-                self.act_on(id, news);
+            while let Some((id, indication)) = self.verbs.cm_indications.pop_front() {
+                self.act_on(id, indication);
             }
             // A rush of connections must not keep its room.
-            self.verbs.news.shrink_to(16);
+            self.verbs.cm_indications.shrink_to(16);
             self.taking_news = false;
         }
     }

@@ -94,7 +94,7 @@ impl Nic {
 
     /// The interface is a bond, and has changed to another of its links.
     pub fn report_failover(&mut self) {
-        self.report_to_bound_endpoints(CmEventKind::AddressChange);
+        self.report_to_bound_cm_ids(CmEventKind::AddressChange);
     }
 
     /// The interface is gone for good. Every request is flushed, so that nobody waits for one.
@@ -102,7 +102,7 @@ impl Nic {
         (self.verbs.port.has_carrier, self.verbs.port.is_removed) = (false, true);
         self.verbs.update_port_state();
         self.verbs.tell_contexts(EventKind::DeviceFatal);
-        self.report_to_bound_endpoints(CmEventKind::DeviceRemoval);
+        self.report_to_bound_cm_ids(CmEventKind::DeviceRemoval);
         for qp in self.verbs.qps.ids_where(|_| true) {
             self.verbs.close_qp(qp);
         }

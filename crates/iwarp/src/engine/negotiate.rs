@@ -1,6 +1,6 @@
 //! What MPA's request and reply say, and what follows from them (RFC 5044, 7.1; RFC 6581, 9).
 
-use nicless_core::{Mtu, Offer, limits};
+use nicless_core::{CmParams, Mtu, limits};
 
 use crate::wire::{Enhanced, ReadyKinds, Role, Setup};
 
@@ -36,19 +36,19 @@ fn depth(stated: Option<u16>, otherwise: u8) -> u8 {
 }
 
 /// The peer's half of the handshake. Depths that it leaves unsaid match those of our `request`.
-pub fn offer(theirs: &Setup, request: Option<&Offer>) -> Offer {
+pub fn params(theirs: &Setup, request: Option<&CmParams>) -> CmParams {
     let most = limits::MAX_READ_DEPTH;
     let (served, issued) = request.map_or((most, most), |ours| (ours.requester_depth, ours.responder_depth));
-    Offer {
+    CmParams {
         private_data: theirs.private_data.clone(),
         responder_depth: depth(theirs.enhanced.map(|enhanced| enhanced.ird), served),
         requester_depth: depth(theirs.enhanced.map(|enhanced| enhanced.ord), issued),
         mtu: Mtu::B4096,
-        ..Offer::default()
+        ..CmParams::default()
     }
 }
 
-pub fn request(ours: &Offer, path: Path) -> Setup {
+pub fn request(ours: &CmParams, path: Path) -> Setup {
     let enhanced =
         Enhanced { ird: ours.responder_depth.into(), ord: ours.requester_depth.into(), ready: Some(OFFERED) };
     Setup {
@@ -62,7 +62,7 @@ pub fn request(ours: &Offer, path: Path) -> Setup {
 }
 
 /// For a peer that closes on revision 2, as RFC 5044 tells it to. It states no depths.
-pub fn request_in_revision_1(ours: &Offer, path: Path) -> Setup {
+pub fn request_in_revision_1(ours: &CmParams, path: Path) -> Setup {
     Setup { revision: 1, enhanced: None, ..request(ours, path) }
 }
 
@@ -89,8 +89,8 @@ fn answer(theirs: Enhanced, served: u8, issued: u8) -> Enhanced {
 }
 
 /// The reply that accepts `request`, in its own revision.
-pub fn accept(request: &Setup, ours: Offer, path: Path) -> (Setup, Terms) {
-    let peer_depth = offer(request, None).responder_depth;
+pub fn accept(request: &Setup, ours: CmParams, path: Path) -> (Setup, Terms) {
+    let peer_depth = params(request, None).responder_depth;
     let enhanced =
         request.enhanced.map(|theirs| answer(theirs, ours.responder_depth, ours.requester_depth.min(peer_depth)));
     let (crc, ready) = (request.crc || path.needs_crc, enhanced.and_then(|ours| ours.ready));
@@ -112,7 +112,7 @@ pub fn grants_one_kind(reply: &Setup) -> bool {
 }
 
 /// The initiator's terms after a `reply` that accepts, or why it cannot go on.
-pub fn conclude(reply: &Setup, ours: &Offer, path: Path) -> Result<Terms, &'static str> {
+pub fn conclude(reply: &Setup, ours: &CmParams, path: Path) -> Result<Terms, &'static str> {
     if reply.markers {
         return Err("the peer needs MPA markers, which nicless does not send; turn them off on its adapter");
     }
@@ -124,6 +124,6 @@ pub fn conclude(reply: &Setup, ours: &Offer, path: Path) -> Result<Terms, &'stat
         crc: reply.crc || path.needs_crc,
         max_payload: path.max_payload,
         ready: ready.transpose()?,
-        peer_depth: offer(reply, Some(ours)).responder_depth,
+        peer_depth: params(reply, Some(ours)).responder_depth,
     })
 }

@@ -10,7 +10,7 @@ use std::ops::{Index, IndexMut};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use nicless_core::{CmId, Id, Offer, Table};
+use nicless_core::{CmId, CmParams, Id, Table};
 use nicless_host::process::fork::PrivateFd;
 use nicless_host::wait::lookout::Lookout;
 use nicless_host::wait::reactor::{Interest, Reactor, visit_ready};
@@ -29,7 +29,7 @@ pub(super) enum Phase {
     /// We are connecting, and sending our request or reading the reply.
     Asking { call: Call, unsent: Vec<u8>, received: Vec<u8> },
     /// The reply has come, and the responder gets a moment before our first frame.
-    Settling(Terms, Offer),
+    Settling(Terms, CmParams),
     /// The core is readying the queue pair.
     Replied(Terms),
     /// Somebody has connected, and we are reading the request.
@@ -48,7 +48,7 @@ pub(super) struct Connection {
     pub(super) path: Path,
     pub(super) phase: Phase,
     /// While it has yet to hear the end.
-    pub(super) endpoint: Option<CmId>,
+    pub(super) cm_id: Option<CmId>,
     pub(super) acks: AckTimes,
     deadline: Option<Instant>,
     awaits_room: bool,
@@ -118,15 +118,8 @@ impl Connections {
         self.open()?;
         socket.record_in(self.capture.clone());
         let acks = AckTimes::default();
-        let id = self.all.insert(Connection {
-            socket,
-            path,
-            phase,
-            endpoint: None,
-            acks,
-            deadline: None,
-            awaits_room: false,
-        });
+        let id =
+            self.all.insert(Connection { socket, path, phase, cm_id: None, acks, deadline: None, awaits_room: false });
         if let Some(set) = &self.set {
             let added = epoll::add(set, &self.all[id].socket, EventData::new_u64(id.index().into()), Interest::IN);
             added.inspect_err(|_| _ = self.all.remove(id))?;

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use nicless_core::{CmId, Heard, Offer, Verbs};
+use nicless_core::{CmId, CmIndication, CmParams, Verbs};
 use nicless_host::log;
 use nicless_host::report::timeouts;
 use rustix::io::Errno;
@@ -22,8 +22,8 @@ const LATE: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
 pub(super) struct Call {
-    pub(super) endpoint: CmId,
-    pub(super) ours: Offer,
+    pub(super) cm_id: CmId,
+    pub(super) ours: CmParams,
     /// The TCP port to which the peer's port mapper has moved its listener.
     pub(super) mapped_port: Option<u16>,
     /// The peer has closed on a request in revision 2.
@@ -33,12 +33,12 @@ pub(super) struct Call {
 }
 
 impl Call {
-    pub(super) fn new(endpoint: CmId, ours: Offer) -> Self {
-        Self { endpoint, ours, mapped_port: None, in_revision_1: false, dialled: Instant::now(), was_late: false }
+    pub(super) fn new(cm_id: CmId, ours: CmParams) -> Self {
+        Self { cm_id, ours, mapped_port: None, in_revision_1: false, dialled: Instant::now(), was_late: false }
     }
 
     pub(super) fn target(&self, verbs: &Verbs) -> SocketAddr {
-        let [_, mut peer] = ends(verbs, self.endpoint);
+        let [_, mut peer] = ends(verbs, self.cm_id);
         peer.set_port(self.mapped_port.unwrap_or(peer.port()));
         peer
     }
@@ -46,17 +46,17 @@ impl Call {
 
 /// The local address and the peer's, for a socket.
 pub(super) fn ends(verbs: &Verbs, id: CmId) -> [SocketAddr; 2] {
-    let endpoint = verbs.endpoint(id);
-    [endpoint.local(), endpoint.peer()]
-        .map(|address| device::socket_address(verbs.profile(), address.expect("only a resolved endpoint connects")))
+    let cm_id = verbs.cm_id(id);
+    [cm_id.local(), cm_id.peer()]
+        .map(|address| device::socket_address(verbs.profile(), address.expect("only a resolved id connects")))
 }
 
 impl Iwarp {
     pub(super) fn dial(&mut self, verbs: &mut Verbs, mut call: Call) {
-        let (endpoint, [local, _], peer) = (call.endpoint, ends(verbs, call.endpoint), call.target(verbs));
+        let (cm_id, [local, _], peer) = (call.cm_id, ends(verbs, call.cm_id), call.target(verbs));
         (call.dialled, call.was_late) = (Instant::now(), false);
-        let socket = self.take_socket(endpoint, local).and_then(|socket| {
-            socket.prepare(local, verbs.endpoint(endpoint).options().type_of_service);
+        let socket = self.take_socket(cm_id, local).and_then(|socket| {
+            socket.prepare(local, verbs.cm_id(cm_id).options().type_of_service);
             socket.connect(peer).map(|()| socket)
         });
         let mut socket = match socket {
@@ -69,21 +69,21 @@ impl Iwarp {
         match self.connections.add(socket, path, Phase::Asking { call, unsent, received: Vec::new() }) {
             Ok(id) => {
                 self.connections.set_deadline(id, Some(timeouts::patience(ANSWER)));
-                self.attach(id, endpoint);
+                self.attach(id, cm_id);
                 self.ask(verbs, id);
             }
-            Err(error) => verbs.heard(endpoint, failure(Errno::NOMEM, format_args!("cannot watch a socket: {error}"))),
+            Err(error) => verbs.indicate(cm_id, failure(Errno::NOMEM, format_args!("cannot watch a socket: {error}"))),
         }
     }
 
     /// The call's socket is closed by now.
     fn call_failed(&mut self, verbs: &mut Verbs, call: Call, error: Errno) {
-        let ([local, _], peer) = (ends(verbs, call.endpoint), call.target(verbs));
+        let ([local, _], peer) = (ends(verbs, call.cm_id), call.target(verbs));
         // A listener that was there a moment ago is not late, but gone.
         let error = if call.in_revision_1 && error == Errno::CONNREFUSED { Errno::CONNRESET } else { error };
-        let news = match error {
-            Errno::CONNREFUSED if self.bind_again(call.endpoint, local) => {
-                Heard::NoListener { status: -error.raw_os_error(), reason: device::explain_no_listener(peer) }
+        let indication = match error {
+            Errno::CONNREFUSED if self.bind_again(call.cm_id, local) => {
+                CmIndication::NoListener { status: -error.raw_os_error(), reason: device::explain_no_listener(peer) }
             }
             Errno::CONNREFUSED => failure(error, device::explain_no_listener(peer)),
             Errno::CONNRESET | Errno::PIPE => failure(
@@ -92,15 +92,15 @@ impl Iwarp {
             ),
             other => failure(other, other),
         };
-        verbs.heard(call.endpoint, news);
+        verbs.indicate(call.cm_id, indication);
     }
 
     /// Ends [`Phase::Settling`].
     pub(super) fn pass_on_reply(&mut self, verbs: &mut Verbs, id: ConnectionId) {
         self.connections.set_deadline(id, None);
         let connection = &mut self.connections[id];
-        if let (Phase::Settling(terms, theirs), Some(endpoint)) = (&mut connection.phase, connection.endpoint) {
-            verbs.heard(endpoint, Heard::Reply(std::mem::take(theirs)));
+        if let (Phase::Settling(terms, theirs), Some(cm_id)) = (&mut connection.phase, connection.cm_id) {
+            verbs.indicate(cm_id, CmIndication::Reply(std::mem::take(theirs)));
             connection.phase = Phase::Replied(*terms);
         }
     }
@@ -109,11 +109,11 @@ impl Iwarp {
     pub(super) fn ask(&mut self, verbs: &mut Verbs, id: ConnectionId) {
         let connection = &mut self.connections[id];
         let Phase::Asking { call, unsent, received } = &mut connection.phase else { return };
-        let (endpoint, had_unsent) = (call.endpoint, !unsent.is_empty());
+        let (cm_id, had_unsent) = (call.cm_id, !unsent.is_empty());
         let sent = if had_unsent { connection.socket.send_some(unsent) } else { Ok(()) };
         call.was_late |= had_unsent && call.dialled.elapsed() > LATE;
         let reply = sent.map_err(Mishap::from).and_then(|()| read_setup(&connection.socket, Role::Responder, received));
-        let news = match reply.or_else(|mishap| Setup::parse_short_rejection(received).map(Some).ok_or(mishap)) {
+        let indication = match reply.or_else(|mishap| Setup::parse_short_rejection(received).map(Some).ok_or(mishap)) {
             Ok(None) => {
                 let has_more = !unsent.is_empty();
                 if had_unsent && !has_more {
@@ -122,15 +122,15 @@ impl Iwarp {
                 return self.connections.await_room(id, has_more);
             }
             Ok(Some(Setup { rejected: true, private_data, .. })) => {
-                Heard::Rejected { status: -Errno::CONNREFUSED.raw_os_error(), private_data, reason: None }
+                CmIndication::Rejected { status: -Errno::CONNREFUSED.raw_os_error(), private_data, reason: None }
             }
             Ok(Some(reply)) => {
                 // Only now is the segment size known.
-                let [local, peer] = ends(verbs, call.endpoint);
+                let [local, peer] = ends(verbs, call.cm_id);
                 match negotiate::conclude(&reply, &call.ours, connection.socket.path(local, peer)) {
                     Ok(terms) => {
-                        connection.phase = Phase::Settling(terms, negotiate::offer(&reply, Some(&call.ours)));
-                        self.end_query(endpoint);
+                        connection.phase = Phase::Settling(terms, negotiate::params(&reply, Some(&call.ours)));
+                        self.end_query(cm_id);
                         return if negotiate::grants_one_kind(&reply) {
                             self.connections.set_deadline(id, Some(SETTLING))
                         } else {
@@ -141,14 +141,14 @@ impl Iwarp {
                 }
             }
             Err(Mishap::Socket(error)) => {
-                let (call, [local, peer]) = (call.clone(), ends(verbs, call.endpoint));
+                let (call, [local, peer]) = (call.clone(), ends(verbs, call.cm_id));
                 let was_dropped = matches!(error, Errno::CONNRESET | Errno::PIPE) && received.is_empty();
                 self.discard(id);
                 if was_dropped && call.was_late {
                     log!(Info, "{peer} closed before our request, which was late; connecting again");
                     return self.dial(verbs, call);
                 }
-                if was_dropped && !call.in_revision_1 && self.bind_again(endpoint, local) {
+                if was_dropped && !call.in_revision_1 && self.bind_again(cm_id, local) {
                     log!(Info, "{peer} closed without a reply to MPA revision 2; asking in revision 1");
                     return self.dial(verbs, Call { in_revision_1: true, ..call });
                 }
@@ -156,7 +156,7 @@ impl Iwarp {
             }
             Err(Mishap::Frame(bad)) => failure(Errno::CONNRESET, bad),
         };
-        self.end_query(endpoint);
-        self.abandon(verbs, id, news);
+        self.end_query(cm_id);
+        self.abandon(verbs, id, indication);
     }
 }

@@ -1,8 +1,8 @@
-//! How connections end, so that what was sent still arrives and each endpoint hears of it once.
+//! How connections end, so that what was sent still arrives and each CM id hears of it once.
 
 use std::time::{Duration, Instant};
 
-use nicless_core::{CmId, Code, Heard, Verbs};
+use nicless_core::{CmId, CmIndication, Code, Verbs};
 use nicless_host::explain;
 use nicless_host::report::timeouts;
 use rustix::io::Errno;
@@ -64,9 +64,9 @@ impl Connection {
 }
 
 impl Iwarp {
-    /// Parts a connection from its endpoint, which hears no more of it.
+    /// Parts a connection from its CM id, which hears no more of it.
     pub(super) fn detach(&mut self, id: ConnectionId) -> Option<CmId> {
-        self.connections.get_mut(id)?.endpoint.take().inspect(|&endpoint| _ = self.by_endpoint.remove(endpoint))
+        self.connections.get_mut(id)?.cm_id.take().inspect(|&cm_id| _ = self.by_cm_id.remove(cm_id))
     }
 
     /// Closes at once a connection that has no stream.
@@ -81,18 +81,18 @@ impl Iwarp {
         }
     }
 
-    fn report(&mut self, verbs: &mut Verbs, id: ConnectionId, news: Heard) {
-        if let Some(endpoint) = self.detach(id) {
-            verbs.heard(endpoint, news);
+    fn report(&mut self, verbs: &mut Verbs, id: ConnectionId, indication: CmIndication) {
+        if let Some(cm_id) = self.detach(id) {
+            verbs.indicate(cm_id, indication);
         }
     }
 
-    pub(super) fn abandon(&mut self, verbs: &mut Verbs, id: ConnectionId, news: Heard) {
-        self.report(verbs, id, news);
+    pub(super) fn abandon(&mut self, verbs: &mut Verbs, id: ConnectionId, indication: CmIndication) {
+        self.report(verbs, id, indication);
         self.discard(id);
     }
 
-    /// In order: the endpoint hears of it when the peer has read everything, and closed too.
+    /// In order: the CM id hears of it when the peer has read everything, and closed too.
     pub(super) fn disconnect(&mut self, verbs: &mut Verbs, id: ConnectionId) {
         // What our TCP has acknowledged has completed at the peer, and so is still delivered.
         if !verbs.is_cut_off() {
@@ -105,13 +105,13 @@ impl Iwarp {
 
     /// The stream has ended otherwise than by our program's disconnect.
     pub(super) fn end_stream(&mut self, verbs: &mut Verbs, id: ConnectionId, end: End) {
-        let news = match self.connections[id].phase {
+        let indication = match self.connections[id].phase {
             Phase::Open { established: false, .. } => {
                 failure(Errno::CONNRESET, "the connection ended before it was ready")
             }
-            _ => Heard::Disconnected,
+            _ => CmIndication::Disconnected,
         };
-        self.report(verbs, id, news);
+        self.report(verbs, id, indication);
         self.close_stream(verbs, id, end);
     }
 
@@ -131,7 +131,7 @@ impl Iwarp {
     pub(super) fn go_on_closing(&mut self, verbs: &mut Verbs, id: ConnectionId) {
         match self.connections[id].wind_down(self.scratch.get_or_insert_default().bytes()) {
             Ok(()) => self.connections.await_room(id, self.connections[id].has_last_bytes()),
-            Err(_) => self.abandon(verbs, id, Heard::Disconnected),
+            Err(_) => self.abandon(verbs, id, CmIndication::Disconnected),
         }
     }
 
@@ -186,7 +186,7 @@ impl Iwarp {
             }
             Phase::Closing { stage: stage @ Stage::Awaited, .. } => {
                 *stage = Stage::Lingering;
-                self.report(verbs, id, Heard::Disconnected);
+                self.report(verbs, id, CmIndication::Disconnected);
                 self.connections.set_deadline(id, Some(LINGER));
             }
             Phase::Closing { .. } => self.discard(id),

@@ -6,7 +6,8 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use nicless_core::{
-    CmId, Code, Connector, Counter, Heard, Offer, PortSpace, PrivateDataRoom, Refusal, Route, Say, Verbs, refuse,
+    CmId, CmIndication, CmMessage, CmParams, Code, Connector, Counter, PortSpace, PrivateDataRoom, Refusal, Route,
+    Verbs, refuse,
 };
 use nicless_host::interface::as_ipv6;
 use nicless_host::report::timeouts;
@@ -48,13 +49,13 @@ pub(super) fn read_setup(socket: &Socket, sender: Role, received: &mut Vec<u8>) 
 }
 
 /// With the event and status that Linux's iWARP connection manager gives for `error`.
-pub(super) fn failure(error: Errno, reason: impl Display) -> Heard {
+pub(super) fn failure(error: Errno, reason: impl Display) -> CmIndication {
     let (status, reason) = (-error.raw_os_error(), reason.to_string());
     match error {
         Errno::CONNREFUSED | Errno::CONNRESET => {
-            Heard::Rejected { status, private_data: Vec::new(), reason: Some(reason) }
+            CmIndication::Rejected { status, private_data: Vec::new(), reason: Some(reason) }
         }
-        _ => Heard::Unreachable { status, reason },
+        _ => CmIndication::Unreachable { status, reason },
     }
 }
 
@@ -86,39 +87,39 @@ impl Connector for Iwarp {
         self.connections.reactor().wake_by(due);
     }
 
-    fn say(&mut self, verbs: &mut Verbs, endpoint: CmId, message: Say) {
-        match (message, self.by_endpoint.get(endpoint).copied()) {
-            (Say::Request(ours), _) => self.look_up_and_dial(verbs, Call::new(endpoint, ours)),
-            (_, None) => verbs.heard(endpoint, Heard::Disconnected),
-            (Say::Reply(ours), Some(id)) => self.reply(verbs, id, ours),
-            (Say::Ready, Some(id)) => {
+    fn send_cm(&mut self, verbs: &mut Verbs, cm_id: CmId, message: CmMessage) {
+        match (message, self.by_cm_id.get(cm_id).copied()) {
+            (CmMessage::Request(ours), _) => self.look_up_and_dial(verbs, Call::new(cm_id, ours)),
+            (_, None) => verbs.indicate(cm_id, CmIndication::Disconnected),
+            (CmMessage::Reply(ours), Some(id)) => self.reply(verbs, id, ours),
+            (CmMessage::Ready, Some(id)) => {
                 if let Phase::Replied(terms) = self.connections[id].phase {
                     self.open_stream(verbs, id, terms);
                 }
             }
-            (Say::Reject(private_data), Some(id)) => {
+            (CmMessage::Reject(private_data), Some(id)) => {
                 self.detach(id);
                 self.reject(verbs, id, private_data);
             }
-            (Say::Disconnect, Some(id)) => self.disconnect(verbs, id),
+            (CmMessage::Disconnect, Some(id)) => self.disconnect(verbs, id),
         }
         self.wake_for_acks();
     }
 
-    fn release(&mut self, _: &mut Verbs, endpoint: CmId) {
-        self.end_query(endpoint);
-        self.stop_listening(endpoint);
-        self.ports.remove(endpoint);
-        if let Some(&id) = self.by_endpoint.get(endpoint) {
+    fn release(&mut self, _: &mut Verbs, cm_id: CmId) {
+        self.end_query(cm_id);
+        self.stop_listening(cm_id);
+        self.ports.remove(cm_id);
+        if let Some(&id) = self.by_cm_id.get(cm_id) {
             self.detach(id);
         }
     }
 }
 
 impl Iwarp {
-    pub(super) fn attach(&mut self, id: ConnectionId, endpoint: CmId) {
-        self.connections[id].endpoint = Some(endpoint);
-        self.by_endpoint.insert(endpoint, id);
+    pub(super) fn attach(&mut self, id: ConnectionId, cm_id: CmId) {
+        self.connections[id].cm_id = Some(cm_id);
+        self.by_cm_id.insert(cm_id, id);
     }
 
     /// Goes on with [`Phase::Stranger`].
@@ -130,7 +131,7 @@ impl Iwarp {
             Ok(None) => return,
             Err(mishap) => return self.turn_away(verbs, id, mishap),
         };
-        let (offer, needs_markers) = (negotiate::offer(&request, None), request.markers);
+        let (params, needs_markers) = (negotiate::params(&request, None), request.markers);
         connection.phase = Phase::Requested(request);
         self.connections.set_deadline(id, None);
         self.strangers.retain(|&stranger| stranger != id);
@@ -144,12 +145,12 @@ impl Iwarp {
         }
         self.catch_up(verbs);
         // An IPv6 listener sees IPv4 peers as mapped addresses.
-        let maps = verbs.endpoint(listener).local().is_some_and(|bound| bound.is_ipv6());
+        let maps = verbs.cm_id(listener).local().is_some_and(|bound| bound.is_ipv6());
         let [local, peer] =
             [local, peer].map(|at| if maps && at.is_ipv4() { (as_ipv6(at.ip()), at.port()).into() } else { at });
         let route = device::route(verbs.profile(), local.ip(), peer.ip());
-        match verbs.connection_requested(listener, local, peer, route, offer) {
-            Some(endpoint) => self.attach(id, endpoint),
+        match verbs.connection_requested(listener, local, peer, route, params) {
+            Some(cm_id) => self.attach(id, cm_id),
             None => self.reject(verbs, id, Vec::new()),
         }
     }
@@ -185,7 +186,7 @@ impl Iwarp {
         self.discard(id);
     }
 
-    fn reply(&mut self, verbs: &mut Verbs, id: ConnectionId, ours: Offer) {
+    fn reply(&mut self, verbs: &mut Verbs, id: ConnectionId, ours: CmParams) {
         let connection = &self.connections[id];
         let Phase::Requested(request) = &connection.phase else { return };
         let (reply, terms) = negotiate::accept(request, ours, connection.path);
@@ -215,9 +216,9 @@ impl Iwarp {
     }
 
     fn open_stream(&mut self, verbs: &mut Verbs, id: ConnectionId, terms: Terms) {
-        let Some(endpoint) = self.connections[id].endpoint else { return };
+        let Some(cm_id) = self.connections[id].cm_id else { return };
         let is_free = |&qp: &_| verbs.find_qp(qp).is_some_and(|qp| qp.state().sends()) && self.by_qp.get(qp).is_none();
-        let Some(qp) = verbs.endpoint(endpoint).qp().filter(is_free) else {
+        let Some(qp) = verbs.cm_id(cm_id).qp().filter(is_free) else {
             let reason = "the queue pair was destroyed meanwhile, or has a connection already";
             return self.abandon(verbs, id, failure(Errno::INVAL, reason));
         };
@@ -227,7 +228,7 @@ impl Iwarp {
         self.by_qp.insert(qp, id);
         self.connections.set_deadline(id, awaits_ready.then(|| timeouts::patience(ANSWER)));
         if !awaits_ready {
-            verbs.heard(endpoint, Heard::Ready);
+            verbs.indicate(cm_id, CmIndication::Ready);
         }
         self.send(verbs, id);
     }

@@ -43,7 +43,7 @@ impl Iwarp {
     fn listen_on_all(&self, verbs: &Verbs, id: CmId) -> Result<(), Refusal> {
         let reactor = self.connections.reactor();
         for (address, socket) in self.ports.get(id).into_iter().flat_map(|port| &port.sockets) {
-            socket.prepare(*address, verbs.endpoint(id).options().type_of_service);
+            socket.prepare(*address, verbs.cm_id(id).options().type_of_service);
             socket.listen().map_err(|error| explain(format!("listen on {address}"), error))?;
             reactor.remove(socket);
             let watched = reactor.add(socket, id.index().into(), Interest::IN);
@@ -83,7 +83,7 @@ impl Iwarp {
                     return;
                 };
                 // The kernel holds further callers, at no cost in descriptors.
-                if verbs.endpoint(listener).is_backlogged() {
+                if verbs.cm_id(listener).is_backlogged() {
                     return self.watch_listener(listener, Interest::empty());
                 }
                 match (*local, listening.accept()) {

@@ -20,7 +20,8 @@ use std::time::{Duration, Instant};
 
 pub use device::{describe, describe_link};
 use nicless_core::{
-    Address, Caller, CmId, Connector, Endpoint, Heard, Notice, Qp, QpId, Qpn, Refusal, SideTable, Transport, Verbs,
+    Address, Caller, CmId, CmIdEntry, CmIndication, Connector, Notice, Qp, QpId, Qpn, Refusal, SideTable, Transport,
+    Verbs,
 };
 use nicless_host::interface::Interface;
 use nicless_host::report::timeouts;
@@ -49,7 +50,7 @@ const FIRST_NUMBER: u32 = 2;
 
 pub struct Iwarp {
     interface: Interface,
-    ports: SideTable<Endpoint, Port>,
+    ports: SideTable<CmIdEntry, Port>,
     /// By the token of their sockets in the reactor.
     listeners: BTreeMap<u32, CmId>,
     resting_until: Option<Instant>,
@@ -61,7 +62,7 @@ pub struct Iwarp {
     /// The latest queue pair to have each number, less [`FIRST_NUMBER`].
     numbered: Vec<QpId>,
     connections: Connections,
-    by_endpoint: SideTable<Endpoint, ConnectionId>,
+    by_cm_id: SideTable<CmIdEntry, ConnectionId>,
     by_qp: SideTable<Qp, ConnectionId>,
     scratch: Option<Scratch>,
     ready: Vec<(ConnectionId, bool)>,
@@ -85,7 +86,7 @@ impl Iwarp {
             strangers: VecDeque::new(),
             numbered: Vec::new(),
             connections: Connections::new(reactor),
-            by_endpoint: SideTable::default(),
+            by_cm_id: SideTable::default(),
             by_qp: SideTable::default(),
             scratch: None,
             ready: Vec::new(),
@@ -139,7 +140,7 @@ impl Iwarp {
         }
         if !*established && stream.may_send() {
             *established = true;
-            connection.endpoint.into_iter().for_each(|endpoint| verbs.heard(endpoint, Heard::Ready));
+            connection.cm_id.into_iter().for_each(|cm_id| verbs.indicate(cm_id, CmIndication::Ready));
             self.connections.set_deadline(id, None);
         }
         self.favourite.heard_from(id);

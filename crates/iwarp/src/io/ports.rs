@@ -14,7 +14,7 @@ use super::{Iwarp, device};
 
 type Sockets = Vec<(SocketAddr, Socket)>;
 
-/// What an endpoint has bound.
+/// What a CM id has bound.
 pub(super) struct Port {
     /// As the program gave it, but with the port that was chosen.
     address: SocketAddr,
@@ -34,16 +34,16 @@ impl Iwarp {
         address: SocketAddr,
         implicit: bool,
     ) -> Result<u16, Refusal> {
-        let (device, endpoint) = (verbs.profile(), verbs.endpoint(id));
+        let (device, cm_id) = (verbs.profile(), verbs.cm_id(id));
         if !address.ip().to_canonical().is_unspecified() {
             device::check_local(device, &self.interface, address.ip())?;
         }
         let scope = device::scope(device);
         let claim = |port| {
-            PortClaim::new(&scope, endpoint, SocketAddr::new(address.ip(), port), implicit)
+            PortClaim::new(&scope, cm_id, SocketAddr::new(address.ip(), port), implicit)
                 .map_err(|error| self.explain_clash(port, error))
         };
-        let bind = |port| bind_places(device, endpoint.options(), SocketAddr::new(address.ip(), port));
+        let bind = |port| bind_places(device, cm_id.options(), SocketAddr::new(address.ip(), port));
         let refusal = |error| explain(format!("bind TCP port {address} on {}", self.interface), error);
         let (claim, sockets) = if address.port() == 0 {
             let sockets = bind_any_port(bind).map_err(refusal)?;
@@ -70,7 +70,7 @@ impl Iwarp {
     /// Gives a wildcard a socket on each address that the interface has now, and on no other.
     pub(super) fn cover_addresses(&mut self, verbs: &Verbs, id: CmId) {
         let Some(port) = self.ports.get_mut(id) else { return };
-        let options = verbs.endpoint(id).options();
+        let options = verbs.cm_id(id).options();
         let wanted = places(verbs.profile(), options, port.address);
         let is_stale = |(at, _): &mut (SocketAddr, Socket)| !at.ip().is_unspecified() && !wanted.contains(at);
         port.sockets.extract_if(.., is_stale).for_each(|(_, socket)| self.connections.reactor().remove(&socket));
@@ -84,7 +84,7 @@ impl Iwarp {
         }
     }
 
-    /// The socket from which the endpoint connects. Its others close.
+    /// The socket from which the CM id connects. Its others close.
     pub(super) fn take_socket(&mut self, id: CmId, local: SocketAddr) -> Result<Socket, Errno> {
         let sockets = self.ports.get_mut(id).map(|port| std::mem::take(&mut port.sockets)).unwrap_or_default();
         let found = sockets.into_iter().find(|(at, _)| covers(*at, local));

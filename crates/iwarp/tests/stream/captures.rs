@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use nicless_core::{Fault, Offer, Operation, Remote, Status, Tag};
+use nicless_core::{CmParams, Fault, Operation, Remote, Status, Tag};
 use nicless_iwarp::engine::{Terms, negotiate};
 use nicless_iwarp::wire::{self, Cause, Enhanced, Opcode, Parsed, Role, Setup, Terminate};
 
@@ -70,7 +70,7 @@ fn we_answer_a_request_as_siw_does() {
     let path = negotiate::Path { needs_crc: false, max_payload: 1024 };
     for name in ["send", "rping", "mpa1-crc", "mpa2-crc"] {
         let [(request, _), (reply, _)] = conversation(name);
-        let ours: Offer = negotiate::offer(&reply, None);
+        let ours: CmParams = negotiate::params(&reply, None);
         assert_eq!(negotiate::accept(&request, ours, path).0, reply, "{name}");
     }
     let [(request, _), (reply, _)] = conversation("reject");

@@ -1,6 +1,6 @@
 //! iWARP's rules, with the test as the peer.
 
-use nicless_core::{Atomic, Fault, Offer, Operation, Remote, Status, Tag};
+use nicless_core::{Atomic, CmParams, Fault, Operation, Remote, Status, Tag};
 use nicless_iwarp::engine::{Terms, negotiate};
 use nicless_iwarp::wire::{Cause, Enhanced, Header, Opcode, ReadRequest, ReadyKinds, Role, Setup, Terminate};
 use zerocopy::IntoBytes;
@@ -172,16 +172,17 @@ fn small_messages_share_one_send() {
 #[test]
 fn depths_crc_and_ready_to_receive_are_negotiated() {
     let path = |needs_crc| negotiate::Path { needs_crc, max_payload: 1024 };
-    let offer = |responder_depth, requester_depth| Offer { responder_depth, requester_depth, ..Offer::default() };
-    let request = negotiate::request(&offer(2, 9), path(false));
+    let params =
+        |responder_depth, requester_depth| CmParams { responder_depth, requester_depth, ..CmParams::default() };
+    let request = negotiate::request(&params(2, 9), path(false));
     assert_eq!(request.encode(Role::Initiator)[16..], [0x10, 2, 0, 4, 0x80, 2, 0xc0, 9]);
-    let (reply, theirs) = negotiate::accept(&request, offer(5, 7), path(true));
+    let (reply, theirs) = negotiate::accept(&request, params(5, 7), path(true));
     assert_eq!(reply.enhanced, Some(Enhanced { ird: 5, ord: 2, ready: Some(ReadyKinds::WRITE | ReadyKinds::READ) }));
     assert!(!negotiate::grants_one_kind(&reply));
-    let ours = negotiate::conclude(&reply, &offer(2, 9), path(false)).unwrap();
+    let ours = negotiate::conclude(&reply, &params(2, 9), path(false)).unwrap();
     assert_eq!([(ours.crc, ours.peer_depth), (theirs.crc, theirs.peer_depth)], [(true, 5), (true, 2)]);
 
-    let old = negotiate::conclude(&Setup { revision: 1, enhanced: None, ..reply.clone() }, &offer(2, 9), path(false));
+    let old = negotiate::conclude(&Setup { revision: 1, enhanced: None, ..reply.clone() }, &params(2, 9), path(false));
     assert_eq!(old.map(|terms| (terms.ready, terms.peer_depth)), Ok((None, 9)));
-    assert!(negotiate::conclude(&Setup { markers: true, ..reply }, &offer(2, 9), path(false)).is_err());
+    assert!(negotiate::conclude(&Setup { markers: true, ..reply }, &params(2, 9), path(false)).is_err());
 }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use nicless_core::{Counter, Heard, Offer, Qpn, Say, ack_timeout};
+use nicless_core::{CmIndication, CmMessage, CmParams, Counter, Qpn, ack_timeout};
 use nicless_host::report::timeouts;
 use rustix::io::Errno;
 
@@ -106,7 +106,7 @@ impl<T: Copy> Call<T> {
     pub(super) fn passive(step: &mut Step<'_, T>, owner: T, path: Path, id: u32, mad: &Mad, request: &Request) -> Self {
         let mut call = Self::new(step.now, owner, path, id, request);
         (call.peer, call.peer_qp, call.transaction, call.is_passive) =
-            (mad.sender, request.offer.qp, mad.transaction, true);
+            (mad.sender, request.params.qp, mad.transaction, true);
         // At once: a repeat of the request would be rejected if the program closed its listener.
         call.ask_to_wait(step, About::Request);
         call
@@ -133,8 +133,8 @@ impl<T: Copy> Call<T> {
         step.outputs.push(Output::Send(self.path, mad));
     }
 
-    fn tell(&self, step: &mut Step<'_, T>, news: Heard) {
-        step.outputs.extend(self.owner.map(|owner| Output::Heard(owner, news)));
+    fn tell(&self, step: &mut Step<'_, T>, indication: CmIndication) {
+        step.outputs.extend(self.owner.map(|owner| Output::Indication(owner, indication)));
     }
 
     fn repeat(&mut self, step: &mut Step<'_, T>) {
@@ -159,8 +159,8 @@ impl<T: Copy> Call<T> {
         self.repeat(step);
     }
 
-    fn end(&mut self, step: &mut Step<'_, T>, news: Heard) {
-        self.tell(step, news);
+    fn end(&mut self, step: &mut Step<'_, T>, indication: CmIndication) {
+        self.tell(step, indication);
         self.close(step, None);
     }
 
@@ -175,30 +175,34 @@ impl<T: Copy> Call<T> {
         self.ask_to_wait(step, About::Other);
     }
 
-    pub(super) fn say(&mut self, step: &mut Step<'_, T>, message: Say) {
+    pub(super) fn send_cm(&mut self, step: &mut Step<'_, T>, message: CmMessage) {
         match (message, self.state, self.look_up) {
-            (Say::Reply(offer), State::Requested, Some(service)) => {
-                self.close(step, Some(Message::LookedUp { status: status::FOUND, service, offer }));
+            (CmMessage::Reply(params), State::Requested, Some(service)) => {
+                self.close(step, Some(Message::LookedUp { status: status::FOUND, service, params }));
             }
-            (Say::Reject(private_data), State::Requested, Some(service)) => {
-                let offer = Offer { private_data, ..Offer::default() };
-                self.close(step, Some(Message::LookedUp { status: status::REJECTED, service, offer }));
+            (CmMessage::Reject(private_data), State::Requested, Some(service)) => {
+                let params = CmParams { private_data, ..CmParams::default() };
+                self.close(step, Some(Message::LookedUp { status: status::REJECTED, service, params }));
             }
-            (Say::Reply(offer), State::Requested, None) => {
-                let reply = Message::Reply { offer, guid: step.guid, ack_delay: ACK_DELAY };
+            (CmMessage::Reply(params), State::Requested, None) => {
+                let reply = Message::Reply { params, guid: step.guid, ack_delay: ACK_DELAY };
                 self.insist(step, State::Replying, reply, timeouts::patience(PATIENCE));
             }
-            (Say::Ready, State::Replied, _) => {
+            (CmMessage::Ready, State::Replied, _) => {
                 self.rest(State::Established);
                 self.send(step, Message::Ready);
             }
-            (Say::Disconnect, State::Replying | State::Established, _) => {
+            (CmMessage::Disconnect, State::Replying | State::Established, _) => {
                 let request = Message::Disconnect { qp: self.peer_qp };
                 self.insist(step, State::Disconnecting, request, PATIENCE_TO_DISCONNECT);
             }
-            (Say::Disconnect, State::Closed, _) => self.tell(step, Heard::Disconnected),
-            (Say::Reject(_), State::Established, _) => self.say(step, Say::Disconnect),
-            (Say::Reject(private_data), State::Requesting | State::Requested | State::Replying | State::Replied, _) => {
+            (CmMessage::Disconnect, State::Closed, _) => self.tell(step, CmIndication::Disconnected),
+            (CmMessage::Reject(_), State::Established, _) => self.send_cm(step, CmMessage::Disconnect),
+            (
+                CmMessage::Reject(private_data),
+                State::Requesting | State::Requested | State::Replying | State::Replied,
+                _,
+            ) => {
                 self.reject(step, reason::BY_PROGRAM, private_data);
             }
             _ => {}
@@ -223,7 +227,7 @@ impl<T: Copy> Call<T> {
     pub(super) fn establish(&mut self, step: &mut Step<'_, T>) {
         if self.state == State::Replying {
             self.rest(State::Established);
-            self.tell(step, Heard::Ready);
+            self.tell(step, CmIndication::Ready);
         }
     }
 
@@ -257,10 +261,10 @@ impl<T: Copy> Call<T> {
             (&Message::Wait { about: About::Reply, timeout }, State::Replying) => {
                 self.give_up = self.give_up.max(step.now + granted(timeout));
             }
-            (Message::Reply { offer, .. }, State::Requesting) => {
-                self.peer_qp = offer.qp;
+            (Message::Reply { params, .. }, State::Requesting) => {
+                self.peer_qp = params.qp;
                 self.rest(State::Replied);
-                self.tell(step, Heard::Reply(offer.clone()));
+                self.tell(step, CmIndication::Reply(params.clone()));
             }
             (Message::Reply { .. }, State::Replied) => self.ask_to_wait(step, About::Reply),
             (Message::Reply { .. }, State::Established) if !self.is_passive => self.send(step, Message::Ready),
@@ -272,23 +276,28 @@ impl<T: Copy> Call<T> {
                 match state {
                     State::Closed => {}
                     State::Requesting | State::Requested => self.end(step, rejected(reason::BY_PROGRAM, &[])),
-                    _ => self.end(step, Heard::Disconnected),
+                    _ => self.end(step, CmIndication::Disconnected),
                 }
             }
-            (Message::Disconnected, State::Disconnecting) => self.end(step, Heard::Disconnected),
+            (Message::Disconnected, State::Disconnecting) => self.end(step, CmIndication::Disconnected),
             (Message::Reject { .. }, State::Closed) => {}
             (Message::Reject { reason: reason::NO_LISTENER, .. }, State::Requesting)
             | (Message::LookedUp { status: status::NO_LISTENER, .. }, State::Requesting) => {
-                self.end(step, Heard::NoListener { status: Heard::NO_LISTENER, reason: NOTHING_LISTENS.into() });
+                self.end(
+                    step,
+                    CmIndication::NoListener { status: CmIndication::NO_LISTENER, reason: NOTHING_LISTENS.into() },
+                );
             }
             (Message::Reject { reason, private_data, .. }, _) => self.end(step, rejected(*reason, private_data)),
-            (Message::LookedUp { status, offer, .. }, State::Requesting) => {
-                let news = match *status {
-                    status::FOUND => Heard::Reply(offer.clone()),
-                    status::REJECTED => rejected(reason::BY_PROGRAM, &offer.private_data),
-                    other => Heard::Unreachable { status: other.into(), reason: format!("look-up status {other}") },
+            (Message::LookedUp { status, params, .. }, State::Requesting) => {
+                let indication = match *status {
+                    status::FOUND => CmIndication::Reply(params.clone()),
+                    status::REJECTED => rejected(reason::BY_PROGRAM, &params.private_data),
+                    other => {
+                        CmIndication::Unreachable { status: other.into(), reason: format!("look-up status {other}") }
+                    }
                 };
-                self.end(step, news);
+                self.end(step, indication);
             }
             _ => {}
         }
@@ -304,10 +313,10 @@ impl<T: Copy> Call<T> {
             }
             State::Requesting | State::Replying => {
                 let reason = format!("no answer came in {} s", PATIENCE.as_secs());
-                self.tell(step, Heard::Unreachable { status: -Errno::TIMEDOUT.raw_os_error(), reason });
+                self.tell(step, CmIndication::Unreachable { status: -Errno::TIMEDOUT.raw_os_error(), reason });
                 self.reject(step, reason::TIMEOUT, Vec::new());
             }
-            State::Disconnecting => self.end(step, Heard::Disconnected),
+            State::Disconnecting => self.end(step, CmIndication::Disconnected),
             state => self.rest(state),
         }
     }
@@ -320,7 +329,7 @@ impl<T: Copy> Call<T> {
             Absence::NoProcess if is_unanswered => self.end(step, rejected(reason::NO_LISTENER, &[])),
             Absence::NoProcess => self.end(step, rejected(reason::UNKNOWN_CONNECTION, &[])),
             Absence::NoRoute(errno) if is_unanswered => {
-                self.end(step, Heard::Unreachable { status: -errno.raw_os_error(), reason: errno.to_string() });
+                self.end(step, CmIndication::Unreachable { status: -errno.raw_os_error(), reason: errno.to_string() });
             }
             // A route may come back, and the connection is none the worse.
             Absence::NoRoute(_) => {}
@@ -332,7 +341,7 @@ fn granted(timeout: u8) -> Duration {
     ack_timeout(timeout.min(TIME_TO_DECIDE)).unwrap_or_default().max(PAUSES[1])
 }
 
-fn rejected(code: u16, private_data: &[u8]) -> Heard {
+fn rejected(code: u16, private_data: &[u8]) -> CmIndication {
     let reason = match code {
         reason::BY_PROGRAM => None,
         reason::NO_LISTENER => Some(NOTHING_LISTENS.into()),
@@ -342,5 +351,5 @@ fn rejected(code: u16, private_data: &[u8]) -> Heard {
         reason::WRONG_MTU => Some("its interface has a smaller MTU; give both ends the same (`ip link`)".into()),
         _ => Some(format!("it rejects with InfiniBand's reason {code}")),
     };
-    Heard::Rejected { status: code.into(), private_data: private_data.to_vec(), reason }
+    CmIndication::Rejected { status: code.into(), private_data: private_data.to_vec(), reason }
 }

@@ -13,7 +13,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
-use nicless_core::{Counter, Heard, Offer, Say};
+use nicless_core::{CmIndication, CmMessage, CmParams, Counter};
 use rustix::io::Errno;
 
 use crate::wire::Path;
@@ -31,7 +31,7 @@ const MOST_LINGERING: usize = 8192;
 #[derive(Debug, PartialEq, Eq)]
 pub enum Output<T> {
     Send(Path, Mad),
-    Heard(T, Heard),
+    Indication(T, CmIndication),
     Count(Counter),
 }
 
@@ -106,7 +106,7 @@ impl<T: Copy> Manager<T> {
         let Message::Request(request) = &mad.message else { return };
         let step = &mut Step { now, guid: self.guid, outputs: &mut self.outputs };
         self.calls.insert(id, Call::passive(step, owner, back, id, mad, request));
-        self.requests.insert((back.destination, mad.sender, mad.transaction, request.offer.qp.get()), id);
+        self.requests.insert((back.destination, mad.sender, mad.transaction, request.params.qp.get()), id);
         self.step(now, id, |_, _| ());
     }
 
@@ -117,7 +117,7 @@ impl<T: Copy> Manager<T> {
             Message::Request(request) if request.terms.is_some() => rejection(About::Request, reason, Vec::new()),
             Message::Request(request) => {
                 let status = if reason == reason::NO_LISTENER { status::NO_LISTENER } else { status::REJECTED };
-                Message::LookedUp { status, service: request.service, offer: Offer::default() }
+                Message::LookedUp { status, service: request.service, params: CmParams::default() }
             }
             Message::Reply { .. } => unknown(About::Reply),
             Message::Ready | Message::Wait { .. } => unknown(About::Other),
@@ -134,7 +134,7 @@ impl<T: Copy> Manager<T> {
     pub fn handle(&mut self, now: Instant, source: IpAddr, mad: &Mad) -> bool {
         let origin = |qp| (source, mad.sender, mad.transaction, qp);
         let id = match (mad.receiver, &mad.message) {
-            (0, Message::Request(request)) => self.requests.get(&origin(request.offer.qp.get())).copied(),
+            (0, Message::Request(request)) => self.requests.get(&origin(request.params.qp.get())).copied(),
             (0, Message::Reject { .. }) => self.requests.range(origin(0)..=origin(u32::MAX)).next().map(|(_, &id)| id),
             (id, _) => Some(id),
         };
@@ -158,21 +158,23 @@ impl<T: Copy> Manager<T> {
     }
 
     /// Anything but a request. What does not fit the call's state is ignored.
-    pub fn say(&mut self, now: Instant, id: u32, message: Say) {
-        self.step(now, id, |call, step| call.say(step, message));
+    pub fn send_cm(&mut self, now: Instant, id: u32, message: CmMessage) {
+        self.step(now, id, |call, step| call.send_cm(step, message));
     }
 
     /// The owner hears no more. What it said last is still repeated.
     pub fn release(&mut self, now: Instant, id: u32) {
         self.step(now, id, |call, step| {
             call.owner = None;
-            call.say(step, Say::Reject(Vec::new()));
+            call.send_cm(step, CmMessage::Reject(Vec::new()));
         });
     }
 
     /// Ends every call, as the process is about to.
     pub fn hang_up(&mut self, now: Instant) {
-        self.ids_where(|call| !call.is_closed()).into_iter().for_each(|id| self.say(now, id, Say::Reject(Vec::new())));
+        self.ids_where(|call| !call.is_closed())
+            .into_iter()
+            .for_each(|id| self.send_cm(now, id, CmMessage::Reject(Vec::new())));
     }
 
     /// Whether [`Self::advance`] has anything to do.

@@ -3,7 +3,7 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use nicless_core::{Gid, Mtu, Offer, PortSpace, Psn, Qpn, limits};
+use nicless_core::{CmParams, Gid, Mtu, PortSpace, Psn, Qpn, limits};
 
 use super::BTH;
 
@@ -67,7 +67,7 @@ pub enum Message {
     /// REJ.
     Reject { about: About, reason: u16, information: Vec<u8>, private_data: Vec<u8> },
     /// REP.
-    Reply { offer: Offer, guid: u64, ack_delay: u8 },
+    Reply { params: CmParams, guid: u64, ack_delay: u8 },
     /// RTU.
     Ready,
     /// DREQ, which names the receiver's queue pair.
@@ -75,7 +75,7 @@ pub enum Message {
     /// DREP.
     Disconnected,
     /// SIDR_REP.
-    LookedUp { status: u8, service: ServiceId, offer: Offer },
+    LookedUp { status: u8, service: ServiceId, params: CmParams },
 }
 
 /// The message that an MRA or a REJ answers.
@@ -105,7 +105,7 @@ pub struct Request {
     pub service: ServiceId,
     /// From where and to where; `None` if the private data does not begin with an IP header.
     pub addresses: Option<(SocketAddr, IpAddr)>,
-    pub offer: Offer,
+    pub params: CmParams,
     pub terms: Option<Terms>,
 }
 
@@ -115,7 +115,7 @@ impl Request {
     }
 }
 
-/// What a REQ has beyond the offer.
+/// What a REQ has beyond the parameters.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Terms {
     pub guid: u64,
@@ -180,7 +180,7 @@ impl Mad {
             },
             REP => {
                 let [responder_depth, requester_depth, first, second] = data.get(24);
-                let offer = Offer {
+                let params = CmParams {
                     private_data: data.0[36..].to_vec(),
                     qp: Qpn::new(data.u32(12) >> 8),
                     psn: Psn::new(data.u32(20) >> 8),
@@ -189,9 +189,9 @@ impl Mad {
                     flow_control: first & 1 != 0,
                     rnr_retry: second >> 5,
                     has_srq: second & 0x10 != 0,
-                    ..Offer::default()
+                    ..CmParams::default()
                 };
-                Message::Reply { offer, guid: data.u64(28), ack_delay: first >> 3 }
+                Message::Reply { params, guid: data.u64(28), ack_delay: first >> 3 }
             }
             RTU => Message::Ready,
             DREQ => Message::Disconnect { qp: Qpn::new(data.u32(8) >> 8) },
@@ -199,8 +199,8 @@ impl Mad {
             SIDR_REP => {
                 (sender, receiver) = (0, sender);
                 let (qp, qkey, private_data) = (Qpn::new(data.u32(8) >> 8), data.u32(20), data.0[96..].to_vec());
-                let offer = Offer { qp, qkey, private_data, ..Offer::default() };
-                Message::LookedUp { status: data.0[4], service: ServiceId(data.u64(12)), offer }
+                let params = CmParams { qp, qkey, private_data, ..CmParams::default() };
+                Message::LookedUp { status: data.0[4], service: ServiceId(data.u64(12)), params }
             }
             _ => return None,
         };
@@ -224,14 +224,14 @@ impl Mad {
                 data.put(84, private_data);
                 REJ
             }
-            Message::Reply { offer, guid, ack_delay } => {
-                data.put_24(12, offer.qp.get(), 0);
-                data.put_24(20, offer.psn.get(), 0);
-                data.put(24, [offer.responder_depth, offer.requester_depth]);
-                data.put(26, [ack_delay << 3 | u8::from(offer.flow_control)]);
-                data.put(27, [offer.rnr_retry << 5 | u8::from(offer.has_srq) << 4]);
+            Message::Reply { params, guid, ack_delay } => {
+                data.put_24(12, params.qp.get(), 0);
+                data.put_24(20, params.psn.get(), 0);
+                data.put(24, [params.responder_depth, params.requester_depth]);
+                data.put(26, [ack_delay << 3 | u8::from(params.flow_control)]);
+                data.put(27, [params.rnr_retry << 5 | u8::from(params.has_srq) << 4]);
                 data.put(28, guid.to_be_bytes());
-                data.put(36, &offer.private_data);
+                data.put(36, &params.private_data);
                 REP
             }
             Message::Ready => RTU,
@@ -240,13 +240,13 @@ impl Mad {
                 DREQ
             }
             Message::Disconnected => DREP,
-            Message::LookedUp { status, service, offer } => {
+            Message::LookedUp { status, service, params } => {
                 data.put(0, self.receiver.to_be_bytes());
                 data.put(4, [*status, 0, 0, 0]);
-                data.put_24(8, offer.qp.get(), 0);
+                data.put_24(8, params.qp.get(), 0);
                 data.put(12, service.0.to_be_bytes());
-                data.put(20, offer.qkey.to_be_bytes());
-                data.put(96, &offer.private_data);
+                data.put(20, params.qkey.to_be_bytes());
+                data.put(96, &params.private_data);
                 SIDR_REP
             }
         };
@@ -273,13 +273,13 @@ fn decode_request(data: &Data, kind: u16) -> Option<Request> {
     };
     let addresses = address(at + 4).map(|from| SocketAddr::new(from, u16::from_be_bytes(port))).zip(address(at + 20));
     let addresses = addresses.filter(|(from, to)| from.is_ipv4() == to.is_ipv4());
-    let offer = Offer { private_data: data.0[at + IP_HEADER..].to_vec(), ..Offer::default() };
-    let request = Request { service: ServiceId(data.u64(8)), addresses, offer, terms: None };
+    let params = CmParams { private_data: data.0[at + IP_HEADER..].to_vec(), ..CmParams::default() };
+    let request = Request { service: ServiceId(data.u64(8)), addresses, params, terms: None };
     if kind == SIDR_REQ {
         return Some(request);
     }
     let bytes = &data.0;
-    let offer = Offer {
+    let params = CmParams {
         qp: Qpn::new(data.u32(32) >> 8),
         responder_depth: bytes[35],
         requester_depth: bytes[39],
@@ -290,7 +290,7 @@ fn decode_request(data: &Data, kind: u16) -> Option<Request> {
         rnr_retry: bytes[50] & 7,
         has_srq: bytes[51] & 8 != 0,
         ack_timeout: bytes[95] >> 3,
-        ..request.offer
+        ..request.params
     };
     let terms = Terms {
         guid: data.u64(16),
@@ -302,10 +302,10 @@ fn decode_request(data: &Data, kind: u16) -> Option<Request> {
         traffic_class: bytes[92],
         hop_limit: bytes[93],
     };
-    Some(Request { offer, terms: Some(terms), ..request })
+    Some(Request { params, terms: Some(terms), ..request })
 }
 
-fn encode_request(data: &mut Data, Request { service, addresses, offer, terms }: &Request) -> u16 {
+fn encode_request(data: &mut Data, Request { service, addresses, params, terms }: &Request) -> u16 {
     let kind = if terms.is_some() { REQ } else { SIDR_REQ };
     let at = private_data_offset(kind);
     data.put(4, [0; 4]);
@@ -320,23 +320,23 @@ fn encode_request(data: &mut Data, Request { service, addresses, offer, terms }:
             }
         }
     }
-    data.put(at + IP_HEADER, &offer.private_data);
+    data.put(at + IP_HEADER, &params.private_data);
     let Some(terms) = terms else {
         data.put(4, limits::PKEY.to_be_bytes());
         return kind;
     };
     data.put(16, terms.guid.to_be_bytes());
-    data.put_24(32, offer.qp.get(), offer.responder_depth);
-    data.put_24(36, 0, offer.requester_depth);
-    data.put_24(40, 0, terms.timeouts[0] << 3 | u8::from(!terms.is_reliable) << 1 | u8::from(offer.flow_control));
-    data.put_24(44, offer.psn.get(), terms.timeouts[1] << 3 | offer.retry_count);
+    data.put_24(32, params.qp.get(), params.responder_depth);
+    data.put_24(36, 0, params.requester_depth);
+    data.put_24(40, 0, terms.timeouts[0] << 3 | u8::from(!terms.is_reliable) << 1 | u8::from(params.flow_control));
+    data.put_24(44, params.psn.get(), terms.timeouts[1] << 3 | params.retry_count);
     data.put(48, limits::PKEY.to_be_bytes());
-    data.put(50, [(offer.mtu as u8) << 4 | offer.rnr_retry, terms.retries << 4 | u8::from(offer.has_srq) << 3]);
+    data.put(50, [(params.mtu as u8) << 4 | params.rnr_retry, terms.retries << 4 | u8::from(params.has_srq) << 3]);
     // RoCE has no LIDs, so both are the permissive one.
     data.put(52, [0xff; 4]);
     data.put(56, terms.gids[0].0);
     data.put(72, terms.gids[1].0);
     data.put(88, (terms.flow_label << 12).to_be_bytes());
-    data.put(92, [terms.traffic_class, terms.hop_limit, 0, offer.ack_timeout << 3]);
+    data.put(92, [terms.traffic_class, terms.hop_limit, 0, params.ack_timeout << 3]);
     kind
 }

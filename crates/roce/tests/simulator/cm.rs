@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
-use nicless_core::{Heard, Offer, PortSpace, Say};
+use nicless_core::{CmIndication, CmMessage, CmParams, PortSpace};
 use nicless_roce::cm::{Absence, Manager, Output, PATIENCE};
 use nicless_roce::wire::Path;
 use nicless_roce::wire::mad::{Mad, Message, Request, ServiceId, Terms, reason};
@@ -17,7 +17,7 @@ const SECOND: Duration = Duration::from_secs(1);
 #[derive(Default)]
 struct Program {
     ids: Vec<u32>,
-    news: Vec<Heard>,
+    cm_indications: Vec<CmIndication>,
     is_stopped: bool,
     has_data: bool,
 }
@@ -69,13 +69,14 @@ impl Pair {
             hop_limit: 1,
         };
         let terms = (space == PortSpace::Tcp).then_some(terms);
-        let request = Request { service: ServiceId::new(space, 1), addresses: None, offer: Offer::default(), terms };
+        let request =
+            Request { service: ServiceId::new(space, 1), addresses: None, params: CmParams::default(), terms };
         let id = self.new_id(CLIENT);
         self.managers[CLIENT].request(self.now, id, (), path_from(CLIENT), request);
     }
 
-    fn say(&mut self, side: usize, message: Say) {
-        self.managers[side].say(self.now, *self.programs[side].ids.last().unwrap(), message);
+    fn send_cm(&mut self, side: usize, message: CmMessage) {
+        self.managers[side].send_cm(self.now, *self.programs[side].ids.last().unwrap(), message);
     }
 
     fn deliver(&mut self, side: usize, mad: &Mad) {
@@ -102,7 +103,7 @@ impl Pair {
                         self.in_flight.push((self.now + delay, 1 - side, Mad::decode(&mad.encode()).unwrap()));
                     }
                 }
-                Output::Heard((), news) => self.programs[side].news.push(news),
+                Output::Indication((), indication) => self.programs[side].cm_indications.push(indication),
                 _ => {}
             }
         }
@@ -130,9 +131,9 @@ impl Pair {
     }
 
     #[track_caller]
-    fn next_news(&mut self, side: usize, limit: Duration) -> Heard {
-        assert!(self.run(limit, |pair| !pair.programs[side].news.is_empty()), "side {side} heard nothing");
-        self.programs[side].news.remove(0)
+    fn next_indication(&mut self, side: usize, limit: Duration) -> CmIndication {
+        assert!(self.run(limit, |pair| !pair.programs[side].cm_indications.is_empty()), "side {side} heard nothing");
+        self.programs[side].cm_indications.remove(0)
     }
 
     /// Takes a connection through the request (step 0), the reply (1) and the RTU (2).
@@ -145,12 +146,12 @@ impl Pair {
                     assert!(self.run(PATIENCE, |pair| pair.programs[SERVER].ids.len() > before));
                 }
                 1 => {
-                    self.say(SERVER, Say::Reply(Offer::default()));
-                    assert!(matches!(self.next_news(CLIENT, PATIENCE), Heard::Reply(_)));
+                    self.send_cm(SERVER, CmMessage::Reply(CmParams::default()));
+                    assert!(matches!(self.next_indication(CLIENT, PATIENCE), CmIndication::Reply(_)));
                 }
                 _ => {
-                    self.say(CLIENT, Say::Ready);
-                    assert_eq!(self.next_news(SERVER, PATIENCE), Heard::Ready);
+                    self.send_cm(CLIENT, CmMessage::Ready);
+                    assert_eq!(self.next_indication(SERVER, PATIENCE), CmIndication::Ready);
                 }
             }
         }
@@ -163,7 +164,7 @@ impl Pair {
     /// No news is left over, the server saw one request, and everything is forgotten in time.
     fn expect_clean_end(&mut self) {
         self.wait(SECOND);
-        assert_eq!((&self.programs[CLIENT].news, &self.programs[SERVER].news), (&vec![], &vec![]));
+        assert_eq!((&self.programs[CLIENT].cm_indications, &self.programs[SERVER].cm_indications), (&vec![], &vec![]));
         (0..2).for_each(|side| self.release(side));
         self.wait(PATIENCE + SECOND);
         assert_eq!(self.programs[SERVER].ids.len(), 1);
@@ -171,8 +172,8 @@ impl Pair {
     }
 }
 
-fn ends_it(news: &Heard) -> bool {
-    matches!(news, Heard::Disconnected | Heard::Rejected { .. })
+fn ends_it(indication: &CmIndication) -> bool {
+    matches!(indication, CmIndication::Disconnected | CmIndication::Rejected { .. })
 }
 
 #[test]
@@ -186,8 +187,8 @@ fn each_event_comes_once_whatever_is_lost_or_repeated() {
             pair.wait(hesitation * SECOND);
         }
         let leavers = pair.random.pick::<&[usize]>(&[&[CLIENT], &[SERVER], &[CLIENT, SERVER]]);
-        leavers.iter().for_each(|&side| pair.say(side, Say::Disconnect));
-        (0..2).for_each(|side| assert!(ends_it(&pair.next_news(side, PATIENCE))));
+        leavers.iter().for_each(|&side| pair.send_cm(side, CmMessage::Disconnect));
+        (0..2).for_each(|side| assert!(ends_it(&pair.next_indication(side, PATIENCE))));
         pair.expect_clean_end();
     }
 }
@@ -201,12 +202,12 @@ fn last_words_reach_the_peer_after_their_id_is_released() {
             pair.random.pick(&[(PortSpace::Tcp, false), (PortSpace::Udp, false), (PortSpace::Udp, true)]);
         pair.request(space);
         assert!(pair.run(PATIENCE, |pair| !pair.programs[SERVER].ids.is_empty()));
-        let offer = Offer { private_data: vec![9], qkey: 5, ..Offer::default() };
-        pair.say(SERVER, if accepts { Say::Reply(offer) } else { Say::Reject(offer.private_data) });
+        let params = CmParams { private_data: vec![9], qkey: 5, ..CmParams::default() };
+        pair.send_cm(SERVER, if accepts { CmMessage::Reply(params) } else { CmMessage::Reject(params.private_data) });
         pair.release(SERVER);
-        match pair.next_news(CLIENT, PATIENCE) {
-            Heard::Reply(offer) => assert!(accepts && (offer.private_data[0], offer.qkey) == (9, 5)),
-            Heard::Rejected { status: Heard::BY_PROGRAM, private_data, .. } => {
+        match pair.next_indication(CLIENT, PATIENCE) {
+            CmIndication::Reply(params) => assert!(accepts && (params.private_data[0], params.qkey) == (9, 5)),
+            CmIndication::Rejected { status: CmIndication::BY_PROGRAM, private_data, .. } => {
                 assert!(!accepts && private_data[0] == 9)
             }
             other => panic!("{other:?}"),
@@ -222,7 +223,7 @@ fn a_program_may_take_minutes_over_each_step() {
         pair.shake_hands(step..step + 1);
         pair.wait(300 * SECOND);
     }
-    assert!(pair.programs.iter().all(|program| program.news.is_empty()));
+    assert!(pair.programs.iter().all(|program| program.cm_indications.is_empty()));
 }
 
 #[test]
@@ -230,11 +231,14 @@ fn silence_and_a_missing_listener_end_a_request() {
     let mut pair = Pair::new(1, 0);
     pair.listens = false;
     pair.request(PortSpace::Tcp);
-    assert!(matches!(pair.next_news(CLIENT, SECOND), Heard::NoListener { status: Heard::NO_LISTENER, .. }));
+    assert!(matches!(
+        pair.next_indication(CLIENT, SECOND),
+        CmIndication::NoListener { status: CmIndication::NO_LISTENER, .. }
+    ));
     (pair.programs[SERVER].is_stopped, pair.sent) = (true, 0);
     pair.request(PortSpace::Tcp);
-    let news = pair.next_news(CLIENT, PATIENCE + SECOND);
-    assert!(matches!(news, Heard::Unreachable { status, .. } if status == -libc::ETIMEDOUT));
+    let indication = pair.next_indication(CLIENT, PATIENCE + SECOND);
+    assert!(matches!(indication, CmIndication::Unreachable { status, .. } if status == -libc::ETIMEDOUT));
     assert_eq!(pair.sent, 1 + 15 + 1, "the REQ, the repeats that it announces, and a REJ");
 }
 
@@ -253,7 +257,7 @@ fn a_peer_that_has_forgotten_everything_is_noticed_at_any_step() {
         pair.shake_hands(0..steps);
         pair.wait(SECOND);
         pair.managers[dead] = Manager::new(3, 7, 0);
-        assert!(ends_it(&pair.next_news(1 - dead, 2 * SECOND)));
+        assert!(ends_it(&pair.next_indication(1 - dead, 2 * SECOND)));
     }
 }
 
@@ -264,7 +268,7 @@ fn a_thousand_connections_take_one_probe_a_second_outlast_a_stop_and_end_togethe
         (0..1000).for_each(|_| pair.shake_hands(0..3));
         (pair.programs[SERVER].is_stopped, pair.sent) = (true, 0);
         pair.wait(100 * SECOND);
-        assert_eq!((pair.sent, pair.programs[CLIENT].news.len()), (100, 0));
+        assert_eq!((pair.sent, pair.programs[CLIENT].cm_indications.len()), (100, 0));
         if has_successor {
             (pair.managers[SERVER], pair.programs[SERVER].is_stopped) = (Manager::new(2, 7, 0), false);
         } else {
@@ -272,7 +276,7 @@ fn a_thousand_connections_take_one_probe_a_second_outlast_a_stop_and_end_togethe
             let [Output::Send(_, probe)] = &probes[..] else { panic!("{probes:?}") };
             pair.managers[CLIENT].handle_absence(pair.now, probe.sender, Absence::NoProcess);
         }
-        assert!(pair.run(2 * SECOND, |pair| pair.programs[CLIENT].news.len() == 1000));
+        assert!(pair.run(2 * SECOND, |pair| pair.programs[CLIENT].cm_indications.len() == 1000));
     }
 }
 
@@ -303,10 +307,16 @@ fn a_request_under_an_id_that_the_server_remembers_is_a_new_one() {
             pair.request(space);
             assert_eq!(pair.programs[CLIENT].ids[0], pair.programs[CLIENT].ids[round]);
             pair.random = Random::new(2 + round as u64);
-            assert!(pair.run(SECOND, |pair| pair.programs[SERVER].ids.len() > round), "{:?}", pair.programs[0].news);
-            pair.say(SERVER, Say::Reject(vec![round as u8]));
-            let news = pair.next_news(CLIENT, SECOND);
-            assert!(matches!(&news, Heard::Rejected { private_data, .. } if private_data[0] == round as u8));
+            assert!(
+                pair.run(SECOND, |pair| pair.programs[SERVER].ids.len() > round),
+                "{:?}",
+                pair.programs[0].cm_indications
+            );
+            pair.send_cm(SERVER, CmMessage::Reject(vec![round as u8]));
+            let indication = pair.next_indication(CLIENT, SECOND);
+            assert!(
+                matches!(&indication, CmIndication::Rejected { private_data, .. } if private_data[0] == round as u8)
+            );
             (0..2).for_each(|side| pair.release(side));
             if restarts {
                 pair.managers[CLIENT] = Manager::new(1, 7, 1000 << round);
@@ -319,15 +329,15 @@ fn a_request_under_an_id_that_the_server_remembers_is_a_new_one() {
 fn a_successor_with_the_same_id_does_not_get_the_reply_to_the_dead() {
     let mut pair = Pair::new(1, 0);
     pair.shake_hands(0..1);
-    pair.say(SERVER, Say::Reply(Offer { private_data: vec![1], ..Offer::default() }));
+    pair.send_cm(SERVER, CmMessage::Reply(CmParams { private_data: vec![1], ..CmParams::default() }));
     pair.managers[CLIENT] = Manager::new(1, 7, 1000);
     rewind_ids(&mut pair);
     pair.request(PortSpace::Tcp);
     pair.random = Random::new(2);
-    assert!(ends_it(&pair.next_news(SERVER, SECOND)));
-    assert_eq!((pair.programs[SERVER].ids.len(), &pair.programs[CLIENT].news), (2, &vec![]));
-    pair.say(SERVER, Say::Reply(Offer { private_data: vec![2], ..Offer::default() }));
-    assert!(matches!(pair.next_news(CLIENT, SECOND), Heard::Reply(offer) if offer.private_data[0] == 2));
+    assert!(ends_it(&pair.next_indication(SERVER, SECOND)));
+    assert_eq!((pair.programs[SERVER].ids.len(), &pair.programs[CLIENT].cm_indications), (2, &vec![]));
+    pair.send_cm(SERVER, CmMessage::Reply(CmParams { private_data: vec![2], ..CmParams::default() }));
+    assert!(matches!(pair.next_indication(CLIENT, SECOND), CmIndication::Reply(params) if params.private_data[0] == 2));
 }
 
 #[test]
@@ -340,13 +350,16 @@ fn a_lost_rejection_is_repeated_however_many_came_before() {
         pair.programs[SERVER].ids.clear();
     }
     pair.wait(SECOND);
-    pair.programs[CLIENT].news.clear();
+    pair.programs[CLIENT].cm_indications.clear();
     pair.shake_hands(0..1);
     pair.loses = |message| matches!(message, Message::Reject { .. });
-    pair.say(SERVER, Say::Reject(vec![9]));
+    pair.send_cm(SERVER, CmMessage::Reject(vec![9]));
     pair.release(SERVER);
     pair.wait(Duration::from_millis(10));
     pair.loses = |_| false;
-    let news = pair.next_news(CLIENT, PATIENCE);
-    assert!(matches!(&news, Heard::Rejected { private_data, .. } if private_data[0] == 9), "{news:?}");
+    let indication = pair.next_indication(CLIENT, PATIENCE);
+    assert!(
+        matches!(&indication, CmIndication::Rejected { private_data, .. } if private_data[0] == 9),
+        "{indication:?}"
+    );
 }

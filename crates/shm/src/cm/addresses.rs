@@ -4,7 +4,7 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use nicless_core::ports::{self, PortClaim};
-use nicless_core::{Address, Endpoint, Gid, GlobalRoute, Mtu, Refusal, RefusalKind, Route, limits};
+use nicless_core::{Address, CmIdEntry, Gid, GlobalRoute, Mtu, Refusal, RefusalKind, Route, limits};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
@@ -80,7 +80,7 @@ pub(super) fn group_address(group: IpAddr) -> Address {
 
 pub(super) fn claim(
     fabric: &Fabric,
-    endpoint: &Endpoint,
+    cm_id: &CmIdEntry,
     address: SocketAddr,
     implicit: bool,
 ) -> Result<PortClaim, Refusal> {
@@ -90,7 +90,7 @@ pub(super) fn claim(
     // A fabric's name would not leave room for an address.
     let digest = BuildHasherDefault::<DefaultHasher>::new().hash_one(fabric.to_string());
     let scope = format!("nicless/{}/{digest:x}", fabric.user());
-    PortClaim::new(&scope, endpoint, address, implicit).map_err(|error| explain(fabric, address.port(), error))
+    PortClaim::new(&scope, cm_id, address, implicit).map_err(|error| explain(fabric, address.port(), error))
 }
 
 pub(super) fn explain(fabric: &Fabric, port: u16, error: Errno) -> Refusal {

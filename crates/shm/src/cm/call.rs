@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
-use nicless_core::{Mtu, Offer, Psn, Qpn};
+use nicless_core::{CmParams, Mtu, Psn, Qpn};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -10,9 +10,9 @@ pub(super) enum Call {
     Request {
         from: SocketAddr,
         to: SocketAddr,
-        offer: Offer,
+        params: CmParams,
     },
-    Reply(Offer),
+    Reply(CmParams),
     Ready,
     Reject(Vec<u8>),
     /// The listener that took this trunk is gone, or is not for that address.
@@ -63,12 +63,12 @@ impl From<Socket> for SocketAddr {
 impl Call {
     pub(super) fn encode(&self) -> Vec<u8> {
         let mut fields = Fields::new_zeroed();
-        let (kind, offer, private_data): (_, _, &[u8]) = match self {
-            Self::Request { from, to, offer } => {
+        let (kind, params, private_data): (_, _, &[u8]) = match self {
+            Self::Request { from, to, params } => {
                 (fields.from, fields.to) = ((*from).into(), (*to).into());
-                (1, Some(offer), &offer.private_data)
+                (1, Some(params), &params.private_data)
             }
-            Self::Reply(offer) => (2, Some(offer), &offer.private_data),
+            Self::Reply(params) => (2, Some(params), &params.private_data),
             Self::Ready => (3, None, &[]),
             Self::Reject(private_data) => (4, None, private_data),
             Self::NoListener => (5, None, &[]),
@@ -76,10 +76,10 @@ impl Call {
             Self::Busy => (7, None, &[]),
         };
         fields.kind = kind;
-        if let Some(offer) = offer {
-            (fields.qp, fields.psn, fields.qkey) = (offer.qp.get(), offer.psn.get(), offer.qkey);
-            let Offer { responder_depth, requester_depth, rnr_retry, retry_count, ack_timeout, .. } = *offer;
-            let (flow_control, has_srq, mtu) = (offer.flow_control.into(), offer.has_srq.into(), offer.mtu as u8);
+        if let Some(params) = params {
+            (fields.qp, fields.psn, fields.qkey) = (params.qp.get(), params.psn.get(), params.qkey);
+            let CmParams { responder_depth, requester_depth, rnr_retry, retry_count, ack_timeout, .. } = *params;
+            let (flow_control, has_srq, mtu) = (params.flow_control.into(), params.has_srq.into(), params.mtu as u8);
             fields.small =
                 [responder_depth, requester_depth, rnr_retry, retry_count, ack_timeout, flow_control, has_srq, mtu];
         }
@@ -90,7 +90,7 @@ impl Call {
         let (fields, private_data) = Fields::read_from_prefix(bytes).ok()?;
         let [responder_depth, requester_depth, rnr_retry, retry_count, ack_timeout, flow_control, has_srq, mtu] =
             fields.small;
-        let offer = Mtu::from_code(mtu.into()).map(|mtu| Offer {
+        let params = Mtu::from_code(mtu.into()).map(|mtu| CmParams {
             private_data: private_data.to_vec(),
             qp: Qpn::new(fields.qp),
             psn: Psn::new(fields.psn),
@@ -105,8 +105,8 @@ impl Call {
             qkey: fields.qkey,
         });
         Some(match fields.kind {
-            1 => Self::Request { from: fields.from.into(), to: fields.to.into(), offer: offer? },
-            2 => Self::Reply(offer?),
+            1 => Self::Request { from: fields.from.into(), to: fields.to.into(), params: params? },
+            2 => Self::Reply(params?),
             3 => Self::Ready,
             4 => Self::Reject(private_data.to_vec()),
             5 => Self::NoListener,
@@ -123,15 +123,15 @@ mod tests {
 
     #[test]
     fn a_request_survives_and_a_cut_one_is_refused() {
-        let offer = Offer {
+        let params = CmParams {
             private_data: vec![1, 2],
             qp: Qpn::new(7),
             requester_depth: 3,
             has_srq: true,
             mtu: Mtu::B2048,
-            ..Offer::default()
+            ..CmParams::default()
         };
-        let call = Call::Request { from: "127.0.0.1:5".parse().unwrap(), to: "[::1]:6".parse().unwrap(), offer };
+        let call = Call::Request { from: "127.0.0.1:5".parse().unwrap(), to: "[::1]:6".parse().unwrap(), params };
         let bytes = call.encode();
         assert_eq!(Call::decode(&bytes), Some(call));
         assert!((0..size_of::<Fields>()).all(|length| Call::decode(&bytes[..length]).is_none()));

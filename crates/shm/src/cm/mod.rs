@@ -13,8 +13,8 @@ use std::time::Instant;
 
 use nicless_core::ports::{PortClaim, listening_places};
 use nicless_core::{
-    Address, CmId, CmState, Code, Connector, Counter, Endpoint, Heard, Id, Offer, PortSpace, PrivateDataRoom, Refusal,
-    Route, Say, SideTable, Table, Verbs,
+    Address, CmId, CmIdEntry, CmIndication, CmMessage, CmParams, CmState, Code, Connector, Counter, Id, PortSpace,
+    PrivateDataRoom, Refusal, Route, SideTable, Table, Verbs,
 };
 use nicless_host::explain;
 use nicless_host::process::fork::PrivateFd;
@@ -28,7 +28,7 @@ use crate::fabric::{Fabric, Slot};
 use crate::rendezvous::{self, Door, Name};
 use crate::token::Token;
 
-/// What an endpoint holds.
+/// What a CM id holds.
 #[derive(Default)]
 struct Holdings {
     claim: Option<PortClaim>,
@@ -39,7 +39,7 @@ struct Holdings {
 pub(crate) struct Switchboard {
     fabric: Fabric,
     reactor: Arc<Reactor>,
-    holdings: SideTable<Endpoint, Holdings>,
+    holdings: SideTable<CmIdEntry, Holdings>,
     doors: Table<(CmId, Door)>,
     trunks: Table<Trunk>,
     dialed: HashMap<(PortSpace, SocketAddr), TrunkId>,
@@ -62,7 +62,7 @@ impl Connector for Switchboard {
     }
 
     fn bind(&mut self, verbs: &Verbs, id: CmId, address: SocketAddr, implicit: bool) -> Result<u16, Refusal> {
-        let claim = addresses::claim(&self.fabric, verbs.endpoint(id), address, implicit)?;
+        let claim = addresses::claim(&self.fabric, verbs.cm_id(id), address, implicit)?;
         let port = claim.port();
         self.holdings.insert(id, Holdings { claim: (!implicit).then_some(claim), ..Holdings::default() });
         Ok(port)
@@ -72,7 +72,7 @@ impl Connector for Switchboard {
         let Some(Holdings { claim: Some(claim), doors, .. }) = self.holdings.get_mut(id) else {
             nicless_core::refuse!(Invalid, "the id was bound to connect, and not to listen");
         };
-        let (space, port) = (verbs.endpoint(id).space(), claim.port());
+        let (space, port) = (verbs.cm_id(id).space(), claim.port());
         let explain = |error| addresses::explain(&self.fabric, port, error);
         for place in claim.keep_to_itself().map_err(explain)? {
             let claim = rendezvous::claim(&self.fabric, Name::Port { space, place }).map_err(explain)?;
@@ -90,14 +90,14 @@ impl Connector for Switchboard {
         self.reactor.wake_by(due);
     }
 
-    fn say(&mut self, verbs: &mut Verbs, id: CmId, message: Say) {
+    fn send_cm(&mut self, verbs: &mut Verbs, id: CmId, message: CmMessage) {
         let call = match message {
-            Say::Request(offer) => return self.request(verbs, id, offer, true),
-            Say::Reply(offer) => Call::Reply(offer),
-            Say::Ready => Call::Ready,
-            Say::Reject(private_data) => Call::Reject(private_data),
-            Say::Disconnect => {
-                verbs.heard(id, Heard::Disconnected);
+            CmMessage::Request(params) => return self.request(verbs, id, params, true),
+            CmMessage::Reply(params) => Call::Reply(params),
+            CmMessage::Ready => Call::Ready,
+            CmMessage::Reject(private_data) => Call::Reject(private_data),
+            CmMessage::Disconnect => {
+                verbs.indicate(id, CmIndication::Disconnected);
                 Call::Disconnect
             }
         };
@@ -163,37 +163,37 @@ impl Switchboard {
         self.add_trunk(socket, Role::Dialed).inspect(|&trunk| _ = self.dialed.insert(name, trunk))
     }
 
-    fn request(&mut self, verbs: &mut Verbs, id: CmId, offer: Offer, first_try: bool) {
-        let endpoint = verbs.endpoint(id);
-        let (Some(from), Some(to)) = (endpoint.local(), endpoint.peer()) else { return };
-        let name = (endpoint.space(), to);
+    fn request(&mut self, verbs: &mut Verbs, id: CmId, params: CmParams, first_try: bool) {
+        let cm_id = verbs.cm_id(id);
+        let (Some(from), Some(to)) = (cm_id.local(), cm_id.peer()) else { return };
+        let name = (cm_id.space(), to);
         let old = self.dialed.get(&name).copied();
         let trunk = match old.map_or_else(|| self.dial(name), Ok) {
             Ok(trunk) => trunk,
             Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
-                return verbs.heard(id, self.no_listener());
+                return verbs.indicate(id, self.no_listener());
             }
             Err(error) => {
                 let status = -error.raw_os_error().unwrap_or(Errno::HOSTUNREACH.raw_os_error());
-                return verbs.heard(id, Heard::Unreachable { status, reason: error.to_string() });
+                return verbs.indicate(id, CmIndication::Unreachable { status, reason: error.to_string() });
             }
         };
         self.last_number += 1;
-        let may_redial = (first_try && old.is_some()).then(|| offer.clone());
+        let may_redial = (first_try && old.is_some()).then(|| params.clone());
         self.trunks[trunk].parties.insert(self.last_number, Party { id, may_redial });
         if let Some(holdings) = self.holdings.get_mut(id) {
             holdings.place = Some((trunk, self.last_number));
         }
-        self.send(trunk, self.last_number, &Call::Request { from, to, offer });
+        self.send(trunk, self.last_number, &Call::Request { from, to, params });
     }
 
-    fn no_listener(&self) -> Heard {
+    fn no_listener(&self) -> CmIndication {
         let reason = format!(
             "nothing listens there in the fabric \"{}\". shm reaches only this user's processes in this network namespace; \
              for any other, run both ends with `nicless run --transport roce --interface NAME`",
             self.fabric
         );
-        Heard::NoListener { status: Heard::NO_LISTENER, reason }
+        CmIndication::NoListener { status: CmIndication::NO_LISTENER, reason }
     }
 
     /// See [`Door::retry`].
@@ -236,35 +236,37 @@ impl Switchboard {
     }
 
     fn take(&mut self, verbs: &mut Verbs, trunk: TrunkId, number: u64, call: Call) {
-        if let Call::Request { from, to, offer } = call {
-            return self.take_request(verbs, trunk, number, (from, to), offer);
+        if let Call::Request { from, to, params } = call {
+            return self.take_request(verbs, trunk, number, (from, to), params);
         }
         let Some(party) = self.trunks[trunk].parties.get_mut(&number) else { return };
         let (id, may_redial) = (party.id, party.may_redial.take());
-        let room = PrivateDataRoom::of_infiniband(verbs.endpoint(id).space());
-        let news = match (call, may_redial) {
-            (Call::Reply(offer), _) => {
-                Heard::Reply(Offer { private_data: padded(offer.private_data, room.reply), ..offer })
+        let room = PrivateDataRoom::of_infiniband(verbs.cm_id(id).space());
+        let indication = match (call, may_redial) {
+            (Call::Reply(params), _) => {
+                CmIndication::Reply(CmParams { private_data: padded(params.private_data, room.reply), ..params })
             }
-            (Call::Ready, _) => Heard::Ready,
-            (Call::Reject(data), _) => {
-                Heard::Rejected { status: Heard::BY_PROGRAM, private_data: padded(data, room.reject), reason: None }
-            }
+            (Call::Ready, _) => CmIndication::Ready,
+            (Call::Reject(data), _) => CmIndication::Rejected {
+                status: CmIndication::BY_PROGRAM,
+                private_data: padded(data, room.reject),
+                reason: None,
+            },
             (Call::NoListener, may_redial) => {
                 self.trunks[trunk].parties.remove(&number);
                 self.dialed.retain(|_, dialed| *dialed != trunk);
                 match may_redial {
-                    Some(offer) => return self.request(verbs, id, offer, false),
+                    Some(params) => return self.request(verbs, id, params, false),
                     None => self.no_listener(),
                 }
             }
             (Call::Busy, _) => {
                 self.trunks[trunk].parties.remove(&number);
-                Heard::Busy
+                CmIndication::Busy
             }
-            (Call::Disconnect | Call::Request { .. }, _) => Heard::Disconnected,
+            (Call::Disconnect | Call::Request { .. }, _) => CmIndication::Disconnected,
         };
-        verbs.heard(id, news);
+        verbs.indicate(id, indication);
     }
 
     fn take_request(
@@ -273,17 +275,17 @@ impl Switchboard {
         trunk: TrunkId,
         number: u64,
         (from, to): (SocketAddr, SocketAddr),
-        offer: Offer,
+        params: CmParams,
     ) {
         let Role::Accepted { listener, .. } = self.trunks[trunk].role else { return };
-        if self.holdings.get(listener).is_some() && verbs.endpoint(listener).is_backlogged() {
+        if self.holdings.get(listener).is_some() && verbs.cm_id(listener).is_backlogged() {
             verbs.count(Counter::DeferredBacklogFull);
             return self.send(trunk, number, &Call::Busy);
         }
         let accepted = self.holdings.get(listener).and_then(|_| {
-            let room = PrivateDataRoom::of_infiniband(verbs.endpoint(listener).space()).request;
-            let offer = Offer { private_data: padded(offer.private_data, room), ..offer };
-            verbs.connection_requested(listener, to, from, addresses::route_from(to.ip()), offer)
+            let room = PrivateDataRoom::of_infiniband(verbs.cm_id(listener).space()).request;
+            let params = CmParams { private_data: padded(params.private_data, room), ..params };
+            verbs.connection_requested(listener, to, from, addresses::route_from(to.ip()), params)
         });
         let Some(id) = accepted else { return self.send(trunk, number, &Call::NoListener) };
         self.trunks[trunk].parties.insert(number, Party { id, may_redial: None });
@@ -295,12 +297,12 @@ impl Switchboard {
         for Party { id, may_redial } in
             self.remove_trunk(trunk).into_iter().flat_map(|trunk| trunk.parties.into_values())
         {
-            match may_redial.filter(|_| verbs.endpoint(id).state() == CmState::Connecting) {
-                Some(offer) => self.request(verbs, id, offer, false),
-                None => verbs.heard(
+            match may_redial.filter(|_| verbs.cm_id(id).state() == CmState::Connecting) {
+                Some(params) => self.request(verbs, id, params, false),
+                None => verbs.indicate(
                     id,
-                    Heard::Rejected {
-                        status: Heard::BY_PROGRAM,
+                    CmIndication::Rejected {
+                        status: CmIndication::BY_PROGRAM,
                         private_data: Vec::new(),
                         reason: Some(reason.into()),
                     },

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use nicless_core::{CmId, Id, Offer};
+use nicless_core::{CmId, CmParams, Id};
 use nicless_host::process::fork::PrivateFd;
 use nicless_host::wait::reactor::{Interest, Reactor};
 use rustix::io::Errno;
@@ -17,7 +17,7 @@ pub(super) type TrunkId = Id<Trunk>;
 pub(super) struct Party {
     pub(super) id: CmId,
     /// An unanswered request that went over an old trunk, whose port may have a new owner by now.
-    pub(super) may_redial: Option<Offer>,
+    pub(super) may_redial: Option<CmParams>,
 }
 
 pub(super) enum Role {

@@ -9,7 +9,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
-use nicless_core::{CmId, Endpoint, SideTable, Verbs};
+use nicless_core::{CmId, CmIdEntry, SideTable, Verbs};
 use nicless_host::process::fork::PrivateFd;
 use nicless_host::wait::reactor::{Interest, Reactor};
 use nicless_host::{log, random};
@@ -29,7 +29,7 @@ const COUNT_BITS: u64 = 0xff;
 const MOST_SILENT_HOSTS: usize = 1024;
 
 struct Query {
-    endpoint: CmId,
+    cm_id: CmId,
     local: SocketAddr,
     peer: SocketAddr,
     requests: usize,
@@ -41,14 +41,14 @@ struct Query {
 #[derive(Default)]
 pub(in crate::io) struct Queries {
     by_handle: BTreeMap<u64, Query>,
-    handles: SideTable<Endpoint, u64>,
+    handles: SideTable<CmIdEntry, u64>,
     deadlines: BTreeSet<(Instant, u64)>,
     /// One for each of our addresses that has asked, while there is any query.
     sockets: BTreeMap<IpAddr, PrivateFd>,
     /// Oldest first.
     silent_hosts: VecDeque<IpAddr>,
     /// An answer that came between two tries of the plain port.
-    mapped_ports: SideTable<Endpoint, u16>,
+    mapped_ports: SideTable<CmIdEntry, u16>,
 }
 
 fn with_port(mut address: SocketAddr, port: u16) -> SocketAddr {
@@ -88,14 +88,14 @@ impl Queries {
         query.requests += 1;
         reactor.wake_by(query.due);
         self.deadlines.insert((query.due, handle));
-        self.handles.insert(query.endpoint, handle);
+        self.handles.insert(query.cm_id, handle);
         self.by_handle.insert(handle, query);
     }
 
     fn remove(&mut self, handle: u64) -> Option<Query> {
         let query = self.by_handle.remove(&handle)?;
         self.deadlines.remove(&(query.due, handle));
-        self.handles.remove(query.endpoint);
+        self.handles.remove(query.cm_id);
         Some(query)
     }
 
@@ -124,16 +124,16 @@ impl Queries {
 
 impl Iwarp {
     pub(in crate::io) fn look_up_and_dial(&mut self, verbs: &mut Verbs, mut call: Call) {
-        let (endpoint, [local, peer]) = (call.endpoint, ends(verbs, call.endpoint));
+        let (cm_id, [local, peer]) = (call.cm_id, ends(verbs, call.cm_id));
         let (queries, reactor) = (&mut self.queries, self.connections.reactor());
-        call.mapped_port = queries.mapped_ports.remove(endpoint);
-        let has_asked = call.mapped_port.is_some() || queries.handles.get(endpoint).is_some();
+        call.mapped_port = queries.mapped_ports.remove(cm_id);
+        let has_asked = call.mapped_port.is_some() || queries.handles.get(cm_id).is_some();
         if has_asked || is_announced(verbs.profile(), peer) || queries.open_socket(local, reactor).is_err() {
             return self.dial(verbs, call);
         }
         let mut waiting = Some(call);
         let at_once = waiting.take_if(|_| queries.silent_hosts.contains(&peer.ip()));
-        let query = Query { endpoint, local, peer, requests: 0, due: Instant::now(), call: waiting };
+        let query = Query { cm_id, local, peer, requests: 0, due: Instant::now(), call: waiting };
         queries.ask(random::u64() & !COUNT_BITS, query, reactor);
         match at_once {
             Some(call) => self.dial(verbs, call),
@@ -142,10 +142,10 @@ impl Iwarp {
         }
     }
 
-    /// The endpoint needs no answer any longer.
-    pub(in crate::io) fn end_query(&mut self, endpoint: CmId) {
-        self.queries.mapped_ports.remove(endpoint);
-        if let Some(&handle) = self.queries.handles.get(endpoint) {
+    /// The CM id needs no answer any longer.
+    pub(in crate::io) fn end_query(&mut self, cm_id: CmId) {
+        self.queries.mapped_ports.remove(cm_id);
+        if let Some(&handle) = self.queries.handles.get(cm_id) {
             self.queries.remove(handle);
             self.queries.close_idle_sockets(self.connections.reactor());
         }
@@ -183,9 +183,9 @@ impl Iwarp {
         let mut call = match (query.call, mapped_port) {
             (Some(call), _) => call,
             (None, None) => return,
-            (None, Some(port)) => match self.take_back_call(query.endpoint) {
-                Some(call) => Call::new(call.endpoint, call.ours),
-                None => return self.queries.mapped_ports.insert(query.endpoint, port),
+            (None, Some(port)) => match self.take_back_call(query.cm_id) {
+                Some(call) => Call::new(call.cm_id, call.ours),
+                None => return self.queries.mapped_ports.insert(query.cm_id, port),
             },
         };
         call.mapped_port = mapped_port;
@@ -193,8 +193,8 @@ impl Iwarp {
     }
 
     /// Closes the connection to the plain port, if there is one.
-    fn take_back_call(&mut self, endpoint: CmId) -> Option<Call> {
-        let id = *self.by_endpoint.get(endpoint)?;
+    fn take_back_call(&mut self, cm_id: CmId) -> Option<Call> {
+        let id = *self.by_cm_id.get(cm_id)?;
         let Phase::Asking { call, .. } = &self.connections[id].phase else { return None };
         let call = call.clone();
         self.discard(id);

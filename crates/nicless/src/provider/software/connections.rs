@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 
 use nicless_core::{
-    Caller, CmChannel, CmEvent, CmEventKind, CmId, CmOptions, CmState, ConnectOptions, Heard, Nic, PortSpace,
+    Caller, CmChannel, CmEvent, CmEventKind, CmId, CmIndication, CmOptions, CmState, ConnectOptions, Nic, PortSpace,
     QpAttributes, QpState, Refusal, limits, ports,
 };
 use nicless_devices::Adapter;
@@ -58,10 +58,10 @@ impl Manager {
         let _turn = ports::take_turn(address.port());
         let (bound, is_ours) = self.board.with(|nic| {
             // A server that restarts must not wait for its old TCP connections to time out.
-            nic.set_endpoint_options(port.id, CmOptions { reuse_address: true, ..CmOptions::default() })?;
+            nic.set_cm_options(port.id, CmOptions { reuse_address: true, ..CmOptions::default() })?;
             nic.bind(port.id, address)?;
             nic.listen(port.id)?;
-            nic.query_endpoint(port.id).map(|it| (it.local().unwrap_or(address), it.device_address().is_some()))
+            nic.query_cm_id(port.id).map(|it| (it.local().unwrap_or(address), it.device_address().is_some()))
         })?;
         if !is_ours && !address.ip().is_unspecified() {
             fail!(
@@ -84,7 +84,7 @@ impl Manager {
         let own = self.create(Owner::Link(Arc::clone(&history)))?;
         self.board.with(|nic| {
             nic.resolve_address(own.id, None, peer)?;
-            if nic.query_endpoint(own.id)?.state() != CmState::AddressResolved {
+            if nic.query_cm_id(own.id)?.state() != CmState::AddressResolved {
                 // An event says why.
                 return Ok(());
             }
@@ -95,7 +95,7 @@ impl Manager {
     }
 
     fn create(&self, owner: Owner) -> Result<Id> {
-        let id = self.board.adapter.create_endpoint(PortSpace::Tcp, Arc::clone(&self.board.channel)).or_error()?;
+        let id = self.board.adapter.create_cm_id(PortSpace::Tcp, Arc::clone(&self.board.channel)).or_error()?;
         Ok(self.board.enrol(id, owner))
     }
 }
@@ -137,7 +137,7 @@ impl Switchboard {
             let Some(event) = self.channel.redeem_token() else { continue };
             match (event.listener, self.owner(event.id)) {
                 (Some(listener), _) => self.take_request(listener, event),
-                (None, Some(Owner::Link(history))) => self.take_news(&history, event),
+                (None, Some(Owner::Link(history))) => self.take_indication(&history, event),
                 (None, Some(Owner::Port(backlog))) if event.kind == CmEventKind::DeviceRemoval => {
                     backlog.end(removed())
                 }
@@ -150,20 +150,20 @@ impl Switchboard {
         let history = Arc::default();
         // Dropping this rejects the request, should its listener have gone meanwhile.
         let id = Box::new(self.enrol(event.id, Owner::Link(Arc::clone(&history))));
-        let peer = self.with(|nic| Ok(nic.query_endpoint(event.id)?.peer()));
+        let peer = self.with(|nic| Ok(nic.query_cm_id(event.id)?.peer()));
         if let (Some(Owner::Port(backlog)), Ok(Some(peer))) = (self.owner(listener), peer) {
-            let call = Call { link: Link { id, peer, history }, private_data: event.offer.private_data };
+            let call = Call { link: Link { id, peer, history }, private_data: event.params.private_data };
             // The core bounds the requests that are alive, but not those that were given up.
             backlog.add(call, limits::MAX_UNDECIDED_REQUESTS);
         }
     }
 
-    fn take_news(&self, history: &Watch<History>, event: CmEvent) {
+    fn take_indication(&self, history: &Watch<History>, event: CmEvent) {
         let end = match (event.kind, event.reason) {
             (CmEventKind::AddressResolved | CmEventKind::RouteResolved | CmEventKind::AddressChange, _) => return,
             (CmEventKind::DeviceRemoval, _) => removed(),
             (CmEventKind::Established, _) => {
-                return history.update(|history| history.established = Some(event.offer.private_data));
+                return history.update(|history| history.established = Some(event.params.private_data));
             }
             (CmEventKind::Disconnected, _) => {
                 let _ = self.with(|nic| {
@@ -173,8 +173,8 @@ impl Switchboard {
                 });
                 Error::new(ErrorKind::Unreachable, "it has disconnected or died")
             }
-            (CmEventKind::Rejected, None) if event.status != Heard::NO_LISTENER => {
-                Error::rejected(event.offer.private_data)
+            (CmEventKind::Rejected, None) if event.status != CmIndication::NO_LISTENER => {
+                Error::rejected(event.params.private_data)
             }
             (kind, reason) => {
                 let reason = reason.unwrap_or_else(|| format!("{kind:?} with status {}", event.status));
@@ -204,8 +204,8 @@ impl Id {
         step: fn(&mut Nic, CmId, ConnectOptions) -> Result<(), Refusal>,
     ) -> Result<(), Refusal> {
         let qp: &QueuePair = ours(qp);
-        let (ack_timeout, current) = (Some(terms.ack_timeout_code), nic.query_endpoint(self.id)?.options());
-        nic.set_endpoint_options(self.id, CmOptions { ack_timeout, min_rnr_timer: RNR_TIMER, ..current })?;
+        let (ack_timeout, current) = (Some(terms.ack_timeout_code), nic.query_cm_id(self.id)?.options());
+        nic.set_cm_options(self.id, CmOptions { ack_timeout, min_rnr_timer: RNR_TIMER, ..current })?;
         nic.adopt_qp(self.id, qp.id)?;
         let options = ConnectOptions {
             private_data: terms.private_data.to_vec(),
@@ -224,14 +224,14 @@ impl Port for Id {}
 impl ConnectionId for Id {
     fn accept(&self, qp: &dyn Qp, terms: &Terms<'_>) -> Result<()> {
         let mut nic = self.board.adapter.connections().or_error()?;
-        if nic.query_endpoint(self.id).or_error()?.state() == CmState::Closed {
+        if nic.query_cm_id(self.id).or_error()?.state() == CmState::Closed {
             return Err(Error::new(ErrorKind::Unreachable, "the peer has given up its request, or died"));
         }
         self.shake_hands(&mut nic, qp, terms, Nic::accept).or_error()
     }
 
     fn reject(&self, private_data: &[u8]) -> Result<()> {
-        self.board.with(|nic| match nic.query_endpoint(self.id)?.state() {
+        self.board.with(|nic| match nic.query_cm_id(self.id)?.state() {
             CmState::Closed => Ok(()),
             _ => nic.reject(self.id, private_data.to_vec()),
         })
@@ -247,7 +247,7 @@ impl ConnectionId for Id {
         let _ = self.board.with(|nic| {
             // Acknowledgements that are held back must leave before the farewell.
             nic.progress(Caller::Thread);
-            nic.destroy_endpoint(self.id)
+            nic.destroy_cm_id(self.id)
         });
     }
 }

@@ -201,7 +201,7 @@ impl Qp for QueuePair {
     fn cause(&self) -> Option<String> {
         let nic = self.domain.adapter.lock().ok()?;
         nic.query_qp(self.id).ok()?.cause().map(ToString::to_string).or_else(|| {
-            let connection = nic.query_endpoint(*self.connection.get()?).ok()?;
+            let connection = nic.query_cm_id(*self.connection.get()?).ok()?;
             let peer = connection.peer().filter(|_| connection.state() == core::CmState::Closed)?;
             Some(format!("{peer} has disconnected or died"))
         })

@@ -4,7 +4,8 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Instant;
 
 use nicless_core::{
-    Address, CmId, Connector, Heard, Offer, PortSpace, PrivateDataRoom, Refusal, Route, Say, Verbs, refuse,
+    Address, CmId, CmIndication, CmMessage, CmParams, Connector, PortSpace, PrivateDataRoom, Refusal, Route, Verbs,
+    refuse,
 };
 use nicless_host::random;
 
@@ -29,12 +30,12 @@ impl Connector for Roce {
 
     fn bind(&mut self, verbs: &Verbs, id: CmId, address: SocketAddr, implicit: bool) -> Result<u16, Refusal> {
         routes::check_local(verbs.profile(), &self.interface, address.ip())?;
-        self.opened(verbs)?.switchboard.ports.bind(id, verbs.endpoint(id), address, implicit)
+        self.opened(verbs)?.switchboard.ports.bind(id, verbs.cm_id(id), address, implicit)
     }
 
     fn listen(&mut self, verbs: &Verbs, id: CmId) -> Result<(), Refusal> {
         let port = self.opened(verbs)?;
-        port.switchboard.ports.listen(id, verbs.endpoint(id).space())?;
+        port.switchboard.ports.listen(id, verbs.cm_id(id).space())?;
         port.group.set_services(port.switchboard.ports.services());
         self.lookout.wake_by(Instant::now());
         Ok(())
@@ -44,21 +45,21 @@ impl Connector for Roce {
         self.lookout.reactor().wake_by(due);
     }
 
-    fn say(&mut self, verbs: &mut Verbs, owner: CmId, message: Say) {
+    fn send_cm(&mut self, verbs: &mut Verbs, owner: CmId, message: CmMessage) {
         self.drive(verbs, |port, verbs, now| {
             // A DREQ must not overtake the requests that were posted before it.
             port.engine.release(&mut World { verbs, link: &mut *port.outlet, now });
             let board = &mut port.switchboard;
             match (message, board.calls.get(owner)) {
-                (Say::Request(offer), refused) => {
+                (CmMessage::Request(params), refused) => {
                     refused.inspect(|&&id| board.manager.release(now, id));
-                    let Some((path, request)) = compose(verbs, owner, offer) else { return };
+                    let Some((path, request)) = compose(verbs, owner, params) else { return };
                     let id = board.manager.free_id(random::u32);
                     board.calls.insert(owner, id);
                     board.manager.request(now, id, owner, path, request);
                 }
-                (message, Some(&id)) => board.manager.say(now, id, message),
-                (_, None) => verbs.heard(owner, Heard::Disconnected),
+                (message, Some(&id)) => board.manager.send_cm(now, id, message),
+                (_, None) => verbs.indicate(owner, CmIndication::Disconnected),
             }
         });
     }
@@ -81,9 +82,9 @@ impl Connector for Roce {
     }
 }
 
-fn compose(verbs: &Verbs, owner: CmId, offer: Offer) -> Option<(Path, Request)> {
-    let endpoint = verbs.endpoint(owner);
-    let (from, to, route) = (endpoint.local()?, endpoint.peer()?, endpoint.route()?);
+fn compose(verbs: &Verbs, owner: CmId, params: CmParams) -> Option<(Path, Request)> {
+    let cm_id = verbs.cm_id(owner);
+    let (from, to, route) = (cm_id.local()?, cm_id.peer()?, cm_id.route()?);
     let global = route.address.route?;
     let terms = Terms {
         guid: verbs.profile().guid,
@@ -96,10 +97,10 @@ fn compose(verbs: &Verbs, owner: CmId, offer: Offer) -> Option<(Path, Request)> 
         hop_limit: global.hop_limit,
     };
     let request = Request {
-        service: ServiceId::new(endpoint.space(), to.port()),
+        service: ServiceId::new(cm_id.space(), to.port()),
         addresses: Some(((from.ip().to_canonical(), from.port()).into(), to.ip().to_canonical())),
-        offer,
-        terms: (endpoint.space() == PortSpace::Tcp).then_some(terms),
+        params,
+        terms: (cm_id.space() == PortSpace::Tcp).then_some(terms),
     };
     let [source, destination] = terms.gids.map(ip_of);
     Some((Path { source, destination, traffic_class: terms.traffic_class }, request))

@@ -9,7 +9,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use nicless_core::{CmId, CmState, Counter, Endpoint, Heard, SideTable, Verbs};
+use nicless_core::{CmId, CmIdEntry, CmIndication, CmState, Counter, SideTable, Verbs};
 use nicless_host::random;
 use nicless_host::wait::reactor::Reactor;
 
@@ -30,8 +30,8 @@ pub(super) struct Switchboard {
     place: Place,
     slot: u8,
     manager: Manager<CmId>,
-    /// Each endpoint's communication id.
-    calls: SideTable<Endpoint, u32>,
+    /// Each CM id's communication id.
+    calls: SideTable<CmIdEntry, u32>,
     ports: Ports,
     mailer: Mailer,
 }
@@ -113,13 +113,13 @@ impl Switchboard {
                 Err(_) => Ok(()),
             };
         };
-        if !verbs.endpoint(listener).listens_at(to.ip()) {
+        if !verbs.cm_id(listener).listens_at(to.ip()) {
             return Err(reason::NO_LISTENER);
         } else if request.terms.is_some_and(|terms| !terms.is_reliable) {
             return Err(reason::WRONG_SERVICE_TYPE);
-        } else if request.offer.mtu > device.active_mtu {
+        } else if request.params.mtu > device.active_mtu {
             return Err(reason::WRONG_MTU);
-        } else if verbs.endpoint(listener).is_backlogged() {
+        } else if verbs.cm_id(listener).is_backlogged() {
             // As on Linux, it gets no answer, and so comes again.
             verbs.count(Counter::DeferredBacklogFull);
             return Ok(());
@@ -127,7 +127,7 @@ impl Switchboard {
         let route = routes::along(device, to.ip(), back);
         // What earlier datagrams of the batch have caused is reported first.
         self.act(verbs, now, true);
-        let owner = verbs.connection_requested(listener, to, from, route, request.offer.clone());
+        let owner = verbs.connection_requested(listener, to, from, route, request.params.clone());
         let (owner, id) = (owner.ok_or(reason::NO_RESOURCES)?, self.manager.free_id(random::u32));
         self.calls.insert(owner, id);
         self.manager.admit(now, id, owner, back, mad);
@@ -165,12 +165,12 @@ impl Switchboard {
     #[cold]
     fn wait_for_the_paused(&mut self, verbs: &Verbs, now: Instant, neighbours: &mut Neighbours) {
         for (id, owner, address, peer) in self.manager.overdue(now) {
-            let endpoint = owner.map(|owner| verbs.endpoint(owner)).filter(|endpoint| {
-                matches!(endpoint.state(), CmState::Connecting | CmState::Accepted)
+            let cm_id = owner.map(|owner| verbs.cm_id(owner)).filter(|cm_id| {
+                matches!(cm_id.state(), CmState::Connecting | CmState::Accepted)
                     && routes::own_address(verbs.profile(), address).is_some()
             });
-            let slot = endpoint.and_then(|endpoint| match peer {
-                0 => self.ports.find_listener(endpoint.space(), endpoint.peer()?).ok()?,
+            let slot = cm_id.and_then(|cm_id| match peer {
+                0 => self.ports.find_listener(cm_id.space(), cm_id.peer()?).ok()?,
                 peer => Some(prefix_of(peer)),
             });
             if let Some(Presence::Unresponsive(since)) = slot.map(|slot| neighbours.presence(slot, now, now))
@@ -183,7 +183,7 @@ impl Switchboard {
 
     #[cold]
     fn act(&mut self, verbs: &mut Verbs, now: Instant, is_behind: bool) {
-        let is_in_use = |owner| verbs.endpoint(owner).state() == CmState::Established || verbs.has_received_on(owner);
+        let is_in_use = |owner| verbs.cm_id(owner).state() == CmState::Established || verbs.has_received_on(owner);
         let outputs = if is_behind { self.manager.take_outputs() } else { self.manager.advance(now, is_in_use) };
         for output in outputs {
             match output {
@@ -193,24 +193,26 @@ impl Switchboard {
                         absence.inspect(|&absence| self.manager.handle_absence(now, mad.sender, absence));
                     }
                 }
-                Output::Heard(owner, news) => verbs.heard(owner, self.with_cure(verbs.endpoint(owner), news)),
+                Output::Indication(owner, indication) => {
+                    verbs.indicate(owner, self.with_cure(verbs.cm_id(owner), indication))
+                }
                 Output::Count(counter) => verbs.count(counter),
             }
         }
     }
 
     /// Adds what to do when a request has found nobody.
-    fn with_cure(&self, endpoint: &Endpoint, mut news: Heard) -> Heard {
+    fn with_cure(&self, cm_id: &CmIdEntry, mut indication: CmIndication) -> CmIndication {
         if let (
-            Heard::Rejected { status: Heard::NO_LISTENER, reason: Some(reason), .. }
-            | Heard::NoListener { reason, .. }
-            | Heard::Unreachable { reason, .. },
+            CmIndication::Rejected { status: CmIndication::NO_LISTENER, reason: Some(reason), .. }
+            | CmIndication::NoListener { reason, .. }
+            | CmIndication::Unreachable { reason, .. },
             CmState::Connecting,
             Some(peer),
-        ) = (&mut news, endpoint.state(), endpoint.peer())
+        ) = (&mut indication, cm_id.state(), cm_id.peer())
         {
             *reason = format!("{reason}. {}", routes::cure_for_absence(&self.place, peer.ip()));
         }
-        news
+        indication
     }
 }

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::net::SocketAddr;
 
 use nicless_core::ports::{self, PortClaim, hold_name, listening_places, name_finder};
-use nicless_core::{CmId, Endpoint, PortSpace, Refusal, refuse};
+use nicless_core::{CmId, CmIdEntry, PortSpace, Refusal, refuse};
 use nicless_host::process::fork::PrivateFd;
 use rustix::io::Errno;
 
@@ -47,15 +47,8 @@ impl Ports {
         ports::explain(port, error, format_args!("on {interface}; choose another, or another --udp-port"))
     }
 
-    pub(super) fn bind(
-        &mut self,
-        id: CmId,
-        endpoint: &Endpoint,
-        at: SocketAddr,
-        implicit: bool,
-    ) -> Result<u16, Refusal> {
-        let claim =
-            PortClaim::new(&self.scope, endpoint, at, implicit).map_err(|error| self.explain(at.port(), error))?;
+    pub(super) fn bind(&mut self, id: CmId, cm_id: &CmIdEntry, at: SocketAddr, implicit: bool) -> Result<u16, Refusal> {
+        let claim = PortClaim::new(&self.scope, cm_id, at, implicit).map_err(|error| self.explain(at.port(), error))?;
         let port = claim.port();
         if !implicit {
             self.held.insert(id, Held { claim, listens_at: Vec::new(), signs: Vec::new() });

@@ -31,7 +31,7 @@ pub(super) fn check_local(device: &Profile, interface: &Interface, address: IpAd
     Err(refusal(Errno::ADDRNOTAVAIL, format!("{reason}; use `{RUN} NAME` with the one that has (`ip address`)")))
 }
 
-/// The route of an endpoint at `local` whose packets take `path`, which starts at one of our GIDs.
+/// The route of a CM id at `local` whose packets take `path`, which starts at one of our GIDs.
 pub(super) fn along(device: &Profile, local: IpAddr, path: Path) -> Route {
     let global = GlobalRoute {
         gid: gid_of(path.destination),
