@@ -15,5 +15,6 @@ mod transports;
 
 pub use adapter::{Adapter, Guard};
 pub use registry::{audit_at_exit, fail_after_panic, open_adapters};
-pub use settings::{BadSetting, OPTIONS, OptionSpec, Settings, explain_misspelt_variables};
+pub use settings::explain_ignored_variables as explain_misspelt_variables;
+pub use settings::{BadSetting, OPTIONS, OptionSpec, Settings, explain_ignored_variables};
 pub use transports::{TransportKind, describe};

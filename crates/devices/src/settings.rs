@@ -20,6 +20,8 @@ pub struct Settings {
     pub fabric: Fabric,
     pub shm_copy: CopyMode,
     pub interface: Interface,
+    /// The rest of `--interface A,B`. Each has a device of its own: see [`Settings::devices`].
+    pub further_interfaces: Vec<Interface>,
     pub udp_port: UdpPort,
     pub no_tid: bool,
     pub tid_flows: TidFlows,
@@ -69,7 +71,14 @@ pub const OPTIONS: &[OptionSpec] = &[
         variable: "NICLESS_INTERFACE",
         value_name: Some("NAME"),
         help: "On roce and iwarp, the network interface whose addresses the device has: lo (default) reaches only this host",
-        set: |settings, value| parse(&mut settings.interface, value),
+        set: |settings, value| {
+            let mut all = value.split(',').map(|name| name.trim().parse()).collect::<Result<Vec<Interface>, _>>()?;
+            if (1..all.len()).any(|index| all[..index].contains(&all[index])) {
+                return Err("each interface once".into());
+            }
+            (settings.interface, settings.further_interfaces) = (all.remove(0), all);
+            Ok(())
+        },
     },
     OptionSpec {
         flag: "udp-port",
@@ -141,7 +150,7 @@ pub const OPTIONS: &[OptionSpec] = &[
 ];
 
 /// Names each variable that is nearly one of ours, and so does nothing. Others are the user's own.
-pub fn explain_misspelt_variables() {
+pub fn explain_ignored_variables() {
     let names = std::env::vars_os().map(|(name, _)| printable(name.as_encoded_bytes()));
     for name in names.filter(|name| OPTIONS.iter().all(|option| option.variable != name)) {
         let distance = |option: &&OptionSpec| strsim::osa_distance(&name.to_ascii_uppercase(), option.variable);
@@ -183,6 +192,13 @@ pub struct BadSetting {
 }
 
 impl Settings {
+    /// The settings of each device, in the order of `--interface`. There is at least one.
+    pub fn devices(&self) -> Vec<Self> {
+        let further = self.further_interfaces.iter().filter(|_| self.transport.networked().is_some());
+        let on = |name: &Interface| Self { interface: name.clone(), further_interfaces: Vec::new(), ..self.clone() };
+        std::iter::once(&self.interface).chain(further).map(on).collect()
+    }
+
     /// Reads each option from `lookup`, which is given its variable's name.
     /// An empty value counts as unset.
     pub fn from_lookup(lookup: impl Fn(&str) -> Option<String>) -> Result<Self, BadSetting> {
