@@ -14,14 +14,15 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use zerocopy::IntoBytes;
 
-use crate::control::Message;
-use crate::fabric::{LID, Slot, index_of};
-use crate::link::Link;
-use crate::pair::LinkPair;
-use crate::records::{Request, Response};
-use crate::rendezvous::{self, Door, Name};
-use crate::token::Token;
-use crate::{CopyMode, Shm, Site};
+use crate::engine::Port;
+use crate::engine::link::Link;
+use crate::engine::pair::LinkPair;
+use crate::engine::token::Token;
+use crate::io::sockets::{self, Listener, Name};
+use crate::wire::control::Message;
+use crate::wire::fabric::{LID, Slot, index_of};
+use crate::wire::records::{Request, Response};
+use crate::{CopyMode, Shm};
 
 const GUARD: usize = 4096;
 const REGION: usize = 128 << 10;
@@ -31,8 +32,8 @@ struct Victim {
     nic: Nic,
     reactor: Arc<Reactor>,
     /// The test's own place in the fabric.
-    site: Site,
-    door: Option<Door>,
+    port: Port,
+    listener: Option<Listener>,
     pd: PdId,
     cq: CqId,
     qp: QpId,
@@ -46,22 +47,22 @@ impl Victim {
         log::set_level(Level::Off);
         let fabric =
             format!("test-{}-{}", std::process::id(), FABRICS.fetch_add(1, Ordering::Relaxed)).parse().unwrap();
-        let site = Site {
+        let port = Port {
             fabric,
             copy: CopyMode::Auto,
             witness: None,
-            copier: Arc::new(crate::copier::Copier::new()),
+            copier: Arc::new(crate::io::copier::Copier::new()),
             reactor: Arc::new(Reactor::new().unwrap()),
             slot: Slot(1),
             watching: false,
         };
-        let mut door = Door::new(&site.fabric, rendezvous::claim(&site.fabric, Name::Process(site.slot)).unwrap());
-        door.open(&site.reactor, Token::Door(0)).unwrap();
+        let mut listener = Listener::new(&port.fabric, sockets::claim(&port.fabric, Name::Process(port.slot)).unwrap());
+        listener.open(&port.reactor, Token::Listener(0)).unwrap();
 
         let reactor = Arc::new(Reactor::new().unwrap());
         let mut nic = Nic::new(
             crate::describe(),
-            Box::new(Shm::new(site.fabric.clone(), CopyMode::Auto, reactor.clone())),
+            Box::new(Shm::new(port.fabric.clone(), CopyMode::Auto, reactor.clone())),
             Arc::new(nicless_core::Machine),
         );
         let context = nic.open_context(EventQueue::new().unwrap());
@@ -92,7 +93,7 @@ impl Victim {
         };
 
         let address = Address { lid: LID, port: 1, ..Address::default() };
-        let (access, peer_qp) = (Access::REMOTE, site.slot.qp(0));
+        let (access, peer_qp) = (Access::REMOTE, port.slot.qp(0));
         let attributes = QpAttributes {
             port: 1,
             access,
@@ -118,7 +119,7 @@ impl Victim {
         ] {
             nic.modify_qp(qp, &QpAttributes { state, ..attributes }, mask | QpMask::STATE).unwrap();
         }
-        Self { nic, reactor, site, door: Some(door), pd, cq, qp, memory, whole }
+        Self { nic, reactor, port, listener: Some(listener), pd, cq, qp, memory, whole }
     }
 
     fn slot(&self) -> Slot {
@@ -158,9 +159,9 @@ impl Victim {
     }
 
     fn accept_its_link(&mut self) -> Link {
-        let socket = self.door.as_mut().unwrap().accept().unwrap();
+        let socket = self.listener.as_mut().unwrap().accept().unwrap();
         let (hello, file) = Message::receive(&socket).unwrap();
-        LinkPair::accept(&self.site, socket, hello, file).unwrap().inbound
+        LinkPair::accept(&self.port, socket, hello, file).unwrap().inbound
     }
 
     fn guards_are_intact(&self) -> bool {
@@ -179,7 +180,7 @@ fn write(producer: &mut Producer, ring: nicless_blockq::Ring<'_>, parts: &[&[u8]
 #[test]
 fn another_version_is_told_both_versions() {
     let mut victim = Victim::new();
-    let (socket, _) = rendezvous::connect(&victim.site.fabric, Name::Process(victim.slot())).unwrap();
+    let (socket, _) = sockets::connect(&victim.port.fabric, Name::Process(victim.slot())).unwrap();
     Message::Hello { protocol: 99, slot: Slot(1), release: "7.7.7".into(), segment: None }.send(&socket, None).unwrap();
     victim.run();
     let Some((Message::Goodbye(reason), _)) = Message::receive(&socket) else { panic!("no goodbye") };
@@ -193,7 +194,9 @@ fn another_version_is_told_both_versions() {
 fn a_refused_link_fails_the_request_with_the_peers_reason_as_plain_text() {
     let mut victim = Victim::new();
     victim.post(Operation::Send { tag: Tag::None }, 8);
-    Message::Goodbye("it is 7.7.7\x1b[2J".into()).send(&victim.door.as_mut().unwrap().accept().unwrap(), None).unwrap();
+    Message::Goodbye("it is 7.7.7\x1b[2J".into())
+        .send(&victim.listener.as_mut().unwrap().accept().unwrap(), None)
+        .unwrap();
     assert_eq!(victim.statuses(1), [Status::RetryExceeded]);
     assert!(victim.nic.verbs().qp(victim.qp).cause().unwrap().to_string().ends_with("it is 7.7.7?[2J"));
 }
@@ -204,10 +207,10 @@ fn a_peer_that_has_ended_is_gone_whoever_takes_its_slot() {
         let mut victim = Victim::new();
         drop(victim.accept_its_link());
         if !is_slot_taken {
-            victim.door = None;
+            victim.listener = None;
         }
         let newcomer = is_slot_taken
-            .then(|| LinkPair::connect(&victim.site, Name::Process(victim.slot()), victim.slot()).unwrap());
+            .then(|| LinkPair::connect(&victim.port, Name::Process(victim.slot()), victim.slot()).unwrap());
         victim.run();
         victim.post(Operation::Send { tag: Tag::None }, 8);
         assert_eq!(victim.statuses(1), [Status::RetryExceeded]);
@@ -219,10 +222,10 @@ fn a_peer_that_has_ended_is_gone_whoever_takes_its_slot() {
 #[test]
 fn datagrams_do_not_wait_long_for_a_process_whose_backlog_is_full() {
     let mut victim = Victim::new();
-    let (fabric, stopped) = (&victim.site.fabric, if victim.slot() == Slot(2) { Slot(3) } else { Slot(2) });
-    let listener = rendezvous::claim(fabric, Name::Process(stopped)).unwrap();
+    let (fabric, stopped) = (&victim.port.fabric, if victim.slot() == Slot(2) { Slot(3) } else { Slot(2) });
+    let listener = sockets::claim(fabric, Name::Process(stopped)).unwrap();
     rustix::net::listen(&listener, 0).unwrap();
-    let _caller = rendezvous::connect(fabric, Name::Process(stopped)).unwrap();
+    let _caller = sockets::connect(fabric, Name::Process(stopped)).unwrap();
 
     let (nic, connected) = (&mut victim.nic, victim.qp);
     let options = QpOptions { service: Service::Ud, ..*nic.verbs().qp(connected).options() };
@@ -283,7 +286,7 @@ proptest! {
     ) {
         let mut victim = Victim::new();
         victim.nic.post_receive(victim.qp, 0, &[victim.whole]).unwrap();
-        let link = LinkPair::connect(&victim.site, Name::Process(victim.slot()), victim.slot()).unwrap().outbound;
+        let link = LinkPair::connect(&victim.port, Name::Process(victim.slot()), victim.slot()).unwrap().outbound;
         let to = index_of(victim.nic.verbs().qp(victim.qp).number());
         let mut producer = Producer::default();
         let path = (Service::Rc as u8) << 4 | Mtu::default() as u8;
@@ -321,7 +324,7 @@ proptest! {
         link.memory.layout().handled().store(handled.into(), Ordering::Release);
         victim.run();
         drop(link);
-        victim.door = None;
+        victim.listener = None;
         prop_assert_eq!(victim.statuses(3).len(), 3);
         prop_assert!(victim.guards_are_intact());
     }

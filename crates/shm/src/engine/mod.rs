@@ -1,0 +1,203 @@
+//! The protocol: links, their two ends, and the connection manager's part.
+
+mod cm;
+pub(crate) mod link;
+pub(crate) mod pair;
+mod rendezvous;
+mod requester;
+mod responder;
+mod socket;
+mod tap;
+pub(crate) mod token;
+
+use std::sync::Arc;
+use std::time::Instant;
+
+pub use self::rendezvous::CopyMode;
+use nicless_core::{
+    Address, Caller, Connector, Gid, Notice, QpId, QpState, Qpn, Refusal, Service, Transport, Verbs, Witness,
+};
+use nicless_host::wait::reactor::Reactor;
+
+use crate::engine::cm::ShmConnector;
+use crate::engine::requester::{Changes, Requester};
+use crate::engine::responder::Responder;
+use crate::engine::token::Token;
+use crate::io::copier::Copier;
+use crate::wire::fabric::{self, Fabric, Slot};
+
+/// What both halves of the transport know.
+pub(crate) struct Port {
+    pub(crate) fabric: Fabric,
+    pub(crate) copy: CopyMode,
+    pub(crate) reactor: Arc<Reactor>,
+    /// Ours in the fabric, from the first queue pair on.
+    pub(crate) slot: Slot,
+    /// Whether peers should wake the progress thread.
+    pub(crate) watching: bool,
+    pub(crate) witness: Option<Arc<dyn Witness>>,
+    pub(crate) copier: Arc<Copier>,
+}
+
+impl Port {
+    /// Has the progress thread run at `due` or before.
+    fn wake_by(&self, due: Instant) {
+        self.reactor.wake_by(due);
+    }
+}
+
+pub struct Shm {
+    port: Port,
+    requester: Requester,
+    responder: Responder,
+    connector: ShmConnector,
+    /// A listener may have failed to accept a caller.
+    accept_is_due: bool,
+}
+
+impl Shm {
+    pub fn new(fabric: Fabric, copy: CopyMode, reactor: Arc<Reactor>) -> Self {
+        let fabric = fabric.unjoined();
+        let connector = ShmConnector::new(fabric.clone(), Arc::clone(&reactor));
+        let port = Port {
+            fabric,
+            copy,
+            reactor,
+            slot: Slot::default(),
+            watching: false,
+            witness: None,
+            copier: Arc::new(Copier::new()),
+        };
+        Self { port, requester: Requester::default(), responder: Responder::default(), connector, accept_is_due: false }
+    }
+
+    /// With `--pcap`.
+    pub fn witnessed(mut self, witness: Option<Arc<dyn Witness>>) -> Self {
+        self.port.witness = witness;
+        self
+    }
+
+    /// Gets a queue pair that has entered RTR all that its traffic will need, in both directions.
+    #[cold]
+    fn link_up(&mut self, verbs: &mut Verbs, id: QpId) {
+        let Some(qp) = verbs.find_qp(id) else { return };
+        if qp.service() == Service::Ud || !fabric::leads_here(&qp.attributes().address) {
+            return;
+        }
+        let peer = Slot::of(qp.attributes().peer_qp);
+        self.responder.accept_pending(&self.port, &mut self.requester);
+        self.requester.reach(&self.port, peer);
+        if let Some(changes) = self.requester.take_changes() {
+            self.follow(verbs, changes);
+            self.responder.accept_pending(&self.port, &mut self.requester);
+        }
+        self.requester.attach(id, peer);
+        self.accept_is_due |= self.responder.retry_listeners(&self.port);
+    }
+
+    /// Opens and closes the inbound halves of the pairs that the requester has opened and closed.
+    #[inline]
+    fn follow_requester(&mut self, verbs: &mut Verbs) {
+        if let Some(changes) = self.requester.take_changes() {
+            self.follow(verbs, changes);
+        }
+    }
+
+    #[cold]
+    fn follow(&mut self, verbs: &mut Verbs, changes: Changes) {
+        changes.opened.into_iter().for_each(|link| _ = self.responder.add_link(&self.port, link, None));
+        if changes.any_closed {
+            self.responder.remove_closed(&self.port, verbs);
+        }
+    }
+}
+
+impl Transport for Shm {
+    fn add_qp(&mut self, _: &Verbs, qp: QpId) -> Result<Qpn, Refusal> {
+        let number = self.responder.add_qp(&mut self.port, qp)?;
+        self.requester.add_qp(qp);
+        Ok(number)
+    }
+
+    /// As on InfiniBand, an address that leads nowhere shows only when nothing comes back.
+    fn check_address(&self, _: &Verbs, _: &Address) -> Result<(), Refusal> {
+        Ok(())
+    }
+
+    #[inline]
+    fn notice(&mut self, verbs: &mut Verbs, notice: Notice) {
+        if notice != Notice::PollerMayLeave {
+            self.requester.notice(&self.port, verbs, notice);
+            self.responder.notice(verbs, notice);
+            if let Notice::Moved { qp, to: QpState::Rtr, .. } = notice {
+                self.link_up(verbs, qp);
+            }
+        }
+    }
+
+    fn transmit(&mut self, verbs: &mut Verbs, qp: QpId) {
+        self.requester.transmit(&self.port, verbs, qp);
+        self.follow_requester(verbs);
+    }
+
+    fn progress(&mut self, verbs: &mut Verbs, caller: Caller) -> bool {
+        if self.accept_is_due && caller == Caller::Thread {
+            self.accept_is_due = self.responder.retry_listeners(&self.port) | self.connector.retry_listeners();
+        }
+        let served = self.responder.progress(&self.port, verbs, &mut self.requester, caller);
+        let answered = self.requester.progress(&self.port, verbs, caller);
+        self.follow_requester(verbs);
+        answered | served
+    }
+
+    fn descriptor_ready(&mut self, verbs: &mut Verbs, token: u64) {
+        self.accept_is_due |= matches!(Token::from(token), Token::Listener(_) | Token::CmListener(_));
+        match Token::from(token) {
+            Token::Listener(index) => self.responder.accept(&self.port, index),
+            Token::CmListener(index) => self.connector.accept(index),
+            Token::CmSocket(index) => self.connector.receive(verbs, index),
+            Token::Pending(index) => self.responder.read_hello(&self.port, &mut self.requester, index),
+            Token::Inbound(index) => self.responder.receive(&self.port, verbs, index),
+            Token::Outbound(index) => self.requester.receive(&self.port, verbs, index),
+        }
+        self.follow_requester(verbs);
+    }
+
+    fn shares_processor(&mut self) -> Option<bool> {
+        // The peer's copy thread needs a processor, and what we wait for takes a while.
+        if self.requester.awaits_large_pull() {
+            return Some(true);
+        }
+        let ours = rustix::thread::sched_getcpu();
+        self.requester
+            .links()
+            .chain(self.responder.links())
+            .map(|link| link.shares_processor(ours))
+            .reduce(|a, b| a | b)
+    }
+
+    fn connector(&mut self) -> Option<&mut dyn Connector> {
+        Some(&mut self.connector)
+    }
+
+    fn join_group(&mut self, _: &Verbs, group: Gid) -> Result<(), Refusal> {
+        self.responder.join_group(&self.port, group)
+    }
+
+    fn join_delay(&self) -> std::time::Duration {
+        fabric::MEMBER_SCAN
+    }
+
+    fn leave_group(&mut self, _: &mut Verbs, group: Gid) {
+        self.responder.leave_group(&self.port, group);
+    }
+
+    fn watch(&mut self, on: bool) {
+        // A peer clears our flag when it rings, so turning it on is never redundant.
+        if std::mem::replace(&mut self.port.watching, on) || on {
+            self.requester.set_asleep(&self.port, on);
+            self.responder.links().for_each(|link| _ = link.set_asleep(on));
+            std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
+        }
+    }
+}

@@ -1,0 +1,161 @@
+//! `--pcap`: reading a link's records as they pass, and telling the capture what they stand for.
+//!
+//! Every message is eager while a capture runs, so every payload is in a record.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use nicless_core::{Atomic, Exchange, Grh, Mtu, Operation, Psn, Qpn, Remote, Scene, Service, Tag, Witness};
+use nicless_host::memory::bytes::Source;
+
+use crate::engine::Port;
+use crate::wire::fabric::Slot;
+use crate::wire::records::{DropReason, Fetch, Malformed, REJECTIONS, Request, Response, Target, take};
+
+/// A record that may yet be answered.
+struct Captured {
+    number: u32,
+    exchange: Exchange,
+    /// The offset and length of its part of the message.
+    part: (u32, u32),
+    /// How much of a READ's result has come.
+    fetched: u32,
+    answered: bool,
+}
+
+pub(crate) struct CaptureTap {
+    witness: Arc<dyn Witness>,
+    requester: Slot,
+    /// The default is_set for a multicast group.
+    responder: Slot,
+    captured: VecDeque<Captured>,
+}
+
+fn name(port: &Port, process: Slot) -> String {
+    format!("{} {}", port.fabric, process.0)
+}
+
+/// Comes before any link, whose other end will ask.
+pub(crate) fn announce(port: &Port) {
+    port.witness.iter().for_each(|witness| witness.announce(&name(port, port.slot)));
+}
+
+impl CaptureTap {
+    pub(crate) fn of_requester(port: &Port, responder: Slot) -> Option<Box<Self>> {
+        let witness = port.witness.clone()?;
+        Some(Box::new(Self { witness, requester: port.slot, responder, captured: VecDeque::new() }))
+    }
+
+    /// Only if the requester does not write to the same capture.
+    pub(crate) fn of_responder(port: &Port, requester: Slot, is_multicast: bool) -> Option<Box<Self>> {
+        let witness = port.witness.clone().filter(|witness| !witness.covers(&name(port, requester)))?;
+        let responder = if is_multicast { Slot::default() } else { port.slot };
+        Some(Box::new(Self { witness, requester, responder, captured: VecDeque::new() }))
+    }
+
+    /// Request `number` of the link. One that is served in several turns is captured once.
+    #[cold]
+    pub(crate) fn request(&mut self, number: u32, record: Source<'_>) {
+        if self.captured.back().is_none_or(|captured| captured.number != number) {
+            // A malformed record is for the responder to refuse.
+            let _ = self.capture(number, record);
+        }
+    }
+
+    fn capture(&mut self, number: u32, mut body: Source<'_>) -> Result<(), Malformed> {
+        let request: Request = take(&mut body)?;
+        if request.has(Request::RENDEZVOUS | Request::LOST) {
+            return Ok(());
+        }
+        let srq = (request.path >> 4 == Request::XRC).then(|| take(&mut body)).transpose()?;
+        let remote = |body: &mut Source<'_>| take(body).map(|Target { address, key }| Remote { address, key });
+        let (mut qkey, mut asked, tag) = (0, None, request.tag());
+        let operation = match request.kind {
+            Request::WRITE => {
+                let immediate = if let Tag::Immediate(word) = tag { Some(word) } else { None };
+                Operation::Write { to: remote(&mut body)?, immediate }
+            }
+            Request::READ => {
+                let from = remote(&mut body)?;
+                asked = Some(take::<Fetch>(&mut body)?.length);
+                Operation::Read { from }
+            }
+            Request::FETCH_ADD | Request::COMPARE_SWAP => {
+                let (at, [first, swap]) = (remote(&mut body)?, take::<[u64; 2]>(&mut body)?);
+                let adds = request.kind == Request::FETCH_ADD;
+                let atomic =
+                    if adds { Atomic::FetchAdd { add: first } } else { Atomic::CompareSwap { compare: first, swap } };
+                Operation::Atomic { at, atomic }
+            }
+            Request::ATOMIC_WRITE => Operation::AtomicWrite { to: remote(&mut body)?, value: take(&mut body)? },
+            Request::DATAGRAM => {
+                qkey = take(&mut body)?;
+                request.has(Request::HAS_GRH).then(|| take::<Grh>(&mut body)).transpose()?;
+                Operation::Send { tag }
+            }
+            _ => Operation::Send { tag },
+        };
+        let service = [Service::Uc, Service::Ud].into_iter().find(|&service| service as u8 == request.path >> 4);
+        let mtu = Mtu::from_code((request.path & 15).into()).filter(|_| request.kind != Request::DATAGRAM);
+        let exchange = Exchange {
+            service: service.unwrap_or(Service::Rc),
+            requester: self.requester.qp(request.from),
+            responder: if self.responder == Slot::default() { Qpn::MULTICAST } else { self.responder.qp(request.to) },
+            stations: [self.requester.0, self.responder.0],
+            psn: Psn::new(request.psn),
+            mtu: mtu.unwrap_or(Mtu::B4096),
+            operation,
+            length: request.length,
+            solicited: request.has(Request::SOLICITED),
+            qkey,
+            srq,
+        };
+        let (offset, payload) = (request.offset, body.to_vec());
+        let scene =
+            asked.map_or(Scene::Request { offset, payload: &payload }, |length| Scene::ReadRequest { offset, length });
+        self.witness.record(&exchange, scene);
+        let part = (offset, asked.unwrap_or(payload.len() as u32));
+        self.captured.push_back(Captured { number, exchange, part, fetched: 0, answered: false });
+        Ok(())
+    }
+
+    #[cold]
+    pub(crate) fn response(&mut self, response: &Response, mut body: Source<'_>) {
+        self.handled_before(response.request);
+        let Some(captured) = self.captured.front_mut().filter(|captured| captured.number == response.request) else {
+            return;
+        };
+        let (offset, payload) = (captured.part.0, body.to_vec());
+        captured.answered = true;
+        let scene = match (response.kind, captured.exchange.operation) {
+            (Response::DATA, Operation::Read { .. }) => {
+                let offset = offset.saturating_add(captured.fetched);
+                captured.fetched = captured.fetched.saturating_add(payload.len() as u32);
+                Scene::ReadResult { asked: captured.part, offset, payload: &payload }
+            }
+            (Response::DATA, _) => Scene::AtomicResult(take(&mut body).unwrap_or_default()),
+            (Response::NOT_READY, _) => Scene::NotReady { offset, timer: response.code as u8 },
+            (Response::REJECTED, _) => {
+                Scene::Rejected { offset, rejection: REJECTIONS[usize::from(response.code) % REJECTIONS.len()] }
+            }
+            (Response::DROPPED, _) if response.code == DropReason::OutOfSequence as u16 => {
+                Scene::OutOfSequence { expected: Psn::new(response.detail) }
+            }
+            _ => return,
+        };
+        self.witness.record(&captured.exchange, scene);
+    }
+
+    /// The responder's count has reached `end`.
+    #[cold]
+    pub(crate) fn handled_before(&mut self, end: u32) {
+        while let Some(captured) =
+            self.captured.pop_front_if(|captured| end.wrapping_sub(captured.number).cast_signed() > 0)
+        {
+            let is_last = captured.part.0.saturating_add(captured.part.1) == captured.exchange.length;
+            if is_last && !captured.answered && captured.exchange.service == Service::Rc {
+                self.witness.record(&captured.exchange, Scene::Acknowledged);
+            }
+        }
+    }
+}

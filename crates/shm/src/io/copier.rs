@@ -1,0 +1,246 @@
+//! Sharing a large copy with a second thread, as a card has several DMA engines.
+//!
+//! One core cannot use all of the memory's bandwidth. The caller copies from the front and the
+//! assistant from the back until they meet, so a caller whose assistant never runs loses nothing.
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use nicless_host::memory::bytes::Sink;
+use nicless_host::memory::mapping::Mapping;
+use nicless_host::process::thread::{is_real_time, spawn_later};
+use nicless_host::wait::patience::Patience;
+use rustix::thread::{CpuSet, futex, sched_getaffinity, sched_getcpu, sched_setaffinity, sched_yield};
+
+use crate::io::pull;
+
+/// Below this, waking the assistant takes as long as the copy.
+pub(crate) const WORTH_SHARING: usize = 384 << 10;
+/// Each thread's bounce buffer: 128 KiB, which stay in a second-level cache, and a page for a message's tail.
+pub(crate) const BOUNCE: usize = 132 << 10;
+/// Shares are whole numbers of these, and shrink towards the end so that both finish together.
+const GRAIN: usize = 32 << 10;
+/// How long the assistant looks for the next copy before it sleeps.
+const LINGER: Duration = Duration::from_micros(60);
+/// An assistant that keeps its caller waiting this long has had to share its processor.
+const TOO_LATE: Duration = Duration::from_micros(300);
+
+/// Fills a part of the sink, given with its offset and the thread's bounce buffer, and says whether it could.
+type Fill<'a> = dyn Fn(usize, Sink<'_>, Sink<'_>) -> bool + Sync + 'a;
+
+struct Job<'a> {
+    sink: Sink<'a>,
+    fill: &'a Fill<'a>,
+    /// The caller's bounce buffer, and the assistant's.
+    bounces: (Sink<'a>, Sink<'a>),
+    /// The grains that nobody has taken: the first in the low half, and the end in the high.
+    left: AtomicU64,
+    failed: AtomicBool,
+    processor: usize,
+}
+
+impl Job<'_> {
+    fn take(&self, from_front: bool) -> Option<Range<usize>> {
+        let mut taken = 0..0;
+        let split = |left: u64| {
+            let (first, end) = (left & 0xffff_ffff, left >> 32);
+            let share = ((end - first) * 2).div_ceil(5);
+            let (first, end, at) =
+                if from_front { (first + share, end, first) } else { (first, end - share, end - share) };
+            taken = at as usize * GRAIN..(at + share) as usize * GRAIN;
+            (share > 0).then_some(end << 32 | first)
+        };
+        self.left.fetch_update(Ordering::Relaxed, Ordering::Relaxed, split).ok().map(|_| taken)
+    }
+
+    fn work(&self, from_front: bool) {
+        let bounce = if from_front { self.bounces.0 } else { self.bounces.1 };
+        while let Some(part) = self.take(from_front) {
+            if !(self.fill)(part.start, self.sink.split_at(part.start).1.split_at(part.len()).0, bounce) {
+                self.failed.store(true, Ordering::Relaxed);
+            }
+        }
+    }
+}
+
+#[derive(Default)]
+struct Mailbox {
+    /// Whoever takes the job from here owes the count of `finished`.
+    offer: AtomicPtr<Job<'static>>,
+    finished: AtomicU32,
+    /// The caller has stopped spinning on `finished`, and must be woken.
+    awaited: AtomicBool,
+    closing: AtomicBool,
+}
+
+impl Mailbox {
+    fn assist(&self, allowed: CpuSet) {
+        let (mut idle_since, mut avoided) = (Instant::now(), None);
+        while !self.closing.load(Ordering::Relaxed) {
+            // SAFETY: a caller that finds its offer gone keeps the job alive until `finished` rises.
+            // Of the sink, each thread touches only the parts that it has taken.
+            if let Some(job) = unsafe { self.offer.swap(std::ptr::null_mut(), Ordering::Acquire).as_ref() } {
+                let callers = job.processor;
+                job.work(false);
+                self.finished.fetch_add(1, Ordering::SeqCst);
+                if self.awaited.load(Ordering::SeqCst) {
+                    let _ = futex::wake(&self.finished, futex::Flags::PRIVATE, 1);
+                }
+                // The kernel likes to wake a thread beside its waker, where it is of no use.
+                if avoided.replace(callers) != Some(callers) && callers < CpuSet::MAX_CPU {
+                    let mut elsewhere = allowed;
+                    elsewhere.unset(callers);
+                    let _ = sched_setaffinity(None, &elsewhere);
+                }
+                idle_since = Instant::now();
+            } else if idle_since.elapsed() > LINGER {
+                std::thread::park();
+                idle_since = Instant::now();
+                continue;
+            }
+            sched_yield();
+        }
+    }
+}
+
+#[derive(Default)]
+struct Assistant {
+    /// Asked for by the first large copy, and started once the device is unlocked, if it can be and can help.
+    thread: Option<Arc<OnceLock<Option<JoinHandle<()>>>>>,
+    patience: Patience,
+    bounces: Option<Mapping>,
+}
+
+/// Its thread starts with the first large copy, if the process may use more than one processor.
+pub(crate) struct Copier {
+    mailbox: Arc<Mailbox>,
+    assistant: Mutex<Assistant>,
+    was_filtered: bool,
+}
+
+impl Copier {
+    pub(crate) fn new() -> Self {
+        Self { mailbox: Arc::default(), assistant: Mutex::default(), was_filtered: pull::is_filtered() }
+    }
+
+    /// Whether the program has put this thread in a sandbox since it opened the device. Its filter was
+    /// written for a card, and may kill the process for `process_vm_readv` or `clone`.
+    pub(crate) fn is_newly_filtered(&self) -> bool {
+        !self.was_filtered && pull::is_filtered()
+    }
+
+    /// Has `fill` fill all of `sink`, in parts and from two threads if that is likely to pay.
+    pub(crate) fn fill(&self, sink: Sink<'_>, fill: &Fill<'_>) -> bool {
+        let Assistant { thread, patience, bounces } =
+            &mut *self.assistant.lock().unwrap_or_else(PoisonError::into_inner);
+        if bounces.is_none() {
+            *bounces = Mapping::private(2 * BOUNCE).ok();
+        }
+        let Some(bounces) = bounces.as_ref().map(|both| both.bytes().split_at(BOUNCE)) else { return false };
+        // A real-time thread must not come to wait for an assistant that others like it keep from running.
+        if sink.len() < WORTH_SHARING || self.is_newly_filtered() || is_real_time() {
+            return fill(0, sink, bounces.0);
+        }
+        let thread = thread.get_or_insert_with(|| self.request_thread()).get().and_then(Option::as_ref);
+        let Some(thread) = thread.filter(|_| patience.willing()) else {
+            return fill(0, sink, bounces.0);
+        };
+        let left = AtomicU64::new((sink.len().div_ceil(GRAIN) as u64) << 32);
+        let job = Job { sink, fill, bounces, left, failed: AtomicBool::new(false), processor: sched_getcpu() };
+        let mut offer = Offer::make(&self.mailbox, &job);
+        thread.thread().unpark();
+        job.work(true);
+        match offer.settle() {
+            Some(waited) if waited > TOO_LATE => patience.disappointed(),
+            Some(_) => patience.rewarded(),
+            None => {}
+        }
+        !job.failed.load(Ordering::Relaxed)
+    }
+
+    fn request_thread(&self) -> Arc<OnceLock<Option<JoinHandle<()>>>> {
+        let mailbox = Arc::clone(&self.mailbox);
+        match sched_getaffinity(None) {
+            Ok(allowed) if allowed.count() > 1 => spawn_later("nicless-copy", move || mailbox.assist(allowed)),
+            _ => Arc::default(),
+        }
+    }
+}
+
+/// A job on the mailbox. It cannot go, even in a panic, while the assistant has the job.
+struct Offer<'a> {
+    mailbox: &'a Mailbox,
+    finished_before: Option<u32>,
+}
+
+impl<'a> Offer<'a> {
+    fn make(mailbox: &'a Mailbox, job: &'a Job<'_>) -> Self {
+        let finished_before = Some(mailbox.finished.load(Ordering::Relaxed));
+        mailbox.offer.store(std::ptr::from_ref(job).cast_mut().cast(), Ordering::Release);
+        Self { mailbox, finished_before }
+    }
+
+    /// Takes the job back, or else waits for the assistant to finish its last part, and returns for how long.
+    fn settle(&mut self) -> Option<Duration> {
+        let before = self.finished_before.take()?;
+        if !self.mailbox.offer.swap(std::ptr::null_mut(), Ordering::Relaxed).is_null() {
+            return None;
+        }
+        let began = Instant::now();
+        while self.mailbox.finished.load(Ordering::Acquire) == before {
+            if began.elapsed() < LINGER {
+                std::hint::spin_loop();
+            } else {
+                // It has lost its processor, and can have ours.
+                self.mailbox.awaited.store(true, Ordering::SeqCst);
+                let _ = futex::wait(&self.mailbox.finished, futex::Flags::PRIVATE, before, None);
+                self.mailbox.awaited.store(false, Ordering::Relaxed);
+            }
+        }
+        Some(began.elapsed())
+    }
+}
+
+impl Drop for Offer<'_> {
+    fn drop(&mut self) {
+        self.settle();
+    }
+}
+
+impl Drop for Copier {
+    fn drop(&mut self) {
+        self.mailbox.closing.store(true, Ordering::Relaxed);
+        let thread = self.assistant.get_mut().unwrap_or_else(PoisonError::into_inner).thread.take();
+        if let Some(thread) = thread.and_then(Arc::into_inner).and_then(OnceLock::into_inner).flatten() {
+            thread.thread().unpark();
+            let _ = thread.join();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::AtomicUsize;
+
+    use super::*;
+
+    #[test]
+    fn every_byte_is_filled_once_and_a_failed_part_fails_the_copy() {
+        let copier = Copier::new();
+        let from: Vec<u8> = (0..(1 << 20) + 4097u32).map(|at| (at.wrapping_mul(0x9e37_79b9) >> 24) as u8).collect();
+        for length in [0, WORTH_SHARING - 1, WORTH_SHARING, from.len()].repeat(25) {
+            nicless_host::process::thread::start_requested();
+            let (mut to, filled) = (vec![0; length], AtomicUsize::new(0));
+            assert!(copier.fill((&mut to[..]).into(), &|offset, part, _| {
+                filled.fetch_add(part.len(), Ordering::Relaxed);
+                part.copy_from(from[offset..].into()).is_empty()
+            }));
+            assert!(to == from[..length] && filled.into_inner() == length);
+            assert!(!copier.fill((&mut to[..]).into(), &|offset, part, _| offset + part.len() < length));
+        }
+    }
+}
