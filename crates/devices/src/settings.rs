@@ -22,6 +22,8 @@ pub struct Settings {
     pub interface: Interface,
     /// The rest of `--interface A,B`. Each has a device of its own: see [`Settings::devices`].
     pub further_interfaces: Vec<Interface>,
+    /// The place of `interface` in that list, from 0.
+    pub device_index: usize,
     pub udp_port: UdpPort,
     pub no_tid: bool,
     pub tid_flows: TidFlows,
@@ -195,8 +197,14 @@ impl Settings {
     /// The settings of each device, in the order of `--interface`. There is at least one.
     pub fn devices(&self) -> Vec<Self> {
         let further = self.further_interfaces.iter().filter(|_| self.transport.networked().is_some());
-        let on = |name: &Interface| Self { interface: name.clone(), further_interfaces: Vec::new(), ..self.clone() };
-        std::iter::once(&self.interface).chain(further).map(on).collect()
+        let names = std::iter::once(&self.interface).chain(further).cloned();
+        let on = |(interface, device_index)| Self {
+            interface,
+            device_index,
+            further_interfaces: Vec::new(),
+            ..self.clone()
+        };
+        names.zip(self.device_index..).map(on).collect()
     }
 
     /// Reads each option from `lookup`, which is given its variable's name.
