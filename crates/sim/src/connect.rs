@@ -1,0 +1,105 @@
+//! Connecting by address, through the connection manager.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use nicless_core::{CmEvent, CmEventKind, CmId, CmOptions, ConnectOptions, PortSpace, QpId, Service};
+
+use crate::cluster::Cluster;
+use crate::host::Host;
+
+/// Longer than any time-out of a connection manager.
+const LONGEST_HANDSHAKE: Duration = Duration::from_secs(120);
+
+/// One end of a connection.
+#[derive(Clone, Copy, Debug)]
+pub struct Connection {
+    pub host: usize,
+    pub id: CmId,
+    pub qp: QpId,
+}
+
+fn options() -> ConnectOptions {
+    ConnectOptions { retry_count: 7, rnr_retry: 7, ..ConnectOptions::default() }
+}
+
+impl Host {
+    fn create_id(&self) -> CmId {
+        let mut manager = self.device().connections();
+        let id = manager.create_cm_id(PortSpace::Tcp, self.channel.clone()).unwrap();
+        manager.set_cm_options(id, CmOptions { min_rnr_timer: 12, ..CmOptions::default() }).unwrap();
+        id
+    }
+
+    fn add_qp_to(&self, id: CmId) -> Connection {
+        let qp = self.create_qp(Service::Rc);
+        self.device().connections().adopt_qp(id, qp).unwrap();
+        Connection { host: self.index, id, qp }
+    }
+
+    pub fn listen(&self, port: u16) -> CmId {
+        let id = self.create_id();
+        self.device().connections().bind(id, (self.address, port).into()).unwrap();
+        self.device().connections().listen(id).unwrap();
+        id
+    }
+
+    /// Sends a request. The outcome comes as an event.
+    pub fn connect(&self, to: SocketAddr) -> Connection {
+        let id = self.create_id();
+        self.device().connections().resolve_address(id, None, to).unwrap();
+        self.device().connections().resolve_route(id).unwrap();
+        let connection = self.add_qp_to(id);
+        self.device().connections().connect(id, options()).unwrap();
+        connection
+    }
+
+    /// Accepts the id of a `ConnectRequest`.
+    pub fn accept(&self, id: CmId) -> Connection {
+        let connection = self.add_qp_to(id);
+        self.device().connections().accept(id, options()).unwrap();
+        connection
+    }
+
+    pub fn disconnect(&self, id: CmId) {
+        self.device().connections().disconnect(id).unwrap();
+    }
+}
+
+impl<B> Cluster<B> {
+    /// Runs until `host` has an event that is `wanted`, and takes it from the host's list.
+    ///
+    /// # Panics
+    /// If none comes.
+    #[track_caller]
+    pub fn await_event(&mut self, host: usize, wanted: impl Fn(&CmEvent) -> bool) -> CmEvent {
+        self.run_until(LONGEST_HANDSHAKE, |hosts| hosts[host].cm_events.iter().any(&wanted));
+        let events = &mut self.hosts[host].cm_events;
+        let Some(place) = events.iter().position(wanted) else { panic!("host {host} waits in vain, with {events:?}") };
+        events.remove(place)
+    }
+
+    /// Connects `client` to a `server` that [listens](Host::listen) on `port`, and returns the ends in that
+    /// order. An error is the event that came in place of `Established`.
+    pub fn connect(&mut self, client: usize, server: usize, port: u16) -> Result<[Connection; 2], Box<CmEvent>> {
+        let active = self.hosts[client].connect((self.hosts[server].address, port).into());
+        let is_outcome = |id: CmId, event: &CmEvent| {
+            event.id == id && !matches!(event.kind, CmEventKind::AddressResolved | CmEventKind::RouteResolved)
+        };
+        let is_request = |event: &CmEvent| event.kind == CmEventKind::ConnectRequest;
+        let has_ended = |hosts: &[Host]| hosts[client].cm_events.iter().any(|event| is_outcome(active.id, event));
+        self.run_until(LONGEST_HANDSHAKE, |hosts| has_ended(hosts) || hosts[server].cm_events.iter().any(is_request));
+        if has_ended(&self.hosts) {
+            return Err(self.await_event(client, |event| is_outcome(active.id, event)).into());
+        }
+        let request = self.await_event(server, is_request);
+        let ends = [active, self.hosts[server].accept(request.id)];
+        for end in ends {
+            let outcome = self.await_event(end.host, |event| is_outcome(end.id, event));
+            if outcome.kind != CmEventKind::Established {
+                return Err(outcome.into());
+            }
+        }
+        Ok(ends)
+    }
+}
