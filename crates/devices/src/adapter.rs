@@ -126,7 +126,7 @@ impl Adapter {
     pub fn try_quickly(&self, verb: impl FnOnce(&mut Nic) -> bool) -> bool {
         !self.is_inherited()
             && self.shared.diagnostics.is_none()
-            && self.shared.state.if_favoured(|state| verb(&mut state.nic)) == Some(true)
+            && self.shared.state.if_biased(|state| verb(&mut state.nic)) == Some(true)
     }
 
     /// [`Nic::create_qp`]. The first queue pair starts the progress thread.
@@ -155,7 +155,7 @@ impl Adapter {
             return Ok(());
         }
         let shared = Arc::clone(&self.shared);
-        let thread = thread::spawn_deaf("nicless", move || progress::run(&shared)).map_err(|error| {
+        let thread = thread::spawn_internal("nicless", move || progress::run(&shared)).map_err(|error| {
             let cure = "raise `ulimit -u` or `ulimit -v`";
             Refusal::new(RefusalKind::Exhausted, format_args!("cannot start the progress thread: {error}; {cure}"))
         })?;

@@ -7,8 +7,8 @@ use nicless_core::{Caller, Code};
 use nicless_host::explain;
 use nicless_host::process::thread;
 use nicless_host::report::stderr;
+use nicless_host::wait::backoff::Backoff;
 use nicless_host::wait::lock::Guard;
-use nicless_host::wait::patience::Patience;
 use nicless_host::wait::reactor::Reactor;
 
 use crate::shared::{PANICKED, Shared, State};
@@ -29,12 +29,12 @@ type Locked<'a> = Guard<'a, State>;
 struct Thread<'a> {
     shared: &'a Shared,
     last_score: u32,
-    patience: Patience,
+    backoff: Backoff,
 }
 
 pub(crate) fn run(shared: &Shared) {
     let _scope = shared.enter();
-    let mut thread = Thread { shared, last_score: 0, patience: Patience::default() };
+    let mut thread = Thread { shared, last_score: 0, backoff: Backoff::default() };
     let outcome = catch_unwind(AssertUnwindSafe(|| thread.run()));
     let broken = shared.state.lock().and_then(|mut state| {
         if !state.closing {
@@ -115,7 +115,7 @@ impl<'a> Thread<'a> {
                 state.nic.watch(false);
                 worked = true;
                 if lingering_since.take().is_some() {
-                    self.patience.rewarded();
+                    self.backoff.succeeded();
                 }
                 if last_look.elapsed() > TICK {
                     last_look = Instant::now();
@@ -127,11 +127,12 @@ impl<'a> Thread<'a> {
             } else if lingering_since.is_some_and(|since: Instant| since.elapsed() < LINGER) {
                 std::hint::spin_loop();
             // A completion means that the program has work, and needs the processor more.
-            } else if std::mem::take(&mut worked) && state.nic.completions() == completions && self.patience.willing() {
+            } else if std::mem::take(&mut worked) && state.nic.completions() == completions && self.backoff.should_try()
+            {
                 lingering_since = Some(Instant::now());
             } else {
                 if lingering_since.take().is_some() {
-                    self.patience.disappointed();
+                    self.backoff.failed();
                 }
                 state.nic.watch(true);
                 if !state.nic.progress(Caller::Thread) {

@@ -3,7 +3,7 @@
 use std::cell::{Cell, OnceCell, RefCell};
 use std::time::{Duration, Instant};
 
-use nicless_host::wait::patience::Patience;
+use nicless_host::wait::backoff::Backoff;
 use rustix::time::{ClockId, Timespec, clock_gettime};
 
 use crate::Error;
@@ -50,14 +50,14 @@ pub(crate) enum Pause {
 /// One wait. It spins before it sleeps, as long as that has lately paid off.
 pub(crate) struct Waiting<'a> {
     deadline: &'a Deadline,
-    patience: RefCell<&'a mut Patience>,
+    backoff: RefCell<&'a mut Backoff>,
     /// `None` while there is nothing to wait for.
     spins: Cell<Option<bool>>,
 }
 
 impl<'a> Waiting<'a> {
-    pub fn new(deadline: &'a Deadline, patience: &'a mut Patience) -> Self {
-        Self { deadline, patience: patience.into(), spins: None.into() }
+    pub fn new(deadline: &'a Deadline, backoff: &'a mut Backoff) -> Self {
+        Self { deadline, backoff: backoff.into(), spins: None.into() }
     }
 
     pub fn left(&self) -> Duration {
@@ -69,9 +69,9 @@ impl<'a> Waiting<'a> {
             self.spins.set(None);
             return Pause::GiveUp;
         }
-        let mut spins = self.spins.get().unwrap_or_else(|| self.patience.borrow_mut().willing());
+        let mut spins = self.spins.get().unwrap_or_else(|| self.backoff.borrow_mut().should_try());
         if spins && self.deadline.elapsed() > SPIN {
-            self.patience.borrow_mut().disappointed();
+            self.backoff.borrow_mut().failed();
             spins = false;
         }
         self.spins.set(Some(spins));
@@ -83,7 +83,7 @@ impl<'a> Waiting<'a> {
 impl Drop for Waiting<'_> {
     fn drop(&mut self) {
         if self.spins.get() == Some(true) {
-            self.patience.get_mut().rewarded();
+            self.backoff.get_mut().succeeded();
         }
     }
 }

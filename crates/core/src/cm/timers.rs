@@ -36,7 +36,7 @@ impl Attempt {
     }
 
     pub(super) fn pause_for_busy_listener(&mut self, environment: &dyn Environment) -> Option<Duration> {
-        let is_patient = environment.now() - self.began < timeouts::patience(PATIENCE_WITH_A_BUSY_LISTENER);
+        let is_patient = environment.now() - self.began < timeouts::effective(PATIENCE_WITH_A_BUSY_LISTENER);
         is_patient.then(|| Duration::from_millis(1 + environment.random() % FOR_A_BUSY_LISTENER))
     }
 }

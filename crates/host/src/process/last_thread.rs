@@ -10,7 +10,7 @@ use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use crate::process::fork::{self, Process};
-use crate::process::signals;
+use crate::process::thread;
 
 const BETWEEN_LOOKS: Duration = Duration::from_millis(20);
 
@@ -55,7 +55,7 @@ fn record(change: impl FnOnce(&mut Census)) {
         census.main_has_left && census.begun > 0 && !std::mem::replace(&mut census.has_watcher, true)
     });
     if needs_watcher {
-        let _ = signals::spawn_deaf("nicless-exit", watch);
+        let _ = thread::spawn_internal("nicless-exit", watch);
     }
 }
 

@@ -18,7 +18,7 @@ use crate::report::diagnostics::Diagnostics;
 
 /// Starts a thread that takes no signal but those that its own faults raise, and that the caller
 /// cannot starve. This calls the program's allocator, so not under a device's lock.
-pub fn spawn_deaf(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
+pub fn spawn_internal(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
     // The thread inherits the mask, so there is no moment at which it could take a signal.
     let _blocked = Blocked::new(Mask::all() - Mask::FAULTS);
     let thread = Builder::new().name(name.to_owned()).spawn(|| {
@@ -44,7 +44,7 @@ fn with_requests<T>(visit: impl FnOnce(&mut Vec<Request>) -> T) -> T {
     })
 }
 
-/// [`spawn_deaf`] for the holder of a device's lock. The result is set by the next call of
+/// [`spawn_internal`] for the holder of a device's lock. The result is set by the next call of
 /// [`start_requested`]: to `None` if the thread could not be started.
 pub fn spawn_later(name: &'static str, body: impl FnOnce() + Send + 'static) -> Arc<OnceLock<Option<JoinHandle<()>>>> {
     let thread = Arc::new(OnceLock::new());
@@ -53,7 +53,7 @@ pub fn spawn_later(name: &'static str, body: impl FnOnce() + Send + 'static) -> 
         let _scope = (diagnostics != Diagnostics::of_process()).then(|| diagnostics.enter());
         body();
     };
-    let start = move || _ = wanted.upgrade().map(|thread| thread.set(spawn_deaf(name, body).ok()));
+    let start = move || _ = wanted.upgrade().map(|thread| thread.set(spawn_internal(name, body).ok()));
     with_requests(|requests| requests.push((Process::current(), Box::new(start))));
     thread
 }

@@ -9,7 +9,7 @@ pub fn are_suspended() -> bool {
 }
 
 /// How long to wait for a peer before giving up, where that is `usually`.
-pub fn patience(usually: Duration) -> Duration {
+pub fn effective(usually: Duration) -> Duration {
     const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
     if are_suspended() { YEAR } else { usually }
 }

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use nicless_core::{CmId, CmParams, Id, Table};
 use nicless_host::process::fork::PrivateFd;
-use nicless_host::wait::lookout::Lookout;
+use nicless_host::wait::interrupt_mask::InterruptMask;
 use nicless_host::wait::reactor::{Interest, Reactor, visit_ready};
 use nicless_pcap::Capture;
 use rustix::event::epoll::{self, CreateFlags, EventData};
@@ -72,7 +72,7 @@ pub(super) struct Connections {
     all: Table<Connection>,
     set: Option<PrivateFd>,
     deadlines: BTreeSet<(Instant, u32)>,
-    pub(super) lookout: Lookout,
+    pub(super) interrupts: InterruptMask,
     pub(super) capture: Option<Arc<Capture>>,
 }
 
@@ -82,13 +82,13 @@ impl Connections {
             all: Table::default(),
             set: None,
             deadlines: BTreeSet::new(),
-            lookout: Lookout::new(reactor),
+            interrupts: InterruptMask::new(reactor),
             capture: None,
         }
     }
 
     pub(super) fn reactor(&self) -> &Reactor {
-        self.lookout.reactor()
+        self.interrupts.reactor()
     }
 
     #[inline]
@@ -102,15 +102,15 @@ impl Connections {
             Some(set) => set,
             None => PrivateFd::open(|| epoll::create(CreateFlags::CLOEXEC))?,
         };
-        self.lookout.apply(&set);
+        self.interrupts.apply(&set);
         Ok(self.set.insert(set))
     }
 
-    /// Acts on what the lookout has been told.
+    /// Acts on what the interrupt mask has been told.
     #[inline]
-    pub(super) fn apply_lookout(&mut self) {
+    pub(super) fn apply_interrupt_mask(&mut self) {
         if let Some(set) = &self.set {
-            self.lookout.apply(set);
+            self.interrupts.apply(set);
         }
     }
 

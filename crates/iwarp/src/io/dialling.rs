@@ -68,7 +68,7 @@ impl Iwarp {
         let unsent = request(&call.ours, path).encode(Role::Initiator);
         match self.connections.add(socket, path, Phase::Asking { call, unsent, received: Vec::new() }) {
             Ok(id) => {
-                self.connections.set_deadline(id, Some(timeouts::patience(ANSWER)));
+                self.connections.set_deadline(id, Some(timeouts::effective(ANSWER)));
                 self.attach(id, cm_id);
                 self.ask(verbs, id);
             }
@@ -117,7 +117,7 @@ impl Iwarp {
             Ok(None) => {
                 let has_more = !unsent.is_empty();
                 if had_unsent && !has_more {
-                    self.connections.set_deadline(id, Some(timeouts::patience(ANSWER)));
+                    self.connections.set_deadline(id, Some(timeouts::effective(ANSWER)));
                 }
                 return self.connections.await_room(id, has_more);
             }

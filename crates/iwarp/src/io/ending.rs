@@ -169,7 +169,7 @@ impl Iwarp {
                     let end = stream.lose(verbs, broken(Errno::TIMEDOUT));
                     self.end_stream(verbs, id, end);
                 } else if !is_acknowledged {
-                    self.connections.set_deadline(id, Some(timeouts::patience(HOST_CHECK)));
+                    self.connections.set_deadline(id, Some(timeouts::effective(HOST_CHECK)));
                 }
             }
             Phase::Open { stream, .. } => explain!(

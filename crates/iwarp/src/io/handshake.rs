@@ -226,7 +226,7 @@ impl Iwarp {
         self.connections[id].phase =
             Phase::Open { stream: Box::new(Stream::new(qp, terms)), established: !awaits_ready };
         self.by_qp.insert(qp, id);
-        self.connections.set_deadline(id, awaits_ready.then(|| timeouts::patience(ANSWER)));
+        self.connections.set_deadline(id, awaits_ready.then(|| timeouts::effective(ANSWER)));
         if !awaits_ready {
             verbs.indicate(cm_id, CmIndication::Ready);
         }

@@ -34,7 +34,7 @@ impl Iwarp {
             port.signs = mapper::announce(verbs.profile(), &places);
         }
         if self.mapper.is_none() {
-            self.mapper = Service::join(verbs.profile(), self.connections.lookout.reactor());
+            self.mapper = Service::join(verbs.profile(), self.connections.interrupts.reactor());
         }
         Ok(())
     }
@@ -115,7 +115,7 @@ impl Iwarp {
         else {
             return verbs.count(Counter::DroppedStranger);
         };
-        self.connections.set_deadline(id, Some(timeouts::patience(INTRODUCTION)));
+        self.connections.set_deadline(id, Some(timeouts::effective(INTRODUCTION)));
         self.strangers.push_back(id);
         self.serve(verbs, id);
         // Strangers must leave the program its descriptors.

@@ -163,7 +163,7 @@ impl Iwarp {
                 self.acks.follow_send(id, connection);
                 // Keepalive watches only a connection that has nothing in flight.
                 if watches_host && !connection.has_deadline() {
-                    self.connections.set_deadline(id, Some(timeouts::patience(HOST_CHECK)));
+                    self.connections.set_deadline(id, Some(timeouts::effective(HOST_CHECK)));
                 }
                 self.connections.await_room(id, sending == Sending::Backlog);
             }
@@ -200,8 +200,8 @@ impl Iwarp {
     #[inline]
     fn serve_traffic(&mut self, verbs: &mut Verbs, caller: Caller) -> bool {
         if caller == Caller::Poller {
-            self.connections.lookout.polled();
-            self.connections.apply_lookout();
+            self.connections.interrupts.polled();
+            self.connections.apply_interrupt_mask();
         }
         if let Some(id) = self.favourite.pick()
             && self
@@ -251,13 +251,13 @@ impl Transport for Iwarp {
     fn notice(&mut self, verbs: &mut Verbs, notice: Notice) {
         match notice {
             Notice::PollerMayLeave if !self.fetched_last => {
-                self.connections.lookout.poller_may_leave();
-                self.connections.apply_lookout();
+                self.connections.interrupts.poller_may_leave();
+                self.connections.apply_interrupt_mask();
             }
             // As over a pulled cable, TCP stalls and then goes on.
             Notice::Port { active } => {
-                self.connections.lookout.set_blind(!active);
-                self.connections.apply_lookout();
+                self.connections.interrupts.set_masked(!active);
+                self.connections.apply_interrupt_mask();
                 for id in self.connections.ids_where(|_| active) {
                     self.send(verbs, id);
                 }
@@ -296,7 +296,7 @@ impl Transport for Iwarp {
             if self.burst.delayed.is_empty() {
                 match self.burst.begin_delay() {
                     (due, true) => self.connections.reactor().wake_by(due),
-                    (due, false) => self.connections.lookout.wake_by(due),
+                    (due, false) => self.connections.interrupts.wake_by(due),
                 }
             }
             self.burst.delayed.push(id);
@@ -335,11 +335,11 @@ impl Transport for Iwarp {
     }
 
     fn watch(&mut self, on: bool) {
-        self.connections.lookout.set_thread_sleeps(on);
+        self.connections.interrupts.set_thread_sleeps(on);
         self.acks.thread_sleeps = on;
         // Otherwise the next poll does it: a thread that is only busy would put them back at once.
         if on {
-            self.connections.apply_lookout();
+            self.connections.apply_interrupt_mask();
         }
     }
 

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use nicless_host::interface::Interface;
 use nicless_host::log;
-use nicless_host::wait::patience::Patience;
+use nicless_host::wait::backoff::Backoff;
 use rustix::io::Errno;
 
 use crate::block::{MAX_PACKET, Packets, USUAL_SIZE, stride};
@@ -132,18 +132,18 @@ trait Tap: Send + Sync {
 }
 
 fn receiver(tap: impl Tap + 'static) -> Receiver {
-    Receiver::new(FromInterface { tap, patience: Patience::default() })
+    Receiver::new(FromInterface { tap, backoff: Backoff::default() })
 }
 
 struct FromInterface<T> {
     tap: T,
-    patience: Patience,
+    backoff: Backoff,
 }
 
 impl<T: Tap> Inlet for FromInterface<T> {
     fn fetch(&mut self, block: &mut Vec<u8>, deadline: &Deadline) -> Result<bool> {
         block.clear();
-        let waiting = Waiting::new(deadline, &mut self.patience);
+        let waiting = Waiting::new(deadline, &mut self.backoff);
         loop {
             self.tap.receive(block)?;
             if !block.is_empty() {

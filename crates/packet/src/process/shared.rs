@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicBool, fence};
 
 use nicless_blockq::Memory;
 use nicless_host::process::fork::PrivateFd;
-use nicless_host::wait::patience::Patience;
+use nicless_host::wait::backoff::Backoff;
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags};
 
@@ -103,14 +103,14 @@ struct Peer {
     memory: Foreign,
     capacity: usize,
     bell: Bell,
-    patience: Patience,
+    backoff: Backoff,
     tick: Tick,
 }
 
 impl Peer {
     fn new(memory: Foreign, socket: PrivateFd, capacity: usize) -> Self {
         let bell = Bell { socket, closed: AtomicBool::new(false) };
-        Self { memory, capacity, bell, patience: Patience::default(), tick: Tick::default() }
+        Self { memory, capacity, bell, backoff: Backoff::default(), tick: Tick::default() }
     }
 
     fn call<T>(&mut self, ours: &Own, deadline: &Deadline, work: impl FnOnce(Call<'_, '_>) -> T) -> T {
@@ -118,7 +118,7 @@ impl Peer {
         if self.tick.is_due() {
             self.bell.listen();
         }
-        let waiting = Waiting::new(deadline, &mut self.patience);
+        let waiting = Waiting::new(deadline, &mut self.backoff);
         work(Call { ours, theirs: &self.memory, capacity: self.capacity, bell: &self.bell, waiting: &waiting })
     }
 }

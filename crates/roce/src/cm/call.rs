@@ -99,7 +99,7 @@ impl<T: Copy> Call<T> {
     pub(super) fn active(step: &mut Step<'_, T>, owner: T, path: Path, id: u32, serial: u32, request: Request) -> Self {
         let mut call = Self::new(step.now, owner, path, id, &request);
         call.transaction = u64::from(serial) << 32 | u64::from(id);
-        call.insist(step, State::Requesting, Message::Request(Box::new(request)), timeouts::patience(PATIENCE));
+        call.insist(step, State::Requesting, Message::Request(Box::new(request)), timeouts::effective(PATIENCE));
         call
     }
 
@@ -186,7 +186,7 @@ impl<T: Copy> Call<T> {
             }
             (CmMessage::Reply(params), State::Requested, None) => {
                 let reply = Message::Reply { params, guid: step.guid, ack_delay: ACK_DELAY };
-                self.insist(step, State::Replying, reply, timeouts::patience(PATIENCE));
+                self.insist(step, State::Replying, reply, timeouts::effective(PATIENCE));
             }
             (CmMessage::Ready, State::Replied, _) => {
                 self.rest(State::Established);
@@ -255,7 +255,7 @@ impl<T: Copy> Call<T> {
             },
             (&Message::Wait { about: About::Request, timeout }, State::Requesting) => {
                 let until = step.now + granted(timeout);
-                (self.timer, self.give_up) = (Some(until), until + timeouts::patience(PATIENCE));
+                (self.timer, self.give_up) = (Some(until), until + timeouts::effective(PATIENCE));
             }
             // The REP goes on being repeated, since only that makes up for a lost RTU.
             (&Message::Wait { about: About::Reply, timeout }, State::Replying) => {

@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use nicless_core::{QpId, Verbs};
-use nicless_host::wait::patience::Patience;
+use nicless_host::wait::backoff::Backoff;
 
 /// A few hops on loopback, and less than waking the thread costs.
 pub(super) const LONGEST_STAY: Duration = Duration::from_micros(40);
@@ -17,7 +17,7 @@ pub(super) struct Dialogue {
     last_post: Option<(QpId, u64)>,
     /// It had served exactly one since the post before.
     takes_turns: bool,
-    pub(super) patience: Patience,
+    pub(super) backoff: Backoff,
 }
 
 impl Dialogue {

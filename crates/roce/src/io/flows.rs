@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use nicless_host::log;
 use nicless_host::process::fork::PrivateFd;
-use nicless_host::wait::lookout::PACKETS;
+use nicless_host::wait::interrupt_mask::PACKETS;
 use nicless_host::wait::reactor::{Interest, Reactor};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{self, sockopt};

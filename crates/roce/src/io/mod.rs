@@ -22,7 +22,7 @@ use nicless_core::{
 };
 use nicless_host::interface::Interface;
 use nicless_host::random;
-use nicless_host::wait::lookout::{self, Lookout};
+use nicless_host::wait::interrupt_mask::{self, InterruptMask};
 use nicless_host::wait::reactor::Reactor;
 
 use nicless_inject::Injector;
@@ -135,7 +135,7 @@ pub struct Roce {
     udp_port: UdpPort,
     tid: Option<TidFlows>,
     surroundings: Surroundings,
-    lookout: Lookout,
+    interrupts: InterruptMask,
     dialogue: Dialogue,
     /// Otherwise the progress thread is working, or looks in every tick.
     thread_sleeps: bool,
@@ -146,17 +146,17 @@ pub struct Roce {
 
 impl Roce {
     fn stay_for_answer(&mut self, verbs: &mut Verbs) {
-        if !self.dialogue.awaits_answer(verbs) || !self.dialogue.patience.willing() {
+        if !self.dialogue.awaits_answer(verbs) || !self.dialogue.backoff.should_try() {
             return;
         }
         let began = Instant::now();
         while self.dialogue.awaits_answer(verbs) {
             if began.elapsed() > dialogue::LONGEST_STAY {
-                return self.dialogue.patience.disappointed();
+                return self.dialogue.backoff.failed();
             }
             self.drive(verbs, |port, verbs, now| port.progress(verbs, now));
         }
-        self.dialogue.patience.rewarded();
+        self.dialogue.backoff.succeeded();
     }
 
     /// For the device that [`describe_link`] gave for `interface`, with TID READ if `tid` is given. Nothing stays open yet.
@@ -166,7 +166,7 @@ impl Roce {
             interface,
             udp_port,
             tid,
-            lookout: Lookout::new(reactor),
+            interrupts: InterruptMask::new(reactor),
             dialogue: Dialogue::default(),
             thread_sleeps: true,
             port: None,
@@ -183,7 +183,7 @@ impl Roce {
     #[inline(never)]
     fn open(&self, verbs: &Verbs) -> Result<Port, Refusal> {
         let (interface, index, reactor) =
-            (self.interface.clone(), verbs.profile().gids[0].interface_index, self.lookout.reactor());
+            (self.interface.clone(), verbs.profile().gids[0].interface_index, self.interrupts.reactor());
         let place =
             Place { interface, index, address: first_address(verbs), port: self.udp_port.0, tap: self.tap.clone() };
         let mut outlet = boxed(|| Outlet::new(place.clone()));
@@ -210,8 +210,8 @@ impl Roce {
             None => self.open(verbs)?,
         };
         let port = self.port.insert(port);
-        self.lookout.apply(&port.inlet);
-        port.group.deadline().inspect(|&deadline| self.lookout.wake_by(deadline));
+        self.interrupts.apply(&port.inlet);
+        port.group.deadline().inspect(|&deadline| self.interrupts.wake_by(deadline));
         Ok(port)
     }
 
@@ -226,9 +226,9 @@ impl Roce {
         let is_behind = std::mem::replace(&mut port.outlet.behind, true);
         port.switchboard.advance(verbs, now, is_behind, &mut port.outlet.neighbours);
         port.group.follow_up(&mut port.outlet.neighbours, now, !is_behind);
-        port.watch(&mut self.lookout, self.thread_sleeps);
+        port.watch(&mut self.interrupts, self.thread_sleeps);
         if let Some(deadline) = port.deadline(now) {
-            self.lookout.wake_by(deadline);
+            self.interrupts.wake_by(deadline);
         }
         result
     }
@@ -236,9 +236,9 @@ impl Roce {
 
 impl Port {
     #[inline]
-    fn watch(&mut self, lookout: &mut Lookout, thread_sleeps: bool) {
-        lookout.apply(&self.inlet);
-        self.outlet.flows.watch(lookout.reactor(), if thread_sleeps { self.engine.busy_flows() } else { 0 });
+    fn watch(&mut self, interrupts: &mut InterruptMask, thread_sleeps: bool) {
+        interrupts.apply(&self.inlet);
+        self.outlet.flows.watch(interrupts.reactor(), if thread_sleeps { self.engine.busy_flows() } else { 0 });
     }
 
     #[inline]
@@ -378,7 +378,7 @@ impl Transport for Roce {
         }
         if notice == Notice::PollerMayLeave {
             self.stay_for_answer(verbs);
-            self.lookout.poller_may_leave();
+            self.interrupts.poller_may_leave();
         }
         self.drive(verbs, |port, verbs, now| {
             if let Notice::Moved { qp, to: QpState::Rtr, .. } = notice {
@@ -389,7 +389,7 @@ impl Transport for Roce {
         if matches!(notice, Notice::Destroyed { .. })
             && let Some(port) = self.port.as_mut().filter(|port| port.engine.is_empty())
         {
-            port.outlet.flows.close_all(self.lookout.reactor());
+            port.outlet.flows.close_all(self.interrupts.reactor());
         }
     }
 
@@ -402,7 +402,7 @@ impl Transport for Roce {
 
     fn progress(&mut self, verbs: &mut Verbs, caller: Caller) -> bool {
         if caller == Caller::Poller {
-            self.lookout.polled();
+            self.interrupts.polled();
         }
         self.drive(verbs, |port, verbs, now| port.progress(verbs, now))
     }
@@ -410,7 +410,7 @@ impl Transport for Roce {
     fn descriptor_ready(&mut self, verbs: &mut Verbs, token: u64) {
         if token == cm::BOUNCES {
             self.drive(verbs, |port, _, now| port.switchboard.take_bounces(now));
-        } else if token != lookout::PACKETS {
+        } else if token != interrupt_mask::PACKETS {
             self.drive(verbs, |port, verbs, now| {
                 port.hear_members(verbs, now, |group, deliver| group.serve(token, deliver))
             });
@@ -422,10 +422,10 @@ impl Transport for Roce {
     }
 
     fn watch(&mut self, on: bool) {
-        self.lookout.set_thread_sleeps(on);
+        self.interrupts.set_thread_sleeps(on);
         self.thread_sleeps = on;
         if let Some(port) = &mut self.port {
-            port.watch(&mut self.lookout, on);
+            port.watch(&mut self.interrupts, on);
         }
     }
 

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use nicless_host::memory::bytes::Sink;
 use nicless_host::memory::mapping::Mapping;
 use nicless_host::process::thread::{is_real_time, spawn_later};
-use nicless_host::wait::patience::Patience;
+use nicless_host::wait::backoff::Backoff;
 use rustix::thread::{CpuSet, futex, sched_getaffinity, sched_getcpu, sched_setaffinity, sched_yield};
 
 use crate::io::pull;
@@ -111,7 +111,7 @@ impl Mailbox {
 struct Assistant {
     /// Asked for by the first large copy, and started once the device is unlocked, if it can be and can help.
     thread: Option<Arc<OnceLock<Option<JoinHandle<()>>>>>,
-    patience: Patience,
+    backoff: Backoff,
     bounces: Option<Mapping>,
 }
 
@@ -135,7 +135,7 @@ impl Copier {
 
     /// Has `fill` fill all of `sink`, in parts and from two threads if that is likely to pay.
     pub(crate) fn fill(&self, sink: Sink<'_>, fill: &Fill<'_>) -> bool {
-        let Assistant { thread, patience, bounces } =
+        let Assistant { thread, backoff, bounces } =
             &mut *self.assistant.lock().unwrap_or_else(PoisonError::into_inner);
         if bounces.is_none() {
             *bounces = Mapping::private(2 * BOUNCE).ok();
@@ -146,7 +146,7 @@ impl Copier {
             return fill(0, sink, bounces.0);
         }
         let thread = thread.get_or_insert_with(|| self.request_thread()).get().and_then(Option::as_ref);
-        let Some(thread) = thread.filter(|_| patience.willing()) else {
+        let Some(thread) = thread.filter(|_| backoff.should_try()) else {
             return fill(0, sink, bounces.0);
         };
         let left = AtomicU64::new((sink.len().div_ceil(GRAIN) as u64) << 32);
@@ -155,8 +155,8 @@ impl Copier {
         thread.thread().unpark();
         job.work(true);
         match offer.settle() {
-            Some(waited) if waited > TOO_LATE => patience.disappointed(),
-            Some(_) => patience.rewarded(),
+            Some(waited) if waited > TOO_LATE => backoff.failed(),
+            Some(_) => backoff.succeeded(),
             None => {}
         }
         !job.failed.load(Ordering::Relaxed)

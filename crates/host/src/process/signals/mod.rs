@@ -8,5 +8,3 @@ mod mask;
 pub use action::Action;
 pub use dispatch::{Gate, Sigaction, catch_faults, exchange, handled, set_gate};
 pub use mask::{Blocked, Mask};
-
-pub use crate::process::thread::spawn_deaf;

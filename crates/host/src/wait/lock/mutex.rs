@@ -1,13 +1,9 @@
 //! A mutex that knows its holder, so that a thread which comes back for it is told, and not hung.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicU32, AtomicUsize};
 use std::time::Instant;
 
-use rustix::thread::futex;
-
-/// Most holders are done sooner than a sleeper could be woken.
-const SPINS: usize = 100;
+use super::system::{self, AtomicU32, AtomicUsize, SPINS};
 
 #[derive(Default)]
 pub(super) struct Mutex {
@@ -18,6 +14,10 @@ pub(super) struct Mutex {
 }
 
 impl Mutex {
+    pub(super) fn is_held(&self) -> bool {
+        !self.is_held_by(0)
+    }
+
     pub(super) fn is_held_by(&self, thread: usize) -> bool {
         self.holder.load(Relaxed) == thread
     }
@@ -29,7 +29,7 @@ impl Mutex {
     /// Returns false at `deadline`.
     pub(super) fn lock(&self, thread: usize, deadline: Option<Instant>) -> bool {
         for _ in 0..SPINS {
-            if self.is_held_by(0) && self.try_lock(thread) {
+            if !self.is_held() && self.try_lock(thread) {
                 return true;
             }
             std::hint::spin_loop();
@@ -42,16 +42,16 @@ impl Mutex {
             }
             let left = match deadline.map(|deadline| deadline.checked_duration_since(Instant::now())) {
                 Some(None) => return false,
-                left => left.flatten().and_then(|left| left.try_into().ok()),
+                left => left.flatten(),
             };
-            let _ = futex::wait(&self.has_sleepers, futex::Flags::PRIVATE, 1, left.as_ref());
+            system::futex_wait(&self.has_sleepers, 1, left);
         }
     }
 
     pub(super) fn unlock(&self) {
         self.holder.store(0, SeqCst);
         if self.has_sleepers.load(SeqCst) == 1 && self.has_sleepers.swap(0, SeqCst) == 1 {
-            let _ = futex::wake(&self.has_sleepers, futex::Flags::PRIVATE, 1);
+            system::futex_wake_one(&self.has_sleepers);
         }
     }
 }

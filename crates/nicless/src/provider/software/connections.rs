@@ -48,7 +48,7 @@ impl Manager {
         let (adapter, channel) = (Arc::clone(adapter), CmChannel::new().or_error()?);
         let board = Arc::new(Switchboard { adapter, channel, owners: Mutex::default(), closing: false.into() });
         let attended = Arc::clone(&board);
-        let thread = nicless_host::process::signals::spawn_deaf("nicless-cm", move || attended.attend());
+        let thread = nicless_host::process::thread::spawn_internal("nicless-cm", move || attended.attend());
         let thread = thread.map_err(|error| Refusal::system("start the connection thread", error)).or_error()?;
         Ok(Self { board, thread: Some(thread) })
     }

@@ -53,7 +53,7 @@ impl Manager {
         let started = io::pipe().and_then(|(closed, closing)| {
             let attend = move || attended.attend(&closed);
             #[cfg(target_os = "linux")]
-            let thread = nicless_host::process::signals::spawn_deaf("nicless-cm", attend)?;
+            let thread = nicless_host::process::thread::spawn_internal("nicless-cm", attend)?;
             #[cfg(not(target_os = "linux"))]
             let thread = thread::Builder::new().name("nicless-cm".into()).spawn(attend)?;
             Ok(Self { board, closing, thread: Some(thread) })

@@ -37,12 +37,12 @@ impl Connector for Roce {
         let port = self.opened(verbs)?;
         port.switchboard.ports.listen(id, verbs.cm_id(id).space())?;
         port.group.set_services(port.switchboard.ports.services());
-        self.lookout.wake_by(Instant::now());
+        self.interrupts.wake_by(Instant::now());
         Ok(())
     }
 
     fn wake_by(&mut self, due: Instant) {
-        self.lookout.reactor().wake_by(due);
+        self.interrupts.reactor().wake_by(due);
     }
 
     fn send_cm(&mut self, verbs: &mut Verbs, owner: CmId, message: CmMessage) {

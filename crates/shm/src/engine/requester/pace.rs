@@ -3,7 +3,7 @@
 
 use std::time::{Duration, Instant};
 
-use nicless_host::wait::patience::Patience;
+use nicless_host::wait::backoff::Backoff;
 
 /// In a dialogue of WRITEs the acknowledgement comes with the reply. Looking at the count sooner
 /// would let a program that spins on memory leave its poll just before the reply, which would then
@@ -20,7 +20,7 @@ pub(super) struct Pace {
     /// The peer has sent a request since our last.
     pub(super) spoken_to: bool,
     awaiting_reply: bool,
-    patience: Patience,
+    backoff: Backoff,
     idle_polls: u32,
     idle_since: Option<Instant>,
     nudged: bool,
@@ -36,7 +36,7 @@ impl Pace {
     /// A block has gone out, and `alone` says whether it is a single WRITE with none before it.
     #[inline]
     pub(super) fn sent(&mut self, alone: bool, rang: bool) {
-        self.awaiting_reply = std::mem::take(&mut self.spoken_to) && alone && self.patience.willing();
+        self.awaiting_reply = std::mem::take(&mut self.spoken_to) && alone && self.backoff.should_try();
         self.nudged |= rang;
     }
 
@@ -44,7 +44,7 @@ impl Pace {
     #[inline]
     pub(super) fn answered(&mut self) {
         if std::mem::take(&mut self.awaiting_reply) {
-            self.patience.rewarded();
+            self.backoff.succeeded();
         }
         (self.idle_polls, self.idle_since, self.nudged) = (0, None, false);
     }
@@ -60,7 +60,7 @@ impl Pace {
             let waited = now - *self.idle_since.get_or_insert(now);
             if self.awaiting_reply && waited > AWAIT_REPLY {
                 self.awaiting_reply = false;
-                self.patience.disappointed();
+                self.backoff.failed();
             }
             if !self.nudged && waited > nudge_after() {
                 return Step::LookAndNudge;

@@ -1,4 +1,4 @@
-//! Deciding when a network transport's traffic wakes the progress thread.
+//! Interrupt masking: deciding when a network transport's traffic wakes the progress thread.
 //!
 //! A thread that is woken for each packet while the program polls doubles the latency. One that is
 //! not woken once the program has stopped polling leaves packets unread until its next tick.
@@ -15,19 +15,19 @@ pub const PACKETS: u64 = 1 << 33;
 /// not tell it: the poller takes them, and it goes back to sleep within the kernel.
 const POLLS_BEFORE_TELLING: u32 = 64;
 
-pub struct Lookout {
+pub struct InterruptMask {
     reactor: Arc<Reactor>,
     /// The thread may sleep until it is woken. Otherwise it is working, or looks in every tick.
     thread_sleeps: bool,
     poller_left: bool,
     polls: u32,
     armed: bool,
-    blind: bool,
+    masked: bool,
 }
 
-impl Lookout {
+impl InterruptMask {
     pub fn new(reactor: Arc<Reactor>) -> Self {
-        Self { reactor, thread_sleeps: true, poller_left: false, polls: 0, armed: false, blind: false }
+        Self { reactor, thread_sleeps: true, poller_left: false, polls: 0, armed: false, masked: false }
     }
 
     pub fn reactor(&self) -> &Arc<Reactor> {
@@ -39,8 +39,8 @@ impl Lookout {
     }
 
     /// While nobody reads the traffic, it must not wake anybody.
-    pub fn set_blind(&mut self, blind: bool) {
-        self.blind = blind;
+    pub fn set_masked(&mut self, masked: bool) {
+        self.masked = masked;
     }
 
     #[inline]
@@ -68,7 +68,7 @@ impl Lookout {
     /// Puts the socket in the thread's set or takes it out, as is now due.
     #[inline]
     pub fn apply(&mut self, socket: impl AsFd) {
-        match (self.armed, (self.thread_sleeps || self.poller_left) && !self.blind) {
+        match (self.armed, (self.thread_sleeps || self.poller_left) && !self.masked) {
             (false, true) => self.armed = self.reactor.add(socket, PACKETS, Interest::IN).is_ok(),
             (true, false) => {
                 self.reactor.remove(socket);
