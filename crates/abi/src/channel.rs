@@ -35,7 +35,7 @@ impl Object<Channel> {
 
 pub fn create_channel(context: ContextHandle) -> Result<*mut ibv_comp_channel> {
     context.session()?.create(|_| {
-        let queue = CompletionChannel::new()?;
+        let queue = nicless_devices::event_queue()?;
         Ok((ibv_comp_channel { context: context.raw(), fd: queue.as_fd().as_raw_fd(), refcnt: 0 }, Channel { queue }))
     })
 }

@@ -11,7 +11,8 @@ use nicless_verbs_sys::*;
 
 use crate::allocator::visible;
 use crate::argument::Ptr;
-use crate::boundary::{Result, or_null};
+use crate::boundary::or_null;
+use crate::error::Result;
 
 /// Never freed: programs compare devices by address, and use them after freeing the list.
 #[repr(C)]
@@ -56,7 +57,7 @@ impl Device {
             .map_err(|bad| Refusal::new(RefusalKind::Invalid, bad).coded(Code::BadOption))?;
         settings.apply_to_process();
         static SPELT: Once = Once::new();
-        SPELT.call_once(nicless_devices::explain_misspelt_variables);
+        SPELT.call_once(nicless_devices::explain_ignored_variables);
         let info = nicless_devices::describe(&settings)?;
         Ok(Self::find_or_add(settings, &info))
     }

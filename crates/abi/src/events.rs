@@ -40,7 +40,7 @@ pub fn wait_for_token<T>(queue: &EventQueue<T>) -> bool {
 /// Takes the next event, on the terms of [`wait_for_token`].
 pub fn wait<T: Copy>(queue: &EventQueue<T>) -> Option<T> {
     while wait_for_token(queue) {
-        if let Some(event) = without_handlers(|| queue.redeem_token()) {
+        if let Some(event) = without_handlers(|| queue.pop()) {
             owe(1);
             return Some(event);
         }

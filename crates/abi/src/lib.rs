@@ -20,6 +20,7 @@ mod cq_ex;
 mod deferral;
 mod device;
 mod device_memory;
+mod error;
 mod events;
 mod exit;
 mod exports;

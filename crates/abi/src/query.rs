@@ -28,9 +28,10 @@ fn current<T>(context: &ContextHandle, look: impl FnOnce(&Profile) -> T) -> Resu
 
 pub fn device_attributes(info: &Profile) -> ibv_device_attr {
     let with = |capability, value| if info.capabilities.contains(capability) { value } else { 0 };
+    let most = &info.limits;
     let [groups, members] =
-        [limits::MAX_GROUPS, limits::MAX_GROUP_MEMBERS].map(|most| with(Capabilities::MULTICAST, most as u32) as i32);
-    let depth = i32::from(limits::MAX_READ_DEPTH);
+        [most.max_groups, most.max_group_members].map(|most| with(Capabilities::MULTICAST, most as u32) as i32);
+    let depth = i32::from(most.max_read_depth);
     ibv_device_attr {
         fw_ver: c_array(env!("CARGO_PKG_VERSION")),
         node_guid: info.guid.to_be(),
@@ -48,22 +49,22 @@ pub fn device_attributes(info: &Profile) -> ibv_device_attr {
             | with(Capabilities::XRC, IBV_DEVICE_XRC)
             | with(Capabilities::RNR_RETRY, IBV_DEVICE_RC_RNR_NAK_GEN),
         atomic_cap: with(Capabilities::ATOMICS, IBV_ATOMIC_HCA),
-        max_qp: info.limits.max_qp as i32,
-        max_qp_wr: limits::MAX_WR as i32,
-        max_sge: limits::MAX_SGE as i32,
-        max_sge_rd: with(Capabilities::SCATTERED_READ, limits::MAX_SGE).max(1) as i32,
-        max_cq: limits::MAX_CQ as i32,
-        max_cqe: limits::MAX_CQE as i32,
-        max_mr: limits::MAX_MR as i32,
-        max_pd: limits::MAX_PD as i32,
+        max_qp: most.max_qp as i32,
+        max_qp_wr: most.max_wr as i32,
+        max_sge: most.max_sge as i32,
+        max_sge_rd: with(Capabilities::SCATTERED_READ, most.max_sge).max(1) as i32,
+        max_cq: most.max_cq as i32,
+        max_cqe: most.max_cqe as i32,
+        max_mr: most.max_mr as i32,
+        max_pd: most.max_pd as i32,
         max_qp_rd_atom: depth,
         max_qp_init_rd_atom: depth,
-        max_res_rd_atom: depth.saturating_mul(info.limits.max_qp as i32),
-        max_mw: limits::MAX_MW as i32,
-        max_ah: limits::MAX_AH as i32,
-        max_srq: limits::MAX_SRQ as i32,
-        max_srq_wr: limits::MAX_WR as i32,
-        max_srq_sge: limits::MAX_SGE as i32,
+        max_res_rd_atom: depth.saturating_mul(most.max_qp as i32),
+        max_mw: most.max_mw as i32,
+        max_ah: most.max_ah as i32,
+        max_srq: most.max_srq as i32,
+        max_srq_wr: most.max_wr as i32,
+        max_srq_sge: most.max_sge as i32,
         max_mcast_grp: groups,
         max_mcast_qp_attach: members,
         max_total_mcast_qp_attach: groups * members,
@@ -102,7 +103,7 @@ fn extended_attributes(info: &Profile) -> ibv_device_attr_ex {
         completion_timestamp_mask: u64::MAX,
         hca_core_clock: clock::KILOHERTZ,
         device_cap_flags_ex: orig_attr.device_cap_flags.into(),
-        max_dm_size: limits::DEVICE_MEMORY as u64,
+        max_dm_size: info.limits.max_dm_size as u64,
         phys_port_cnt_ex: 1,
         ..Default::default()
     }
@@ -139,7 +140,7 @@ pub fn port_attributes(info: &Profile) -> ibv_port_attr {
         active_mtu: info.active_mtu as u32,
         gid_tbl_len: gid_slots(info) as i32,
         port_cap_flags: if is_roce { IBV_PORT_IP_BASED_GIDS } else { 0 },
-        max_msg_sz: limits::MAX_MESSAGE,
+        max_msg_sz: info.limits.max_message,
         pkey_tbl_len: 1,
         lid: info.lid,
         sm_lid: info.lid,

@@ -1,12 +1,11 @@
-//! Events that a program can wait for on a descriptor.
+//! Events for the program, and the queues in which they wait.
 
 use std::collections::VecDeque;
-use std::io::{self, IoSliceMut};
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use rustix::event::{EventfdFlags, eventfd};
-use rustix::io::{Errno, ReadWriteFlags};
+use nicless_host::wait::semaphore::Semaphore;
 
 use crate::cq::CqId;
 use crate::qp::QpId;
@@ -54,14 +53,18 @@ pub struct Delivered {
     pub async_events: u32,
 }
 
-/// A queue whose descriptor is readable exactly while an event waits.
-///
-/// The descriptor is a semaphore with one token per event. Reading it blocks, restarts after
-/// signals and obeys `O_NONBLOCK` just as the kernel's own event files do.
+/// Events in the order of their arrival. The default has no descriptor, and can only be polled.
 #[derive(Debug)]
 pub struct EventQueue<T> {
-    tokens: OwnedFd,
+    /// Counts the events, so that its descriptor is readable exactly while one waits.
+    semaphore: Option<Semaphore>,
     events: Mutex<Waiting<T>>,
+}
+
+impl<T> Default for EventQueue<T> {
+    fn default() -> Self {
+        Self { semaphore: None, events: Mutex::new(Waiting { line: VecDeque::new(), gaps: 0, next_ticket: 0 }) }
+    }
 }
 
 #[derive(Debug)]
@@ -100,9 +103,12 @@ pub(crate) struct Tickets {
 
 impl<T> EventQueue<T> {
     pub fn new() -> Result<Arc<Self>, Refusal> {
-        let tokens = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::SEMAPHORE)
-            .map_err(|error| Refusal::system("create an event descriptor", error))?;
-        Ok(Arc::new(Self { tokens, events: Mutex::new(Waiting { line: VecDeque::new(), gaps: 0, next_ticket: 0 }) }))
+        let semaphore = Semaphore::new().map_err(|error| Refusal::system("create an event descriptor", error))?;
+        Ok(Arc::new(Self::with_semaphore(semaphore)))
+    }
+
+    pub fn with_semaphore(semaphore: Semaphore) -> Self {
+        Self { semaphore: Some(semaphore), ..Self::default() }
     }
 
     fn events(&self) -> MutexGuard<'_, Waiting<T>> {
@@ -121,7 +127,7 @@ impl<T> EventQueue<T> {
         events.line.push_back((ticket, Some(event)));
         let oldest = events.line[0].0;
         drop(events);
-        let _ = rustix::io::write(&self.tokens, &1u64.to_ne_bytes());
+        self.semaphore.iter().for_each(Semaphore::post);
         (ticket, oldest)
     }
 
@@ -142,7 +148,7 @@ impl<T> EventQueue<T> {
                 events.line[place].1 = None;
                 events.gaps += 1;
                 taken = taken.wrapping_sub(1);
-                self.take_back_token();
+                self.semaphore.iter().for_each(Semaphore::try_lower);
             }
         }
         if 2 * events.gaps > events.line.len() {
@@ -151,25 +157,14 @@ impl<T> EventQueue<T> {
         taken
     }
 
-    /// A token that a reader got first, or that an old kernel leaves, redeems nothing.
-    fn take_back_token(&self) {
-        let (mut token, at_file_position) = ([0; 8], u64::MAX);
-        let _: Result<usize, Errno> = rustix::io::preadv2(
-            &self.tokens,
-            &mut [IoSliceMut::new(&mut token)],
-            at_file_position,
-            ReadWriteFlags::NOWAIT,
-        );
-    }
-
     pub fn is_empty(&self) -> bool {
         let events = self.events();
         events.line.len() == events.gaps
     }
 
-    /// Takes the event for a token that the caller has read (8 bytes) from the descriptor.
-    /// `None` means that its object was destroyed meanwhile: read again.
-    pub fn redeem_token(&self) -> Option<T> {
+    /// Takes the oldest event, for a caller that has read the descriptor, if there is one.
+    /// `None` then means that the event's object was destroyed meanwhile: read again.
+    pub fn pop(&self) -> Option<T> {
         let mut events = self.events();
         loop {
             let (_, event) = events.line.pop_front()?;
@@ -181,11 +176,12 @@ impl<T> EventQueue<T> {
         }
     }
 
-    /// Waits for an event, or fails with `WouldBlock` if the descriptor is non-blocking.
+    /// Waits for an event, or fails with `WouldBlock` if the descriptor is non-blocking or there is none.
     pub fn take(&self) -> io::Result<T> {
+        let Some(semaphore) = &self.semaphore else { return self.pop().ok_or(io::ErrorKind::WouldBlock.into()) };
         loop {
-            rustix::io::read(&self.tokens, &mut [0; 8])?;
-            if let Some(event) = self.redeem_token() {
+            semaphore.wait()?;
+            if let Some(event) = self.pop() {
                 return Ok(event);
             }
         }
@@ -202,14 +198,15 @@ impl<T> EventQueue<T> {
         let extracted: Vec<_> =
             events.line.iter_mut().filter_map(|entry| entry.1.take_if(|event| wanted(event))).collect();
         events.close_gaps();
-        extracted.iter().for_each(|_| self.take_back_token());
+        extracted.iter().for_each(|_| self.semaphore.iter().for_each(Semaphore::try_lower));
         extracted
     }
 }
 
 impl<T> AsFd for EventQueue<T> {
+    /// Panics if the queue has no semaphore.
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.tokens.as_fd()
+        self.semaphore.as_ref().expect("the queue was made with a semaphore").as_fd()
     }
 }
 
@@ -242,13 +239,25 @@ mod tests {
 
     use super::*;
 
+    fn with_descriptor() -> EventQueue<u8> {
+        EventQueue::with_semaphore(Semaphore::new().unwrap())
+    }
+
+    #[test]
+    fn a_queue_without_a_descriptor_never_blocks() {
+        let queue = EventQueue::default();
+        [1, 2].into_iter().for_each(|event| queue.push(event));
+        assert_eq!((queue.withdraw(|&event| event == 1), queue.take().unwrap()), (1, 2));
+        assert_eq!(queue.take().unwrap_err().kind(), io::ErrorKind::WouldBlock);
+    }
+
     fn readable(queue: &EventQueue<u8>) -> bool {
         poll(&mut [PollFd::new(queue, PollFlags::IN)], Some(&Timespec::default())).unwrap() == 1
     }
 
     #[test]
     fn the_descriptor_is_readable_exactly_while_an_event_waits() {
-        let queue = EventQueue::new().unwrap();
+        let queue = with_descriptor();
         assert!(!readable(&queue));
         [1, 2, 1].into_iter().for_each(|event| queue.push(event));
         assert_eq!(queue.withdraw(|&event| event == 1), 2);
@@ -259,7 +268,7 @@ mod tests {
 
     #[test]
     fn a_burst_gives_its_memory_back_whether_taken_or_cancelled() {
-        let (queue, kept) = (EventQueue::new().unwrap(), Waiting::<u8>::KEPT);
+        let (queue, kept) = (with_descriptor(), Waiting::<u8>::KEPT);
         for is_taken in [true, false] {
             let mut owner = Tickets::default();
             (0..3 * kept).for_each(|_| queue.push_for(&mut owner, 1u8));
@@ -274,7 +283,7 @@ mod tests {
 
     #[test]
     fn cancelling_removes_one_owners_waiting_events_and_counts_the_taken() {
-        let queue = EventQueue::new().unwrap();
+        let queue = with_descriptor();
         let [mut first, mut second, mut third] = [(); 3].map(|()| Tickets::default());
         for _ in 0..3 {
             queue.push_for(&mut first, 1);

@@ -5,6 +5,7 @@
 mod adapter;
 mod aids;
 mod attendance;
+mod events;
 mod link_watch;
 mod progress;
 mod registry;
@@ -14,6 +15,7 @@ pub mod stat;
 mod transports;
 
 pub use adapter::{Adapter, Guard};
+pub use events::event_queue;
 pub use registry::{audit_at_exit, fail_after_panic, open_adapters};
 pub use settings::explain_ignored_variables as explain_misspelt_variables;
 pub use settings::{BadSetting, OPTIONS, OptionSpec, Settings, explain_ignored_variables};

@@ -17,7 +17,7 @@ fn a_panic_under_the_lock_fails_the_device_and_the_next_opening_gets_a_new_one()
         let _nic = adapter.lock();
         resume_unwind(Box::new(()))
     }));
-    assert_eq!(events.redeem_token().map(|event| event.kind), Some(EventKind::DeviceFatal));
+    assert_eq!(events.pop().map(|event| event.kind), Some(EventKind::DeviceFatal));
     let mut nic = adapter.lock().unwrap();
     assert_eq!(nic.allocate_pd(context).unwrap_err().errno(), rustix::io::Errno::IO.raw_os_error());
     nic.free_pd(pd).and_then(|()| nic.close_context(context)).unwrap();

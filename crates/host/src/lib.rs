@@ -5,6 +5,7 @@
 pub mod environment;
 pub mod interface;
 pub mod memory;
+pub mod ports;
 pub mod process;
 pub mod random;
 pub mod report;

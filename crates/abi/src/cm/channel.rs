@@ -41,7 +41,7 @@ pub fn open(manager: &'static Manager, queue: Arc<CmChannel>) -> Result<*mut rdm
 }
 
 pub extern "C" fn create() -> *mut rdma_event_channel {
-    or_null("rdma_create_event_channel", || open(Manager::get()?, CmChannel::new()?))
+    or_null("rdma_create_event_channel", || open(Manager::get()?, nicless_devices::event_queue()?))
 }
 
 /// As on Linux, the ids that are still on the channel lose their ports and connections.

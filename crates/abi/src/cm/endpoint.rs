@@ -8,12 +8,13 @@ use nicless_verbs_sys::*;
 use super::id::{self, IdHandle, eventual};
 use super::{queues, route};
 use crate::argument::Ptr;
-use crate::boundary::{control, set_errno};
+use crate::boundary::control;
+use crate::error::{errno, set_errno};
 use crate::object::Handle;
 
 /// Destroys an id that a failed call has made, keeping that call's `errno`.
 fn abandon(id: IdHandle) -> i32 {
-    let errno = std::io::Error::last_os_error().raw_os_error().unwrap_or(libc::EIO);
+    let errno = errno();
     destroy(id);
     set_errno(errno);
     -1

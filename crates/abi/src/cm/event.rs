@@ -55,7 +55,7 @@ fn parameters(reported: &CmEvent, space: PortSpace, private_data: &[u8]) -> rdma
 /// Makes the program's id for a request that has come to `listener`.
 fn welcome(ids: &mut Ids<'_>, listener: &Object<Id>, request: CmId) -> Result<*mut rdma_cm_id> {
     let channel = if listener.is_synchronous() {
-        let queue = CmChannel::new()?;
+        let queue = nicless_devices::event_queue()?;
         listener.adapter.connections()?.migrate_cm_id(request, &queue)?;
         id::Reports::Privately(queue)
     } else {
@@ -67,7 +67,7 @@ fn welcome(ids: &mut Ids<'_>, listener: &Object<Id>, request: CmId) -> Result<*m
 /// Turns a token that was read from `queue` into an event. `None` if the event was withdrawn.
 pub fn redeem(manager: &'static Manager, queue: &CmChannel) -> Result<Option<*mut rdma_cm_event>> {
     let mut ids = manager.ids();
-    let Some(mut reported) = queue.redeem_token() else { return Ok(None) };
+    let Some(mut reported) = queue.pop() else { return Ok(None) };
     let holds = reported.listener.unwrap_or(reported.id);
     // SAFETY: an entry's id is alive, and a CM id takes its events with it when it goes.
     let holder = unsafe { IdHandle::from_member(ids[&holds].id) };

@@ -50,7 +50,7 @@ impl Reports {
     /// What a `channel` argument asks for, and the queue behind it.
     fn chosen(channel: &ChannelHandle, manager: &Manager) -> Result<(Self, Arc<CmChannel>)> {
         if channel.raw().is_null() {
-            return CmChannel::new().map(|queue| (Self::Privately(Arc::clone(&queue)), queue));
+            return nicless_devices::event_queue().map(|queue| (Self::Privately(Arc::clone(&queue)), queue));
         }
         Ok((Self::To(channel.raw()), Arc::clone(&channel.of(manager.session()?)?.queue)))
     }

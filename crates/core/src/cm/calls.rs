@@ -3,9 +3,9 @@
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 
+use nicless_host::ports::listening_places;
 use rustix::io::Errno;
 
-use super::ports::listening_places;
 use super::{
     CM_QKEY, CmChannel, CmEvent, CmEventKind, CmId, CmIdEntry, CmMessage, CmOptions, CmState, Connector, PortSpace,
 };

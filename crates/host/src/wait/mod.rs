@@ -4,3 +4,4 @@ pub mod backoff;
 pub mod interrupt_mask;
 pub mod lock;
 pub mod reactor;
+pub mod semaphore;

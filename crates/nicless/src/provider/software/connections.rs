@@ -134,7 +134,7 @@ impl Switchboard {
         while matches!(rustix::io::read(&*self.channel, &mut [0; 8]), Ok(_) | Err(Errno::INTR))
             && !self.closing.load(Ordering::Acquire)
         {
-            let Some(event) = self.channel.redeem_token() else { continue };
+            let Some(event) = self.channel.pop() else { continue };
             match (event.listener, self.owner(event.id)) {
                 (Some(listener), _) => self.take_request(listener, event),
                 (None, Some(Owner::Link(history))) => self.take_indication(&history, event),
