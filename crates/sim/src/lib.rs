@@ -14,6 +14,7 @@ mod memory;
 mod network;
 mod random;
 mod seeds;
+pub mod workload;
 mod world;
 
 pub use cluster::{Backend, Cluster};
