@@ -2,102 +2,71 @@
 #![allow(unsafe_code)]
 
 use std::collections::BTreeSet;
+use std::net::Ipv4Addr;
 use std::sync::Arc;
 
 use nicless_core::*;
-use nicless_host::memory::mapping::Mapping;
+use nicless_sim::{Conditions, Host, QKEY, World, attributes, split};
 
 use crate::script::Bytes;
 
 pub const REGION: u32 = 1 << 20;
-pub const QKEY: u32 = 0x1111_1111;
 /// The captures start here too.
 const FIRST_PSN: u32 = 0x100;
-const GUARD: usize = 4096;
-const DEPTH: u32 = 64;
+const GUARD: u32 = 4096;
 
 pub struct End {
-    pub nic: Nic,
+    pub host: Host,
     pub qp: QpId,
     pub whole: Sge,
-    pd: PdId,
-    cq: CqId,
+    /// The first region, with its guards.
+    guarded: Sge,
     region: Option<MrId>,
     destination: Option<Destination>,
     /// The requests and receives that have yet to complete.
     open: BTreeSet<u64>,
     posted: u64,
-    memory: Mapping,
 }
 
 impl End {
-    pub fn new(device: Profile, transport: impl Transport + 'static, service: Service) -> Self {
-        let mut nic = Nic::new(device, Box::new(transport), std::sync::Arc::new(nicless_core::Machine));
-        let context = nic.open_context(EventQueue::new().unwrap());
-        let pd = nic.allocate_pd(context).unwrap();
-        let cq = nic.create_cq(context, CqOptions { capacity: 2 * DEPTH, ..Default::default() }).unwrap();
-        let capacity =
-            QpCapacity { max_send_wr: DEPTH, max_recv_wr: DEPTH, max_send_sge: 2, max_recv_sge: 2, max_inline_data: 0 };
-        let options =
-            QpOptions { service, send_cq: cq, receive_cq: cq, srq: None, capacity, signal_all: true, cookie: 0 };
-        let qp = nic.create_qp(pd, options).unwrap();
-        let memory = Mapping::private(REGION as usize + 2 * GUARD).unwrap();
-        let start = memory.bytes().split_at(GUARD).1.as_ptr();
-        // SAFETY: `memory` is dropped after `nic`, and no reference covers it.
-        let registration = unsafe { Registration::new(start, REGION as usize, start as u64, ALL) };
-        let (region, key) = nic.register(pd, registration.unwrap()).unwrap();
-        let (whole, region) = (Sge { address: start as u64, length: REGION, key }, Some(region));
-        Self { nic, qp, whole, pd, cq, region, destination: None, open: BTreeSet::new(), posted: 0, memory }
+    /// With a clock that stands still.
+    pub fn new(profile: Profile, transport: impl Transport + 'static, service: Service) -> Self {
+        let world = World::new(0, Conditions::default());
+        Self::of(Host::new(&world, 0, Ipv4Addr::LOCALHOST.into(), profile, Box::new(transport)), service)
+    }
+
+    pub fn of(host: Host, service: Service) -> Self {
+        let qp = host.create_qp_with(service, |options| {
+            (options.capacity.max_send_wr, options.capacity.max_recv_wr) = (64, 64);
+        });
+        let guarded = host.blank_in_pages(0, REGION + 2 * GUARD);
+        let (region, whole) = host.register_again(Sge { length: REGION, ..tail(guarded, REGION + GUARD) });
+        // Its key would open the guards.
+        host.device().control().deregister(host.region).unwrap();
+        Self { host, qp, whole, guarded, region: Some(region), destination: None, open: BTreeSet::new(), posted: 0 }
     }
 
     /// Goes over to memory that a peer may map, and that has no guards.
     pub fn publish_memory(&mut self) {
         let allocation = Allocation::new(REGION as usize).unwrap();
         // SAFETY: no reference covers it.
-        let registration = unsafe { Registration::of_allocation(Arc::clone(&allocation), ALL) };
-        let (region, key) = self.nic.register(self.pd, registration.unwrap()).unwrap();
+        let registration =
+            unsafe { Registration::of_allocation(Arc::clone(&allocation), Access::REMOTE | Access::LOCAL_WRITE) };
+        let (region, key) = self.host.device().control().register(self.host.pd, registration.unwrap()).unwrap();
         self.whole = Sge { address: allocation.bytes().as_ptr() as u64, length: REGION, key };
         self.region = Some(region);
     }
 
     pub fn number(&self) -> Qpn {
-        self.nic.verbs().qp(self.qp).number()
+        self.host.number(self.qp)
     }
 
     pub fn connect(&mut self, address: Address, peer_qp: Qpn) {
-        use QpMask as M;
         let (psn, address) = (Psn::new(FIRST_PSN), Address { port: limits::PORT, ..address });
-        let attributes = QpAttributes {
-            access: Access::REMOTE,
-            port: limits::PORT,
-            qkey: QKEY,
-            path_mtu: Mtu::B1024,
-            timeout: 14,
-            retry_count: 2,
-            rnr_retry: 2,
-            min_rnr_timer: 1,
-            receive_psn: psn,
-            send_psn: psn,
-            requester_depth: 4,
-            responder_depth: 4,
-            address,
-            peer_qp,
-            ..QpAttributes::default()
-        };
-        let path = M::AV | M::PATH_MTU | M::DEST_QPN | M::RQ_PSN;
-        let retries = M::TIMEOUT | M::RETRY_CNT | M::RNR_RETRY | M::MAX_QP_RD_ATOMIC;
-        let [init, rtr, rts] = match self.nic.verbs().qp(self.qp).service() {
-            Service::Rc => [M::ACCESS_FLAGS, path | M::MAX_DEST_RD_ATOMIC | M::MIN_RNR_TIMER, retries],
-            Service::Uc => [M::ACCESS_FLAGS, path, M::empty()],
-            Service::Ud => [M::QKEY, M::empty(), M::empty()],
-        };
-        for (state, mask) in
-            [(QpState::Init, init | M::PKEY_INDEX | M::PORT), (QpState::Rtr, rtr), (QpState::Rts, rts | M::SQ_PSN)]
-        {
-            self.nic.modify_qp(self.qp, &QpAttributes { state, ..attributes }, mask | M::STATE).unwrap();
-        }
-        self.destination =
-            self.nic.create_ah(self.pd, address).ok().map(|ah| Destination { ah, qp: peer_qp, qkey: QKEY });
+        let hasty = QpAttributes { retry_count: 2, rnr_retry: 2, min_rnr_timer: 1, ..attributes() };
+        self.host.make_ready(self.qp, QpAttributes { receive_psn: psn, send_psn: psn, address, peer_qp, ..hasty });
+        let handle = self.host.device().control().create_ah(self.host.pd, address);
+        self.destination = handle.ok().map(|ah| Destination { ah, qp: peer_qp, qkey: QKEY });
     }
 
     /// Posts a request that ends where both regions do, so that any excess meets a guard.
@@ -114,56 +83,56 @@ impl End {
             6 => Operation::Atomic { at, atomic: Atomic::FetchAdd { add: 1 } },
             _ => Operation::Atomic { at, atomic: Atomic::CompareSwap { compare: 0, swap: 1 } },
         };
-        let (whole, halves) = ([tail(self.whole, length)], halves(tail(self.whole, length)));
+        let (whole, halves) = ([tail(self.whole, length)], split(tail(self.whole, length)));
         let payload = Payload::Registered(if choices.u8() & 1 == 0 { &whole } else { &halves });
         let flags = SendFlags::from_bits_truncate(choices.u8());
         let request = SendRequest { wr_id: self.posted, operation, flags, payload, destination: self.destination };
-        if self.nic.send_batch(self.qp).is_ok_and(|mut batch| batch.push(&request).is_ok()) {
+        if self.host.try_post(self.qp, &request).is_ok() {
             self.open.insert(self.posted);
         }
         self.posted += 1;
     }
 
     pub fn post_receive(&mut self, mut choices: Bytes<'_>) {
-        if self.nic.post_receive(self.qp, self.posted, &halves(tail(self.whole, length(&mut choices)))).is_ok() {
+        let list = split(tail(self.whole, length(&mut choices)));
+        if self.host.device().worker().post_receive(self.qp, self.posted, &list).is_ok() {
             self.open.insert(self.posted);
         }
         self.posted += 1;
     }
 
     pub fn deregister(&mut self) {
-        self.region.take().inspect(|&region| self.nic.deregister(region).unwrap());
+        self.region.take().inspect(|&region| self.host.device().control().deregister(region).unwrap());
     }
 
     pub fn fail(&mut self) {
         let attributes = QpAttributes { state: QpState::Error, ..QpAttributes::default() };
-        self.nic.modify_qp(self.qp, &attributes, QpMask::STATE).unwrap();
+        self.host.device().control().modify_qp(self.qp, &attributes, QpMask::STATE).unwrap();
     }
 
     pub fn is_sending(&self) -> bool {
-        let sends = self.nic.verbs().qp(self.qp).sends();
-        sends.head() != sends.tail()
+        self.host.inspect(self.qp, |qp| qp.sends().head() != qp.sends().tail())
     }
 
     /// Checks that everything completes exactly once, and that no stray byte was written.
     pub fn finish(&mut self) {
-        self.nic.verbs().qp(self.qp).cause().inspect(|cause| crate::expect_plain(&cause.to_string()));
+        self.host.cause(self.qp).inspect(|cause| crate::expect_plain(&cause.to_string()));
         self.fail();
-        self.nic.take_completions(self.cq, usize::MAX, |done| assert!(self.open.remove(&done.wr_id), "{done:?}"));
+        self.host.poll(Caller::Poller);
+        let mut completions = self.host.sent.iter().chain(&self.host.received);
+        assert_eq!(completions.find(|done| !self.open.remove(&done.wr_id)), None);
         assert!(self.open.is_empty(), "{:?} never completed", self.open);
-        self.nic.destroy_qp(self.qp).unwrap();
-        for start in [0, GUARD + REGION as usize] {
-            assert!(self.memory.bytes().get(start, GUARD).unwrap().as_source().to_vec() == [0; GUARD], "a stray write");
+        self.host.device().control().destroy_qp(self.qp).unwrap();
+        for guard in [Sge { length: GUARD, ..self.guarded }, tail(self.guarded, GUARD)] {
+            assert!(self.host.bytes(guard).as_source().to_vec() == [0; GUARD as usize], "a stray write");
         }
     }
 
     /// Gives the memory's last bytes a value that shows in a guard.
     pub fn colour(&self) {
-        self.memory.bytes().split_at(REGION as usize).1.copy_from([0xc0; GUARD][..].into());
+        self.host.fill(tail(self.guarded, 2 * GUARD), &[0xc0; GUARD as usize]);
     }
 }
-
-const ALL: Access = Access::REMOTE.union(Access::LOCAL_WRITE);
 
 /// The choice of a length at which a READ becomes a TID READ.
 pub const PAST_A_SEGMENT: u8 = 8;
@@ -176,8 +145,4 @@ fn length(choices: &mut Bytes<'_>) -> u32 {
 
 pub fn tail(whole: Sge, length: u32) -> Sge {
     Sge { address: whole.address + u64::from(whole.length - length), length, ..whole }
-}
-
-fn halves(whole: Sge) -> [Sge; 2] {
-    [Sge { length: whole.length / 3, ..whole }, tail(whole, whole.length - whole.length / 3)]
 }

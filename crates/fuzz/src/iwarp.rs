@@ -144,7 +144,7 @@ impl Medium for Arc<Mutex<Cable>> {
     fn run(&mut self, ends: &mut [End; 2], mut choices: Bytes<'_>) {
         let (side, rounds) = (choices.pick(&[0, 1]), choices.u8() % 8);
         self.lock().unwrap().piece = usize::from(choices.u16().wrapping_sub(1)) + 1;
-        (0..rounds).for_each(|_| _ = ends[side].nic.progress(Caller::Poller));
+        (0..rounds).for_each(|_| _ = ends[side].host.device().worker().progress(Caller::Poller));
     }
 
     fn spoil(&mut self, _: &mut [End; 2], side: usize, mut choices: Bytes<'_>) {

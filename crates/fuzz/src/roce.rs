@@ -60,7 +60,7 @@ impl<const TID: bool> Wire<TID> {
         let limit = network.now + most;
         network.jump(limit);
         drop(network);
-        ends.iter_mut().for_each(|end| _ = end.nic.progress(Caller::Poller));
+        ends.iter_mut().for_each(|end| _ = end.host.device().worker().progress(Caller::Poller));
     }
 
     /// Sends a packet with a good ICRC, which no weather harms.

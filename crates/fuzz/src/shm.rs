@@ -84,7 +84,7 @@ impl Medium for Reactors {
 
     fn run(&mut self, ends: &mut [End; 2], mut choices: Bytes<'_>) {
         let side = choices.pick(&[0, 1]);
-        (0..=choices.u8() % 4).for_each(|_| attend(&mut ends[side].nic, &self.0[side]));
+        (0..=choices.u8() % 4).for_each(|_| attend(&mut ends[side].host.device().worker(), &self.0[side]));
     }
 
     fn spoil(&mut self, _: &mut [End; 2], side: usize, choices: Bytes<'_>) {

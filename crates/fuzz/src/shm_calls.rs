@@ -32,24 +32,31 @@ fn call(name: &str) -> OwnedFd {
 pub fn run(input: &[u8]) {
     let reactor = Arc::new(Reactor::new().unwrap());
     let transport = Shm::new(own_fabric(), CopyMode::Auto, Arc::clone(&reactor));
-    let mut end = End::new(nicless_shm::describe(), transport, Service::Rc);
+    let end = End::new(nicless_shm::describe(), transport, Service::Rc);
     let (channel, number) = (CmChannel::new().unwrap(), end.number());
-    let listener = end.nic.create_cm_id(PortSpace::Tcp, Arc::clone(&channel)).unwrap();
-    end.nic.bind(listener, ([0, 0, 0, 0], PORT).into()).and_then(|()| end.nic.listen(listener)).unwrap();
+    let listener = end.host.device().connections().create_cm_id(PortSpace::Tcp, Arc::clone(&channel)).unwrap();
+    end.host.device().connections().bind(listener, ([0, 0, 0, 0], PORT).into()).unwrap();
+    end.host.device().connections().listen(listener).unwrap();
     let sockets = [call(&port_name()), call(&(number.get() >> 14).to_string())];
 
     let mut ids = vec![listener];
     for (kind, mut choices) in Bytes(input).steps() {
         match (kind % (DECIDE + 1), ids[ids.len() - 1]) {
             (DECIDE, id) => match choices.u8() % 4 {
-                0 => _ = end.nic.accept(id, ConnectOptions { qp: number, ..ConnectOptions::default() }),
-                1 => _ = end.nic.reject(id, vec![1]),
-                2 => _ = end.nic.disconnect(id),
-                _ => _ = end.nic.destroy_cm_id(id),
+                0 => {
+                    _ = end
+                        .host
+                        .device()
+                        .connections()
+                        .accept(id, ConnectOptions { qp: number, ..ConnectOptions::default() })
+                }
+                1 => _ = end.host.device().connections().reject(id, vec![1]),
+                2 => _ = end.host.device().connections().disconnect(id),
+                _ => _ = end.host.device().connections().destroy_cm_id(id),
             },
             (to, _) => _ = net::send(&sockets[usize::from(to)], choices.0, SendFlags::DONTWAIT | SendFlags::NOSIGNAL),
         }
-        (0..2).for_each(|_| attend(&mut end.nic, &reactor));
+        (0..2).for_each(|_| attend(&mut end.host.device().worker(), &reactor));
         while !channel.is_empty() {
             let event = channel.take().unwrap();
             event.reason.as_deref().inspect(|reason| crate::expect_plain(reason));
@@ -57,7 +64,7 @@ pub fn run(input: &[u8]) {
         }
     }
     drop(sockets);
-    attend(&mut end.nic, &reactor);
+    attend(&mut end.host.device().worker(), &reactor);
 }
 
 /// What a device says when it connects, as a socket in the listener's place hears it.
@@ -69,11 +76,12 @@ fn greeting_and_request() -> [Vec<u8>; 2] {
     net::sockopt::set_socket_timeout(&socket, net::sockopt::Timeout::Recv, Some(std::time::Duration::from_secs(10)))
         .unwrap();
     let transport = Shm::new(own_fabric(), CopyMode::Auto, Arc::new(Reactor::new().unwrap()));
-    let mut end = End::new(nicless_shm::describe(), transport, Service::Rc);
+    let end = End::new(nicless_shm::describe(), transport, Service::Rc);
     let options = ConnectOptions { qp: end.number(), ..ConnectOptions::default() };
-    let id = end.nic.create_cm_id(PortSpace::Tcp, CmChannel::new().unwrap()).unwrap();
-    end.nic.resolve_address(id, None, ([127, 0, 0, 1], PORT).into()).unwrap();
-    end.nic.resolve_route(id).and_then(|()| end.nic.connect(id, options)).unwrap();
+    let id = end.host.device().connections().create_cm_id(PortSpace::Tcp, CmChannel::new().unwrap()).unwrap();
+    end.host.device().connections().resolve_address(id, None, ([127, 0, 0, 1], PORT).into()).unwrap();
+    end.host.device().connections().resolve_route(id).unwrap();
+    end.host.device().connections().connect(id, options).unwrap();
     let caller = net::accept(&socket).unwrap();
     [(); 2].map(|()| {
         let mut message = vec![0; 512];

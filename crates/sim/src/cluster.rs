@@ -28,6 +28,11 @@ pub trait Backend {
 
     /// Where the connection manager finds that host.
     fn address(&self, index: usize) -> IpAddr;
+
+    /// Runs a host once, and returns whether it had work.
+    fn run(&mut self, host: &mut Host, caller: Caller) -> bool {
+        host.poll(caller)
+    }
 }
 
 pub struct Cluster<B> {
@@ -53,9 +58,7 @@ impl<B: Backend> Cluster<B> {
         let (profile, transport) = self.backend.create_device(index);
         self.hosts.push(Host::new(&self.world, index, self.backend.address(index), profile, transport));
     }
-}
 
-impl<B> Cluster<B> {
     /// Joins two new queue pairs, each given with its host, without the connection manager.
     pub fn join(&self, ends: [(usize, QpId); 2], attributes: [QpAttributes; 2]) {
         for side in [0, 1] {
@@ -76,15 +79,13 @@ impl<B> Cluster<B> {
     pub fn run_until(&mut self, span: Duration, mut done: impl FnMut(&[Host]) -> bool) -> bool {
         let limit = self.world.now() + span;
         // The programs poll once, for whatever their own calls have completed.
-        self.hosts.iter_mut().filter(|host| !host.is_paused).for_each(|host| run(&self.world, host, Caller::Poller));
+        (0..self.hosts.len()).for_each(|index| self.run_host(index, Caller::Poller));
         let (mut moment, mut events) = (self.world.now(), 0);
         while !done(&self.hosts) {
             let Some(index) = self.world.next_event(limit) else { return false };
             events = if std::mem::replace(&mut moment, self.world.now()) == moment { events + 1 } else { 0 };
             assert!(events < MOST_EVENTS_AT_ONCE, "host {index} never runs out of work");
-            if let Some(host) = self.hosts.get_mut(index).filter(|host| !host.is_paused) {
-                run(&self.world, host, Caller::Thread);
-            }
+            self.run_host(index, Caller::Thread);
         }
         true
     }
@@ -92,12 +93,12 @@ impl<B> Cluster<B> {
     pub fn run_for(&mut self, span: Duration) {
         self.run_until(span, |_| false);
     }
-}
 
-/// A device that has worked is run again, until it finds nothing to do.
-fn run(world: &World, host: &mut Host, caller: Caller) {
-    if host.poll(caller) {
-        world.wake_at(host.index, world.now());
+    /// A device that has worked is run again, until it finds nothing to do.
+    fn run_host(&mut self, index: usize, caller: Caller) {
+        if self.hosts.get_mut(index).is_some_and(|host| !host.is_paused && self.backend.run(host, caller)) {
+            self.world.wake_at(index, self.world.now());
+        }
     }
 }
 

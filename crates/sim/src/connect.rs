@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use nicless_core::{CmEvent, CmEventKind, CmId, CmOptions, ConnectOptions, PortSpace, QpId, Service};
 
-use crate::cluster::Cluster;
+use crate::cluster::{Backend, Cluster};
 use crate::host::Host;
 
 /// Longer than any time-out of a connection manager.
@@ -66,7 +66,7 @@ impl Host {
     }
 }
 
-impl<B> Cluster<B> {
+impl<B: Backend> Cluster<B> {
     /// Runs until `host` has an event that is `wanted`, and takes it from the host's list.
     ///
     /// # Panics

@@ -58,11 +58,9 @@ impl Memory {
         self.fill(buffer, contents)
     }
 
-    /// The same, beginning `skew` bytes into a page.
-    pub fn store_in_pages(&self, skew: u64, contents: &[u8]) -> Sge {
-        let page = (self.used.get() + GUARD.len() as u64).next_multiple_of(4096);
-        let buffer = self.allocate(page + skew, contents.len() as u32);
-        self.fill(buffer, contents)
+    /// A new buffer of zeros that begins `skew` bytes into a page.
+    pub fn blank_in_pages(&self, skew: u64, length: u32) -> Sge {
+        self.allocate((self.used.get() + GUARD.len() as u64).next_multiple_of(4096) + skew, length)
     }
 
     fn allocate(&self, offset: u64, length: u32) -> Sge {

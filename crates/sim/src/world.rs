@@ -124,7 +124,7 @@ impl World {
     }
 
     /// Jumps to the next event and returns its host; or to `limit`, if there is none until then.
-    pub(crate) fn next_event(&self, limit: Instant) -> Option<usize> {
+    pub fn next_event(&self, limit: Instant) -> Option<usize> {
         let State { events, alarms, .. } = &mut *self.state();
         let event = events.first().map(|&(time, _)| time);
         let now = event.into_iter().chain(alarms.next()).fold(limit, Instant::min).max(self.now());

@@ -86,7 +86,7 @@ fn run<B: Backend>(cluster: &mut Cluster<B>, seed: u64) -> bool {
 }
 
 /// Posts the plans a few requests at a time, with `meddle` in between, and runs until all are done.
-pub fn exchange<B>(
+pub fn exchange<B: Backend>(
     cluster: &mut Cluster<B>,
     random: &mut Random,
     plans: &mut [Plan],
@@ -105,7 +105,7 @@ pub fn exchange<B>(
 }
 
 /// Now and then cuts a host off or pauses it, for less than a connection's retries last.
-fn disturb<B>(cluster: &mut Cluster<B>, random: &mut Random) {
+fn disturb<B: Backend>(cluster: &mut Cluster<B>, random: &mut Random) {
     let (host, span) =
         (random.below(cluster.hosts.len() as u32) as usize, Duration::from_millis(random.pick(&[1, 40])));
     let set: fn(&mut Cluster<B>, usize, bool) = match random.below(30) {
@@ -119,7 +119,7 @@ fn disturb<B>(cluster: &mut Cluster<B>, random: &mut Random) {
 }
 
 /// Either end begins, or both do. Each must hear of it, and get back a receive that it has left posted.
-fn disconnect<B>(cluster: &mut Cluster<B>, random: &mut Random, ends: [Connection; 2]) {
+fn disconnect<B: Backend>(cluster: &mut Cluster<B>, random: &mut Random, ends: [Connection; 2]) {
     ends.iter().for_each(|end| cluster.hosts[end.host].post_receive(end.qp, 0, &[]));
     let begins = random.pick(&[[true, false], [false, true], [true, true]]);
     ends.iter().zip(begins).filter(|it| it.1).for_each(|(end, _)| cluster.hosts[end.host].disconnect(end.id));

@@ -104,7 +104,7 @@ impl Plan {
         };
         let local = match target {
             Some(_) => us.store(&data),
-            None if is_large => us.store_in_pages(0, &vec![0; data.len()]),
+            None if is_large => us.blank_in_pages(0, data.len() as u32),
             None => us.blank(data.len() as u32),
         };
         Request { operation, local, target, data, tag, has_bad_key }
