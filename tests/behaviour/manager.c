@@ -1,11 +1,10 @@
 /* Connecting through rdma_cm, which is the only way on iWARP. */
 #define FIXTURE
-#include "suite.h"
+#include "manager.h"
 
 #include <arpa/inet.h>
-#include <rdma/rdma_cma.h>
 
-static struct rdma_cm_id *new_id(struct side *side)
+struct rdma_cm_id *new_cm_id(struct side *side)
 {
     struct rdma_event_channel *channel = own(side, KIND_ID_CHANNEL, rdma_create_event_channel());
     struct rdma_cm_id *id;
@@ -13,8 +12,7 @@ static struct rdma_cm_id *new_id(struct side *side)
     return own(side, KIND_ID, id);
 }
 
-/* Returns the id that the event is about. */
-static struct rdma_cm_id *await_news(struct rdma_event_channel *channel, enum rdma_cm_event_type type)
+struct rdma_cm_id *await_cm_event(struct rdma_event_channel *channel, enum rdma_cm_event_type type)
 {
     struct rdma_cm_event *event;
     if (!readable(channel->fd, settings.patience))
@@ -49,7 +47,7 @@ static struct rdma_cm_id *new_listener(struct side *side, struct sockaddr_in *pl
         memcpy(&place->sin_addr, side->gid.raw + 12, sizeof place->sin_addr);
     else
         fail("the GID holds no IPv4 address; give the device's with --address");
-    struct rdma_cm_id *listener = new_id(side);
+    struct rdma_cm_id *listener = new_cm_id(side);
     REQUIRE_EQ(rdma_bind_addr(listener, (struct sockaddr *)place), 0);
     REQUIRE_EQ(rdma_listen(listener, 1), 0);
     place->sin_port = rdma_get_src_port(listener);
@@ -59,11 +57,11 @@ static struct rdma_cm_id *new_listener(struct side *side, struct sockaddr_in *pl
 static void call(struct link *link, struct sockaddr_in place)
 {
     int patience = 1000 * settings.patience;
-    struct rdma_cm_id *id = link->id = new_id(link->side);
+    struct rdma_cm_id *id = link->id = new_cm_id(link->side);
     REQUIRE_EQ(rdma_resolve_addr(id, NULL, (struct sockaddr *)&place, patience), 0);
-    await_news(id->channel, RDMA_CM_EVENT_ADDR_RESOLVED);
+    await_cm_event(id->channel, RDMA_CM_EVENT_ADDR_RESOLVED);
     REQUIRE_EQ(rdma_resolve_route(id, patience), 0);
-    await_news(id->channel, RDMA_CM_EVENT_ROUTE_RESOLVED);
+    await_cm_event(id->channel, RDMA_CM_EVENT_ROUTE_RESOLVED);
     initialise(link);
     struct rdma_conn_param ours = terms(link);
     REQUIRE_EQ(rdma_connect(id, &ours), 0);
@@ -71,14 +69,14 @@ static void call(struct link *link, struct sockaddr_in place)
 
 static void answer(struct link *link, struct rdma_cm_id *listener)
 {
-    link->id = own(link->side, KIND_ID, await_news(listener->channel, RDMA_CM_EVENT_CONNECT_REQUEST));
+    link->id = own(link->side, KIND_ID, await_cm_event(listener->channel, RDMA_CM_EVENT_CONNECT_REQUEST));
     REQUIRE_EQ(destroy(link->side, listener), 0);
     initialise(link);
     struct rdma_conn_param ours = terms(link);
     REQUIRE_EQ(rdma_accept(link->id, &ours), 0);
 }
 
-static void await_connection(struct link *link) { await_news(link->id->channel, RDMA_CM_EVENT_ESTABLISHED); }
+static void await_connection(struct link *link) { await_cm_event(link->id->channel, RDMA_CM_EVENT_ESTABLISHED); }
 
 void connect_by_address(struct link *link)
 {
@@ -103,7 +101,7 @@ void join_by_address(struct link *caller, struct link *called)
 }
 
 void disconnect(struct link *link) { REQUIRE_EQ(rdma_disconnect(link->id), 0); }
-void await_disconnection(struct link *link) { await_news(link->id->channel, RDMA_CM_EVENT_DISCONNECTED); }
+void await_disconnection(struct link *link) { await_cm_event(link->id->channel, RDMA_CM_EVENT_DISCONNECTED); }
 
 int destroy_managed(enum kind kind, void *object)
 {

@@ -143,7 +143,7 @@ int destroy(struct side *side, void *object)
     return result;
 }
 
-void close_side(struct side *side)
+void destroy_owned(struct side *side)
 {
     set_place("teardown", 0);
     if (side->socket >= 0 && !side->peer_killed)
@@ -156,6 +156,11 @@ void close_side(struct side *side)
                 REQUIRE_EQ(destroy(side, entry->object), 0);
         }
     }
+}
+
+void close_side(struct side *side)
+{
+    destroy_owned(side);
     REQUIRE_EQ(ibv_close_device(side->context), 0);
 }
 

@@ -166,6 +166,7 @@ struct side {
 };
 
 void open_side(struct side *side, unsigned needs);
+void destroy_owned(struct side *side); /* once the other side is ready to */
 void close_side(struct side *side);
 bool is_iwarp(const struct side *side);
 bool is_case(const struct side *side, const char *name);
