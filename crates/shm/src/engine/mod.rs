@@ -1,51 +1,35 @@
 //! The protocol: links, their two ends, and the connection manager's part.
 
 mod cm;
-pub(crate) mod link;
-pub(crate) mod pair;
+mod link;
+mod listener;
+mod pair;
+mod port;
 mod rendezvous;
 mod requester;
 mod responder;
 mod socket;
 mod tap;
-pub(crate) mod token;
+mod token;
 
 use std::sync::Arc;
-use std::time::Instant;
 
-pub use self::rendezvous::CopyMode;
 use nicless_core::{
-    Address, Caller, Connector, Gid, Notice, QpId, QpState, Qpn, Refusal, Service, Transport, Verbs, Witness,
+    Address, Caller, Connector, Gid, Notice, QpId, QpState, Qpn, Refusal, Service, Transport, Verbs, Witness, refuse,
 };
-use nicless_host::wait::reactor::Reactor;
 
+pub use self::port::Config;
+use self::port::Port;
+pub use self::rendezvous::CopyMode;
 use crate::engine::cm::ShmConnector;
 use crate::engine::requester::{Changes, Requester};
 use crate::engine::responder::Responder;
 use crate::engine::token::Token;
-use crate::io::copier::Copier;
-use crate::wire::fabric::{self, Fabric, Slot};
+use crate::os::Os;
+use crate::wire::fabric::{self, Name, Slot};
 
-/// What both halves of the transport know.
-pub(crate) struct Port {
-    pub(crate) fabric: Fabric,
-    pub(crate) copy: CopyMode,
-    pub(crate) reactor: Arc<Reactor>,
-    /// Ours in the fabric, from the first queue pair on.
-    pub(crate) slot: Slot,
-    /// Whether peers should wake the progress thread.
-    pub(crate) watching: bool,
-    pub(crate) witness: Option<Arc<dyn Witness>>,
-    pub(crate) copier: Arc<Copier>,
-}
-
-impl Port {
-    /// Has the progress thread run at `due` or before.
-    fn wake_by(&self, due: Instant) {
-        self.reactor.wake_by(due);
-    }
-}
-
+/// One worker's port. Its alignment keeps it out of the cache lines of another's.
+#[repr(align(128))]
 pub struct Shm {
     port: Port,
     requester: Requester,
@@ -56,18 +40,9 @@ pub struct Shm {
 }
 
 impl Shm {
-    pub fn new(fabric: Fabric, copy: CopyMode, reactor: Arc<Reactor>) -> Self {
-        let fabric = fabric.unjoined();
-        let connector = ShmConnector::new(fabric.clone(), Arc::clone(&reactor));
-        let port = Port {
-            fabric,
-            copy,
-            reactor,
-            slot: Slot::default(),
-            watching: false,
-            witness: None,
-            copier: Arc::new(Copier::new()),
-        };
+    pub fn with_os(config: &Config, os: Arc<dyn Os>) -> Self {
+        let port = Port::new(config, os);
+        let connector = ShmConnector::new(port.fabric.clone());
         Self { port, requester: Requester::default(), responder: Responder::default(), connector, accept_is_due: false }
     }
 
@@ -75,6 +50,27 @@ impl Shm {
     pub fn witnessed(mut self, witness: Option<Arc<dyn Witness>>) -> Self {
         self.port.witness = witness;
         self
+    }
+
+    /// Opens the port in the first of `slots` that is free, and returns whether one was.
+    fn take_slot(&mut self, slots: impl Iterator<Item = Slot>) -> Result<bool, Refusal> {
+        let Some(Name::Worker(slot)) = self.responder.listen(&self.port, None, slots.map(Name::Worker))? else {
+            return Ok(false);
+        };
+        self.port.slot = slot;
+        tap::announce(&self.port);
+        Ok(true)
+    }
+
+    /// A merged worker has several ports, and the low bits of their QP numbers overlap.
+    #[inline]
+    fn concerns_us(&self, verbs: &Verbs, notice: Notice) -> bool {
+        match notice {
+            Notice::PollerMayLeave => false,
+            Notice::Moved { qp, .. } => Slot::of(verbs.qp(qp).number()) == self.port.slot,
+            Notice::Destroyed { number, .. } => Slot::of(number) == self.port.slot,
+            _ => true,
+        }
     }
 
     /// Gets a queue pair that has entered RTR all that its traffic will need, in both directions.
@@ -85,14 +81,14 @@ impl Shm {
             return;
         }
         let peer = Slot::of(qp.attributes().peer_qp);
-        self.responder.accept_pending(&self.port, &mut self.requester);
-        self.requester.reach(&self.port, peer);
+        self.responder.accept_pending(&self.port, verbs.now(), &mut self.requester);
+        self.requester.reach(&self.port, verbs, peer);
         if let Some(changes) = self.requester.take_changes() {
             self.follow(verbs, changes);
-            self.responder.accept_pending(&self.port, &mut self.requester);
+            self.responder.accept_pending(&self.port, verbs.now(), &mut self.requester);
         }
         self.requester.attach(id, peer);
-        self.accept_is_due |= self.responder.retry_listeners(&self.port);
+        self.accept_is_due |= self.responder.retry_listeners(&self.port, verbs.now());
     }
 
     /// Opens and closes the inbound halves of the pairs that the requester has opened and closed.
@@ -113,10 +109,23 @@ impl Shm {
 }
 
 impl Transport for Shm {
-    fn add_qp(&mut self, _: &Verbs, qp: QpId) -> Result<Qpn, Refusal> {
-        let number = self.responder.add_qp(&mut self.port, qp)?;
+    fn add_qp(&mut self, verbs: &Verbs, qp: QpId) -> Result<Qpn, Refusal> {
+        if self.port.slot == Slot::default() && !self.take_slot(Slot::last(Slot::LAST, verbs.random()))? {
+            refuse!(
+                Exhausted,
+                "the fabric \"{}\" already has {} processes and further workers; give this job its own with --fabric",
+                self.port.fabric,
+                Slot::LAST
+            );
+        }
         self.requester.add_qp(qp);
-        Ok(number)
+        Ok(self.port.slot.qp(self.responder.add_qp(qp)))
+    }
+
+    fn open_further_port(&mut self, verbs: &Verbs) -> bool {
+        /// A program may ask for each of thousands of queue pairs, so a refusal must be quick.
+        const MOST_TRIES: usize = 32;
+        self.take_slot(Slot::last(self.port.further_slots(), verbs.random()).take(MOST_TRIES)).unwrap_or(false)
     }
 
     /// As on InfiniBand, an address that leads nowhere shows only when nothing comes back.
@@ -126,7 +135,7 @@ impl Transport for Shm {
 
     #[inline]
     fn notice(&mut self, verbs: &mut Verbs, notice: Notice) {
-        if notice != Notice::PollerMayLeave {
+        if self.concerns_us(verbs, notice) {
             self.requester.notice(&self.port, verbs, notice);
             self.responder.notice(verbs, notice);
             if let Notice::Moved { qp, to: QpState::Rtr, .. } = notice {
@@ -142,7 +151,8 @@ impl Transport for Shm {
 
     fn progress(&mut self, verbs: &mut Verbs, caller: Caller) -> bool {
         if self.accept_is_due && caller == Caller::Thread {
-            self.accept_is_due = self.responder.retry_listeners(&self.port) | self.connector.retry_listeners();
+            self.accept_is_due =
+                self.responder.retry_listeners(&self.port, verbs.now()) | self.connector.retry_listeners(verbs.now());
         }
         let served = self.responder.progress(&self.port, verbs, &mut self.requester, caller);
         let answered = self.requester.progress(&self.port, verbs, caller);
@@ -153,8 +163,8 @@ impl Transport for Shm {
     fn descriptor_ready(&mut self, verbs: &mut Verbs, token: u64) {
         self.accept_is_due |= matches!(Token::from(token), Token::Listener(_) | Token::CmListener(_));
         match Token::from(token) {
-            Token::Listener(index) => self.responder.accept(&self.port, index),
-            Token::CmListener(index) => self.connector.accept(index),
+            Token::Listener(index) => self.responder.accept(&self.port, verbs.now(), index),
+            Token::CmListener(index) => self.connector.accept(verbs.now(), index),
             Token::CmSocket(index) => self.connector.receive(verbs, index),
             Token::Pending(index) => self.responder.read_hello(&self.port, &mut self.requester, index),
             Token::Inbound(index) => self.responder.receive(&self.port, verbs, index),
@@ -168,7 +178,7 @@ impl Transport for Shm {
         if self.requester.awaits_large_pull() {
             return Some(true);
         }
-        let ours = rustix::thread::sched_getcpu();
+        let ours = self.port.os().processor();
         self.requester
             .links()
             .chain(self.responder.links())
@@ -189,7 +199,7 @@ impl Transport for Shm {
     }
 
     fn leave_group(&mut self, _: &mut Verbs, group: Gid) {
-        self.responder.leave_group(&self.port, group);
+        self.responder.leave_group(group);
     }
 
     fn watch(&mut self, on: bool) {

@@ -14,13 +14,11 @@ use nicless_host::log;
 use nicless_host::memory::bytes::Sink;
 
 use crate::engine::Port;
-use crate::engine::link::{End, Layout, Link, LinkControl};
-use crate::io::copier::{BOUNCE, Copier};
-use crate::io::pull;
+use crate::engine::link::{Link, LinkControl};
+use crate::os::{BOUNCE, Fill, Os};
+use crate::wire::layout::{End, Layout, STAMP_COUNT};
 use crate::wire::records::{Advertisement, PULL_CMA, PULL_MAPPED};
 
-/// Advertisements that each end of a link can have out at once.
-pub(crate) const STAMP_COUNT: usize = 64;
 /// Below this, two overlapping copies through the ring beat one by system call.
 pub(crate) const RENDEZVOUS_THRESHOLD: u32 = 64 << 10;
 /// The last bytes of a sink, which land after all others.
@@ -86,7 +84,7 @@ pub(crate) struct Rendezvous {
     /// The peer, for as long as we may read its memory.
     process: Option<i32>,
     link_identity: u64,
-    copier: Arc<Copier>,
+    os: Arc<dyn Os>,
 }
 
 impl Rendezvous {
@@ -97,7 +95,7 @@ impl Rendezvous {
             captured: port.witness.is_some(),
             process: process.filter(|_| port.copy == CopyMode::Auto && port.witness.is_none()),
             link_identity,
-            copier: Arc::clone(&port.copier),
+            os: Arc::clone(port.os()),
         }
     }
 
@@ -117,7 +115,7 @@ impl LinkControl {
     pub(crate) fn advertise(
         &mut self,
         layout: Layout<'_>,
-        slot: u8,
+        index: u8,
         qp: QpId,
         piece: Piece<'_>,
         pull_methods: u8,
@@ -132,9 +130,9 @@ impl LinkControl {
         };
         let rendezvous = &mut self.rendezvous;
         rendezvous.advertised.resize(STAMP_COUNT, None);
-        rendezvous.advertised[usize::from(slot) % STAMP_COUNT] = Some((piece.key(), qp));
+        rendezvous.advertised[usize::from(index) % STAMP_COUNT] = Some((piece.key(), qp));
         rendezvous.last_stamp += 1;
-        layout.stamp(self.end, slot).store(rendezvous.last_stamp, Ordering::Relaxed);
+        layout.stamp(self.end, index).store(rendezvous.last_stamp, Ordering::Relaxed);
         let (proof, length) = (layout.identity().as_ptr().addr() as u64, piece.source().len() as u32);
         Some(Advertisement {
             allocation,
@@ -142,7 +140,7 @@ impl LinkControl {
             proof,
             stamp: rendezvous.last_stamp,
             length,
-            stamp_index: slot.into(),
+            stamp_index: index.into(),
         })
     }
 
@@ -172,7 +170,7 @@ impl LinkControl {
         let copied = self.socket.with_mapped(advertisement.allocation, |all| {
             all.bytes().get(at as usize, sink.len()).ok_or(PullFailed)?;
             let fetch = |offset, to: Sink<'_>| to.copy_from(all.bytes().split_at(at as usize + offset).1).is_empty();
-            stamp.copy(sink, &self.rendezvous.copier, MAPPED_STEP, fetch)
+            stamp.copy(sink, |sink, fill| self.rendezvous.os.copy(sink, fill), MAPPED_STEP, fetch)
         });
         copied.unwrap_or(Err(PullFailed))
     }
@@ -192,17 +190,17 @@ impl Stamp<'_> {
     }
 
     /// Fills `sink`, its last bytes last, with nothing that the source stored after it cleared the stamp.
-    /// `fetch` fills a bounce buffer from an offset, and says whether it could.
+    /// `copier` is [`Os::copy`]. `fetch` fills a bounce buffer from an offset, and says whether it could.
     fn copy(
         &self,
         sink: Sink<'_>,
-        copier: &Copier,
+        copier: impl FnOnce(Sink<'_>, &Fill<'_>) -> bool,
         step: usize,
         fetch: impl Fn(usize, Sink<'_>) -> bool + Sync,
     ) -> Result<(), PullFailed> {
         let (body, tail) = sink.split_at(sink.len().saturating_sub(TAIL));
         let (body_length, tail_length, last_bytes) = (body.len(), tail.len(), AtomicU64::new(0));
-        let filled = copier.fill(body, &|mut offset, mut part, bounce| {
+        let filled = copier(body, &|mut offset, mut part, bounce| {
             loop {
                 let (piece, rest) = part.split_at(step);
                 let ends = offset + piece.len() == body_length;
@@ -229,19 +227,27 @@ impl Stamp<'_> {
 
 impl Rendezvous {
     fn pull_by_cma(&mut self, stamp: &Stamp<'_>, proof: u64, at: u64, sink: Sink<'_>) -> Result<(), PullFailed> {
-        self.process = self.process.filter(|_| !self.copier.is_newly_filtered());
+        self.process = self.process.filter(|_| !self.os.is_newly_sandboxed());
         let (process, identity, trouble) = (self.process.ok_or(PullFailed)?, self.link_identity, OnceLock::new());
-        let copied = stamp.copy(sink, &self.copier, CMA_STEP, |offset, to| {
-            let mut proven = [0; 8];
-            match pull::read(process, [(Sink::from(&mut proven[..]), proof), (to, at.wrapping_add(offset as u64))]) {
-                Ok(()) if u64::from_ne_bytes(proven) == identity => return true,
-                Ok(()) => _ = trouble.set(std::io::Error::other("the PID is another process's by now")),
-                // The kernel cannot pin this memory, but may well pin the next.
-                Err(error) if error.raw_os_error() == Some(libc::EFAULT) => {}
-                Err(error) => _ = trouble.set(error),
-            }
-            false
-        });
+        let copied = stamp.copy(
+            sink,
+            |sink, fill| self.os.copy(sink, fill),
+            CMA_STEP,
+            |offset, to| {
+                let mut proven = [0; 8];
+                match self
+                    .os
+                    .read_process(process, [(Sink::from(&mut proven[..]), proof), (to, at.wrapping_add(offset as u64))])
+                {
+                    Ok(()) if u64::from_ne_bytes(proven) == identity => return true,
+                    Ok(()) => _ = trouble.set(std::io::Error::other("the PID is another process's by now")),
+                    // The kernel cannot pin this memory, but may well pin the next.
+                    Err(error) if error.raw_os_error() == Some(libc::EFAULT) => {}
+                    Err(error) => _ = trouble.set(error),
+                }
+                false
+            },
+        );
         if let Some(error) = trouble.into_inner() {
             log!(Info, "process_vm_readv failed ({error}), so large payloads go through the ring");
             self.process = None;
@@ -275,9 +281,9 @@ impl Link {
     /// Given a whole notice, the optimiser tests other variants' fields before this loop, which valgrind reports.
     fn revoke(&mut self, ended: impl Fn(u32, QpId) -> bool) {
         let control = &mut self.control;
-        for (slot, advertisement) in control.rendezvous.advertised.iter_mut().enumerate() {
+        for (index, advertisement) in control.rendezvous.advertised.iter_mut().enumerate() {
             if advertisement.take_if(|&mut (key, qp)| ended(key, qp)).is_some() {
-                self.memory.layout().stamp(control.end, slot as u8).store(0, Ordering::Relaxed);
+                self.memory.layout().stamp(control.end, index as u8).store(0, Ordering::Relaxed);
                 // The program may reuse the memory next, and the destination must see this first.
                 fence(Ordering::SeqCst);
             }
@@ -291,20 +297,25 @@ mod tests {
 
     use super::*;
 
+    /// Copies as two threads may: the back half before the front.
+    fn in_halves(sink: Sink<'_>, fill: &Fill<'_>) -> bool {
+        let ((front, back), mut bounce) = (sink.split_at(sink.len() / 2), vec![0; BOUNCE]);
+        fill(front.len(), back, (&mut bounce[..]).into())
+            & (front.is_empty() || fill(0, front, (&mut bounce[..]).into()))
+    }
+
     /// The source clears the stamp and stores new bytes during one fetch or another, or never.
     #[test]
     fn no_byte_from_after_a_revocation_is_placed() {
-        let copier = Copier::new();
         for (step, length) in [MAPPED_STEP, CMA_STEP]
             .into_iter()
             .flat_map(|step| [1, TAIL, step, step + TAIL, step + TAIL + 1, (1 << 20) - 3].map(|length| (step, length)))
         {
             let old: Vec<u8> = (0..length).map(|at| (at % 251 + 1) as u8).collect();
             for fatal_fetch in [0, 1, 5, usize::MAX] {
-                nicless_host::process::thread::start_requested();
                 let (word, fetches, mut sink) = (AtomicU64::new(7), AtomicUsize::new(0), vec![0; length]);
                 let copied =
-                    Stamp { word: &word, expected: 7 }.copy((&mut sink[..]).into(), &copier, step, |offset, to| {
+                    Stamp { word: &word, expected: 7 }.copy((&mut sink[..]).into(), in_halves, step, |offset, to| {
                         if fetches.fetch_add(1, Ordering::Relaxed) < fatal_fetch {
                             return to.copy_from(old[offset..].into()).is_empty();
                         }

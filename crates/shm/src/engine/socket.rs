@@ -1,18 +1,20 @@
-//! The control socket that the two links between a pair of processes share, and what is agreed over it.
+//! The control socket that the two links between a pair of workers share, and what is agreed over it.
 
 use std::collections::{HashMap, HashSet};
+use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
-use std::time::Instant;
 
 use nicless_core::{Allocation, Code};
 use nicless_host::explain;
 use nicless_host::memory::mapping::ReadOnlyMapping;
+use nicless_host::process::credentials::Credentials;
 use nicless_host::process::fork::PrivateFd;
-use nicless_host::wait::reactor::Reactor;
-use rustix::net::{self, Shutdown};
+use nicless_host::wait::reactor::Interest;
 
 use crate::engine::Port;
+use crate::engine::token::Token;
+use crate::os::{Os, Socket};
 use crate::wire::control::{HUNG_UP, Message};
 
 /// Allocations of one peer that we keep mapped.
@@ -38,7 +40,7 @@ impl CloseReason {
 struct Allocations {
     /// Ours that the peer has been sent.
     shared: HashSet<u64>,
-    /// Those that it has yet to be captured to forget, because its socket was full.
+    /// Those that it has yet to be told to forget, because its socket was full.
     released: Vec<u64>,
     mapped: HashMap<u64, ReadOnlyMapping>,
     /// One of the peer's could not be mapped.
@@ -46,17 +48,24 @@ struct Allocations {
 }
 
 pub(crate) struct ControlSocket {
-    socket: PrivateFd,
+    socket: Box<dyn Socket>,
     pub(crate) close_reason: CloseReason,
-    /// Never contended: the device's lock is held.
+    /// Never contended: the worker's lock is held.
     allocations: Mutex<Allocations>,
-    reactor: Arc<Reactor>,
+    os: Arc<dyn Os>,
+    /// The other end is in our own process, so it is never stopped while we run.
+    pub(crate) is_in_process: bool,
 }
 
 impl ControlSocket {
-    pub(crate) fn new(port: &Port, socket: PrivateFd) -> Arc<Self> {
+    pub(crate) fn new(port: &Port, socket: Box<dyn Socket>, peer: Credentials) -> Arc<Self> {
         let (close_reason, allocations) = Default::default();
-        Arc::new(Self { socket, close_reason, allocations, reactor: Arc::clone(&port.reactor) })
+        let is_in_process = peer.process == Some(port.os().process());
+        Arc::new(Self { socket, close_reason, allocations, os: Arc::clone(port.os()), is_in_process })
+    }
+
+    pub(crate) fn watch(&self, token: Token) -> io::Result<()> {
+        self.socket.watch(token.into(), Interest::IN)
     }
 
     fn allocations(&self) -> MutexGuard<'_, Allocations> {
@@ -69,13 +78,13 @@ impl ControlSocket {
     }
 
     pub(crate) fn send(&self, message: &Message, file: Option<BorrowedFd<'_>>) -> rustix::io::Result<()> {
-        message.send(&self.socket, file)
+        self.socket.send(message, file)
     }
 
     /// Takes in the messages that wait, and returns whether there were any. A flood is left for the next call.
     pub(crate) fn receive(&self) -> bool {
         for count in 0..512 {
-            match Message::receive(&self.socket) {
+            match self.socket.receive() {
                 None => return count > 0,
                 Some((Message::Goodbye(reason), _)) => {
                     self.close(reason);
@@ -93,14 +102,14 @@ impl ControlSocket {
     /// thread is woken in its place.
     pub(crate) fn receive_early(&self) {
         if self.receive() {
-            self.reactor.wake_by(Instant::now());
+            self.os.wake_by(None);
         }
     }
 
     /// The socket stays readable from now on, so the progress thread comes to remove both links.
     fn close(&self, reason: String) {
         if self.close_reason.0.set(reason).is_ok() {
-            let _ = net::shutdown(&self.socket, Shutdown::Read);
+            self.socket.shut_down_reading();
         }
     }
 
@@ -150,7 +159,7 @@ impl ControlSocket {
     fn map(&self, allocation: u64, file: Option<PrivateFd>) {
         let allocations = &mut *self.allocations();
         let file = file.filter(|_| allocations.mapped.len() < MOST_MAPPED);
-        match file.map(|file| ReadOnlyMapping::of_peer(file.as_fd())) {
+        match file.map(|file| self.os.map_allocation(file.as_fd())) {
             Some(Ok(mapping)) => _ = allocations.mapped.insert(allocation, mapping),
             _ => allocations.failed = true,
         }
@@ -168,11 +177,5 @@ impl ControlSocket {
             self.receive_early();
         }
         self.allocations().mapped.get(&allocation).map(visit)
-    }
-}
-
-impl AsFd for ControlSocket {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.socket.as_fd()
     }
 }

@@ -2,6 +2,7 @@
 //!
 //! One core cannot use all of the memory's bandwidth. The caller copies from the front and the
 //! assistant from the back until they meet, so a caller whose assistant never runs loses nothing.
+//! A device has one assistant. A worker that finds it taken by another copies alone.
 #![allow(unsafe_code)]
 
 use std::ops::Range;
@@ -12,25 +13,19 @@ use std::time::{Duration, Instant};
 
 use nicless_host::memory::bytes::Sink;
 use nicless_host::memory::mapping::Mapping;
+use nicless_host::process::fork::Process;
 use nicless_host::process::thread::{is_real_time, spawn_later};
 use nicless_host::wait::backoff::Backoff;
 use rustix::thread::{CpuSet, futex, sched_getaffinity, sched_getcpu, sched_setaffinity, sched_yield};
 
-use crate::io::pull;
+use crate::os::{BOUNCE, Fill, WORTH_SHARING};
 
-/// Below this, waking the assistant takes as long as the copy.
-pub(crate) const WORTH_SHARING: usize = 384 << 10;
-/// Each thread's bounce buffer: 128 KiB, which stay in a second-level cache, and a page for a message's tail.
-pub(crate) const BOUNCE: usize = 132 << 10;
 /// Shares are whole numbers of these, and shrink towards the end so that both finish together.
 const GRAIN: usize = 32 << 10;
 /// How long the assistant looks for the next copy before it sleeps.
 const LINGER: Duration = Duration::from_micros(60);
 /// An assistant that keeps its caller waiting this long has had to share its processor.
 const TOO_LATE: Duration = Duration::from_micros(300);
-
-/// Fills a part of the sink, given with its offset and the thread's bounce buffer, and says whether it could.
-type Fill<'a> = dyn Fn(usize, Sink<'_>, Sink<'_>) -> bool + Sync + 'a;
 
 struct Job<'a> {
     sink: Sink<'a>,
@@ -107,51 +102,53 @@ impl Mailbox {
     }
 }
 
+/// Asked for by the first large copy, and started once the worker is unlocked, if it can be and can help.
+type Started = Arc<OnceLock<Option<JoinHandle<()>>>>;
+
+/// A device's assistant. It starts with the first large copy, if the process may use more than one processor.
 #[derive(Default)]
-struct Assistant {
-    /// Asked for by the first large copy, and started once the device is unlocked, if it can be and can help.
-    thread: Option<Arc<OnceLock<Option<JoinHandle<()>>>>>,
-    backoff: Backoff,
-    bounces: Option<Mapping>,
+pub(crate) struct CopyThread {
+    mailbox: Arc<Mailbox>,
+    /// Held by the worker whose copy it assists. Nobody waits for it.
+    thread: Mutex<Option<(Process, Started)>>,
 }
 
-/// Its thread starts with the first large copy, if the process may use more than one processor.
+/// A worker's means of copying. Below [`WORTH_SHARING`] it touches nothing of another worker's.
 pub(crate) struct Copier {
-    mailbox: Arc<Mailbox>,
-    assistant: Mutex<Assistant>,
-    was_filtered: bool,
+    assistant: Arc<CopyThread>,
+    /// With the worker's bounce buffer and the assistant's. Never contended: the worker's lock is held.
+    own: Mutex<(Backoff, Option<Mapping>)>,
 }
 
 impl Copier {
-    pub(crate) fn new() -> Self {
-        Self { mailbox: Arc::default(), assistant: Mutex::default(), was_filtered: pull::is_filtered() }
+    pub(crate) fn new(assistant: Arc<CopyThread>) -> Self {
+        Self { assistant, own: Mutex::default() }
     }
 
-    /// Whether the program has put this thread in a sandbox since it opened the device. Its filter was
-    /// written for a card, and may kill the process for `process_vm_readv` or `clone`.
-    pub(crate) fn is_newly_filtered(&self) -> bool {
-        !self.was_filtered && pull::is_filtered()
-    }
-
-    /// Has `fill` fill all of `sink`, in parts and from two threads if that is likely to pay.
-    pub(crate) fn fill(&self, sink: Sink<'_>, fill: &Fill<'_>) -> bool {
-        let Assistant { thread, backoff, bounces } =
-            &mut *self.assistant.lock().unwrap_or_else(PoisonError::into_inner);
+    /// Has `fill` fill all of `sink`, in parts and from two threads if it `may_share` and that is likely to pay.
+    pub(crate) fn fill(&self, sink: Sink<'_>, fill: &Fill<'_>, may_share: impl FnOnce() -> bool) -> bool {
+        let (backoff, bounces) = &mut *self.own.lock().unwrap_or_else(PoisonError::into_inner);
         if bounces.is_none() {
             *bounces = Mapping::private(2 * BOUNCE).ok();
         }
         let Some(bounces) = bounces.as_ref().map(|both| both.bytes().split_at(BOUNCE)) else { return false };
+        let alone = || fill(0, sink, bounces.0);
         // A real-time thread must not come to wait for an assistant that others like it keep from running.
-        if sink.len() < WORTH_SHARING || self.is_newly_filtered() || is_real_time() {
-            return fill(0, sink, bounces.0);
+        if sink.len() < WORTH_SHARING || !may_share() || is_real_time() || !backoff.should_try() {
+            return alone();
         }
-        let thread = thread.get_or_insert_with(|| self.request_thread()).get().and_then(Option::as_ref);
-        let Some(thread) = thread.filter(|_| backoff.should_try()) else {
-            return fill(0, sink, bounces.0);
+        let Ok(mut held) = self.assistant.thread.try_lock() else {
+            backoff.failed();
+            return alone();
+        };
+        let (_, thread) = held.get_or_insert_with(|| (Process::current(), self.assistant.request()));
+        let Some(thread) = thread.get().and_then(Option::as_ref) else {
+            drop(held);
+            return alone();
         };
         let left = AtomicU64::new((sink.len().div_ceil(GRAIN) as u64) << 32);
         let job = Job { sink, fill, bounces, left, failed: AtomicBool::new(false), processor: sched_getcpu() };
-        let mut offer = Offer::make(&self.mailbox, &job);
+        let mut offer = Offer::make(&self.assistant.mailbox, &job);
         thread.thread().unpark();
         job.work(true);
         match offer.settle() {
@@ -161,8 +158,10 @@ impl Copier {
         }
         !job.failed.load(Ordering::Relaxed)
     }
+}
 
-    fn request_thread(&self) -> Arc<OnceLock<Option<JoinHandle<()>>>> {
+impl CopyThread {
+    fn request(&self) -> Started {
         let mailbox = Arc::clone(&self.mailbox);
         match sched_getaffinity(None) {
             Ok(allowed) if allowed.count() > 1 => spawn_later("nicless-copy", move || mailbox.assist(allowed)),
@@ -171,7 +170,7 @@ impl Copier {
     }
 }
 
-/// A job on the mailbox. It cannot go, even in a panic, while the assistant has the job.
+/// A job in the mailbox. It cannot go, even in a panic, while the assistant has the job.
 struct Offer<'a> {
     mailbox: &'a Mailbox,
     finished_before: Option<u32>,
@@ -211,11 +210,16 @@ impl Drop for Offer<'_> {
     }
 }
 
-impl Drop for Copier {
+impl Drop for CopyThread {
     fn drop(&mut self) {
         self.mailbox.closing.store(true, Ordering::Relaxed);
-        let thread = self.assistant.get_mut().unwrap_or_else(PoisonError::into_inner).thread.take();
-        if let Some(thread) = thread.and_then(Arc::into_inner).and_then(OnceLock::into_inner).flatten() {
+        let Some((owner, thread)) = self.thread.get_mut().unwrap_or_else(PoisonError::into_inner).take() else {
+            return;
+        };
+        if !owner.is_current() {
+            // A forked child has no such thread.
+            std::mem::forget(thread);
+        } else if let Some(thread) = Arc::into_inner(thread).and_then(OnceLock::into_inner).flatten() {
             thread.thread().unpark();
             let _ = thread.join();
         }
@@ -229,18 +233,23 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_byte_is_filled_once_and_a_failed_part_fails_the_copy() {
-        let copier = Copier::new();
+    fn every_byte_is_filled_once_and_a_failed_part_fails_the_copy_though_workers_share_the_assistant() {
+        let assistant = Arc::new(CopyThread::default());
         let from: Vec<u8> = (0..(1 << 20) + 4097u32).map(|at| (at.wrapping_mul(0x9e37_79b9) >> 24) as u8).collect();
-        for length in [0, WORTH_SHARING - 1, WORTH_SHARING, from.len()].repeat(25) {
-            nicless_host::process::thread::start_requested();
-            let (mut to, filled) = (vec![0; length], AtomicUsize::new(0));
-            assert!(copier.fill((&mut to[..]).into(), &|offset, part, _| {
-                filled.fetch_add(part.len(), Ordering::Relaxed);
-                part.copy_from(from[offset..].into()).is_empty()
-            }));
-            assert!(to == from[..length] && filled.into_inner() == length);
-            assert!(!copier.fill((&mut to[..]).into(), &|offset, part, _| offset + part.len() < length));
-        }
+        let worker = || {
+            let copier = Copier::new(Arc::clone(&assistant));
+            for length in [0, WORTH_SHARING - 1, WORTH_SHARING, from.len()].repeat(25) {
+                nicless_host::process::thread::start_requested();
+                let (mut to, filled) = (vec![0; length], AtomicUsize::new(0));
+                let fill: &Fill<'_> = &|offset, part, _| {
+                    filled.fetch_add(part.len(), Ordering::Relaxed);
+                    part.copy_from(from[offset..].into()).is_empty()
+                };
+                assert!(copier.fill((&mut to[..]).into(), fill, || true));
+                assert!(to == from[..length] && filled.into_inner() == length);
+                assert!(!copier.fill((&mut to[..]).into(), &|offset, part, _| offset + part.len() < length, || true));
+            }
+        };
+        std::thread::scope(|scope| _ = [scope.spawn(worker), scope.spawn(worker)]);
     }
 }

@@ -1,12 +1,13 @@
 //! Names and addresses. The fabric looks like one InfiniBand port that all its processes share,
-//! so they have one LID and one table of GIDs, and the top of a QP number says which process owns it.
+//! so they have one LID and one table of GIDs, and the top of a QP number says which worker owns it.
 
 use std::fmt;
+use std::net::SocketAddr;
 use std::str::FromStr;
-use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use nicless_core::{Address, Capabilities, Gid, GidEntry, GidKind, LinkLayer, Mtu, Profile, Protocol, Qpn};
+use nicless_core::{Address, Capabilities, Gid, GidEntry, GidKind, LinkLayer, Mtu, PortSpace, Profile, Protocol, Qpn};
+use nicless_host::interface::as_ipv6;
 
 pub(crate) const LID: u16 = 1;
 /// A locally administered EUI-64.
@@ -53,57 +54,43 @@ pub(crate) fn leads_here(address: &Address) -> bool {
     }
 }
 
-/// A process's place in the fabric.
+/// A worker's place in the fabric.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct Slot(pub(crate) u16);
+pub struct Slot(pub u16);
 
 impl Slot {
     /// Slots run from 1 to this: 0 would hold QP 0 and 1, and the next the multicast QP number.
-    pub(crate) const LAST: u16 = 1022;
+    pub const LAST: u16 = 1022;
+
+    /// The last `count` slots, from a `random` one on. That keeps a dead process's QP numbers dead.
+    pub(crate) fn last(count: u16, random: u64) -> impl Iterator<Item = Self> {
+        (0..count).map(move |step| Self(Self::LAST - ((random % u64::from(count)) as u16 + step) % count))
+    }
 
     #[inline]
-    pub(crate) fn of(qp: Qpn) -> Self {
+    pub fn of(qp: Qpn) -> Self {
         Self((qp.get() >> INDEX_BITS) as u16)
     }
 
     #[inline]
-    pub(crate) fn qp(self, index: u16) -> Qpn {
+    pub fn qp(self, index: u16) -> Qpn {
         Qpn::new(u32::from(self.0) << INDEX_BITS | u32::from(index) & (QPS_PER_PROCESS as u32 - 1))
     }
 }
 
-/// A queue pair's place in its process.
+/// A queue pair's place in its worker.
 #[inline]
-pub(crate) fn index_of(qp: Qpn) -> u16 {
+pub fn index_of(qp: Qpn) -> u16 {
     (qp.get() as usize % QPS_PER_PROCESS) as u16
 }
 
 /// The name of a set of processes that reach each other.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Fabric {
-    name: String,
-    user: Arc<OnceLock<u32>>,
-}
-
-impl Fabric {
-    fn named(name: &str) -> Self {
-        Self { name: name.into(), user: Arc::default() }
-    }
-
-    /// The same name, for a device that has yet to join it.
-    pub(crate) fn unjoined(&self) -> Self {
-        Self::named(&self.name)
-    }
-
-    /// Each user has fabrics of their own. A device stays in the one that it has joined, also after `setuid`.
-    pub(crate) fn user(&self) -> u32 {
-        *self.user.get_or_init(|| rustix::process::geteuid().as_raw())
-    }
-}
+pub struct Fabric(String);
 
 impl Default for Fabric {
     fn default() -> Self {
-        Self::named("default")
+        Self("default".into())
     }
 }
 
@@ -113,7 +100,7 @@ impl FromStr for Fabric {
     fn from_str(name: &str) -> Result<Self, Self::Err> {
         // It has to fit in a socket's address.
         if (1..=64).contains(&name.len()) && !name.chars().any(char::is_control) {
-            Ok(Self::named(name))
+            Ok(Self(name.into()))
         } else {
             Err("a name of 1 to 64 bytes without control characters")
         }
@@ -122,6 +109,39 @@ impl FromStr for Fabric {
 
 impl fmt::Display for Fabric {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.name)
+        f.write_str(&self.0)
+    }
+}
+
+/// Something that one listener in a fabric can own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Name {
+    Worker(Slot),
+    CmListener {
+        space: PortSpace,
+        place: SocketAddr,
+    },
+    /// One of the places in a multicast group.
+    Member {
+        group: Gid,
+        index: u8,
+    },
+}
+
+impl Name {
+    /// Its abstract socket address. Every version uses these, so that two versions meet and can say that they differ.
+    pub fn address(self, fabric: &Fabric, user: u32) -> Vec<u8> {
+        let mut address = format!("nicless/{user}/{fabric}\t").into_bytes();
+        match self {
+            Self::Worker(slot) => address.extend(slot.0.to_string().bytes()),
+            Self::CmListener { space, place } => {
+                // The whole of an IPv6 address would not fit beside a long fabric name.
+                let bits = as_ipv6(place.ip()).to_bits();
+                let folded = ((bits >> 64) as u64).rotate_left(17) ^ bits as u64;
+                address.extend(format!("p{:02x}{:04x}{folded:x}", space as u8, place.port()).bytes());
+            }
+            Self::Member { group, index } => address.extend([b'g', index].into_iter().chain(group.0)),
+        }
+        address
     }
 }

@@ -1,6 +1,7 @@
 //! The formats that two processes share.
 
 pub(crate) mod cm;
-pub(crate) mod control;
-pub(crate) mod fabric;
-pub(crate) mod records;
+pub mod control;
+pub mod fabric;
+pub mod layout;
+pub mod records;

@@ -5,15 +5,15 @@ use nicless_host::memory::bytes::{Sink, Source};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// The most payload in one record. Small enough that writer and reader overlap their copies.
-pub(crate) const EAGER_FRAGMENT: u32 = 16 << 10;
+pub const EAGER_FRAGMENT: u32 = 16 << 10;
 /// The most that one request advertises or asks for, which bounds how long it holds up others.
-pub(crate) const LARGEST_FRAGMENT: u32 = 1 << 20;
+pub const LARGEST_FRAGMENT: u32 = 1 << 20;
 /// The longest explanation in a response.
-pub(crate) const LONGEST_REASON: usize = 256;
+pub const LONGEST_REASON: usize = 256;
 
 /// Copies a `T` out of the front of `record`, and leaves the rest there.
 #[inline(always)]
-pub(crate) fn take<T: FromBytes + IntoBytes>(record: &mut Source<'_>) -> Result<T, Malformed> {
+pub fn take<T: FromBytes + IntoBytes>(record: &mut Source<'_>) -> Result<T, Malformed> {
     let mut value = T::new_zeroed();
     *record = record.read_prefix(value.as_mut_bytes()).ok_or(Malformed("a record is too short"))?;
     Ok(value)
@@ -21,7 +21,7 @@ pub(crate) fn take<T: FromBytes + IntoBytes>(record: &mut Source<'_>) -> Result<
 
 /// Copies `value` to the front of `room`, and leaves the rest there.
 #[inline(always)]
-pub(crate) fn put<T: IntoBytes + Immutable>(room: &mut Sink<'_>, value: &T) {
+pub fn put<T: IntoBytes + Immutable>(room: &mut Sink<'_>, value: &T) {
     // With the length known to fit, the copy has a constant size and needs no call.
     let front = room.get(0, size_of::<T>()).expect("the room was reserved for it");
     front.copy_unguarded_from(value.as_bytes().into());
@@ -31,7 +31,7 @@ pub(crate) fn put<T: IntoBytes + Immutable>(room: &mut Sink<'_>, value: &T) {
 /// Something in the shared memory that no correct peer writes.
 #[derive(Clone, Copy, Debug, thiserror::Error)]
 #[error("{0}")]
-pub(crate) struct Malformed(pub(crate) &'static str);
+pub struct Malformed(pub &'static str);
 
 impl From<nicless_blockq::Corrupt> for Malformed {
     fn from(_: nicless_blockq::Corrupt) -> Self {
@@ -43,73 +43,73 @@ impl From<nicless_blockq::Corrupt> for Malformed {
 /// receive queue comes first.
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub(crate) struct Request {
-    pub(crate) kind: u8,
-    pub(crate) flags: u8,
+pub struct Request {
+    pub kind: u8,
+    pub flags: u8,
     /// The service or [`Self::XRC`] in the high half, and the path MTU's code in the low.
-    pub(crate) path: u8,
-    pub(crate) service_level: u8,
+    pub path: u8,
+    pub service_level: u8,
     /// The queue pairs' indices in their processes.
-    pub(crate) to: u16,
-    pub(crate) from: u16,
+    pub to: u16,
+    pub from: u16,
     /// Of the message's first packet, had it gone over a wire.
-    pub(crate) psn: u32,
+    pub psn: u32,
     /// Of the whole message.
-    pub(crate) length: u32,
+    pub length: u32,
     /// Of this fragment in the message.
-    pub(crate) offset: u32,
-    pub(crate) tag: u32,
+    pub offset: u32,
+    pub tag: u32,
 }
 
 impl Request {
     /// Then the payload, or its [`Advertisement`].
-    pub(crate) const SEND: u8 = 1;
+    pub const SEND: u8 = 1;
     /// Then a [`Target`], then as for a SEND.
-    pub(crate) const WRITE: u8 = 2;
+    pub const WRITE: u8 = 2;
     /// Then a [`Target`] and a [`Fetch`].
-    pub(crate) const READ: u8 = 3;
+    pub const READ: u8 = 3;
     /// Then a [`Target`] and two 64-bit operands.
-    pub(crate) const FETCH_ADD: u8 = 4;
-    pub(crate) const COMPARE_SWAP: u8 = 5;
+    pub const FETCH_ADD: u8 = 4;
+    pub const COMPARE_SWAP: u8 = 5;
     /// Then the 32-bit Q_Key, the GRH if it is flagged, and the payload.
-    pub(crate) const DATAGRAM: u8 = 6;
+    pub const DATAGRAM: u8 = 6;
     /// Then a [`Target`] and the eight bytes.
-    pub(crate) const ATOMIC_WRITE: u8 = 7;
+    pub const ATOMIC_WRITE: u8 = 7;
 
-    pub(crate) const XRC: u8 = 5;
+    pub const XRC: u8 = 5;
 
-    pub(crate) const SOLICITED: u8 = 1;
+    pub const SOLICITED: u8 = 1;
     const IMMEDIATE: u8 = 1 << 1;
     const INVALIDATE: u8 = 1 << 2;
-    pub(crate) const RENDEZVOUS: u8 = 1 << 3;
-    pub(crate) const HAS_GRH: u8 = 1 << 4;
+    pub const RENDEZVOUS: u8 = 1 << 3;
+    pub const HAS_GRH: u8 = 1 << 4;
     /// A READ that is sent again, after [`Response::USE_EAGER`] or a pull that failed.
-    pub(crate) const REPEATED: u8 = 1 << 5;
+    pub const REPEATED: u8 = 1 << 5;
     /// Nothing of its queue pair that still counts is in flight before it.
-    pub(crate) const FRESH_START: u8 = 1 << 6;
+    pub const FRESH_START: u8 = 1 << 6;
     /// Its sender's port is down. It travels only to be ignored, so that retries run as on a wire.
-    pub(crate) const LOST: u8 = 1 << 7;
+    pub const LOST: u8 = 1 << 7;
 
     #[inline]
-    pub(crate) fn has(&self, flag: u8) -> bool {
+    pub fn has(&self, flag: u8) -> bool {
         self.flags & flag != 0
     }
 
     /// Whether it is a SEND with no flag but that of immediate data.
     #[inline]
-    pub(crate) fn is_plain_send(&self) -> bool {
+    pub fn is_plain_send(&self) -> bool {
         self.kind == Self::SEND && self.flags & !Self::IMMEDIATE == 0
     }
 
     /// The members before the PSN, as one word.
     #[inline(always)]
-    pub(crate) fn envelope(&self) -> u64 {
+    pub fn envelope(&self) -> u64 {
         let [word, ..]: [u64; 3] = zerocopy::transmute!(*self);
         word
     }
 
     #[inline]
-    pub(crate) fn set_tag(&mut self, tag: Tag) {
+    pub fn set_tag(&mut self, tag: Tag) {
         let (flag, word) = match tag {
             Tag::None => (0, 0),
             Tag::Immediate(word) => (Self::IMMEDIATE, word),
@@ -119,7 +119,7 @@ impl Request {
     }
 
     #[inline]
-    pub(crate) fn tag(&self) -> Tag {
+    pub fn tag(&self) -> Tag {
         if self.has(Self::IMMEDIATE) {
             Tag::Immediate(self.tag)
         } else if self.has(Self::INVALIDATE) && self.kind == Self::SEND {
@@ -133,74 +133,74 @@ impl Request {
 /// Where the whole message lies in the responder's memory.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
 #[repr(C, packed(4))]
-pub(crate) struct Target {
-    pub(crate) address: u64,
-    pub(crate) key: u32,
+pub struct Target {
+    pub address: u64,
+    pub key: u32,
 }
 
 /// The ways to pull an advertised payload, as bits: from a mapped allocation, or by cross-memory attach.
-pub(crate) const PULL_MAPPED: u8 = 1;
-pub(crate) const PULL_CMA: u8 = 2;
+pub const PULL_MAPPED: u8 = 1;
+pub const PULL_CMA: u8 = 2;
 
 /// The part of a READ that one request asks for.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub(crate) struct Fetch {
-    pub(crate) length: u32,
-    pub(crate) pull_methods: u8,
+pub struct Fetch {
+    pub length: u32,
+    pub pull_methods: u8,
     /// The stamp that an advertisement should use.
-    pub(crate) stamp_index: u8,
-    pub(crate) unused: u16,
+    pub stamp_index: u8,
+    pub unused: u16,
 }
 
 /// Payload that the reader fetches from the source's memory.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub(crate) struct Advertisement {
+pub struct Advertisement {
     /// A shared allocation, or 0 for the source's address space.
-    pub(crate) allocation: u64,
+    pub allocation: u64,
     /// The offset in the one, or the address in the other.
-    pub(crate) at: u64,
+    pub at: u64,
     /// Where the source has the link's identity. Finding it there proves that the PID is still its.
-    pub(crate) proof: u64,
-    pub(crate) stamp: u64,
-    pub(crate) length: u32,
-    pub(crate) stamp_index: u32,
+    pub proof: u64,
+    pub stamp: u64,
+    pub length: u32,
+    pub stamp_index: u32,
 }
 
 /// Starts every response. A request that succeeds and fetches nothing gets none.
 #[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub(crate) struct Response {
-    pub(crate) kind: u16,
-    pub(crate) code: u16,
+pub struct Response {
+    pub kind: u16,
+    pub code: u16,
     /// Which request it answers, counting from 0 on this link.
-    pub(crate) request: u32,
-    pub(crate) detail: u32,
+    pub request: u32,
+    pub detail: u32,
 }
 
 impl Response {
     /// Then the next bytes of the result.
-    pub(crate) const DATA: u16 = 1;
+    pub const DATA: u16 = 1;
     /// Then an [`Advertisement`] of the whole result.
-    pub(crate) const RENDEZVOUS: u16 = 2;
+    pub const RENDEZVOUS: u16 = 2;
     /// No receive is posted; the code is the RNR timer.
-    pub(crate) const NOT_READY: u16 = 3;
+    pub const NOT_READY: u16 = 3;
     /// A wire would have stayed silent; the code is a [`DropReason`].
-    pub(crate) const DROPPED: u16 = 4;
+    pub const DROPPED: u16 = 4;
     /// The pull failed; the code says which pull methods the responder can still use.
-    pub(crate) const USE_EAGER: u16 = 5;
+    pub const USE_EAGER: u16 = 5;
     /// The code is an index into [`REJECTIONS`]. Then the reason, as text.
-    pub(crate) const REJECTED: u16 = 6;
+    pub const REJECTED: u16 = 6;
     /// A READ's response would be cut at the MTU whose code this has, and not at the requester's.
-    pub(crate) const OTHER_MTU: u16 = 7;
+    pub const OTHER_MTU: u16 = 7;
 }
 
-pub(crate) const REJECTIONS: [Rejection; 3] = [Rejection::InvalidRequest, Rejection::Access, Rejection::Operational];
+pub const REJECTIONS: [Rejection; 3] = [Rejection::InvalidRequest, Rejection::Access, Rejection::Operational];
 
 /// Why a request found no taker. The response's detail is the number in brackets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum DropReason {
+pub enum DropReason {
     NoSuchQp,
     OtherService,
     /// (its state)
@@ -214,7 +214,7 @@ pub(crate) enum DropReason {
 }
 
 impl DropReason {
-    pub(crate) const ALL: [Self; 7] = [
+    pub const ALL: [Self; 7] = [
         Self::NoSuchQp,
         Self::OtherService,
         Self::NotReceiving,

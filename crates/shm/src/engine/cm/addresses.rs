@@ -3,28 +3,19 @@
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use nicless_core::ports::{self, PortClaim};
+use nicless_core::ports;
 use nicless_core::{Address, CmIdEntry, Gid, GlobalRoute, Mtu, Refusal, RefusalKind, Route, limits};
 use rustix::io::Errno;
-use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
-use crate::wire::fabric::{Fabric, GID, LID};
+use crate::engine::port::Directory;
+use crate::os::Claim;
+use crate::wire::fabric::{GID, LID};
 
 const FIRST_MULTICAST_LID: u16 = 0xc000;
 
-/// Asks the kernel, with a socket that never listens or sends.
-fn is_local(address: IpAddr) -> bool {
+fn is_local(fabric: &Directory, address: IpAddr) -> bool {
     let address = address.to_canonical();
-    let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
-    let try_it = || {
-        net::bind(
-            net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC, None)?,
-            &SocketAddr::new(address, 0),
-        )
-    };
-    address.is_loopback()
-        || address.is_unspecified()
-        || !matches!(try_it(), Err(Errno::ADDRNOTAVAIL | Errno::AFNOSUPPORT))
+    address.is_loopback() || address.is_unspecified() || fabric.os.is_local(address)
 }
 
 fn refusal(errno: Errno, reason: String) -> Refusal {
@@ -51,12 +42,12 @@ pub(super) fn route_from(local: IpAddr) -> Route {
     }
 }
 
-pub(super) fn route(local: Option<IpAddr>, peer: IpAddr) -> Result<Route, Refusal> {
+pub(super) fn route(fabric: &Directory, local: Option<IpAddr>, peer: IpAddr) -> Result<Route, Refusal> {
     if peer.is_multicast() {
         let loopback = if peer.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() };
         return Ok(route_from(local.unwrap_or(loopback)));
     }
-    if !is_local(peer) {
+    if !is_local(fabric, peer) {
         return Err(refusal(
             Errno::HOSTUNREACH,
             format!(
@@ -79,20 +70,23 @@ pub(super) fn group_address(group: IpAddr) -> Address {
 }
 
 pub(super) fn claim(
-    fabric: &Fabric,
+    fabric: &Directory,
     cm_id: &CmIdEntry,
     address: SocketAddr,
     implicit: bool,
-) -> Result<PortClaim, Refusal> {
-    if !is_local(address.ip()) {
+) -> Result<Box<dyn Claim>, Refusal> {
+    if !is_local(fabric, address.ip()) {
         return Err(refusal(Errno::ADDRNOTAVAIL, format!("{} is not an address of this machine", address.ip())));
     }
     // A fabric's name would not leave room for an address.
     let digest = BuildHasherDefault::<DefaultHasher>::new().hash_one(fabric.to_string());
     let scope = format!("nicless/{}/{digest:x}", fabric.user());
-    PortClaim::new(&scope, cm_id, address, implicit).map_err(|error| explain(fabric, address.port(), error))
+    fabric
+        .os
+        .claim_port(&scope, cm_id.into(), address, implicit)
+        .map_err(|error| explain(fabric, address.port(), error))
 }
 
-pub(super) fn explain(fabric: &Fabric, port: u16, error: Errno) -> Refusal {
+pub(super) fn explain(fabric: &Directory, port: u16, error: Errno) -> Refusal {
     ports::explain(port, error, format_args!("in the fabric \"{fabric}\"; choose another, or another --fabric"))
 }

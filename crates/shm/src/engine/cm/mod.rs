@@ -7,37 +7,36 @@ mod socket;
 use std::collections::HashMap;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
-use std::sync::Arc;
 use std::time::Instant;
 
-use nicless_core::ports::{PortClaim, listening_places};
 use nicless_core::{
     Address, CmId, CmIdEntry, CmIndication, CmMessage, CmParams, CmState, Code, Connector, Counter, Id, PortSpace,
     PrivateDataRoom, Refusal, Route, SideTable, Table, Verbs,
 };
 use nicless_host::explain;
-use nicless_host::process::fork::PrivateFd;
-use nicless_host::wait::reactor::{Interest, Reactor};
+use nicless_host::ports::listening_places;
+use nicless_host::wait::reactor::Interest;
 use rustix::io::Errno;
 
 use self::socket::{CmSocket, CmSocketId, Connection, Role};
+use crate::engine::listener::Listener;
+use crate::engine::port::Directory;
 use crate::engine::token::Token;
-use crate::io::sockets::{self, Listener, Name};
+use crate::os::{Claim, Socket};
 use crate::wire::cm::CmPacket;
 use crate::wire::control::Message;
-use crate::wire::fabric::{Fabric, Slot};
+use crate::wire::fabric::{Name, Slot};
 
 /// What a CM id holds.
 #[derive(Default)]
 struct CmIdState {
-    claim: Option<PortClaim>,
+    claim: Option<Box<dyn Claim>>,
     listeners: Vec<Id<(CmId, Listener)>>,
     place: Option<(CmSocketId, u64)>,
 }
 
 pub(crate) struct ShmConnector {
-    fabric: Fabric,
-    reactor: Arc<Reactor>,
+    fabric: Directory,
     ids: SideTable<CmIdEntry, CmIdState>,
     listeners: Table<(CmId, Listener)>,
     sockets: Table<CmSocket>,
@@ -57,7 +56,7 @@ impl Connector for ShmConnector {
     }
 
     fn route(&mut self, _: &Verbs, local: Option<IpAddr>, peer: IpAddr) -> Result<Route, Refusal> {
-        addresses::route(local, peer)
+        addresses::route(&self.fabric, local, peer)
     }
 
     fn bind(&mut self, verbs: &Verbs, id: CmId, address: SocketAddr, implicit: bool) -> Result<u16, Refusal> {
@@ -74,19 +73,17 @@ impl Connector for ShmConnector {
         let (space, port) = (verbs.cm_id(id).space(), claim.port());
         let explain = |error| addresses::explain(&self.fabric, port, error);
         for place in claim.keep_to_itself().map_err(explain)? {
-            let claim = sockets::claim(&self.fabric, Name::CmListener { space, place }).map_err(explain)?;
-            let listener = self.listeners.insert((id, Listener::new(&self.fabric, claim)));
+            let socket = self.fabric.listen(Name::CmListener { space, place }).map_err(explain)?;
+            let listener = self.listeners.insert((id, Listener::new(socket)));
             listeners.push(listener);
-            self.listeners[listener]
-                .1
-                .open(&self.reactor, Token::CmListener(listener.index()))
-                .map_err(|error| Refusal::system("listen", error))?;
+            let watched = self.listeners[listener].1.watch(Token::CmListener(listener.index()));
+            watched.map_err(|error| Refusal::system("listen", error))?;
         }
         Ok(())
     }
 
     fn wake_by(&mut self, due: Instant) {
-        self.reactor.wake_by(due);
+        self.fabric.os.wake_by(Some(due));
     }
 
     fn send_cm(&mut self, verbs: &mut Verbs, id: CmId, message: CmMessage) {
@@ -100,18 +97,15 @@ impl Connector for ShmConnector {
                 CmPacket::Disconnect
             }
         };
-        if let Some((socket, number)) = self.ids.get(id).and_then(|ids| ids.place) {
+        if let Some((socket, number)) = self.ids.get(id).and_then(|state| state.place) {
             self.send(socket, number, &message);
         }
     }
 
     fn release(&mut self, _: &mut Verbs, id: CmId) {
-        let Some(ids) = self.ids.remove(id) else { return };
-        ids.listeners
-            .into_iter()
-            .filter_map(|listener| self.listeners.remove(listener))
-            .for_each(|(_, listener)| listener.close(&self.reactor));
-        if let Some((socket, number)) = ids.place {
+        let Some(state) = self.ids.remove(id) else { return };
+        state.listeners.into_iter().for_each(|listener| _ = self.listeners.remove(listener));
+        if let Some((socket, number)) = state.place {
             self.sockets.get_mut(socket).and_then(|socket| socket.connections.remove(&number));
             self.close_if_unused(socket);
         }
@@ -123,26 +117,26 @@ impl Connector for ShmConnector {
 }
 
 impl ShmConnector {
-    pub(crate) fn new(fabric: Fabric, reactor: Arc<Reactor>) -> Self {
+    pub(crate) fn new(fabric: Directory) -> Self {
         let (ids, listeners, sockets, connected) = Default::default();
-        Self { fabric, reactor, ids, listeners, sockets, connected, last_number: 0 }
+        Self { fabric, ids, listeners, sockets, connected, last_number: 0 }
     }
 
     fn send(&mut self, id: CmSocketId, number: u64, message: &CmPacket) {
         if let Some(socket) = self.sockets.get_mut(id) {
-            socket.send(&self.reactor, id, number, message);
+            socket.send(id, number, message);
         }
     }
 
-    fn add_socket(&mut self, socket: PrivateFd, role: Role) -> io::Result<CmSocketId> {
+    fn add_socket(&mut self, socket: Box<dyn Socket>, role: Role) -> io::Result<CmSocketId> {
         let id = self.sockets.insert(CmSocket::new(socket, role));
-        let added = self.reactor.add(&self.sockets[id].socket, Token::CmSocket(id.index()).into(), Interest::IN);
+        let added = self.sockets[id].socket.watch(Token::CmSocket(id.index()).into(), Interest::IN);
         added.map(|()| id).inspect_err(|_| _ = self.sockets.remove(id))
     }
 
     fn remove_socket(&mut self, id: CmSocketId) -> Option<CmSocket> {
         self.connected.retain(|_, socket| *socket != id);
-        self.sockets.remove(id).inspect(|socket| self.reactor.remove(&socket.socket))
+        self.sockets.remove(id)
     }
 
     fn close_if_unused(&mut self, id: CmSocketId) {
@@ -153,11 +147,11 @@ impl ShmConnector {
 
     fn connect(&mut self, name @ (space, to): (PortSpace, SocketAddr)) -> io::Result<CmSocketId> {
         let [exact, wildcard] = listening_places(to).map(|place| Name::CmListener { space, place });
-        let (socket, _) = sockets::connect(&self.fabric, exact).or_else(|error| match error.kind() {
-            io::ErrorKind::ConnectionRefused => sockets::connect(&self.fabric, wildcard),
+        let (socket, _) = self.fabric.connect(exact).or_else(|error| match error.kind() {
+            io::ErrorKind::ConnectionRefused => self.fabric.connect(wildcard),
             _ => Err(error),
         })?;
-        Message::hello(Slot::default(), None).send(&socket, None)?;
+        socket.send(&Message::hello(Slot::default(), None), None)?;
         self.add_socket(socket, Role::Active).inspect(|&socket| _ = self.connected.insert(name, socket))
     }
 
@@ -179,8 +173,8 @@ impl ShmConnector {
         self.last_number += 1;
         let may_resend = (first_try && old.is_some()).then(|| params.clone());
         self.sockets[socket].connections.insert(self.last_number, Connection { id, may_resend });
-        if let Some(ids) = self.ids.get_mut(id) {
-            ids.place = Some((socket, self.last_number));
+        if let Some(state) = self.ids.get_mut(id) {
+            state.place = Some((socket, self.last_number));
         }
         self.send(socket, self.last_number, &CmPacket::Request { from, to, params });
     }
@@ -195,13 +189,13 @@ impl ShmConnector {
     }
 
     /// See [`Listener::retry`].
-    pub(crate) fn retry_listeners(&mut self) -> bool {
-        self.listeners.values_mut().fold(false, |any, (_, listener)| listener.retry(&self.reactor) | any)
+    pub(crate) fn retry_listeners(&mut self, now: Instant) -> bool {
+        self.listeners.values_mut().fold(false, |any, (_, listener)| listener.retry(&self.fabric, now) | any)
     }
 
-    pub(crate) fn accept(&mut self, index: u32) {
+    pub(crate) fn accept(&mut self, now: Instant, index: u32) {
         let Some(listener) = self.listeners.id_at(index) else { return };
-        while let Some(socket) = self.listeners[listener].1.accept() {
+        while let Some(socket) = self.listeners[listener].1.accept(&self.fabric, now) {
             let _ = self.add_socket(socket, Role::Accepted { listener: self.listeners[listener].0, greeted: false });
         }
     }
@@ -209,16 +203,16 @@ impl ShmConnector {
     /// Reads a socket; a flood is left for the next call.
     pub(crate) fn receive(&mut self, verbs: &mut Verbs, index: u32) {
         let Some(id) = self.sockets.id_at(index) else { return };
-        self.sockets[id].flush(&self.reactor, id);
+        self.sockets[id].flush(id);
         for _ in 0..256 {
             let Some(socket) = self.sockets.get_mut(id).filter(|socket| socket.is_reading()) else { break };
-            let Some((message, _)) = Message::receive(&socket.socket) else { break };
+            let Some((message, _)) = socket.socket.receive() else { break };
             let outcome = match (message, &mut socket.role) {
                 (Message::Goodbye(reason), _) => Err(reason),
                 (first, Role::Accepted { greeted: greeted @ false, .. }) => {
                     first.introduction().map(|_| *greeted = true).inspect_err(|reason| {
                         explain!(Error, Code::BadPeer, "refused a connection from another process: {reason}");
-                        let _ = Message::Goodbye(reason.clone()).send(&socket.socket, None);
+                        let _ = socket.socket.send(&Message::Goodbye(reason.clone()), None);
                     })
                 }
                 (Message::Cm(number, bytes), _) => CmPacket::decode(&bytes)

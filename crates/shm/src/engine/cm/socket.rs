@@ -3,11 +3,11 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use nicless_core::{CmId, CmParams, Id};
-use nicless_host::process::fork::PrivateFd;
-use nicless_host::wait::reactor::{Interest, Reactor};
+use nicless_host::wait::reactor::Interest;
 use rustix::io::Errno;
 
 use crate::engine::token::Token;
+use crate::os::Socket;
 use crate::wire::cm::CmPacket;
 use crate::wire::control::Message;
 
@@ -26,7 +26,7 @@ pub(super) enum Role {
 }
 
 pub(super) struct CmSocket {
-    pub(super) socket: PrivateFd,
+    pub(super) socket: Box<dyn Socket>,
     pub(super) role: Role,
     /// By the number that the active end gave each.
     pub(super) connections: BTreeMap<u64, Connection>,
@@ -36,35 +36,35 @@ pub(super) struct CmSocket {
 }
 
 impl CmSocket {
-    pub(super) fn new(socket: PrivateFd, role: Role) -> Self {
+    pub(super) fn new(socket: Box<dyn Socket>, role: Role) -> Self {
         Self { socket, role, connections: BTreeMap::new(), outbox: VecDeque::new() }
     }
 
-    pub(super) fn send(&mut self, reactor: &Reactor, id: CmSocketId, number: u64, message: &CmPacket) {
+    pub(super) fn send(&mut self, id: CmSocketId, number: u64, message: &CmPacket) {
         self.outbox.push_back(Message::Cm(number, message.encode()));
         if self.outbox.len() == 1 && !self.write_out() {
-            self.watch(reactor, id);
+            self.watch(id);
         }
     }
 
     /// Sends what waits, now that there may be room.
-    pub(super) fn flush(&mut self, reactor: &Reactor, id: CmSocketId) {
+    pub(super) fn flush(&mut self, id: CmSocketId) {
         if !self.outbox.is_empty() && self.write_out() {
-            self.watch(reactor, id);
+            self.watch(id);
         }
     }
 
     /// Returns whether all has gone. A broken socket takes everything; reading tells of its end.
     fn write_out(&mut self) -> bool {
-        while self.outbox.pop_front_if(|message| message.send(&self.socket, None) != Err(Errno::AGAIN)).is_some() {}
+        while self.outbox.pop_front_if(|message| self.socket.send(message, None) != Err(Errno::AGAIN)).is_some() {}
         self.outbox.is_empty()
     }
 
-    fn watch(&self, reactor: &Reactor, id: CmSocketId) {
+    fn watch(&self, id: CmSocketId) {
         let mut interest = Interest::empty();
         interest.set(Interest::IN, self.is_reading());
         interest.set(Interest::OUT, !self.outbox.is_empty());
-        let _ = reactor.modify(&self.socket, Token::CmSocket(id.index()).into(), interest);
+        let _ = self.socket.watch(Token::CmSocket(id.index()).into(), interest);
     }
 
     pub(super) fn is_reading(&self) -> bool {

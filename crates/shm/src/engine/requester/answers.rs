@@ -11,7 +11,8 @@ use super::flow::Flows;
 use super::outbound::{DATAGRAM_PATIENCE, Outbound};
 use super::pace::{NUDGE_LATE, NUDGE_SOON, Step};
 use crate::engine::Port;
-use crate::engine::link::{Layout, LinkControl};
+use crate::engine::link::LinkControl;
+use crate::wire::layout::Layout;
 use crate::wire::records::{
     Advertisement, DropReason, LARGEST_FRAGMENT, LONGEST_REASON, Malformed, REJECTIONS, Request, Response, take,
 };

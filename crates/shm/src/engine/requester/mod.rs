@@ -214,7 +214,6 @@ impl Requester {
         }
         self.changes.get_or_insert_default().any_closed = true;
         outbound.collect_last_answers(port, verbs, &mut self.flows);
-        port.reactor.remove(&outbound.link.control.socket);
         outbound.give_up(port, verbs, &mut self.flows);
     }
 }

@@ -2,13 +2,12 @@
 
 use std::time::Instant;
 
-use nicless_core::{Gid, QpId, Verbs, limits};
+use nicless_core::{Gid, QpId, Verbs};
 
 use super::{OutboundId, Requester};
 use crate::engine::Port;
 use crate::engine::pair::LinkPair;
-use crate::io::sockets::Name;
-use crate::wire::fabric::{GROUP_MEMBERS, MEMBER_SCAN, Slot};
+use crate::wire::fabric::{GROUP_MEMBERS, MEMBER_SCAN, Name, Slot};
 
 pub(super) struct Group {
     links: [Option<OutboundId>; GROUP_MEMBERS as usize],
@@ -22,7 +21,7 @@ impl Requester {
         let links = self.scan_members(port, verbs, gid);
         let Some(flow) = self.flows.table.get_mut(id) else { return };
         for link in links.into_iter().flatten() {
-            if self.links[link].holds_up_multicast(port, id) {
+            if self.links[link].holds_up_multicast(port, verbs, id) {
                 flow.in_line = true;
                 return;
             }
@@ -43,7 +42,7 @@ impl Requester {
         gid: Gid,
     ) -> [Option<OutboundId>; GROUP_MEMBERS as usize] {
         let mut group = self.groups.remove(&gid).unwrap_or(Group { links: [None; _], called: None });
-        let now = Instant::now();
+        let now = verbs.now();
         let due = group.called.is_none_or(|called| now - called >= MEMBER_SCAN);
         for (index, link) in (0..).zip(&mut group.links) {
             if let Some(id) = link.filter(|&id| due && self.links.get(id).is_some()) {
@@ -55,13 +54,13 @@ impl Requester {
             }
             *link = link.filter(|&id| self.links.get(id).is_some());
             if due && link.is_none() {
-                *link = LinkPair::connect(port, Name::Member { group: gid, index }, Slot::default())
+                *link = LinkPair::connect(port, verbs, Name::Member { group: gid, index }, Slot::default())
                     .and_then(|pair| self.add_link(port, pair.outbound))
                     .ok();
             }
         }
         group.called = if due { Some(now) } else { group.called };
-        if self.groups.len() >= limits::MAX_GROUPS {
+        if self.groups.len() >= verbs.profile().limits.max_groups {
             self.groups.retain(|_, group| group.links.iter().flatten().any(|&id| self.links.get(id).is_some()));
         }
         self.groups.entry(gid).or_insert(group).links

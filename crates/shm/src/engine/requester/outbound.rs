@@ -12,10 +12,10 @@ use super::flow::{Flow, Flows};
 use super::pace::Pace;
 use crate::engine::Port;
 use crate::engine::link::Link;
-use crate::engine::rendezvous::STAMP_COUNT;
 use crate::engine::tap::CaptureTap;
-use crate::io::copier::WORTH_SHARING;
+use crate::os::WORTH_SHARING;
 use crate::wire::fabric::{self, Slot};
+use crate::wire::layout::STAMP_COUNT;
 use crate::wire::records::{EAGER_FRAGMENT, LARGEST_FRAGMENT, PULL_CMA, PULL_MAPPED, Request};
 
 /// Bytes advertised or asked for at once: enough to keep the copier busy, and no long wait for others.
@@ -216,23 +216,27 @@ impl Outbound {
             self.waiting.push_back(id);
         }
         if datagrams && (before == 0 || self.datagram_check.is_none()) {
-            self.check_on_responder_later(port);
+            self.check_on_responder_later(port, verbs);
         }
         stop
     }
 
-    fn check_on_responder_later(&mut self, port: &Port) {
-        let due = Instant::now() + DATAGRAM_PATIENCE;
+    /// A responder in our own process is never stopped while we run, though it may seem so just after `SIGCONT`.
+    fn check_on_responder_later(&mut self, port: &Port, verbs: &Verbs) {
+        if self.link.control.socket.is_in_process {
+            return;
+        }
+        let due = verbs.now() + DATAGRAM_PATIENCE;
         self.datagram_check = Some((due, self.answered));
         port.wake_by(due);
     }
 
     /// Whether a multicast must wait for this member. If so, its queue pair is put in line here.
-    pub(super) fn holds_up_multicast(&mut self, port: &Port, id: QpId) -> bool {
+    pub(super) fn holds_up_multicast(&mut self, port: &Port, verbs: &Verbs, id: QpId) -> bool {
         let holds_up = !self.stalled && !self.has_room_for_any();
         if holds_up {
             self.waiting.push_back(id);
-            self.check_on_responder_later(port);
+            self.check_on_responder_later(port, verbs);
         }
         holds_up
     }

@@ -5,11 +5,9 @@
 //! call at once, one of them at least sees the other's call, and that one uses the other's links.
 
 use std::io;
-use std::time::Instant;
 
 use nicless_core::{Code, Counter, QpId, Qpn, Service, Unheard, Verbs};
 use nicless_host::report::log;
-use nicless_host::wait::reactor::Interest;
 use rustix::io::Errno;
 
 use super::answers::link_closed;
@@ -19,8 +17,7 @@ use crate::engine::Port;
 use crate::engine::link::Link;
 use crate::engine::pair::{LinkPair, is_errno};
 use crate::engine::token::Token;
-use crate::io::sockets::Name;
-use crate::wire::fabric::{self, Slot};
+use crate::wire::fabric::{self, Name, Slot};
 
 impl Requester {
     /// Takes the outbound link of a pair, and watches their socket.
@@ -28,9 +25,11 @@ impl Requester {
         let peer = link.peer;
         link.warm_up(self.links.len());
         let id = self.links.insert(Outbound::new(port, link));
-        let token = Token::Outbound(id.index()).into();
-        port.reactor
-            .add(&self.links[id].link.control.socket, token, Interest::IN)
+        self.links[id]
+            .link
+            .control
+            .socket
+            .watch(Token::Outbound(id.index()))
             .inspect_err(|_| _ = self.links.remove(id))?;
         if peer != Slot::default() {
             self.check_links_to(peer, Some(id));
@@ -70,10 +69,10 @@ impl Requester {
     }
 
     /// Calls `peer` unless there is a link to it. If that fails, the first request tries again and says why.
-    pub(crate) fn reach(&mut self, port: &Port, peer: Slot) {
+    pub(crate) fn reach(&mut self, port: &Port, verbs: &Verbs, peer: Slot) {
         self.check_links_to(peer, None);
         if self.surest_link(peer).is_none() {
-            let _ = self.connect(port, peer);
+            let _ = self.connect(port, verbs, peer);
         }
     }
 
@@ -89,8 +88,8 @@ impl Requester {
         }
     }
 
-    fn connect(&mut self, port: &Port, peer: Slot) -> io::Result<OutboundId> {
-        let pair = LinkPair::connect(port, Name::Process(peer), peer)?;
+    fn connect(&mut self, port: &Port, verbs: &Verbs, peer: Slot) -> io::Result<OutboundId> {
+        let pair = LinkPair::connect(port, verbs, Name::Worker(peer), peer)?;
         let id = self.add_link(port, pair.outbound)?;
         self.changes.get_or_insert_default().opened.push(pair.inbound);
         Ok(id)
@@ -116,7 +115,7 @@ impl Requester {
         let found = if let Some(reason) = close_reason.and_then(|close_reason| close_reason.reason()) {
             Err(link_closed(peer, reason))
         } else if fabric::leads_here(address) {
-            let Some(found) = self.find_or_call(port, peer, datagrams) else {
+            let Some(found) = self.find_or_call(port, verbs, peer, datagrams) else {
                 verbs.count(Counter::LinkWaits);
                 self.flows.await_link(port, verbs.now(), id);
                 return None;
@@ -154,14 +153,21 @@ impl Requester {
     /// `None` if the call is to be tried again: the peer's backlog is full, or too many descriptors are on their way.
     /// Datagrams wait for that only briefly, since those to other processes are behind them.
     #[inline]
-    fn find_or_call(&mut self, port: &Port, peer: Qpn, datagrams: bool) -> Option<Result<OutboundId, Unheard>> {
+    fn find_or_call(
+        &mut self,
+        port: &Port,
+        verbs: &Verbs,
+        peer: Qpn,
+        datagrams: bool,
+    ) -> Option<Result<OutboundId, Unheard>> {
         let slot = Slot::of(peer);
         if let Some(link) = self.usual_link(slot).or_else(|| self.surest_link(slot)) {
             return Some(Ok(link));
         }
-        let called = self.connect(port, slot);
+        let called = self.connect(port, verbs, slot);
         if called.as_ref().is_err_and(|error| is_errno(error, Errno::TOOMANYREFS) || is_errno(error, Errno::AGAIN)) {
-            let waited = self.backlogged.entry(slot).or_insert_with(Instant::now).elapsed();
+            let now = verbs.now();
+            let waited = now - *self.backlogged.entry(slot).or_insert(now);
             if !datagrams || waited < DATAGRAM_PATIENCE {
                 return None;
             }

@@ -10,9 +10,10 @@ use zerocopy::IntoBytes;
 use super::decline::{Decline, is_reliable};
 use super::qp_table::{QpTable, ResponderQp};
 use crate::engine::Port;
-use crate::engine::link::{Layout, LinkControl};
+use crate::engine::link::LinkControl;
 use crate::engine::tap::CaptureTap;
 use crate::wire::fabric::{self, Slot};
+use crate::wire::layout::Layout;
 use crate::wire::records::{
     Advertisement, DropReason, EAGER_FRAGMENT, Fetch, LARGEST_FRAGMENT, LONGEST_REASON, Malformed, Request, Response,
     Target, take,

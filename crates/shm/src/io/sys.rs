@@ -1,4 +1,4 @@
-//! Reading a peer's memory through the kernel.
+//! The system calls that rustix lacks.
 #![allow(unsafe_code)]
 
 use std::io;
@@ -11,8 +11,14 @@ pub(crate) fn is_filtered() -> bool {
     !matches!(secure_computing_mode(), Ok(SecureComputingMode::Disabled))
 }
 
+/// Whether this number is that of an open descriptor, whoever owns it.
+pub(crate) fn is_open(number: i32) -> bool {
+    // SAFETY: the command takes no pointer, and changes nothing.
+    unsafe { libc::fcntl(number, libc::F_GETFD) >= 0 }
+}
+
 /// Fills each sink from the address beside it in `process`, in one call.
-pub(crate) fn read<const N: usize>(process: i32, parts: [(Sink<'_>, u64); N]) -> io::Result<()> {
+pub fn read_process<const N: usize>(process: i32, parts: [(Sink<'_>, u64); N]) -> io::Result<()> {
     let local = parts.map(|(sink, _)| libc::iovec { iov_base: sink.as_ptr().cast(), iov_len: sink.len() });
     let remote = parts.map(|(sink, address)| libc::iovec { iov_base: address as *mut _, iov_len: sink.len() });
     // SAFETY: the kernel writes only to the sinks, and checks the remote addresses itself. libc's
