@@ -12,7 +12,8 @@ use crate::memory::Pd;
 use crate::object::{Handle, Kind};
 
 pub struct Ah {
-    pub id: AhId,
+    id: AhId,
+    pub address: Address,
 }
 
 impl Kind for Ah {
@@ -63,7 +64,7 @@ fn create_handle(pd: &Handle<Pd>, address: Address) -> Result<*mut ibv_ah> {
     let domain = pd.get()?;
     domain.session()?.create(|_| {
         let id = domain.adapter.lock()?.create_ah(domain.id, address)?;
-        Ok((ibv_ah { context: domain.context, pd: pd.raw(), handle: id.index() }, Ah { id }))
+        Ok((ibv_ah { context: domain.context, pd: pd.raw(), handle: id.index() }, Ah { id, address }))
     })
 }
 
@@ -120,7 +121,7 @@ pub extern "C" fn from_completion(
 ) -> i32 {
     or_minus_one("ibv_init_ah_from_wc", || {
         crate::query::port_of(&context, port)?;
-        let address = reply_address(context.session()?.adapter.lock()?.verbs().profile(), port, wc, grh)?;
+        let address = reply_address(context.session()?.adapter.lock()?.profile(), port, wc, grh)?;
         out.required("ah_attr")?.store(to_c(&address));
         Ok(())
     })
@@ -128,7 +129,7 @@ pub extern "C" fn from_completion(
 
 pub extern "C" fn create_from_completion(pd: Handle<Pd>, wc: Ptr<ibv_wc>, grh: Ptr<Grh>, port: u8) -> *mut ibv_ah {
     or_null("ibv_create_ah_from_wc", || {
-        let address = reply_address(pd.get()?.adapter.lock()?.verbs().profile(), port, wc, grh)?;
+        let address = reply_address(pd.get()?.adapter.lock()?.profile(), port, wc, grh)?;
         create_handle(&pd, address)
     })
 }

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use nicless_core::{Completion, CqId, CqOptions, Notify, Subject, Tag, refuse};
+use nicless_core::{Completion, CqId, CqOptions, Home, Notify, Subject, Tag, refuse};
 use nicless_verbs_sys::*;
 
 use crate::argument::{Ptr, count};
@@ -18,6 +18,7 @@ use crate::parent_domain::Lodging;
 
 pub struct Cq {
     pub id: CqId,
+    pub home: Home,
     /// The completion that an extended poll stands on, and its timestamp.
     pub current: Section<(ibv_wc, u64)>,
     lodging: Option<Box<Lodging>>,
@@ -29,6 +30,13 @@ impl Kind for Cq {
     type Base = ibv_cq;
     type Public = ibv_cq_ex;
     const NAME: &str = "the completion queue";
+}
+
+impl AsRef<Home> for Cq {
+    #[inline(always)]
+    fn as_ref(&self) -> &Home {
+        &self.home
+    }
 }
 
 impl AsRef<Acknowledged> for Cq {
@@ -71,6 +79,7 @@ pub fn create_with(
         let options =
             CqOptions { capacity, channel: target.map(|channel| Arc::clone(&channel.queue)), timestamps, cookie };
         let id = session.adapter.lock()?.create_cq(session.id, options)?;
+        let home = session.adapter.lock()?.home(Subject::Cq(id))?;
         let lodging = domain.map_or(Ok(None), |domain| Lodging::take(domain, Subject::Cq(id)));
         let lodging = lodging.inspect_err(|_| _ = session.adapter.lock().map(|mut nic| nic.destroy_cq(id)))?;
         if let Some(channel) = target {
@@ -80,6 +89,7 @@ pub fn create_with(
         let cq = ibv_cq { context, channel: channel.raw(), cq_context, handle, cqe, ..Default::default() };
         let private = Cq {
             id,
+            home,
             current: Section::new(Default::default()),
             lodging,
             channel,
@@ -103,9 +113,9 @@ pub extern "C" fn resize(cq: Handle<Cq>, cqe: i32) -> i32 {
     or_errno("ibv_resize_cq", || {
         let cq = cq.get()?;
         Lodging::resize(cq.lodging.as_deref(), &cq.adapter, || {
-            let mut nic = cq.adapter.lock()?;
+            let mut nic = cq.worker()?;
             nic.resize_cq(cq.id, count("cqe", cqe)?)?;
-            // SAFETY: the structure is alive, and the adapter's lock keeps our other writers out.
+            // SAFETY: the structure is alive, and the worker's lock keeps our other writers out.
             unsafe { (*cq.public()).cq.cqe = cqe };
             Ok(())
         })
@@ -155,7 +165,7 @@ pub extern "C-unwind" fn poll(cq: Handle<Cq>, most: i32, out: Ptr<ibv_wc>) -> i3
         let (cq, most) = (cq.get()?, count("num_entries", most)?);
         let mut next = if most == 0 { out } else { out.required("wc")? }.raw();
         // SAFETY: the caller's array has room for `most` entries, and no more are handed over.
-        cq.adapter.poll(cq.id, most as usize, |completion| unsafe {
+        cq.adapter.poll(&cq.home, cq.id, most as usize, |completion| unsafe {
             next.write(completion_to_c(completion));
             next = next.add(1);
         })
@@ -166,6 +176,6 @@ pub extern "C-unwind" fn poll(cq: Handle<Cq>, most: i32, out: Ptr<ibv_wc>) -> i3
 pub extern "C" fn request_notification(cq: Handle<Cq>, solicited_only: i32) -> i32 {
     fast_or_errno("ibv_req_notify_cq", || {
         let cq = cq.get()?;
-        cq.adapter.arm_cq(cq.id, if solicited_only == 0 { Notify::Any } else { Notify::Solicited })
+        cq.adapter.arm_cq(&cq.home, cq.id, if solicited_only == 0 { Notify::Any } else { Notify::Solicited })
     })
 }

@@ -56,7 +56,7 @@ extern "C" fn start(cq: Extended, attr: Ptr<ibv_poll_cq_attr>) -> i32 {
 fn advance(call: &str, cq: &Extended) -> i32 {
     let taken = fast(call, || {
         let cq = cq.get()?;
-        cq.adapter.poll(cq.id, 1, |completion| {
+        cq.adapter.poll(&cq.home, cq.id, 1, |completion| {
             let wc = completion_to_c(completion);
             // SAFETY: between the start and the end of a poll, these are the polling thread's.
             unsafe {

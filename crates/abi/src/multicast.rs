@@ -21,11 +21,13 @@ pub extern "C" fn attach(qp: Handle<Qp>, gid: Ptr<[u8; 16]>, _lid: u16) -> i32 {
     or_errno("ibv_attach_mcast", || {
         let (qp, group) = (qp.get()?, Gid(*gid.get("gid")?));
         let joined_by =
-            qp.adapter.lock().and_then(|mut nic| nic.attach_multicast(qp.id, group).map(|()| nic.joined_by()));
+            qp.adapter.connections().and_then(|mut nic| nic.attach_multicast(qp.id, group).map(|()| nic.joined_by()));
         joined_by.map(await_join)
     })
 }
 
 pub extern "C" fn detach(qp: Handle<Qp>, gid: Ptr<[u8; 16]>, _lid: u16) -> i32 {
-    or_errno("ibv_detach_mcast", || qp.get()?.adapter.lock()?.detach_multicast(qp.get()?.id, Gid(*gid.get("gid")?)))
+    or_errno("ibv_detach_mcast", || {
+        qp.get()?.adapter.connections()?.detach_multicast(qp.get()?.id, Gid(*gid.get("gid")?))
+    })
 }

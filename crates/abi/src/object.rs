@@ -8,8 +8,8 @@ use std::ptr;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use nicless_core::{AsyncEvent, ContextId, EventQueue, refuse};
-use nicless_devices::{Adapter, Settings};
+use nicless_core::{AsyncEvent, ContextId, EventQueue, Home, Nic, refuse};
+use nicless_devices::{Adapter, Guard, Settings};
 
 use crate::allocator::reserve;
 use crate::allocator::visible::Block;
@@ -63,6 +63,14 @@ impl<K: Kind> Object<K> {
     #[inline]
     pub fn sibling<'a, S: Kind>(&self, other: &'a Handle<S>) -> Result<&'a Object<S>> {
         other.of(self.session)
+    }
+}
+
+impl<K: Kind + AsRef<Home>> Object<K> {
+    /// Locks the worker that has this queue.
+    #[inline(always)]
+    pub fn worker(&self) -> Result<Guard<'_, Nic>> {
+        self.adapter.worker(self.private.as_ref())
     }
 }
 
@@ -155,7 +163,7 @@ impl Session {
     pub fn open(settings: &Settings) -> Result<Box<Self>> {
         reserve::admit(false)?;
         settings.apply_to_process();
-        let (adapter, events) = (Adapter::open(settings)?, EventQueue::new()?);
+        let (adapter, events) = (Adapter::open(settings)?, nicless_devices::event_queue()?);
         let id = adapter.lock()?.open_context(Arc::clone(&events));
         Ok(Box::new(Self { objects: Mutex::default(), most_objects: AtomicUsize::new(0), adapter, id, events }))
     }

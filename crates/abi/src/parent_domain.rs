@@ -128,7 +128,8 @@ impl Lodging {
     fn move_in(&self, adapter: &Adapter) -> Result<Option<*mut c_void>> {
         const USE_DEFAULT: usize = usize::MAX;
         let Some(Allocator { alloc, pd_context, .. }) = self.allocator else { return Ok(None) };
-        let size = adapter.lock().map(|mut nic| Block::size_for(|block| nic.move_queue(self.queue, block)))?;
+        let size =
+            adapter.worker_of(self.queue).map(|mut nic| Block::size_for(|block| nic.move_queue(self.queue, block)))?;
         // SAFETY: the call is as ibv_alloc_parent_domain(3) describes it.
         let start = unsafe { alloc(self.pd, pd_context, size, Block::ALIGNMENT, self.resource_type()) };
         match start.addr() {
@@ -140,7 +141,7 @@ impl Lodging {
             }
             _ => {
                 // SAFETY: the block is as asked for, and is freed only once the queue has left it.
-                adapter.lock()?.move_queue(self.queue, &mut unsafe { Block::new(start.cast(), size) });
+                adapter.worker_of(self.queue)?.move_queue(self.queue, &mut unsafe { Block::new(start.cast(), size) });
                 Ok(Some(start))
             }
         }

@@ -8,13 +8,11 @@ use nicless_core::{
     Tag, WindowKind, limits, refuse,
 };
 use nicless_host::memory::bytes::Source;
-use nicless_inject::calls;
 use nicless_verbs_sys::*;
 
 use crate::address::Ah;
 use crate::argument::{Ptr, count};
 use crate::boundary::{Result, fast_or_errno};
-use crate::deferral::without_handlers;
 use crate::memory::{self, Mr, Mw};
 use crate::object::{Handle, Object};
 use crate::qp::Qp;
@@ -39,7 +37,7 @@ pub fn flags(send_flags: u32) -> SendFlags {
 
 #[inline]
 pub fn destination(qp: &Object<Qp>, ah: &Handle<Ah>, number: u32, qkey: u32) -> Result<Destination> {
-    Ok(Destination { ah: qp.sibling(ah)?.id, qp: Qpn::new(number), qkey })
+    Ok(Destination { address: qp.sibling(ah)?.address, qp: Qpn::new(number), qkey })
 }
 
 /// Each type of window has its own way of being bound; `kind` is the one that the caller's serves.
@@ -202,7 +200,7 @@ fn post_list<W: Copy>(
 pub extern "C-unwind" fn send(qp: Handle<Qp>, first: Ptr<ibv_send_wr>, bad: Ptr<*mut ibv_send_wr>) -> i32 {
     post_list("ibv_post_send", first, bad, |cursor| {
         let qp = qp.get()?;
-        let mut nic = qp.adapter.lock()?;
+        let mut nic = qp.worker()?;
         let (mut batch, is_plain) = (nic.send_batch(qp.id)?, qp.is_plain);
         // SAFETY: each link of the caller's list is NULL or a request.
         while let Some(wr) = unsafe { cursor.as_ref() } {
@@ -229,27 +227,10 @@ fn each_receive(cursor: &mut *mut ibv_recv_wr, mut post: impl FnMut(u64, &[Sge])
     Ok(())
 }
 
-/// Most calls post one receive of one buffer. That way makes no call, and so needs no stack frame.
 pub extern "C-unwind" fn receive(qp: Handle<Qp>, first: Ptr<ibv_recv_wr>, bad: Ptr<*mut ibv_recv_wr>) -> i32 {
-    // SAFETY: it is NULL or a request, whose list is NULL or has `num_sge` entries.
-    let only = unsafe {
-        let wr = first.raw().as_ref().filter(|wr| wr.next.is_null() && wr.num_sge == 1);
-        wr.and_then(|wr| Some((wr.wr_id, *wr.sg_list.cast::<Sge>().as_ref()?)))
-    };
-    if let (Some(qp), Some((wr_id, buffer))) = (qp.optional(), only)
-        && !calls::are_armed()
-        && without_handlers(|| qp.adapter.try_quickly(|nic| nic.try_post_receive(qp.id, wr_id, buffer)))
-    {
-        return 0;
-    }
-    receive_list(qp, first, bad)
-}
-
-#[inline(never)]
-extern "C-unwind" fn receive_list(qp: Handle<Qp>, first: Ptr<ibv_recv_wr>, bad: Ptr<*mut ibv_recv_wr>) -> i32 {
     post_list("ibv_post_recv", first, bad, |cursor| {
         let qp = qp.get()?;
-        let mut nic = qp.adapter.lock()?;
+        let mut nic = qp.worker()?;
         each_receive(cursor, |wr_id, list| nic.post_receive(qp.id, wr_id, list))
     })
 }
@@ -257,7 +238,7 @@ extern "C-unwind" fn receive_list(qp: Handle<Qp>, first: Ptr<ibv_recv_wr>, bad: 
 pub extern "C-unwind" fn shared_receive(srq: Handle<Srq>, first: Ptr<ibv_recv_wr>, bad: Ptr<*mut ibv_recv_wr>) -> i32 {
     post_list("ibv_post_srq_recv", first, bad, |cursor| {
         let srq = srq.get()?;
-        let mut nic = srq.adapter.lock()?;
+        let mut nic = srq.worker()?;
         each_receive(cursor, |wr_id, list| nic.post_shared_receive(srq.id, wr_id, list))
     })
 }
@@ -266,7 +247,7 @@ pub extern "C-unwind" fn shared_receive(srq: Handle<Srq>, first: Ptr<ibv_recv_wr
 pub extern "C" fn bind_window(qp: Handle<Qp>, mw: Handle<Mw>, request: Ptr<ibv_mw_bind>) -> i32 {
     fast_or_errno("ibv_bind_mw", || {
         let (qp, public, request) = (qp.get()?, mw.get()?.public(), request.get("mw_bind")?);
-        let mut nic = qp.adapter.lock()?;
+        let mut nic = qp.worker()?;
         // SAFETY: the structure is alive, and the adapter's lock keeps our other writers out.
         let old = unsafe { (*public).rkey };
         let rkey = old & !0xff | old.wrapping_add(1) & 0xff;

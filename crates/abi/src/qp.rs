@@ -3,7 +3,8 @@
 use std::ffi::c_void;
 use std::ptr;
 
-use nicless_core::{Nic, QpId, QpMask, QpOptions, Qpn, Service, Subject, XrcdId, refuse};
+use nicless_core::{Control, Home, QpId, QpMask, QpOptions, Qpn, Service, Subject, XrcdId, refuse};
+use nicless_devices::Adapter;
 use nicless_verbs_sys::*;
 
 use crate::argument::{Ptr, only_known, only_supported};
@@ -21,6 +22,7 @@ use crate::xrc::Xrcd;
 
 pub struct Qp {
     pub id: QpId,
+    home: Home,
     pub service: Service,
     pub is_xrc: bool,
     /// A request of one SGE needs no address, no shared queue's number and no count of its SGEs.
@@ -37,6 +39,13 @@ impl Kind for Qp {
     type Base = ibv_qp;
     type Public = ibv_qp_ex;
     const NAME: &str = "the queue pair";
+}
+
+impl AsRef<Home> for Qp {
+    #[inline(always)]
+    fn as_ref(&self) -> &Home {
+        &self.home
+    }
 }
 
 impl AsRef<Acknowledged> for Qp {
@@ -58,8 +67,14 @@ fn service(qp_type: u32) -> Result<Service> {
 
 /// Both parts of the object for a queue pair of the core's, as a plain one without a domain.
 /// Leaves the capacity that was granted in `init`.
-fn describe(nic: &Nic, id: QpId, context: *mut ibv_context, init: &mut ibv_qp_init_attr) -> Result<(ibv_qp_ex, Qp)> {
-    let qp = nic.query_qp(id)?;
+fn describe(
+    adapter: &Adapter,
+    (id, home): (QpId, Home),
+    context: *mut ibv_context,
+    init: &mut ibv_qp_init_attr,
+) -> Result<(ibv_qp_ex, Qp)> {
+    let worker = adapter.worker(&home)?;
+    let qp = worker.query_qp(id)?;
     init.cap = capacity_to_c(qp.options().capacity);
     let ibv_qp_init_attr { qp_context, send_cq, recv_cq, srq, qp_type, .. } = *init;
     // Until the first query, libibverbs shows RESET even where the driver begins in another state.
@@ -69,7 +84,8 @@ fn describe(nic: &Nic, id: QpId, context: *mut ibv_context, init: &mut ibv_qp_in
         ibv_qp { context, qp_context, send_cq, recv_cq, srq, handle, qp_num, state, qp_type, ..Default::default() };
     let (service, is_xrc, acknowledged) = (qp.service(), qp.xrc().is_some(), Acknowledged::default());
     let is_plain = !is_xrc && service != Service::Ud && init.cap.max_send_sge > 0;
-    let private = Qp { id, service, is_xrc, is_plain, batch: None, created_with: *init, lodging: None, acknowledged };
+    let private =
+        Qp { id, home, service, is_xrc, is_plain, batch: None, created_with: *init, lodging: None, acknowledged };
     Ok((ibv_qp_ex { qp_base, ..qp_ex::table() }, private))
 }
 
@@ -97,11 +113,11 @@ fn create_pair(pd: &Handle<Pd>, init: &mut ibv_qp_init_attr, operations: Option<
             cookie,
         };
         let batch = operations.map(|operations| Batch::new(options.capacity, operations)).transpose()?;
-        let create = if is_xrc { Nic::create_xrc_initiator } else { Nic::create_qp };
-        let id = create(&mut *domain.adapter.lock_with_thread()?, domain.id, options)?;
+        let create = if is_xrc { Control::create_xrc_initiator } else { Control::create_qp };
+        let (id, home) = domain.adapter.create_qp(|control| create(control, domain.id, options))?;
         let lodging = Lodging::take(domain, Subject::Qp(id))
             .inspect_err(|_| _ = domain.adapter.lock().map(|mut nic| nic.destroy_qp(id)))?;
-        let (mut public, private) = describe(&*domain.adapter.lock()?, id, domain.context, init)?;
+        let (mut public, private) = describe(&domain.adapter, (id, home), domain.context, init)?;
         public.qp_base.pd = pd.raw();
         Ok((public, Qp { batch: batch.map(Section::new), lodging, ..private }))
     })
@@ -112,16 +128,15 @@ fn hold_target(
     context: ContextHandle,
     xrcd: &Handle<Xrcd>,
     qp_context: *mut c_void,
-    hold: impl FnOnce(&mut Nic, XrcdId, u64) -> Result<QpId>,
+    hold: impl FnOnce(&mut Control, XrcdId, u64) -> Result<QpId>,
 ) -> Result<*mut ibv_qp> {
     let session = context.session()?;
     session.create(|cookie| {
         let xrcd = xrcd.of(session)?.id;
-        let mut nic = session.adapter.lock_with_thread()?;
-        let id = hold(&mut nic, xrcd, cookie)?;
+        let held = session.adapter.create_qp(|control| hold(control, xrcd, cookie))?;
         describe(
-            &nic,
-            id,
+            &session.adapter,
+            held,
             context.raw(),
             &mut ibv_qp_init_attr { qp_context, qp_type: IBV_QPT_XRC_RECV, ..Default::default() },
         )
@@ -160,7 +175,7 @@ pub fn create_described(context: ContextHandle, init: &mut ibv_qp_init_attr_ex) 
     if mask & IBV_QP_INIT_ATTR_XRCD != 0 && init.qp_type == IBV_QPT_XRC_RECV {
         // SAFETY: the mask says that the member is in use.
         let xrcd = unsafe { Handle::from_member(init.xrcd) };
-        return hold_target(context, &xrcd, init.qp_context, Nic::create_xrc_target);
+        return hold_target(context, &xrcd, init.qp_context, Control::create_xrc_target);
     }
     if mask & IBV_QP_INIT_ATTR_PD == 0 {
         refuse!(Invalid, "comp_mask lacks IBV_QP_INIT_ATTR_PD");
@@ -180,10 +195,10 @@ pub extern "C" fn modify(qp: Handle<Qp>, attr: Ptr<ibv_qp_attr>, mask: u32) -> i
     or_errno("ibv_modify_qp", || {
         let (qp, mask) = (qp.get()?, QpMask::from_bits_retain(mask));
         let new = qp_attributes::from_c(attr.get("attr")?, mask)?;
-        let mut nic = qp.adapter.lock()?;
+        let mut nic = qp.worker()?;
         nic.modify_qp(qp.id, &new, mask)?;
         if mask.contains(QpMask::STATE) {
-            // SAFETY: the structure is alive, and the adapter's lock keeps our other writers out.
+            // SAFETY: the structure is alive, and the worker's lock keeps our other writers out.
             unsafe { (*qp.public()).qp_base.state = new.state as u32 };
         }
         Ok(())
@@ -194,10 +209,10 @@ pub extern "C" fn modify(qp: Handle<Qp>, attr: Ptr<ibv_qp_attr>, mask: u32) -> i
 pub extern "C" fn query(qp: Handle<Qp>, out: Ptr<ibv_qp_attr>, _mask: u32, init_out: Ptr<ibv_qp_init_attr>) -> i32 {
     or_errno("ibv_query_qp", || {
         let qp = qp.get()?;
-        let nic = qp.adapter.lock()?;
+        let nic = qp.worker()?;
         let attributes = qp_attributes::to_c(nic.query_qp(qp.id)?);
         out.required("attr")?.store(attributes);
-        // SAFETY: the structure is alive, and the adapter's lock keeps our other writers out.
+        // SAFETY: the structure is alive, and the worker's lock keeps our other writers out.
         let qp_context = unsafe {
             (*qp.public()).qp_base.state = attributes.qp_state;
             (*qp.public()).qp_base.qp_context

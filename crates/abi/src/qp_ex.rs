@@ -121,7 +121,7 @@ impl Batch {
 
     fn post(&mut self, qp: &Object<Qp>) -> Result<()> {
         self.refusal.take().map_or(Ok(()), Err)?;
-        let mut nic = qp.adapter.lock()?;
+        let mut nic = qp.worker()?;
         let mut batch = nic.send_batch(qp.id)?;
         for &Staged { wr_id, operation, flags, destination, srq, ref data, is_inline } in &self.requests {
             let bytes;

@@ -22,8 +22,8 @@ const PHYSICALLY_UP: u8 = 5;
 /// Looks at the device as its interface is now. That fails once it has been removed.
 fn current<T>(context: &ContextHandle, look: impl FnOnce(&Profile) -> T) -> Result<T> {
     let nic = context.session()?.adapter.lock_current()?;
-    nic.verbs().check_present()?;
-    Ok(look(nic.verbs().profile()))
+    nic.check_present()?;
+    Ok(look(nic.profile()))
 }
 
 pub fn device_attributes(info: &Profile) -> ibv_device_attr {

@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 
-use nicless_core::{CqId, SrqAttributes, SrqId, SrqOptions, Subject, XrcdId, refuse};
+use nicless_core::{CqId, Home, SrqAttributes, SrqId, SrqOptions, Subject, XrcdId, refuse};
 use nicless_verbs_sys::*;
 
 use crate::argument::{Ptr, only_supported};
@@ -17,6 +17,7 @@ use crate::xrc::Xrcd;
 
 pub struct Srq {
     pub id: SrqId,
+    home: Home,
     lodging: Option<Box<Lodging>>,
     acknowledged: Acknowledged,
 }
@@ -25,6 +26,13 @@ impl Kind for Srq {
     type Base = ibv_srq;
     type Public = ibv_srq;
     const NAME: &str = "the shared receive queue";
+}
+
+impl AsRef<Home> for Srq {
+    #[inline(always)]
+    fn as_ref(&self) -> &Home {
+        &self.home
+    }
 }
 
 impl AsRef<Acknowledged> for Srq {
@@ -44,12 +52,14 @@ fn create_queue(
     domain.session()?.create(|cookie| {
         let options = SrqOptions { max_wr: attr.max_wr, max_sge: attr.max_sge, xrc, cookie };
         let id = domain.adapter.lock()?.create_srq(domain.id, options)?;
+        let home = domain.adapter.lock()?.home(Subject::Srq(id))?;
         let lodging = Lodging::take(domain, Subject::Srq(id))
             .inspect_err(|_| _ = domain.adapter.lock().map(|mut nic| nic.destroy_srq(id)))?;
-        SrqAttributes { max_wr: attr.max_wr, max_sge: attr.max_sge, .. } = domain.adapter.lock()?.query_srq(id)?;
+        SrqAttributes { max_wr: attr.max_wr, max_sge: attr.max_sge, .. } =
+            domain.adapter.worker(&home)?.query_srq(id)?;
         let public =
             ibv_srq { context: domain.context, srq_context, pd: pd.raw(), handle: id.index(), ..Default::default() };
-        Ok((public, Srq { id, lodging, acknowledged: Acknowledged::default() }))
+        Ok((public, Srq { id, home, lodging, acknowledged: Acknowledged::default() }))
     })
 }
 
@@ -88,7 +98,7 @@ pub fn create_described(context: ContextHandle, init: &mut ibv_srq_init_attr_ex)
 pub extern "C" fn number(srq: Handle<Srq>, out: Ptr<u32>) -> i32 {
     or_errno("ibv_get_srq_num", || {
         let srq = srq.get()?;
-        out.required("srq_num")?.store(srq.adapter.lock()?.srq_number(srq.id)?);
+        out.required("srq_num")?.store(srq.worker()?.srq_number(srq.id)?);
         Ok(())
     })
 }
@@ -106,14 +116,14 @@ pub extern "C" fn modify(srq: Handle<Srq>, attr: Ptr<ibv_srq_attr>, mask: u32) -
         let chosen = |bit, value| (mask & bit != 0).then_some(value);
         let (max_wr, limit) = (chosen(IBV_SRQ_MAX_WR, attr.max_wr), chosen(IBV_SRQ_LIMIT, attr.srq_limit));
         let lodging = max_wr.and(srq.lodging.as_deref());
-        Lodging::resize(lodging, &srq.adapter, || srq.adapter.lock()?.modify_srq(srq.id, max_wr, limit))
+        Lodging::resize(lodging, &srq.adapter, || srq.worker()?.modify_srq(srq.id, max_wr, limit))
     })
 }
 
 pub extern "C" fn query(srq: Handle<Srq>, out: Ptr<ibv_srq_attr>) -> i32 {
     or_errno("ibv_query_srq", || {
         let srq = srq.get()?;
-        let SrqAttributes { max_wr, max_sge, limit } = srq.adapter.lock()?.query_srq(srq.id)?;
+        let SrqAttributes { max_wr, max_sge, limit } = srq.worker()?.query_srq(srq.id)?;
         out.required("srq_attr")?.store(ibv_srq_attr { max_wr, max_sge, srq_limit: limit });
         Ok(())
     })

@@ -49,7 +49,6 @@ pub type Grh = [u8; 40];
 
 pub struct AddressHandle {
     pub(crate) pd: PdId,
-    pub(crate) address: Address,
 }
 
 pub type AhId = Id<AddressHandle>;

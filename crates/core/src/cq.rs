@@ -12,7 +12,7 @@ use crate::events::{CompletionChannel, Delivered, EventKind, Reporter, Tickets};
 use crate::fifo::Fifo;
 use crate::qp::{Qp, QpId};
 use crate::receive_queue::Srq;
-use crate::table::{Id, Table};
+use crate::table::{Id, SideTable};
 use crate::verbs::{ContextId, Verbs};
 
 pub type CqId = Id<Cq>;
@@ -57,7 +57,7 @@ pub(crate) struct Entry {
 impl Frees {
     /// Frees the slots of `times` such completions.
     #[inline(always)]
-    pub(crate) fn free(self, times: u32, qp: QpId, qps: &mut Table<Qp>, srqs: &mut Table<Srq>) {
+    pub(crate) fn free(self, times: u32, qp: QpId, qps: &mut SideTable<Qp>, srqs: &mut SideTable<Srq>) {
         match self {
             Self::Sends(count) => qps[qp].sends.free_slots(times * count),
             Self::Receive => qps[qp].receives.free_slots(times),

@@ -1,9 +1,8 @@
 //! What the verbs mean: domains, keys, queues, states, completions and events.
 //!
-//! A [`Nic`] is one device. Programs drive it through its methods, which mirror the verbs and name
-//! objects by id. It moves data through a [`Transport`], which in turn calls the requester and
-//! responder rules on [`Verbs`]. Nothing here knows a transport by name, takes a lock or starts a
-//! thread: whoever holds the `&mut Nic` is the adapter for that moment.
+//! A [`Device`] is a [`Control`] plane, which makes and destroys objects, and workers ([`Nic`]), which
+//! post and poll. Each worker moves data through its [`Transport`], which in turn calls the requester
+//! and responder rules on [`Verbs`]. Nothing here knows a transport by name, reads a clock or starts a thread.
 //!
 //! This crate is internal to nicless; its interface may change in any release.
 
@@ -12,6 +11,7 @@ mod cm;
 mod completion;
 mod counter;
 mod cq;
+mod device;
 mod events;
 mod explain;
 mod express;
@@ -50,11 +50,12 @@ pub use cm::{
 pub use completion::{Completion, Opcode, Origin, Status};
 pub use counter::{Counter, Counters};
 pub use cq::{CqId, CqOptions, Notify};
+pub use device::{Control, Device, Paused, Totals};
 pub use events::{AsyncEvent, CompletionChannel, Delivered, EventKind, EventQueue, Subject};
 pub use fault::{Fault, KeyFault, Rejection};
 pub use limits::Limits;
 pub use memory::{Access, Allocation, Binding, DmId, MrId, MwId, Piece, Registration, WindowKind};
-pub use nic::{Nic, SendBatch};
+pub use nic::{Home, MAX_WORKERS, Nic, Platform, SendBatch, Workers, members};
 pub use nicless_host::environment::{Environment, Machine};
 pub use nicless_host::report::code::Code;
 pub use numbers::{Mtu, Psn, Qpn, ack_timeout, rnr_delay};

@@ -7,29 +7,30 @@ use nicless_host::memory::bytes::Source;
 use crate::address::{Gid, Grh};
 use crate::counter::Counter;
 use crate::nic::Nic;
-use crate::qp::{QpId, Service};
+use crate::qp::{Qp, QpId, Service};
 use crate::refusal::{Refusal, room_for};
+use crate::refuse;
 use crate::responder::Arrival;
 use crate::verbs::Verbs;
-use crate::{limits, refuse};
 
 impl Nic {
-    /// Attaching twice is the same as once.
+    /// Attaching twice is the same as once. Called on the first worker, which takes the queue pair over.
     pub fn attach_multicast(&mut self, id: QpId, group: Gid) -> Result<(), Refusal> {
-        if self.query_qp(id)?.service() != Service::Ud {
+        if self.verbs.look_at_qp(id, Qp::service)? != Service::Ud {
             refuse!(Invalid, "only a UD queue pair can be attached to a multicast group");
         }
         if !group.is_multicast() {
             refuse!(Invalid, "{group} is not a multicast GID");
         }
+        self.gather(&[crate::Subject::Qp(id)], true)?;
         if !self.verbs.groups.contains_key(&group) {
-            room_for("multicast groups", self.verbs.groups.len(), limits::MAX_GROUPS)?;
-            self.transport.join_group(&self.verbs, group)?;
-            self.verbs.joined_by = Some(self.verbs.now() + self.transport.join_delay());
+            room_for("multicast groups", self.verbs.groups.len(), self.verbs.profile.limits.max_groups)?;
+            self.ports.own.join_group(&self.verbs, group)?;
+            self.verbs.joined_by = Some(self.verbs.now() + self.ports.own.join_delay());
         }
         let members = self.verbs.groups.entry(group).or_default();
         if !members.contains(&id) {
-            room_for("queue pairs in this group", members.len(), limits::MAX_GROUP_MEMBERS)?;
+            room_for("queue pairs in this group", members.len(), self.verbs.profile.limits.max_group_members)?;
             members.push(id);
         }
         Ok(())
@@ -48,10 +49,14 @@ impl Nic {
         members.retain(|&member| member != id);
         if members.is_empty() {
             self.verbs.groups.remove(&group);
-            self.transport.leave_group(&mut self.verbs, group);
+            self.ports.own.leave_group(&mut self.verbs, group);
             self.settle();
         }
         Ok(())
+    }
+
+    pub(crate) fn leave_groups(&mut self, id: QpId) -> Result<(), Refusal> {
+        self.verbs.groups_of(id).into_iter().try_for_each(|group| self.detach_multicast(id, group))
     }
 }
 

@@ -19,6 +19,11 @@ impl<T> Places<T> {
         number as usize & self.places.len().wrapping_sub(1)
     }
 
+    /// How many places there are: a power of two, or 0. It never falls.
+    pub fn capacity(&self) -> usize {
+        self.places.len()
+    }
+
     /// Gives `value` the first of the proposed numbers whose place is free. At least half are.
     pub fn insert(&mut self, value: T, mut propose: impl FnMut() -> u32) -> u32 {
         self.live += 1;

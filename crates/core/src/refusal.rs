@@ -134,6 +134,14 @@ pub(crate) fn at_most(name: &str, wanted: u32, limit: u32) -> Result<(), Refusal
     Ok(())
 }
 
+/// The same for a queue's depth, which cannot be 0 either.
+pub(crate) fn check_depth(name: &str, depth: u32, limit: u32) -> Result<(), Refusal> {
+    if depth == 0 {
+        refuse!(Invalid, "{name} must be at least 1");
+    }
+    at_most(name, depth, limit)
+}
+
 /// Refuses one more object where `count` has reached `limit`.
 pub(crate) fn room_for(objects: &str, count: usize, limit: usize) -> Result<(), Refusal> {
     if count >= limit {

@@ -154,7 +154,8 @@ impl Verbs {
     /// it is explained here, since its sender can only list what might be wrong.
     #[cold]
     pub fn note_stray(&mut self, sender: &dyn std::fmt::Display, to: Qpn, psn: Psn, now: Instant, reason: Unheard) {
-        let strays = &mut self.strays.0;
+        let workers = self.workers();
+        let strays = &mut workers.strays().0;
         let Some(stray) = strays.iter_mut().find(|stray| (stray.to, stray.reason.code) == (to, reason.code)) else {
             strays.truncate(STRAYS_KEPT - 1);
             return strays.push_front(Stray { to, psn, tries: 1, last: now, reason });
@@ -169,8 +170,13 @@ impl Verbs {
     }
 
     /// Why this very device drops the packet `psn` for `to`, if it does.
-    pub fn why_dropped(&self, to: Qpn, psn: Psn) -> Option<&Unheard> {
-        self.strays.0.iter().find(|stray| (stray.to, stray.psn) == (to, psn)).map(|stray| &stray.reason)
+    pub fn why_dropped(&self, to: Qpn, psn: Psn) -> Option<Unheard> {
+        self.workers()
+            .strays()
+            .0
+            .iter()
+            .find(|stray| (stray.to, stray.psn) == (to, psn))
+            .map(|stray| stray.reason.clone())
     }
 
     /// A UC or UD message is lost for want of a receive, which those services allow.

@@ -63,19 +63,20 @@ impl<T> fmt::Debug for Id<T> {
     }
 }
 
-/// Owns objects and hands out their ids. Index only with an id that is known to be live.
-pub struct Table<T> {
-    slots: Vec<(NonZeroU32, Option<T>)>,
+/// Hands out ids, and holds a `V` for each. Index only with an id that is known to be live.
+pub struct Table<T, V = T> {
+    slots: Vec<(NonZeroU32, Option<V>)>,
     free: Vec<u32>,
+    names: PhantomData<fn() -> T>,
 }
 
-impl<T> Default for Table<T> {
+impl<T, V> Default for Table<T, V> {
     fn default() -> Self {
-        Self { slots: Vec::new(), free: Vec::new() }
+        Self { slots: Vec::new(), free: Vec::new(), names: PhantomData }
     }
 }
 
-impl<T> Table<T> {
+impl<T, V> Table<T, V> {
     pub fn len(&self) -> usize {
         self.slots.len() - self.free.len()
     }
@@ -84,7 +85,14 @@ impl<T> Table<T> {
         self.len() == 0
     }
 
-    pub fn insert(&mut self, value: T) -> Id<T> {
+    /// The id that the next [`Self::insert`] will give.
+    pub fn next_id(&self) -> Id<T> {
+        let index = self.free.last().copied().unwrap_or(self.index_bound());
+        let generation = self.slots.get(index as usize).map_or(NonZeroU32::MIN, |slot| slot.0);
+        Id { index, generation, names: PhantomData }
+    }
+
+    pub fn insert(&mut self, value: V) -> Id<T> {
         let index = self.free.pop().unwrap_or_else(|| {
             self.slots.push((NonZeroU32::MIN, None));
             self.slots.len() as u32 - 1
@@ -94,7 +102,7 @@ impl<T> Table<T> {
         Id { index, generation: slot.0, names: PhantomData }
     }
 
-    pub fn remove(&mut self, id: Id<T>) -> Option<T> {
+    pub fn remove(&mut self, id: Id<T>) -> Option<V> {
         self.get(id)?;
         let slot = &mut self.slots[id.index as usize];
         slot.0 = slot.0.checked_add(1).unwrap_or(NonZeroU32::MIN);
@@ -103,12 +111,12 @@ impl<T> Table<T> {
     }
 
     #[inline]
-    pub fn get(&self, id: Id<T>) -> Option<&T> {
+    pub fn get(&self, id: Id<T>) -> Option<&V> {
         self.slots.get(id.index as usize).filter(|slot| slot.0 == id.generation)?.1.as_ref()
     }
 
     #[inline]
-    pub fn get_mut(&mut self, id: Id<T>) -> Option<&mut T> {
+    pub fn get_mut(&mut self, id: Id<T>) -> Option<&mut V> {
         self.slots.get_mut(id.index as usize).filter(|slot| slot.0 == id.generation)?.1.as_mut()
     }
 
@@ -125,70 +133,135 @@ impl<T> Table<T> {
         value.as_ref().map(|_| Id { index, generation: *generation, names: PhantomData })
     }
 
-    pub fn values(&self) -> impl Iterator<Item = &T> {
+    pub fn values(&self) -> impl Iterator<Item = &V> {
         self.slots.iter().filter_map(|slot| slot.1.as_ref())
     }
 
     #[inline]
-    pub fn values_mut(&mut self) -> impl Iterator<Item = &mut T> {
+    pub fn values_mut(&mut self) -> impl Iterator<Item = &mut V> {
         self.slots.iter_mut().filter_map(|slot| slot.1.as_mut())
     }
 
-    pub fn ids_where(&self, wanted: impl Fn(&T) -> bool) -> Vec<Id<T>> {
+    pub fn ids_where(&self, wanted: impl Fn(&V) -> bool) -> Vec<Id<T>> {
         (0..self.index_bound()).filter_map(|index| self.id_at(index)).filter(|&id| wanted(&self[id])).collect()
     }
 }
 
-impl<T> Index<Id<T>> for Table<T> {
-    type Output = T;
+impl<T, V> Index<Id<T>> for Table<T, V> {
+    type Output = V;
 
     #[inline(always)]
-    fn index(&self, id: Id<T>) -> &T {
+    fn index(&self, id: Id<T>) -> &V {
         debug_assert!(self.get(id).is_some());
         self.slots[id.index as usize].1.as_ref().expect("the object outlives its id")
     }
 }
 
-impl<T> IndexMut<Id<T>> for Table<T> {
+impl<T, V> IndexMut<Id<T>> for Table<T, V> {
     #[inline(always)]
-    fn index_mut(&mut self, id: Id<T>) -> &mut T {
+    fn index_mut(&mut self, id: Id<T>) -> &mut V {
         debug_assert!(self.get(id).is_some());
         self.slots[id.index as usize].1.as_mut().expect("the object outlives its id")
     }
 }
 
-/// A `V` for some of the objects in a [`Table`] that someone else owns.
-pub struct SideTable<T, V> {
-    slots: Vec<Option<(Id<T>, V)>>,
+/// A `V` for some of the ids of a [`Table`] that someone else owns, such as a worker's share of the queue pairs.
+pub struct SideTable<T, V = T> {
+    slots: Vec<Option<Box<Slot<T, V>>>>,
+    len: usize,
+}
+
+/// It has its cache lines to itself, since its neighbours on the heap may be another thread's.
+#[repr(C, align(128))]
+struct Slot<T, V> {
+    id: Id<T>,
+    value: V,
 }
 
 impl<T, V> Default for SideTable<T, V> {
     fn default() -> Self {
-        Self { slots: Vec::new() }
+        Self { slots: Vec::new(), len: 0 }
     }
 }
 
 impl<T, V> SideTable<T, V> {
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
     pub fn insert(&mut self, id: Id<T>, value: V) {
-        let index = id.index as usize;
+        self.put(Box::new(Slot { id, value }));
+    }
+
+    fn put(&mut self, slot: Box<Slot<T, V>>) {
+        let index = slot.id.index as usize;
         if index >= self.slots.len() {
             self.slots.resize_with(index + 1, || None);
         }
-        self.slots[index] = Some((id, value));
+        self.len += usize::from(self.slots[index].replace(slot).is_none());
+    }
+
+    fn take(&mut self, id: Id<T>) -> Option<Box<Slot<T, V>>> {
+        self.slots.get_mut(id.index as usize)?.take_if(|slot| slot.id == id).inspect(|_| self.len -= 1)
     }
 
     pub fn remove(&mut self, id: Id<T>) -> Option<V> {
-        self.slots.get_mut(id.index as usize)?.take_if(|slot| slot.0 == id).map(|slot| slot.1)
+        self.take(id).map(|slot| slot.value)
     }
 
-    #[inline]
+    /// Moves an entry of `other` here. Its value keeps its address.
+    pub fn take_from(&mut self, other: &mut Self, id: Id<T>) {
+        other.take(id).into_iter().for_each(|slot| self.put(slot));
+    }
+
+    #[inline(always)]
     pub fn get(&self, id: Id<T>) -> Option<&V> {
-        self.slots.get(id.index as usize)?.as_ref().filter(|slot| slot.0 == id).map(|slot| &slot.1)
+        self.slots.get(id.index as usize)?.as_deref().filter(|slot| slot.id == id).map(|slot| &slot.value)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get_mut(&mut self, id: Id<T>) -> Option<&mut V> {
-        self.slots.get_mut(id.index as usize)?.as_mut().filter(|slot| slot.0 == id).map(|slot| &mut slot.1)
+        self.slots.get_mut(id.index as usize)?.as_deref_mut().filter(|slot| slot.id == id).map(|slot| &mut slot.value)
+    }
+
+    /// The id of whatever now has this index.
+    #[inline]
+    pub fn id_at(&self, index: u32) -> Option<Id<T>> {
+        self.slots.get(index as usize)?.as_ref().map(|slot| slot.id)
+    }
+
+    pub fn values(&self) -> impl Iterator<Item = &V> {
+        self.slots.iter().flatten().map(|slot| &slot.value)
+    }
+
+    pub fn values_mut(&mut self) -> impl Iterator<Item = &mut V> {
+        self.slots.iter_mut().flatten().map(|slot| &mut slot.value)
+    }
+
+    pub fn ids_where(&self, wanted: impl Fn(&V) -> bool) -> Vec<Id<T>> {
+        self.slots.iter().flatten().filter(|slot| wanted(&slot.value)).map(|slot| slot.id).collect()
+    }
+}
+
+impl<T, V> Index<Id<T>> for SideTable<T, V> {
+    type Output = V;
+
+    #[inline(always)]
+    fn index(&self, id: Id<T>) -> &V {
+        debug_assert!(self.get(id).is_some());
+        &self.slots[id.index as usize].as_deref().expect("the object outlives its id").value
+    }
+}
+
+impl<T, V> IndexMut<Id<T>> for SideTable<T, V> {
+    #[inline(always)]
+    fn index_mut(&mut self, id: Id<T>) -> &mut V {
+        debug_assert!(self.get(id).is_some());
+        &mut self.slots[id.index as usize].as_deref_mut().expect("the object outlives its id").value
     }
 }
 
@@ -198,7 +271,7 @@ mod tests {
 
     #[test]
     fn a_stale_id_does_not_name_the_successor() {
-        let (mut table, mut side) = (Table::default(), SideTable::default());
+        let (mut table, mut side) = (Table::<&str>::default(), SideTable::default());
         let old = table.insert("old");
         table.remove(old);
         let new = table.insert("new");

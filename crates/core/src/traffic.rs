@@ -76,11 +76,4 @@ impl Verbs {
     pub fn qps(&self) -> impl Iterator<Item = &Qp> {
         self.qps.values()
     }
-
-    /// Every counter of the device: its traffic, destroyed queue pairs' included, and its rare events.
-    pub fn all_counters(&self) -> impl Iterator<Item = (&'static str, u64)> {
-        let mut total = self.past_traffic;
-        self.qps().for_each(|qp| total += qp.traffic);
-        total.by_name().into_iter().chain(self.counters().by_name())
-    }
 }

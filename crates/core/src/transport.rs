@@ -51,7 +51,7 @@ pub enum Notice {
 
 pub(crate) type Forwarded = (QpId, Box<dyn Any + Send>);
 
-/// Moves messages between queue pairs. All calls come under the device's lock and must not block.
+/// Moves messages between queue pairs. All calls come under a worker's lock and must not block.
 ///
 /// A transport takes requests through [`Verbs::start_send`] and serves its peers through the
 /// responder methods of [`Verbs`], so that each rule of the verbs stands only there.
@@ -99,11 +99,8 @@ pub trait Transport: Send {
     /// What a connector gave to [`Verbs::forward`]. The queue pair may be gone by now.
     fn take_forwarded(&mut self, _verbs: &mut Verbs, _qp: QpId, _endpoint: CmId, _message: Box<dyn Any + Send>) {}
 
-    /// Finds a queue pair that the program drives itself, for a transport whose connections
-    /// belong to their queue pairs from the first byte.
-    fn queue_pair(&self, _number: Qpn) -> Option<QpId> {
-        None
-    }
+    /// Reports the end of each connection that has ended, before a new request is reported.
+    fn catch_up(&mut self, _verbs: &mut Verbs) {}
 
     /// Its part in connecting by IP address.
     fn connector(&mut self) -> Option<&mut dyn Connector> {

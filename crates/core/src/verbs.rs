@@ -1,10 +1,10 @@
-//! All the objects of one device, and how a queue pair's requests complete or are flushed.
+//! The queues of one worker, and how a queue pair's requests complete or are flushed.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Instant;
 
-use crate::address::{AddressHandle, Gid};
+use crate::address::Gid;
 use crate::cm::{CmId, CmIdEntry, PendingIndication};
 use crate::completion::{Completion, Opcode, Origin, Status};
 use crate::counter::{Counter, Counters};
@@ -13,14 +13,13 @@ use crate::events::{AsyncEvent, EventKind, EventQueue};
 use crate::explain::Victim;
 use crate::fault::Fault;
 use crate::memory::Memory;
-use crate::nic::Port;
+use crate::nic::{PortState, Workers};
 use crate::profile::Profile;
 use crate::qp::{Qp, QpAttributes, QpId, QpState};
 use crate::receive_queue::Srq;
-use crate::stalls::Strays;
 use crate::strict::Checker;
 use crate::sweep::Unswept;
-use crate::table::{Id, Table};
+use crate::table::{Id, SideTable, Table};
 use crate::timers::Timers;
 use crate::traffic::Traffic;
 use crate::transport::Forwarded;
@@ -45,18 +44,16 @@ pub struct Pd {
 
 pub type PdId = Id<Pd>;
 
-/// The state of a device, as its transport sees it.
+/// The state of a worker, as its transport sees it.
 pub struct Verbs {
     pub(crate) profile: Profile,
     pub(crate) environment: Arc<dyn Environment>,
-    pub(crate) port: Port,
-    pub(crate) contexts: Table<Context>,
-    pub(crate) pds: Table<Pd>,
+    pub(crate) port: PortState,
+    workers: Weak<Workers>,
     pub(crate) memory: Memory,
-    pub(crate) ahs: Table<AddressHandle>,
-    pub(crate) cqs: Table<Cq>,
-    pub(crate) srqs: Table<Srq>,
-    pub(crate) qps: Table<Qp>,
+    pub(crate) cqs: SideTable<Cq>,
+    pub(crate) srqs: SideTable<Srq>,
+    pub(crate) qps: SideTable<Qp>,
     pub(crate) xrc: Xrc,
     pub(crate) groups: BTreeMap<Gid, Vec<QpId>>,
     /// When senders will all know of the group that was joined last.
@@ -77,23 +74,25 @@ pub struct Verbs {
     counters: Counters,
     /// Of the queue pairs that are gone.
     pub(crate) past_traffic: Traffic,
-    pub(crate) strays: Strays,
     pub(crate) checker: Option<Box<Checker>>,
 }
 
 impl Verbs {
-    pub(crate) fn new(profile: Profile, environment: Arc<dyn Environment>) -> Self {
+    pub(crate) fn new(
+        workers: Weak<Workers>,
+        profile: Profile,
+        memory: Memory,
+        environment: Arc<dyn Environment>,
+    ) -> Self {
         Self {
-            port: Port::new(&profile),
+            port: PortState::new(&profile),
             profile,
-            contexts: Table::default(),
-            pds: Table::default(),
-            memory: Memory::new(Arc::clone(&environment)),
+            workers,
+            memory,
             environment,
-            ahs: Table::default(),
-            cqs: Table::default(),
-            srqs: Table::default(),
-            qps: Table::default(),
+            cqs: SideTable::default(),
+            srqs: SideTable::default(),
+            qps: SideTable::default(),
             xrc: Xrc::default(),
             groups: BTreeMap::new(),
             joined_by: None,
@@ -108,9 +107,19 @@ impl Verbs {
             held_events: HeldEvents::default(),
             counters: Counters::default(),
             past_traffic: Traffic::default(),
-            strays: Strays::default(),
             checker: nicless_host::report::findings::are_wanted().then(Box::default),
         }
+    }
+
+    /// The device's workers, this one among them.
+    pub(crate) fn workers(&self) -> Arc<Workers> {
+        self.workers.upgrade().expect("a worker is reached only through its device")
+    }
+
+    /// Forgets what a key has opened. The transport hears of it when the worker settles.
+    pub(crate) fn revoke(&mut self, key: u32) {
+        self.memory.evict(key);
+        self.notices.push(Notice::Revoked { key });
     }
 
     #[inline]

@@ -2,7 +2,7 @@
 
 use nicless_host::memory::bytes::Source;
 
-use crate::address::AhId;
+use crate::address::Address;
 use crate::completion::Opcode;
 use crate::memory::Binding;
 use crate::numbers::Qpn;
@@ -120,7 +120,7 @@ pub enum Payload<'a> {
 /// Where a datagram goes.
 #[derive(Clone, Copy, Debug)]
 pub struct Destination {
-    pub ah: AhId,
+    pub address: Address,
     pub qp: Qpn,
     pub qkey: u32,
 }

@@ -7,17 +7,17 @@
 use nicless_host::process::claim::FileClaim;
 
 use crate::cq::{CqId, Frees};
+use crate::events::Subject;
 use crate::fault::Fault;
 use crate::nic::Nic;
 use crate::numbers::Qpn;
 use crate::places::{Places, random_24};
-use crate::profile::Capabilities;
 use crate::qp::{Holder, QpCapacity, QpId, QpMask, QpOptions, Service};
 use crate::receive_queue::SrqId;
 use crate::refusal::{Refusal, existing, room_for};
+use crate::refuse;
 use crate::table::{Id, Table};
-use crate::verbs::{ContextId, PdId, Verbs};
-use crate::{limits, refuse};
+use crate::verbs::{ContextId, Verbs};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum XrcRole {
@@ -70,22 +70,12 @@ impl Xrc {
 }
 
 impl Nic {
-    pub fn require_xrc(&self) -> Result<(), Refusal> {
-        if !self.verbs.profile.capabilities.contains(Capabilities::XRC) {
-            refuse!(Unsupported, "{} has no XRC", self.verbs.profile.name);
-        }
-        Ok(())
-    }
-
-    /// Opens the domain of a file, or else a new one.
-    pub fn open_xrcd(&mut self, context: ContextId, file: Option<FileClaim>) -> Result<XrcdId, Refusal> {
-        self.require_xrc()?;
-        existing("context", self.verbs.contexts.get(context))?;
-        room_for("XRC domains", self.verbs.xrc.domains.len(), limits::MAX_XRCD)?;
+    pub(crate) fn add_xrcd(&mut self, context: ContextId, file: Option<FileClaim>) -> Result<XrcdId, Refusal> {
+        room_for("XRC domains", self.verbs.xrc.domains.len(), self.verbs.profile.limits.max_xrcd)?;
         Ok(self.verbs.xrc.domains.insert(Xrcd { context, file, users: 0 }))
     }
 
-    pub fn close_xrcd(&mut self, id: XrcdId) -> Result<(), Refusal> {
+    pub(crate) fn remove_xrcd(&mut self, id: XrcdId) -> Result<(), Refusal> {
         let users = self.xrcd(id)?.users;
         if users > 0 {
             refuse!(Busy, "{users} shared receive queues and queue pairs still belong to the XRC domain");
@@ -94,13 +84,20 @@ impl Nic {
         Ok(())
     }
 
-    fn xrcd(&self, id: XrcdId) -> Result<&Xrcd, Refusal> {
+    pub(crate) fn xrcd(&self, id: XrcdId) -> Result<&Xrcd, Refusal> {
         existing("XRC domain", self.verbs.xrc.domains.get(id))
     }
 
     /// Makes a new shared receive queue one of the domain's, which completes on `cq`.
-    pub(crate) fn enter_domain(&mut self, id: SrqId, xrcd: XrcdId, cq: CqId) -> Result<(), Refusal> {
-        let context = self.context_of(self.verbs.srqs[id].pd)?;
+    pub(crate) fn enter_domain(
+        &mut self,
+        id: SrqId,
+        context: ContextId,
+        xrcd: XrcdId,
+        cq: CqId,
+    ) -> Result<(), Refusal> {
+        // A target may choose any queue of its domain, so they are all the first worker's.
+        self.gather(&[Subject::Cq(cq)], true)?;
         if [self.xrcd(xrcd)?.context, existing("completion queue", self.verbs.cqs.get(cq))?.context] != [context; 2] {
             refuse!(Invalid, "the XRC domain, the completion queue and the protection domain need one context");
         }
@@ -131,14 +128,7 @@ impl Nic {
         }
     }
 
-    /// Makes an initiator. The receiving half of `options` is ignored.
-    pub fn create_xrc_initiator(&mut self, pd: PdId, options: QpOptions) -> Result<QpId, Refusal> {
-        self.require_xrc()?;
-        let options = QpOptions { service: Service::Rc, receive_cq: options.send_cq, srq: None, ..options };
-        self.create_in_pd(pd, options, Some(XrcRole::Initiator))
-    }
-
-    pub fn create_xrc_target(&mut self, xrcd: XrcdId, cookie: u64) -> Result<QpId, Refusal> {
+    pub(crate) fn add_xrc_target(&mut self, holder: Holder) -> Result<QpId, Refusal> {
         let options = QpOptions {
             service: Service::Rc,
             send_cq: Id::NONE,
@@ -146,32 +136,22 @@ impl Nic {
             srq: None,
             capacity: QpCapacity::default(),
             signal_all: false,
-            cookie,
+            cookie: holder.reporter.cookie,
         };
-        let id = self.add_qp(Id::NONE, options, Some(XrcRole::Target), self.target_holder(xrcd, cookie)?)?;
-        self.verbs.xrc.domains[xrcd].users += 1;
-        Ok(id)
+        self.add_qp(Id::NONE, options, Some(XrcRole::Target), holder)
     }
 
-    /// Gives a target one more holder, who gets its events too. It lasts until all have released it.
-    pub fn open_xrc_target(&mut self, xrcd: XrcdId, number: Qpn, cookie: u64) -> Result<QpId, Refusal> {
-        let (holder, verbs) = (self.target_holder(xrcd, cookie)?, &mut self.verbs);
-        let Some(id) = verbs.qps.ids_where(|qp| qp.number == number).into_iter().find(|&id| verbs.serves(id, xrcd))
-        else {
+    pub(crate) fn share_xrc_target(&mut self, xrcd: XrcdId, number: Qpn, holder: Holder) -> Result<QpId, Refusal> {
+        let is_target = |&id: &QpId| self.verbs.qps.get(id).is_some() && self.verbs.serves(id, xrcd);
+        let Some(id) = self.qp_numbered(number).filter(is_target) else {
             refuse!(
                 Invalid,
                 "this process has no IBV_QPT_XRC_RECV queue pair {number} in the domain; nicless cannot open another \
                  process's, so give each process its own"
             );
         };
-        verbs.qps[id].holders.push(holder);
-        verbs.xrc.domains[xrcd].users += 1;
+        self.verbs.qps[id].holders.push(holder);
         Ok(id)
-    }
-
-    fn target_holder(&self, xrcd: XrcdId, cookie: u64) -> Result<Holder, Refusal> {
-        let context = self.xrcd(xrcd)?.context;
-        Ok(Holder { context, xrcd: Some(xrcd), reporter: self.reporter(context, cookie)? })
     }
 }
 

@@ -1,42 +1,31 @@
-//! An open device: its lock, and the calls that concern the progress thread.
+//! An open device: the ways into it, and its progress thread's start and end.
 
 use std::ops::{Deref, DerefMut};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
 
 use nicless_core::{
-    Caller, CmChannel, CmId, Completion, CqId, Nic, Notify, PdId, PortSpace, Profile, QpId, QpOptions, Refusal,
-    RefusalKind, refuse,
+    CmChannel, CmId, Control, Device, Home, Machine, Nic, Paused, Platform, PortSpace, Profile, QpId, Refusal,
+    RefusalKind, Subject, refuse,
 };
 use nicless_host::log;
 use nicless_host::process::fork::Process;
 use nicless_host::process::{exit, thread};
 use nicless_host::report::diagnostics::{Diagnostics, Scope};
-use nicless_host::wait::lock::{self, Lock};
+use nicless_host::wait::lock;
 use nicless_host::wait::reactor::Reactor;
-use rustix::io::Errno;
 
 use crate::aids::Aids;
-use crate::attendance::Attendance;
 use crate::link_watch::LinkWatch;
 use crate::settings::Settings;
-use crate::shared::{PANICKED, Shared, State};
-use crate::{progress, registry, stat, transports};
-
-/// How often a poller that finds nothing asks whether it is in its peer's way: about every 10 us.
-const POLLS_BETWEEN_CHECKS: u32 = 256;
-/// If the transport cannot tell, it assumes so after this many.
-const POLLS_BEFORE_YIELDING: u32 = 4096;
-/// A real-time poller's yield lets no lesser thread run, so after this many it sleeps for a moment.
-/// The progress thread may need that, where both have only one processor.
-const POLLS_BEFORE_SLEEPING: u32 = 1 << 16;
-const MOMENT: Duration = Duration::from_micros(20);
+use crate::shared::Shared;
+use crate::{platform, progress, registry, stat, transports};
 
 /// One device in this process. All its contexts share it; it closes when the last is dropped.
 pub struct Adapter {
     shared: Arc<Shared>,
-    device: Profile,
+    profile: Profile,
     owner: Process,
     thread: OnceLock<JoinHandle<()>>,
     starting: Mutex<()>,
@@ -52,14 +41,15 @@ impl Adapter {
         let new = Self::new(settings, diagnostics)?;
         loop {
             let adapter = registry::find_or_add(settings, &new);
-            let (has_failed, has_link) = adapter.lock().map(|nic| (nic.has_failed(), nic.state.link.is_some()))?;
-            if has_failed && !Arc::ptr_eq(&adapter, &new) {
+            let shared = &adapter.shared;
+            if shared.device.workers().has_failed() && !Arc::ptr_eq(&adapter, &new) {
                 registry::forget(&adapter);
                 continue;
             }
             // Even a context without a queue pair hears of its port.
-            if has_link || adapter.shared.aids.has_timed_faults() {
-                adapter.shared.aids.follow_clock(&mut *adapter.lock_with_thread()?, &adapter.shared.reactor);
+            if shared.link.is_some() || shared.aids.has_timed_faults() {
+                adapter.start_thread()?;
+                shared.aids.follow_clock(&mut *adapter.lock()?, &shared.reactor);
             }
             return Ok(adapter);
         }
@@ -67,27 +57,38 @@ impl Adapter {
 
     #[inline(never)]
     fn new(settings: &Settings, diagnostics: Option<Diagnostics>) -> Result<Arc<Self>, Refusal> {
-        let reactor = Arc::new(Reactor::new().map_err(|error| Refusal::system("open the device", error))?);
-        let (device, link) = LinkWatch::open(settings, &reactor)?;
-        let aids = Aids::open(settings)?;
-        let transport = transports::open(settings, aids.clone(), Arc::clone(&reactor));
-        // Apart, so that the copies of the device's large state are not all on the stack at once.
-        let nic = in_own_frame(|| Box::new(Nic::new(device.clone(), transport, Arc::new(nicless_core::Machine))));
+        let reactor = Reactor::new().map_err(|error| Refusal::system("open the device", error))?;
+        let (profile, link) = LinkWatch::open(settings, &reactor)?;
+        let (aids, ports) = (Aids::open(settings)?, platform::port_reactors(&reactor));
+        let platform = Box::new(platform::Process::new(Arc::clone(&ports), transports::opener(settings, aids.clone())));
+        let device = Device::new(profile.clone(), platform.open_port(0), Some(platform), Arc::new(Machine));
+        // Apart, so that this large value is not on the stack while the device is made.
         let shared = in_own_frame(|| {
-            let state = State::new(*nic, link, Arc::clone(&reactor));
-            let (state, attendance) = (Lock::new(state, |state| state.fail(PANICKED)), Attendance::default());
-            Arc::new(Shared { state, reactor, attendance, aids, transport: settings.transport, diagnostics })
+            Arc::new(Shared {
+                device,
+                name: profile.name.clone(),
+                activities: ports.iter().map(|_| Default::default()).collect(),
+                reactor,
+                ports,
+                link: link.map(Mutex::new),
+                closing: false.into(),
+                aids,
+                transport: settings.transport,
+                diagnostics,
+            })
         });
         let owner = Process::current();
-        Ok(Arc::new(Self { shared, device, owner, thread: OnceLock::new(), starting: Mutex::default() }))
+        Ok(Arc::new(Self { shared, profile, owner, thread: OnceLock::new(), starting: Mutex::default() }))
     }
 
+    #[inline(always)]
     pub(crate) fn shared(&self) -> &Shared {
         &self.shared
     }
 
+    /// As the device was when it was opened.
     pub fn profile(&self) -> &Profile {
-        &self.device
+        &self.profile
     }
 
     /// Whether it was opened by the parent of this forked process. Every call then fails.
@@ -96,140 +97,97 @@ impl Adapter {
         !self.owner.is_current()
     }
 
-    /// Locks the device for one or more verbs. Use the adapter's own methods where it has them.
     #[inline(always)]
-    pub fn lock(&self) -> Result<Guard<'_>, Refusal> {
+    fn enter<'a, T>(&'a self, lock: impl FnOnce(&'a Device) -> Result<T, Refusal>) -> Result<Entered<T>, Refusal> {
         if self.is_inherited() {
             refuse!(
                 Inherited,
                 "this object was inherited through fork and still belongs to the parent; create a new one in the child"
             );
         }
-        let state = self.shared.state.lock().ok_or_else(reentered)?;
-        Ok(Guard { state, _scope: self.shared.enter() })
+        Ok(Entered { locked: lock(&self.shared.device)?, _scope: self.shared.enter() })
     }
 
-    /// Locks the worker that has the CM ids.
-    pub fn connections(&self) -> Result<Guard<'_>, Refusal> {
-        self.lock()
+    /// Locks the control plane.
+    pub fn lock(&self) -> Result<Guard<'_, Control>, Refusal> {
+        self.enter(Device::lock)
     }
 
     /// As [`Self::lock`], with the device brought up to date with its interface.
-    pub fn lock_current(&self) -> Result<Guard<'_>, Refusal> {
-        let mut nic = self.lock()?;
-        nic.state.follow_link();
-        Ok(nic)
+    pub fn lock_current(&self) -> Result<Guard<'_, Control>, Refusal> {
+        let mut control = self.lock()?;
+        self.shared.follow_link(&mut control);
+        Ok(control)
     }
 
-    /// Runs a verb's short way, if the device can be had at no cost, and returns whether that did it.
+    /// Locks the worker that has a queue.
     #[inline(always)]
-    pub fn try_quickly(&self, verb: impl FnOnce(&mut Nic) -> bool) -> bool {
-        !self.is_inherited()
-            && self.shared.diagnostics.is_none()
-            && self.shared.state.if_biased(|state| verb(&mut state.nic)) == Some(true)
+    pub fn worker(&self, home: &Home) -> Result<Guard<'_, Nic>, Refusal> {
+        self.enter(|device| device.workers().enter(home))
     }
 
-    /// [`Nic::create_qp`]. The first queue pair starts the progress thread.
-    pub fn create_qp(&self, pd: PdId, options: QpOptions) -> Result<QpId, Refusal> {
-        self.lock_with_thread()?.create_qp(pd, options)
+    /// The same for a caller that has kept no [`Home`].
+    pub fn worker_of(&self, queue: Subject) -> Result<Guard<'_, Nic>, Refusal> {
+        self.enter(|device| device.workers().enter(&device.workers().home(queue)?))
+    }
+
+    pub(crate) fn worker_numbered(&self, index: usize) -> Result<Guard<'_, Nic>, Refusal> {
+        self.enter(|device| device.workers().lock(index))
+    }
+
+    /// Locks the worker that has the CM ids.
+    pub fn connections(&self) -> Result<Guard<'_, Nic>, Refusal> {
+        self.worker_numbered(0)
+    }
+
+    /// Takes every lock, so that no worker touches memory.
+    pub fn pause(&self) -> Result<Entered<Box<Paused<'_>>>, Refusal> {
+        self.enter(|device| device.pause().map(Box::new))
+    }
+
+    /// Runs a call that makes a queue pair. The first starts the progress thread.
+    pub fn create_qp(
+        &self,
+        create: impl FnOnce(&mut Control) -> Result<QpId, Refusal>,
+    ) -> Result<(QpId, Home), Refusal> {
+        self.start_thread()?;
+        let mut control = self.lock()?;
+        let id = create(&mut control)?;
+        let home = control.home(Subject::Qp(id))?;
+        self.shared.activities[home.get()].owner.presume(thread::id());
+        Ok((id, home))
     }
 
     /// [`Nic::create_cm_id`], which starts the progress thread too.
     pub fn create_cm_id(&self, space: PortSpace, channel: Arc<CmChannel>) -> Result<CmId, Refusal> {
-        self.lock_with_thread()?.create_cm_id(space, channel)
+        self.start_thread()?;
+        self.connections()?.create_cm_id(space, channel)
     }
 
-    /// Locks the device for a call that makes a queue pair or an id, and starts the progress thread.
-    pub fn lock_with_thread(&self) -> Result<Guard<'_>, Refusal> {
-        if self.thread.get().is_none() && !self.is_inherited() {
-            self.start_thread()?;
+    /// The caller holds no lock of the device, since starting a thread calls the program's allocator.
+    pub fn start_thread(&self) -> Result<(), Refusal> {
+        if self.is_inherited() {
+            return Ok(());
         }
-        self.lock()
-    }
-
-    /// Without the device's lock, since starting a thread calls the program's allocator.
-    #[cold]
-    fn start_thread(&self) -> Result<(), Refusal> {
         let _starting = self.starting.lock().unwrap_or_else(PoisonError::into_inner);
         if self.thread.get().is_some() {
             return Ok(());
         }
-        let shared = Arc::clone(&self.shared);
-        let thread = thread::spawn_internal("nicless", move || progress::run(&shared)).map_err(|error| {
+        let (shared, _scope) = (Arc::clone(&self.shared), self.shared.enter());
+        let unseen = |error: &_| log!(Info, "`nicless stat` will not see this process: {error}");
+        let stat = stat::Listener::open(&shared.reactor).inspect_err(unseen).ok();
+        let thread = thread::spawn_internal("nicless", move || progress::run(&shared, stat)).map_err(|error| {
             let cure = "raise `ulimit -u` or `ulimit -v`";
             Refusal::new(RefusalKind::Exhausted, format_args!("cannot start the progress thread: {error}; {cure}"))
         })?;
         let _ = self.thread.set(thread);
-        let mut nic = self.lock()?;
-        let unseen = |error: &_| log!(Info, "`nicless stat` will not see this process: {error}");
-        nic.state.window = stat::Window::open(&self.shared.reactor).inspect_err(unseen).ok();
         Ok(())
     }
-
-    /// Hands over up to `most` completions, and returns how many. If the queue is empty, the
-    /// caller does the transport's work first. `take` runs under the device's lock.
-    #[inline(always)]
-    pub fn poll(&self, cq: CqId, most: usize, take: impl FnMut(Completion)) -> Result<usize, Refusal> {
-        let mut guard = self.lock()?;
-        // Yielding after the look would return an "empty" that is a time slice old. libfabric takes
-        // its word, reads a disconnection next, and destroys the completions that came meanwhile.
-        if guard.state.owes_yield {
-            guard.state.owes_yield = false;
-            let has_polled_long = is_last_of(POLLS_BEFORE_SLEEPING, guard.state.polls_in_vain);
-            drop(guard);
-            give_way(has_polled_long);
-            guard = self.lock()?;
-        }
-        let state = &mut *guard.state;
-        let mut worked = false;
-        if !state.nic.has_completions(cq)? {
-            worked = state.nic.progress(Caller::Poller);
-            self.shared.attendance.polled(worked);
-        }
-        let taken = state.nic.take_completions(cq, most, take);
-        let in_vain = if taken > 0 || worked { 0 } else { state.polls_in_vain.wrapping_add(1) };
-        state.polls_in_vain = in_vain;
-        let in_the_way = is_last_of(POLLS_BETWEEN_CHECKS, in_vain)
-            && (is_last_of(POLLS_BEFORE_SLEEPING, in_vain)
-                || state.nic.shares_processor().unwrap_or(in_vain >= POLLS_BEFORE_YIELDING));
-        state.owes_yield = taken == 0 && (in_the_way || self.shared.state.is_wanted());
-        Ok(taken)
-    }
-
-    /// [`Nic::arm_cq`]. The program may now sleep, so traffic wakes the progress thread again.
-    pub fn arm_cq(&self, cq: CqId, notify: Notify) -> Result<(), Refusal> {
-        let mut nic = self.lock()?;
-        nic.arm_cq(cq, notify)?;
-        self.shared.attendance.may_sleep();
-        nic.watch(true);
-        if nic.progress(Caller::Thread) {
-            self.shared.reactor.wake_by(Instant::now());
-        }
-        Ok(())
-    }
-}
-
-#[inline(always)]
-fn is_last_of(period: u32, polls: u32) -> bool {
-    polls % period == period - 1
-}
-
-#[inline(never)]
-fn give_way(has_polled_long: bool) {
-    if has_polled_long && thread::is_real_time() { thread::sleep(MOMENT) } else { rustix::thread::sched_yield() }
 }
 
 #[inline(never)]
 fn in_own_frame<T>(work: impl FnOnce() -> T) -> T {
     work()
-}
-
-#[cold]
-fn reentered() -> Refusal {
-    Refusal::new(
-        RefusalKind::System(Errno::DEADLK.raw_os_error()),
-        "this thread is already in a call on the device, which a signal handler or a callback has interrupted",
-    )
 }
 
 impl Drop for Adapter {
@@ -239,37 +197,34 @@ impl Drop for Adapter {
             // The thread is the parent's, and the state may be half changed.
             std::mem::forget((thread, Arc::clone(&self.shared)));
         } else if let Some(thread) = thread {
-            let _scope = self.shared.enter();
-            let state = self.shared.state.lock().map(|mut state| {
-                state.closing = true;
-                self.shared.sum_up(&state.nic);
-                state
-            });
-            self.shared.reactor.wake_by(Instant::now());
-            drop(state);
+            self.lock().into_iter().for_each(|control| self.shared.sum_up(&control.totals()));
+            self.shared.closing.store(true, Ordering::Release);
+            self.shared.reactor.wake();
             let _ = thread.join();
         }
     }
 }
 
-/// The locked device.
-pub struct Guard<'a> {
-    state: lock::Guard<'a, State>,
+/// A locked part of the device, whose diagnostics are current meanwhile.
+pub struct Entered<T> {
+    locked: T,
     _scope: Option<Scope>,
 }
 
-impl Deref for Guard<'_> {
-    type Target = Nic;
+pub type Guard<'a, T> = Entered<lock::Guard<'a, T>>;
 
-    #[inline]
-    fn deref(&self) -> &Nic {
-        &self.state.nic
+impl<T: Deref> Deref for Entered<T> {
+    type Target = T::Target;
+
+    #[inline(always)]
+    fn deref(&self) -> &T::Target {
+        &self.locked
     }
 }
 
-impl DerefMut for Guard<'_> {
-    #[inline]
-    fn deref_mut(&mut self) -> &mut Nic {
-        &mut self.state.nic
+impl<T: DerefMut> DerefMut for Entered<T> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut T::Target {
+        &mut self.locked
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use nicless_core::{Code, Nic, Refusal};
+use nicless_core::{Code, Control, Refusal};
 use nicless_host::explain;
 use nicless_host::report::diagnostics::Diagnostics;
 use nicless_host::wait::reactor::Reactor;
@@ -65,13 +65,13 @@ impl Aids {
     }
 
     /// Takes the port down or up as `--fault` says, and sets the alarm for its next timed fault.
-    pub(crate) fn follow_clock(&self, nic: &mut Nic, reactor: &Reactor) {
+    pub(crate) fn follow_clock(&self, control: &mut Control, reactor: &Reactor) {
         let Some(injector) = self.injector.as_deref().filter(|injector| injector.has_timed_faults()) else { return };
         let (down, next) = injector.outage_at(Instant::now());
-        if nic.verbs().is_cut_off() != down {
+        if control.is_cut_off() != down {
             let change = if down { "down (IBV_EVENT_PORT_ERR)" } else { "up again (IBV_EVENT_PORT_ACTIVE)" };
             explain!(Warn, Code::FaultInjected, "the port is {change}, by --fault");
-            nic.set_port_active(!down);
+            control.set_port_active(!down);
         }
         next.into_iter().chain(injector.next_fatal()).for_each(|next| reactor.wake_by(next));
     }

@@ -2,11 +2,13 @@
 //!
 //! This crate is internal to nicless; its interface may change in any release.
 
+mod activity;
 mod adapter;
 mod aids;
-mod attendance;
 mod events;
 mod link_watch;
+mod platform;
+mod poll;
 mod progress;
 mod registry;
 mod settings;
@@ -14,7 +16,7 @@ mod shared;
 pub mod stat;
 mod transports;
 
-pub use adapter::{Adapter, Guard};
+pub use adapter::{Adapter, Entered, Guard};
 pub use events::event_queue;
 pub use registry::{audit_at_exit, fail_after_panic, open_adapters};
 pub use settings::explain_ignored_variables as explain_misspelt_variables;

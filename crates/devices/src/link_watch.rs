@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use nicless_core::{Code, Nic, Profile, Refusal};
+use nicless_core::{Code, Control, Profile, Refusal};
 use nicless_host::interface::{Change, Interface, Link, Watch};
 use nicless_host::wait::reactor::{Interest, Reactor};
 use nicless_host::{explain, log};
@@ -47,7 +47,7 @@ impl LinkWatch {
     }
 
     /// Tells the device of all that has happened to its interface.
-    pub(crate) fn serve(&mut self, nic: &mut Nic) {
+    pub(crate) fn serve(&mut self, control: &mut Control) {
         let name = &self.name;
         self.watch.take_changes(|change| match change {
             Change::Link(link) => {
@@ -60,16 +60,16 @@ impl LinkWatch {
                     (false, true) => log!(Info, "interface {name} is up again"),
                     _ => {}
                 }
-                nic.follow_interface((self.describe)(link));
+                control.follow_interface((self.describe)(link));
             }
-            Change::Failover => nic.report_failover(),
+            Change::Failover => control.report_failover(),
             Change::Removal => {
                 explain!(
                     Error,
                     Code::InterfaceChanged,
                     "the device is gone (IBV_EVENT_DEVICE_FATAL): interface {name} has been removed"
                 );
-                nic.remove_device();
+                control.remove_device();
             }
         });
     }

@@ -3,12 +3,13 @@
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
+use nicless_core::{Control, Totals};
 use nicless_host::process::fork::{self, Process};
 use nicless_host::report::findings;
 
 use crate::adapter::Adapter;
 use crate::settings::Settings;
-use crate::shared::{PANICKED, Shared, State};
+use crate::shared::Shared;
 
 /// How long an exiting process waits for a lock, whose holder a handler may have stopped for good.
 const EXIT_PATIENCE: Duration = Duration::from_secs(2);
@@ -45,20 +46,33 @@ pub fn open_adapters() -> Vec<Arc<Adapter>> {
     with_open(|open| open.iter().filter_map(|entry| entry.2.upgrade()).collect())
 }
 
-fn visit_open(visit: impl Fn(&Shared, &mut State)) {
+fn visit_open(visit: impl Fn(&Shared, Instant)) {
     for adapter in open_adapters() {
-        let (shared, _scope) = (adapter.shared(), adapter.shared().enter());
-        if let Some(mut state) = shared.state.lock_by(Instant::now() + EXIT_PATIENCE) {
-            visit(shared, &mut state);
-        }
+        let _scope = adapter.shared().enter();
+        visit(adapter.shared(), Instant::now() + EXIT_PATIENCE);
     }
+}
+
+/// Visits the control planes of the devices whose locks can all be had.
+fn visit_control(visit: impl Fn(&mut Control)) {
+    visit_open(|shared, deadline| {
+        let (workers, mut reached) = (shared.device.workers(), 0);
+        workers.visit_by(deadline, |_| reached += 1);
+        if let Some(mut control) = shared.device.lock_by(deadline).filter(|_| reached == workers.count()) {
+            visit(&mut control);
+        }
+    });
 }
 
 /// A program may exit right after its last completion, and its peer still needs the ACK.
 pub(crate) fn flush_all() {
-    visit_open(|shared, state| {
-        state.nic.flush();
-        shared.sum_up(&state.nic);
+    visit_open(|shared, deadline| {
+        let mut totals = Totals::default();
+        shared.device.workers().visit_by(deadline, |worker| {
+            worker.flush();
+            totals.add(worker);
+        });
+        shared.sum_up(&totals);
         shared.aids.capture.iter().for_each(|capture| capture.settle());
     });
 }
@@ -66,11 +80,11 @@ pub(crate) fn flush_all() {
 /// Under `--strict`, looks at what is left once the program's own exit handlers have run.
 pub fn audit_at_exit() {
     if findings::are_wanted() {
-        visit_open(|_, state| state.nic.audit_at_exit());
+        visit_control(|control| control.audit_at_exit());
     }
 }
 
 /// For a panic that may have struck outside any device's lock.
 pub fn fail_after_panic() {
-    visit_open(|_, state| state.fail(PANICKED));
+    visit_control(Control::fail_after_panic);
 }

@@ -75,30 +75,27 @@ pub fn describe(settings: &Settings) -> Result<Profile, Refusal> {
     check(&link).map(|()| describe(&link))
 }
 
-pub(crate) fn open(settings: &Settings, aids: Aids, reactor: Arc<Reactor>) -> Box<dyn Transport> {
-    // A function for each, so that only one of these large values is on the stack.
-    let open = match settings.transport {
-        TransportKind::Shm => open_shm,
-        TransportKind::Roce => open_roce,
-        TransportKind::Iwarp => open_iwarp,
-    };
-    open(settings, aids, reactor)
-}
+/// Makes one instance of a device's transport, which opens nothing yet.
+pub(crate) type Opener = Box<dyn Fn(Arc<Reactor>) -> Box<dyn Transport> + Send + Sync>;
 
 #[inline(never)]
-fn open_shm(settings: &Settings, aids: Aids, reactor: Arc<Reactor>) -> Box<dyn Transport> {
-    let witness = aids.capture.map(|capture| Arc::new(nicless_roce::StandIn(capture)) as _);
-    Box::new(nicless_shm::Shm::new(settings.fabric.clone(), settings.shm_copy, reactor).witnessed(witness))
-}
-
-#[inline(never)]
-fn open_roce(settings: &Settings, aids: Aids, reactor: Arc<Reactor>) -> Box<dyn Transport> {
-    let tid = (!settings.no_tid).then_some(settings.tid_flows);
-    let roce = nicless_roce::Roce::new(settings.interface.clone(), settings.udp_port, tid, reactor);
-    Box::new(roce.tapped(aids.capture, aids.injector))
-}
-
-#[inline(never)]
-fn open_iwarp(settings: &Settings, aids: Aids, reactor: Arc<Reactor>) -> Box<dyn Transport> {
-    Box::new(nicless_iwarp::Iwarp::new(settings.interface.clone(), reactor).tapped(aids.capture))
+pub(crate) fn opener(settings: &Settings, Aids { capture, injector, .. }: Aids) -> Opener {
+    let (interface, udp_port) = (settings.interface.clone(), settings.udp_port);
+    match settings.transport {
+        TransportKind::Shm => {
+            let witness = capture.map(|capture| Arc::new(nicless_roce::StandIn(capture)) as _);
+            let ports = nicless_shm::Ports::new(settings.fabric.clone(), settings.shm_copy, witness);
+            Box::new(move |reactor| Box::new(ports.open(reactor)))
+        }
+        TransportKind::Roce => {
+            let tid = (!settings.no_tid).then_some(settings.tid_flows);
+            Box::new(move |reactor| {
+                let roce = nicless_roce::Roce::new(interface.clone(), udp_port, tid, reactor);
+                Box::new(roce.tapped(capture.clone(), injector.clone()))
+            })
+        }
+        TransportKind::Iwarp => Box::new(move |reactor| {
+            Box::new(nicless_iwarp::Iwarp::new(interface.clone(), reactor).tapped(capture.clone()))
+        }),
+    }
 }

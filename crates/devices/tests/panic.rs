@@ -22,5 +22,5 @@ fn a_panic_under_the_lock_fails_the_device_and_the_next_opening_gets_a_new_one()
     assert_eq!(nic.allocate_pd(context).unwrap_err().errno(), rustix::io::Errno::IO.raw_os_error());
     nic.free_pd(pd).and_then(|()| nic.close_context(context)).unwrap();
     drop(nic);
-    assert!(!Adapter::open(&settings).unwrap().lock().unwrap().has_failed());
+    Adapter::open(&settings).unwrap().lock().unwrap().check_present().unwrap();
 }

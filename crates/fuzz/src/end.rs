@@ -66,7 +66,7 @@ impl End {
         let hasty = QpAttributes { retry_count: 2, rnr_retry: 2, min_rnr_timer: 1, ..attributes() };
         self.host.make_ready(self.qp, QpAttributes { receive_psn: psn, send_psn: psn, address, peer_qp, ..hasty });
         let handle = self.host.device().control().create_ah(self.host.pd, address);
-        self.destination = handle.ok().map(|ah| Destination { ah, qp: peer_qp, qkey: QKEY });
+        self.destination = handle.ok().map(|_| Destination { address, qp: peer_qp, qkey: QKEY });
     }
 
     /// Posts a request that ends where both regions do, so that any excess meets a guard.
@@ -107,7 +107,7 @@ impl End {
 
     pub fn fail(&mut self) {
         let attributes = QpAttributes { state: QpState::Error, ..QpAttributes::default() };
-        self.host.device().control().modify_qp(self.qp, &attributes, QpMask::STATE).unwrap();
+        self.host.device().worker().modify_qp(self.qp, &attributes, QpMask::STATE).unwrap();
     }
 
     pub fn is_sending(&self) -> bool {

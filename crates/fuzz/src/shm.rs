@@ -29,7 +29,7 @@ pub fn own_fabric() -> Fabric {
 pub fn attend(nic: &mut Nic, reactor: &Reactor) {
     let mut ready = Vec::new();
     reactor.wait(Some(Duration::ZERO), &mut ready).unwrap();
-    ready.iter().filter(|&&token| token != Reactor::ALARM).for_each(|&token| nic.descriptor_ready(token));
+    ready.iter().filter(|&&token| token != Reactor::ALARM).for_each(|&token| nic.descriptor_ready(0, token));
     assert!((0..10_000).any(|_| !nic.progress(Caller::Thread)), "it never runs out of work");
 }
 

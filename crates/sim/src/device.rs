@@ -1,29 +1,30 @@
 //! The core's device, and the three ways into it. Each result must be dropped before the next is taken.
 
-use std::cell::{RefCell, RefMut};
 use std::sync::Arc;
 
-use nicless_core::{Environment, Nic, Profile, Transport};
+use nicless_core::{Control, Environment, Nic, Profile, Transport};
+use nicless_host::wait::lock::Guard;
 
-pub struct Device(RefCell<Nic>);
+/// It has one worker.
+pub struct Device(nicless_core::Device);
 
 impl Device {
     pub fn new(profile: Profile, transport: Box<dyn Transport>, environment: Arc<dyn Environment>) -> Self {
-        Self(RefCell::new(Nic::new(profile, transport, environment)))
+        Self(nicless_core::Device::new(profile, transport, None, environment))
     }
 
-    /// Creates, modifies and destroys objects.
-    pub fn control(&self) -> RefMut<'_, Nic> {
-        self.0.borrow_mut()
+    /// Creates and destroys objects.
+    pub fn control(&self) -> Guard<'_, Control> {
+        self.0.lock().unwrap()
     }
 
-    /// Posts, polls and runs the transport. Its `verbs()` has the queue pairs and the counters.
-    pub fn worker(&self) -> RefMut<'_, Nic> {
-        self.0.borrow_mut()
+    /// Modifies, posts, polls and runs the transport. Its `verbs()` has the queue pairs and the counters.
+    pub fn worker(&self) -> Guard<'_, Nic> {
+        self.0.workers().lock(0).unwrap()
     }
 
     /// The connection manager.
-    pub fn connections(&self) -> RefMut<'_, Nic> {
-        self.0.borrow_mut()
+    pub fn connections(&self) -> Guard<'_, Nic> {
+        self.worker()
     }
 }

@@ -132,7 +132,7 @@ impl Host {
         let steps =
             [(QpState::Init, init | M::PKEY_INDEX | M::PORT), (QpState::Rtr, rtr), (QpState::Rts, rts | M::SQ_PSN)];
         for (state, mask) in steps.into_iter().take(if attributes.state == QpState::Rtr { 2 } else { 3 }) {
-            self.device.control().modify_qp(qp, &QpAttributes { state, ..attributes }, mask | M::STATE).unwrap();
+            self.device.worker().modify_qp(qp, &QpAttributes { state, ..attributes }, mask | M::STATE).unwrap();
         }
     }
 

@@ -24,11 +24,12 @@ impl Object<Id> {
 
     /// Brings `qp->state` up to date. `id->qp` is not followed: it dangles after `ibv_destroy_qp`.
     pub fn show_qp_state(&self, nic: &Nic) {
-        let driven = nic.query_cm_id(self.id).ok().and_then(|cm_id| nic.query_qp(cm_id.qp()?).ok());
-        if let Some(qp) = driven {
-            // SAFETY: a queue pair's cookie is its structure, which is freed only after the core's
-            // part has gone; the adapter's lock keeps our other writers out.
-            unsafe { (*from_cookie::<ibv_qp>(qp.options().cookie)).state = qp.attributes().state as u32 };
+        // SAFETY: a queue pair's cookie is its structure, which is freed only after the core's
+        // part has gone; its worker's lock keeps our other writers out.
+        let show =
+            |qp: &nicless_core::Qp| unsafe { (*from_cookie::<ibv_qp>(qp.options().cookie)).state = qp.state() as u32 };
+        if let Some(qp) = nic.query_cm_id(self.id).ok().and_then(|cm_id| cm_id.qp()) {
+            let _ = nic.verbs().look_at_qp(qp, show);
         }
     }
 

@@ -20,7 +20,7 @@ const LONGEST_BACKLOG: i32 = 1024;
 
 impl Nic {
     pub(super) fn connector(&mut self) -> Result<(&mut dyn Connector, &mut Verbs), Refusal> {
-        match self.transport.connector() {
+        match self.ports.own.connector() {
             Some(connector) => Ok((connector, &mut self.verbs)),
             None => refuse!(Unsupported, "{} has no connection manager", self.verbs.profile.name),
         }
@@ -146,7 +146,7 @@ impl Nic {
             && let Some(room) = self.verbs.cm_ids.get_mut(listener).and_then(|listener| listener.room.as_mut())
         {
             *room += 1;
-            if let (1, Some(connector)) = (*room, self.transport.connector()) {
+            if let (1, Some(connector)) = (*room, self.ports.own.connector()) {
                 connector.resume_listening(listener);
             }
         }
@@ -282,6 +282,7 @@ impl Nic {
 
     /// Ends whatever the id is part of, and withdraws its waiting events. Its queue pair stays.
     pub fn destroy_cm_id(&mut self, id: CmId) -> Result<(), Refusal> {
+        self.send_ahead_of_disconnect(id);
         // Only a listener needs a pass over the channel, in which all other ids' events may wait.
         let listens = self.query_cm_id(id)?.state == CmState::Listening;
         let events = if listens { self.extract_events(id)? } else { Vec::new() };

@@ -6,7 +6,7 @@ use std::time::Instant;
 use super::{CmId, CmIdEntry, CmParams, CmState, PortSpace, Route};
 use crate::address::Address;
 use crate::counter::Counter;
-use crate::qp::QpId;
+use crate::qp::{Qp, QpId};
 use crate::refusal::Refusal;
 use crate::verbs::Verbs;
 use crate::{limits, refuse};
@@ -161,7 +161,7 @@ impl Verbs {
 
     /// Whether a request has arrived on the queue pair that the CM id drives.
     pub fn has_received_on(&self, id: CmId) -> bool {
-        self.cm_ids[id].qp.and_then(|qp| self.find_qp(qp)).is_some_and(|qp| qp.has_received())
+        self.cm_ids[id].qp.is_some_and(|qp| self.look_at_qp(qp, Qp::has_received).unwrap_or(false))
     }
 
     /// Passes a message from the connector to the transport that carries `qp`, which may be another worker's.

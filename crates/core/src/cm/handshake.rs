@@ -8,6 +8,7 @@ use super::{
     CmEvent, CmEventKind, CmId, CmIndication, CmMessage, CmParams, CmState, ConnectOptions, PendingIndication,
     PortSpace, PrivateDataRoom,
 };
+use crate::events::Subject;
 use crate::nic::Nic;
 use crate::profile::Protocol;
 use crate::qp::{QpAttributes, QpId, QpMask, QpState, Service};
@@ -24,10 +25,11 @@ impl Nic {
     /// Destroying the queue pair takes it back.
     pub fn adopt_qp(&mut self, id: CmId, qp: QpId) -> Result<(), Refusal> {
         let space = self.query_cm_id(id)?.space;
-        if self.query_qp(qp)?.xrc().is_some() {
+        let (xrc, service) = self.verbs.look_at_qp(qp, |qp| (qp.xrc(), qp.service()))?;
+        if xrc.is_some() {
             refuse!(Unsupported, "the connection manager does not connect XRC queue pairs");
         }
-        let states: &[_] = match (space, self.query_qp(qp)?.service()) {
+        let states: &[_] = match (space, service) {
             (PortSpace::Tcp, Service::Rc) => &[QpState::Init],
             (PortSpace::Udp, Service::Ud) => &[QpState::Init, QpState::Rtr, QpState::Rts],
             (_, service) => refuse!(Invalid, "a {service} queue pair does not fit the id's port space"),
@@ -48,13 +50,13 @@ impl Nic {
     }
 
     pub(super) fn driven_qp(&self, id: CmId) -> Option<QpId> {
-        self.verbs.cm_ids[id].qp.filter(|&qp| self.verbs.qps.get(qp).is_some())
+        self.verbs.cm_ids[id].qp.filter(|&qp| self.verbs.workers().home(Subject::Qp(qp)).is_ok())
     }
 
     fn walk_qp(&mut self, id: CmId, qp: QpId, states: &[QpState]) -> Result<(), Refusal> {
         states.iter().try_for_each(|&state| {
             let (attributes, mask) = self.verbs.cm_ids[id].qp_attributes(state, self.verbs.profile.protocol)?;
-            self.modify_qp(qp, &attributes, mask)
+            self.with_qp(qp, |worker| worker.modify_qp(qp, &attributes, mask))
         })
     }
 
@@ -75,11 +77,14 @@ impl Nic {
     /// Takes a connection's queue pair to RTS, and returns false if the program must do that.
     fn ready_qp(&mut self, id: CmId) -> Result<bool, Refusal> {
         let Some(qp) = self.driven_qp(id) else { return Ok(false) };
-        if self.verbs.profile.protocol == Protocol::Iwarp
-            && matches!(self.verbs.qps[qp].state(), QpState::Rtr | QpState::Rts)
-        {
-            // The program went ahead, but on iWARP only the handshake's terms count.
-            self.verbs.qps[qp].attributes.state = QpState::Init;
+        if self.verbs.profile.protocol == Protocol::Iwarp {
+            self.with_qp(qp, |worker| {
+                // The program may have gone ahead, but on iWARP only the handshake's terms count.
+                if let state @ (QpState::Rtr | QpState::Rts) = &mut worker.verbs.qps[qp].attributes.state {
+                    *state = QpState::Init;
+                }
+                Ok(())
+            })?;
         }
         self.walk_qp(id, qp, &[QpState::Init, QpState::Rtr, QpState::Rts]).map(|()| true)
     }
@@ -87,8 +92,8 @@ impl Nic {
     fn stop_qp(&mut self, id: CmId) {
         if let Some(qp) = self.driven_qp(id).filter(|_| self.verbs.cm_ids[id].space == PortSpace::Tcp) {
             // One that the program has reset cannot go there, and has nothing to flush.
-            let _ =
-                self.modify_qp(qp, &QpAttributes { state: QpState::Error, ..QpAttributes::default() }, QpMask::STATE);
+            let error = QpAttributes { state: QpState::Error, ..QpAttributes::default() };
+            let _ = self.with_qp(qp, |worker| worker.modify_qp(qp, &error, QpMask::STATE));
         }
     }
 
@@ -120,8 +125,7 @@ impl Nic {
     fn make_params(&mut self, id: CmId, mut options: ConnectOptions, room: usize) -> Result<CmParams, Refusal> {
         // An iWARP stream belongs to its queue pair from the first byte, whoever created that.
         if self.verbs.profile.protocol == Protocol::Iwarp && self.driven_qp(id).is_none() {
-            let qp = self.transport.queue_pair(options.qp);
-            let Some(qp) = qp.filter(|&qp| self.verbs.qps.get(qp).is_some()) else {
+            let Some(qp) = self.qp_numbered(options.qp) else {
                 refuse!(
                     Invalid,
                     "on iWARP a connection needs its queue pair, and there is none numbered {}",
@@ -130,8 +134,8 @@ impl Nic {
             };
             self.verbs.cm_ids[id].qp = Some(qp);
         }
-        if let Some(qp) = self.driven_qp(id).map(|qp| &self.verbs.qps[qp]) {
-            (options.qp, options.has_srq) = (qp.number, qp.options.srq.is_some());
+        if let Some(qp) = self.driven_qp(id) {
+            (options.qp, options.has_srq) = self.verbs.look_at_qp(qp, |qp| (qp.number, qp.options.srq.is_some()))?;
         }
         let cm_id = &mut self.verbs.cm_ids[id];
         let params = cm_id.params(options, room)?;
@@ -196,6 +200,7 @@ impl Nic {
     pub fn disconnect(&mut self, id: CmId) -> Result<(), Refusal> {
         use CmState::{Accepted, Closed, Connecting, Disconnecting, Established, Requested, Responded};
         let begun = [Connecting, Requested, Responded, Accepted, Established, Disconnecting, Closed];
+        self.send_ahead_of_disconnect(id);
         let state = self.cm_id_in(id, &begun, "disconnect")?.state;
         // The transport hears first, so that it can tell an orderly end from a failure.
         if matches!(state, Accepted | Established) {
@@ -205,6 +210,21 @@ impl Nic {
         }
         self.stop_qp(id);
         Ok(())
+    }
+
+    /// Requests that another port holds back for a batch must not be overtaken by the connection's end.
+    pub(super) fn send_ahead_of_disconnect(&mut self, id: CmId) {
+        if self.verbs.workers().count() > 1 {
+            self.progress_connection(id);
+        }
+    }
+
+    /// Lets the worker that has the connection's queue pair take what has arrived for it.
+    pub fn progress_connection(&mut self, id: CmId) {
+        let offered = self.verbs.cm_ids.get(id).and_then(|cm_id| cm_id.ours.as_ref()).map(|ours| ours.qp);
+        if let Some(qp) = offered.and_then(|number| self.qp_numbered(number)) {
+            let _ = self.with_qp(qp, |worker| Ok(worker.progress(Caller::Thread)));
+        }
     }
 
     pub(crate) fn act_on(&mut self, id: CmId, indication: PendingIndication) {
@@ -224,7 +244,7 @@ impl Nic {
         // On a wire the peer's last acknowledgements come first. Here they may lie unread, and a
         // program that answers this indication by disconnecting would flush requests that have succeeded.
         if indication == CmIndication::Disconnected {
-            self.progress(Caller::Thread);
+            self.progress_connection(id);
         }
         let Some(cm_id) = self.verbs.cm_ids.get(id) else { return };
         let shaking_hands = matches!(cm_id.state, Connecting | Responded | Requested | Accepted);
@@ -258,10 +278,10 @@ impl Nic {
                     (PortSpace::Udp, CmIndication::BY_PROGRAM) => (CmEventKind::Unreachable, LOOK_UP_REJECTED),
                     (PortSpace::Udp, _) => (CmEventKind::Unreachable, status),
                 };
-                self.fail(id, kind, status, private_data, reason);
+                self.fail_handshake(id, kind, status, private_data, reason);
             }
             (CmIndication::Unreachable { status, reason }, _) if shaking_hands => {
-                self.fail(id, CmEventKind::Unreachable, status, Vec::new(), Some(reason));
+                self.fail_handshake(id, CmEventKind::Unreachable, status, Vec::new(), Some(reason));
             }
             // A peer that gave up on the handshake just as we finished it has left all the same.
             (
@@ -279,7 +299,14 @@ impl Nic {
         }
     }
 
-    fn fail(&mut self, id: CmId, kind: CmEventKind, status: i32, private_data: Vec<u8>, reason: Option<String>) {
+    fn fail_handshake(
+        &mut self,
+        id: CmId,
+        kind: CmEventKind,
+        status: i32,
+        private_data: Vec<u8>,
+        reason: Option<String>,
+    ) {
         let is_undecided = self.verbs.cm_ids[id].state == CmState::Requested;
         self.enter(id, CmState::Closed);
         self.stop_qp(id);
@@ -308,9 +335,13 @@ impl Nic {
         let outcome = if waits_for_program { Ok(CmEventKind::ConnectResponse) } else { self.confirm_reply(id) };
         match outcome {
             Ok(kind) => self.verbs.report(id, kind, |event| event.params = params),
-            Err(refusal) => {
-                self.fail(id, CmEventKind::ConnectError, -refusal.errno(), Vec::new(), Some(refusal.to_string()))
-            }
+            Err(refusal) => self.fail_handshake(
+                id,
+                CmEventKind::ConnectError,
+                -refusal.errno(),
+                Vec::new(),
+                Some(refusal.to_string()),
+            ),
         }
     }
 

@@ -68,7 +68,7 @@ impl Nic {
     }
 
     fn wake_by(&mut self, due: Instant) {
-        self.transport.connector().into_iter().for_each(|connector| connector.wake_by(due));
+        self.ports.own.connector().into_iter().for_each(|connector| connector.wake_by(due));
     }
 
     /// Acts on the timers that are due, and sets the progress thread's alarm for the next.

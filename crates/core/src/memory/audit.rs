@@ -1,7 +1,8 @@
 //! Under `--strict`: noticing that a region's memory has been unmapped, before touching it.
 
-use std::cell::Cell;
 use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use nicless_host::finding;
 use nicless_host::memory::address_space;
@@ -11,15 +12,16 @@ use nicless_host::report::findings;
 
 #[derive(Debug)]
 pub(super) struct Audit {
+    key: u32,
     range: Range<usize>,
     mark: Option<Watermark>,
-    reported: Cell<bool>,
+    reported: AtomicBool,
 }
 
 impl Audit {
-    pub(super) fn begin(range: Range<usize>) -> Option<Box<Self>> {
+    pub(super) fn begin(key: u32, range: Range<usize>) -> Option<Arc<Self>> {
         findings::are_wanted()
-            .then(|| Box::new(Self { mark: Watermark::put(range.start), range, reported: Cell::new(false) }))
+            .then(|| Arc::new(Self { key, mark: Watermark::put(range.start), range, reported: false.into() }))
     }
 
     fn is_intact(&self) -> bool {
@@ -28,10 +30,10 @@ impl Audit {
 
     /// Whether the memory is still what was registered. The caller may know that it `has_left`.
     #[cold]
-    pub(super) fn allows_use(&self, key: u32, has_left: bool) -> bool {
+    pub(super) fn allows_use(&self, has_left: bool) -> bool {
         let intact = !has_left && self.is_intact();
-        if !intact && !self.reported.replace(true) {
-            let Range { start, end } = self.range;
+        if !intact && !self.reported.swap(true, Ordering::Relaxed) {
+            let Self { key, range: Range { start, end }, .. } = self;
             finding!(
                 Error,
                 Code::MemoryUnmapped,
@@ -42,9 +44,9 @@ impl Audit {
         intact
     }
 
-    pub(super) fn end(&self, key: u32, has_left: bool) {
-        if !self.reported.get() && (has_left || !self.is_intact()) {
-            let Range { start, end } = self.range;
+    pub(super) fn end(&self, has_left: bool) {
+        if !self.reported.load(Ordering::Relaxed) && (has_left || !self.is_intact()) {
+            let Self { key, range: Range { start, end }, .. } = self;
             finding!(
                 Warn,
                 Code::MemoryUnmapped,

@@ -5,9 +5,8 @@ use std::ops::Range;
 
 use nicless_host::memory::pages::{Change, Pages, Span};
 
-use super::{Memory, MrId};
-use crate::Nic;
-use crate::transport::Notice;
+use super::keys::Keys;
+use super::{MrId, Users};
 
 /// Regions by where their pages are. Those of like size stand together, so that a search knows how
 /// far before an address a region can begin and still reach it.
@@ -39,48 +38,37 @@ impl PinIndex {
     }
 }
 
-impl Memory {
+impl Keys {
     fn spans_of(&self, id: MrId, range: &Range<usize>) -> impl Iterator<Item = Span> {
         let range = range.clone();
-        self.regions[id].pages().into_iter().flat_map(move |pages| pages.spans(range.clone()))
+        self.regions[id].pages.iter().flat_map(move |pages| pages.spans(range.clone()))
     }
-}
 
-impl Nic {
     /// Each region's pages within `range`. Those of different regions may overlap.
-    pub fn pinned_within(&self, range: &Range<usize>) -> impl Iterator<Item = Span> {
-        let memory = &self.verbs.memory;
-        memory.pins.near(range.clone()).flat_map(|id| memory.spans_of(id, range))
+    pub(crate) fn pinned_within(&self, range: &Range<usize>) -> Vec<Span> {
+        self.pins.near(range.clone()).flat_map(|id| self.spans_of(id, range)).collect()
     }
 
-    /// Has the transport, and through it any peer, stop reading these addresses.
-    pub fn withdraw_pages(&mut self, range: &Range<usize>) {
-        let memory = &self.verbs.memory;
-        let ids = memory.pins.near(range.clone()).filter(|&id| memory.spans_of(id, range).next().is_some());
-        self.revoke_regions(ids.collect());
+    /// The keys that open pages within `range`.
+    pub(crate) fn keys_within(&self, range: &Range<usize>) -> Vec<(u32, Users)> {
+        let ids = self.pins.near(range.clone()).filter(|&id| self.spans_of(id, range).next().is_some());
+        ids.flat_map(|id| self.keys_to(id)).collect()
     }
 
-    fn revoke_regions(&mut self, ids: Vec<MrId>) {
-        let (memory, notices) = (&self.verbs.memory, &mut self.verbs.notices);
-        notices.extend(ids.into_iter().flat_map(|id| memory.keys_to(id)).map(|key| Notice::Revoked { key }));
-        self.settle();
-    }
-
-    /// Tells the regions what has become of their pages at `range`.
-    pub fn follow_pages(&mut self, range: &Range<usize>, change: &Change) {
-        let memory = &mut self.verbs.memory;
+    /// Tells the regions what has become of their pages at `range`, and returns the keys to evict.
+    pub(crate) fn follow_pages(&mut self, range: &Range<usize>, change: &Change) -> Vec<(u32, Users)> {
         let mut ids = match change {
             // The index holds only pages that the program has.
-            Change::PutBack { .. } => memory.regions.ids_where(|region| region.is_disturbed()),
-            _ => memory.pins.near(range.clone()).collect(),
+            Change::PutBack { .. } => self.regions.ids_where(|mr| mr.disturbed_pages().is_some()),
+            _ => self.pins.near(range.clone()).collect(),
         };
         ids.retain(|&id| {
-            let region = &mut memory.regions[id];
-            memory.pins.remove(id, region.pages());
-            let is_changed = region.undergo(range, change);
-            memory.pins.insert(id, region.pages());
+            let pages = &mut self.regions[id].pages;
+            self.pins.remove(id, pages.as_ref());
+            let is_changed = pages.as_mut().is_some_and(|pages| pages.undergo(range, change));
+            self.pins.insert(id, pages.as_ref());
             is_changed
         });
-        self.revoke_regions(ids);
+        ids.into_iter().flat_map(|id| self.keys_to(id)).collect()
     }
 }

@@ -1,13 +1,13 @@
 //! Memory windows: a second, revocable key to part of a region.
 
-use super::{Access, Extent, Holder, Memory, MrId, Piece};
+use super::keys::{Holder, Keys};
+use super::region::Region;
+use super::{Access, Extent, MrId, Users};
 use crate::fault::{Fault, KeyFault};
-use crate::limits;
 use crate::qp::QpId;
-use crate::refusal::{Refusal, existing, room_for};
+use crate::refusal::{Refusal, existing};
 use crate::table::Id;
 use crate::verbs::PdId;
-use crate::work::Sge;
 
 pub type MwId = Id<Window>;
 
@@ -41,30 +41,29 @@ struct Bound {
 pub struct Window {
     pub(crate) pd: PdId,
     pub(crate) key: u32,
-    kind: WindowKind,
+    pub(crate) kind: WindowKind,
+    pub(crate) users: Users,
     bound: Option<Bound>,
 }
 
-impl Memory {
-    pub(crate) fn allocate_window(&mut self, pd: PdId, kind: WindowKind) -> Result<MwId, Refusal> {
-        room_for("memory windows", self.windows.len(), limits::MAX_MW)?;
-        let id = self.windows.insert(Window { pd, key: 0, kind, bound: None });
-        self.windows[id].key = self.keys.issue(Holder::Window(id));
-        Ok(id)
+impl Keys {
+    pub(crate) fn allocate_window(&mut self, pd: PdId, kind: WindowKind) -> MwId {
+        let key = self.issue(Holder::Window(self.windows.next_id()));
+        self.windows.insert(Window { pd, key, kind, users: 0, bound: None })
     }
 
     pub(crate) fn free_window(&mut self, id: MwId) -> Result<Window, Refusal> {
-        self.keys.retire(existing("memory window", self.windows.get(id))?.key);
+        self.holders.remove(existing("memory window", self.windows.get(id))?.key >> 8);
         self.unbind(id);
         existing("memory window", self.windows.remove(id))
     }
 
-    /// The region's own key, and those of the windows that are bound to it.
-    pub(super) fn keys_to(&self, id: MrId) -> impl Iterator<Item = u32> {
-        let region = &self.regions[id];
+    /// The region's own key, and those of the windows that are bound to it, each with its users.
+    pub(super) fn keys_to(&self, id: MrId) -> impl Iterator<Item = (u32, Users)> {
+        let mr = &self.regions[id];
         let windows =
-            self.windows.values().filter_map(|window| window.bound.as_ref()).filter(move |bound| bound.region == id);
-        windows.take(region.bound_windows as usize).map(|bound| bound.extent.key).chain([region.key()])
+            self.windows.values().filter(move |window| window.bound.as_ref().is_some_and(|bound| bound.region == id));
+        windows.take(mr.bound_windows as usize).map(|window| (window.key, window.users)).chain([(mr.key(), mr.users)])
     }
 
     fn unbind(&mut self, id: MwId) {
@@ -74,7 +73,7 @@ impl Memory {
     }
 
     /// Binds a window through `qp`, and returns the key that it had before.
-    pub(crate) fn bind(&mut self, pd: PdId, qp: QpId, binding: &Binding) -> Result<u32, Fault> {
+    pub(super) fn bind(&mut self, pd: PdId, qp: QpId, binding: &Binding) -> Result<u32, Fault> {
         let bound = self.check_binding(pd, qp, binding).map_err(Fault::Bind)?;
         self.unbind(binding.window);
         if let Some(bound) = &bound {
@@ -107,19 +106,15 @@ impl Memory {
         let mut needed = Access::MW_BIND;
         needed.set(Access::LOCAL_WRITE, access.intersects(Access::REMOTE_CHANGE));
         let offset_in_region =
-            self.regions[region].extent.admit(pd, address, length, needed).map_err(|fault| fault.to_string())?;
+            self.regions[region].region.extent.admit(pd, address, length, needed).map_err(|fault| fault.to_string())?;
         let (key, start) = (retagged(window.key, binding.key_tag), if zero_based { 0 } else { address });
         let extent = Extent { key, pd, start, size: length, access };
         Ok(Some(Bound { extent, region, offset_in_region, only_for: (window.kind == WindowKind::Type2).then_some(qp) }))
     }
 
     /// Invalidates a type 2 window. Its owner and a peer alike may do so only through the queue pair that bound it.
-    pub(crate) fn invalidate(&mut self, pd: PdId, key: u32, through: QpId) -> Result<(), KeyFault> {
-        let id = match self.keys.holder(key) {
-            Some(Holder::Window(id)) if self.windows[id].key == key => id,
-            _ if self.region_with(key).is_some() => return Err(KeyFault::NotInvalidatable { key }),
-            _ => return Err(KeyFault::Unknown { key }),
-        };
+    pub(super) fn invalidate(&mut self, pd: PdId, key: u32, through: QpId) -> Result<(), KeyFault> {
+        let Holder::Window(id) = self.holder(key)? else { return Err(KeyFault::NotInvalidatable { key }) };
         let window = &self.windows[id];
         if window.kind != WindowKind::Type2 {
             return Err(KeyFault::NotInvalidatable { key });
@@ -134,23 +129,11 @@ impl Memory {
         Ok(())
     }
 
-    pub(super) fn through_window(
-        &self,
-        id: MwId,
-        pd: PdId,
-        qp: QpId,
-        whole: &Sge,
-        part: (u32, u32),
-        needed: Access,
-    ) -> Result<Piece<'_>, KeyFault> {
-        let key = whole.key;
-        let bound =
-            self.windows[id].bound.as_ref().filter(|bound| bound.extent.key == key).ok_or(KeyFault::Unknown { key })?;
-        if bound.only_for.is_some_and(|owner| owner != qp) {
-            return Err(KeyFault::OtherQueuePair { key });
-        }
-        let offset = bound.extent.admit(pd, whole.address, whole.length.into(), needed)?;
-        self.regions[bound.region].open(whole, bound.offset_in_region + offset, part, needed)
+    /// `None` unless the window is bound.
+    pub(super) fn behind_window(&self, id: MwId) -> Option<Region> {
+        let &Bound { extent, region, offset_in_region, only_for } = self.windows[id].bound.as_ref()?;
+        let mr = &self.regions[region];
+        Some(mr.region.copy(mr.disturbed_pages()).behind_window(extent, offset_in_region, only_for))
     }
 }
 

@@ -29,7 +29,7 @@ impl SendBatch<'_> {
         let verbs = &mut self.nic.verbs;
         let qp = &verbs.qps[self.qp];
         check_operation(qp.service(), verbs.profile.capabilities, request)?;
-        let datagram = if qp.service() == Service::Ud { Some(datagram(verbs, qp, request)?) } else { None };
+        let datagram = if qp.service() == Service::Ud { Some(datagram(qp, request)?) } else { None };
         let flags = if qp.options.signal_all { request.flags | SendFlags::SIGNALED } else { request.flags };
         verbs.qps[self.qp].sends.post(request, flags, datagram)
     }
@@ -92,14 +92,13 @@ fn check_operation(service: Service, capabilities: Capabilities, request: &SendR
 }
 
 #[inline(never)]
-fn datagram(verbs: &Verbs, qp: &Qp, request: &SendRequest<'_>) -> Result<Datagram, Refusal> {
+fn datagram(qp: &Qp, request: &SendRequest<'_>) -> Result<Datagram, Refusal> {
     let Some(destination) = request.destination else {
         refuse!(Invalid, "a request on a UD queue pair needs an address handle");
     };
-    let handle = existing("address handle", verbs.ahs.get(destination.ah))?;
     // A Q_Key with its top bit set stands for the queue pair's own.
     let qkey = if destination.qkey >> 31 == 1 { qp.attributes.qkey } else { destination.qkey };
-    Ok(Datagram { address: handle.address, qp: destination.qp, qkey })
+    Ok(Datagram { address: destination.address, qp: destination.qp, qkey })
 }
 
 impl Nic {
@@ -117,7 +116,7 @@ impl Nic {
     pub(super) fn ring_doorbell(&mut self, id: QpId) {
         self.verbs.strictly(|checker, verbs| checker.sends_posted(verbs, id));
         match self.verbs.qps[id].state() {
-            QpState::Rts => self.transport.transmit(&mut self.verbs, id),
+            QpState::Rts => self.ports.transmit(&mut self.verbs, id),
             QpState::Sqe | QpState::Error => {
                 self.verbs.explain_late_post(id);
                 self.verbs.flush_sends(id);
@@ -197,7 +196,7 @@ impl Nic {
             taken += count;
         }
         if last_sender.is_some_and(|qp| awaits_only_one_sided(&self.verbs.qps[qp])) {
-            self.transport.notice(&mut self.verbs, Notice::PollerMayLeave);
+            self.ports.notice(&mut self.verbs, Notice::PollerMayLeave);
             self.settle();
         }
         taken

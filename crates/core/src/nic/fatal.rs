@@ -1,4 +1,4 @@
-//! Giving up on the device after an internal error, as a card does whose firmware has crashed.
+//! A worker's part in giving up on the device after an internal error.
 //!
 //! A panic may have left anything half changed. So the transport is taken out, and each step here
 //! goes ahead whether or not the one before it has panicked too.
@@ -7,11 +7,10 @@ use std::net::{IpAddr, SocketAddr};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Instant;
 
-use nicless_host::explain;
 use nicless_host::report::code::Code;
 use rustix::io::Errno;
 
-use super::Nic;
+use super::{Nic, Ports};
 use crate::address::Address;
 use crate::cm::{CmEventKind, CmId, CmMessage, Connector, PortSpace, PrivateDataRoom, Route};
 use crate::numbers::Qpn;
@@ -25,24 +24,17 @@ fn attempt(step: impl FnOnce()) {
 }
 
 impl Nic {
-    /// Raises `IBV_EVENT_DEVICE_FATAL`, flushes every request and wakes whoever waits for an event.
-    /// From then on objects can be polled and destroyed, but none can be made.
-    ///
-    /// Returns the transport, the first time. Peers learn of the failure when it is dropped.
+    /// Flushes every request and wakes whoever waits for an event.
     #[cold]
-    pub fn fail_device(&mut self, cause: &str) -> Option<Box<dyn Transport>> {
-        if self.has_failed() {
-            return None;
+    pub(crate) fn fail(&mut self) {
+        if self.failed_ports.is_some() {
+            return;
         }
-        explain!(
-            Error,
-            Code::DeviceFatal,
-            "the device has failed (IBV_EVENT_DEVICE_FATAL), and its requests are flushed: {cause}"
-        );
-        let mut broken = std::mem::replace(&mut self.transport, Box::new(Failed));
-        self.taking_news = false;
+        let mut broken = std::mem::replace(&mut self.ports, Ports::new(Box::new(NoTransport)));
+        self.is_indicating = false;
         self.verbs.cm_indications.clear();
-        attempt(|| self.verbs.note_failure());
+        self.verbs.forwarded.clear();
+        (self.verbs.port.has_failed, self.verbs.profile.port_active) = (true, false);
         for qp in self.verbs.qps.ids_where(|_| true) {
             attempt(|| self.verbs.close_qp(qp));
         }
@@ -54,11 +46,17 @@ impl Nic {
         attempt(|| self.report_to_bound_cm_ids(CmEventKind::DeviceRemoval));
         attempt(|| self.settle());
         attempt(|| self.verbs.wake_cq_sleepers());
-        Some(broken)
+        self.failed_ports = Some(broken);
+        self.verbs.workers().note_failure();
+    }
+
+    /// Peers learn of a failure when this is dropped. That may take time, so do it without the lock.
+    pub fn take_failed_ports(&mut self) -> impl Sized + use<> {
+        self.failed_ports.as_mut().map(|ports| std::mem::replace(ports, Ports::new(Box::new(NoTransport))))
     }
 
     pub fn has_failed(&self) -> bool {
-        self.verbs.has_failed()
+        self.verbs.port.has_failed
     }
 }
 
@@ -67,10 +65,10 @@ pub(super) fn refusal() -> Refusal {
     Refusal::new(RefusalKind::System(Errno::IO.raw_os_error()), reason).coded(Code::DeviceFatal)
 }
 
-/// Stands in for the transport: it carries nothing, and lets everything be destroyed.
-struct Failed;
+/// For a worker that has failed or been absorbed: it carries nothing, and lets everything be destroyed.
+pub(super) struct NoTransport;
 
-impl Transport for Failed {
+impl Transport for NoTransport {
     fn add_qp(&mut self, _: &Verbs, _: QpId) -> Result<Qpn, Refusal> {
         Err(refusal())
     }
@@ -98,7 +96,7 @@ impl Transport for Failed {
     }
 }
 
-impl Connector for Failed {
+impl Connector for NoTransport {
     fn private_data_room(&self, _: PortSpace) -> Result<PrivateDataRoom, Refusal> {
         Err(refusal())
     }

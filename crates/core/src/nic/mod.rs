@@ -1,35 +1,61 @@
-//! The verbs as a program calls them. This file has the device itself; its neighbours have the
-//! objects, the queue pairs and the data path.
+//! A worker: some of a device's queues, and the transport that moves their data, behind one lock.
+//!
+//! This file drives the transport. Its neighbours have the verbs on queues, and the device's set of workers.
 
 mod data_path;
 mod fatal;
 mod objects;
+mod placement;
 mod port;
+mod ports;
 mod queue_pairs;
+mod workers;
 
-use std::sync::Arc;
+use std::collections::VecDeque;
+use std::sync::{Arc, Weak};
 
 pub use data_path::SendBatch;
-pub(crate) use port::Port;
+use nicless_host::environment::Environment;
+pub(crate) use port::PortState;
+use ports::Ports;
+pub(crate) use workers::reentered;
+pub use workers::{Home, MAX_WORKERS, Platform, Workers, members};
 
-use crate::events::{AsyncEvent, EventQueue};
+use crate::cm::PendingIndication;
 use crate::fault::Fault;
-use crate::profile::Profile;
-use crate::refusal::{Refusal, existing};
+use crate::memory::Memory;
+use crate::profile::{Profile, Protocol};
 use crate::transport::{Caller, Transport};
-use crate::verbs::{Context, ContextId, PdId, Verbs};
+use crate::verbs::Verbs;
 
-/// One device: its objects and its transport.
 pub struct Nic {
     pub(crate) verbs: Verbs,
-    pub(crate) transport: Box<dyn Transport>,
+    pub(crate) ports: Ports,
+    /// The first worker, 0, also has the connection manager, multicast groups and XRC domains.
+    index: usize,
+    /// The workers that have the peers of its queue pairs, where those are on this device too.
+    partners: u64,
     /// Indications are taken one at a time, though acting on one settles again.
-    taking_news: bool,
+    is_indicating: bool,
+    /// The ports of a worker that has failed, for [`Self::take_failed_ports`].
+    failed_ports: Option<Ports>,
 }
 
 impl Nic {
-    pub fn new(profile: Profile, transport: Box<dyn Transport>, environment: Arc<dyn crate::Environment>) -> Self {
-        Self { verbs: Verbs::new(profile, environment), transport, taking_news: false }
+    fn new(
+        index: usize,
+        workers: Weak<Workers>,
+        profile: Profile,
+        memory: Memory,
+        transport: Box<dyn Transport>,
+        environment: Arc<dyn Environment>,
+    ) -> Self {
+        let (verbs, ports) = (Verbs::new(workers, profile, memory, environment), Ports::new(transport));
+        Self { verbs, ports, index, partners: 0, is_indicating: false, failed_ports: None }
+    }
+
+    fn open_port(&mut self) -> bool {
+        self.ports.own.open_further_port(&self.verbs)
     }
 
     /// For looking: the device, its counters and its queue pairs.
@@ -38,81 +64,53 @@ impl Nic {
         &self.verbs
     }
 
-    /// Opens a context, whose objects report to `events`.
-    pub fn open_context(&mut self, events: Arc<EventQueue<AsyncEvent>>) -> ContextId {
-        self.verbs.contexts.insert(Context { events })
+    #[inline]
+    pub fn index(&self) -> usize {
+        self.index
     }
 
-    /// Closes a context, and destroys whatever it still owns.
-    pub fn close_context(&mut self, context: ContextId) -> Result<(), Refusal> {
-        self.verbs.strictly(|checker, verbs| checker.closing(verbs, Some(context)));
-        let verbs = &self.verbs;
-        let owned = |pd: PdId| verbs.pds[pd].context == context;
-        let qps = verbs.qps.ids_where(|qp| qp.holders.iter().any(|holder| holder.context == context));
-        let windows = verbs.memory.windows.ids_where(|window| owned(window.pd));
-        let regions = verbs.memory.regions.ids_where(|region| owned(region.pd()));
-        let dms = verbs.memory.device.ids_where(|dm| dm.context == context);
-        let ahs = verbs.ahs.ids_where(|ah| owned(ah.pd));
-        let srqs = verbs.srqs.ids_where(|srq| owned(srq.pd));
-        let xrcds = verbs.xrc.domains.ids_where(|xrcd| xrcd.context == context);
-        let cqs = verbs.cqs.ids_where(|cq| cq.context == context);
-        let pds = verbs.pds.ids_where(|pd| pd.context == context);
-        for qp in qps {
-            self.verbs.groups_of(qp).into_iter().try_for_each(|group| self.detach_multicast(qp, group))?;
-            let holders = self.verbs.qps[qp].holders.iter().filter(|holder| holder.context == context);
-            for cookie in holders.map(|holder| holder.reporter.cookie).collect::<Vec<_>>() {
-                self.release_qp(qp, cookie)?;
-            }
-        }
-        windows.into_iter().try_for_each(|window| self.free_window(window))?;
-        regions.into_iter().try_for_each(|region| self.deregister(region))?;
-        dms.into_iter().try_for_each(|dm| self.free_device_memory(dm))?;
-        ahs.into_iter().try_for_each(|ah| self.destroy_ah(ah))?;
-        srqs.into_iter().try_for_each(|srq| self.destroy_srq(srq).map(drop))?;
-        xrcds.into_iter().try_for_each(|xrcd| self.close_xrcd(xrcd))?;
-        cqs.into_iter().try_for_each(|cq| self.destroy_cq(cq).map(drop))?;
-        pds.into_iter().try_for_each(|pd| self.free_pd(pd))?;
-        existing("context", self.verbs.contexts.remove(context)).map(drop)
+    /// A hint at the workers that its requests wait for, as a set.
+    #[inline]
+    pub fn partners(&self) -> u64 {
+        self.partners
     }
 
     /// See [`Transport::progress`].
     #[inline]
     pub fn progress(&mut self, caller: Caller) -> bool {
-        if caller == Caller::Thread {
+        if caller == Caller::Thread && self.index == 0 {
+            self.collect_indications();
             self.run_cm_timers();
         }
-        let worked = self.transport.progress(&mut self.verbs, caller);
+        let worked = self.ports.progress(&mut self.verbs, caller);
         self.settle();
         worked
     }
 
     /// See [`Transport::descriptor_ready`].
-    pub fn descriptor_ready(&mut self, token: u64) {
-        self.transport.descriptor_ready(&mut self.verbs, token);
+    pub fn descriptor_ready(&mut self, port: usize, token: u64) {
+        self.ports.numbered(port).descriptor_ready(&mut self.verbs, token);
         self.settle();
     }
 
     /// See [`Transport::watch`].
     pub fn watch(&mut self, on: bool) {
-        self.transport.watch(on);
+        self.ports.each(|transport| transport.watch(on));
     }
 
     /// See [`Transport::flush`].
     pub fn flush(&mut self) {
-        self.transport.flush(&mut self.verbs);
-    }
-
-    /// Under `--strict`, looks at what the exiting process leaves behind.
-    pub fn audit_at_exit(&mut self) {
-        self.verbs.strictly(|checker, verbs| checker.closing(verbs, None));
+        self.ports.each(|transport| transport.flush(&mut self.verbs));
     }
 
     /// See [`Transport::shares_processor`].
     pub fn shares_processor(&mut self) -> Option<bool> {
-        self.transport.shares_processor()
+        let mut any = None;
+        self.ports.each(|transport| any = any.max(transport.shares_processor()));
+        any
     }
 
-    /// How many completions the device has made so far.
+    /// How many completions the worker has made so far.
     pub fn completions(&self) -> u64 {
         self.verbs.completions
     }
@@ -121,46 +119,92 @@ impl Nic {
     /// ends here, so the transport knows before the program does.
     #[inline(always)]
     pub(crate) fn settle(&mut self) {
-        if !(self.verbs.notices.is_empty()
-            && self.verbs.overrun.is_empty()
-            && self.verbs.cm_indications.is_empty()
-            && self.verbs.forwarded.is_empty())
-        {
-            self.deliver_forwarded();
+        let verbs = &self.verbs;
+        if verbs.notices.len() | verbs.overrun.len() | verbs.cm_indications.len() | verbs.forwarded.len() != 0 {
+            self.settle_slowly();
+        }
+    }
+
+    #[inline(never)]
+    fn settle_slowly(&mut self) {
+        while let Some((id, (qp, message))) = self.verbs.forwarded.pop_front() {
+            // If the queue pair is gone, any port can say so.
+            let index = self.verbs.workers().home(crate::Subject::Qp(qp)).map_or(self.index, |home| home.get());
+            let _ = self.with_worker(index, |worker| {
+                worker.ports.of(qp).take_forwarded(&mut worker.verbs, qp, id, message);
+                worker.settle();
+                Ok(())
+            });
+        }
+        if self.index == 0 {
             self.deliver_notices();
-            self.deliver_news();
+            self.deliver_indications();
+        } else {
+            self.settle_alone();
         }
     }
 
-    #[inline(never)]
-    fn deliver_forwarded(&mut self) {
-        while let Some((id, message)) = self.verbs.forwarded.pop_front() {
-            self.transport.take_forwarded(&mut self.verbs, message.0, id, message.1);
+    /// Settles without entering another worker: the progress thread does what is left for the connection manager.
+    pub(crate) fn settle_alone(&mut self) {
+        self.deliver_notices();
+        if !self.verbs.cm_indications.is_empty() {
+            let workers = self.verbs.workers();
+            workers.indications().append(&mut self.verbs.cm_indications);
+            workers.wake(0);
         }
     }
 
-    #[inline(never)]
-    fn deliver_news(&mut self) {
-        if !std::mem::replace(&mut self.taking_news, true) {
+    /// Acts on what further workers have left for the connection manager.
+    fn collect_indications(&mut self) {
+        if self.index == 0 {
+            self.verbs.cm_indications.append(&mut self.verbs.workers().indications());
+            self.settle();
+        }
+    }
+
+    fn deliver_indications(&mut self) {
+        if !std::mem::replace(&mut self.is_indicating, true) {
+            if self.verbs.profile.protocol == Protocol::Iwarp {
+                self.put_requests_last();
+            }
             while let Some((id, indication)) = self.verbs.cm_indications.pop_front() {
                 self.act_on(id, indication);
             }
             // A rush of connections must not keep its room.
             self.verbs.cm_indications.shrink_to(16);
-            self.taking_news = false;
+            self.is_indicating = false;
         }
     }
 
-    #[inline(never)]
+    /// A client that disconnects and connects again expects the server to hear of it in that order. On iWARP the
+    /// end shows only on the old stream, which may be another worker's.
+    fn put_requests_last(&mut self) {
+        let is_request = |(_, pending): &(_, PendingIndication)| matches!(pending, PendingIndication::Request(_));
+        let workers = self.verbs.workers();
+        if workers.count() > 1 && self.verbs.cm_indications.iter().any(is_request) {
+            let catch_up = |worker: &mut Self| {
+                worker.ports.each(|transport| transport.catch_up(&mut worker.verbs));
+                worker.settle();
+            };
+            workers.visit(!1, catch_up);
+            catch_up(self);
+            self.collect_indications();
+            let (mut requests, others): (VecDeque<_>, _) = self.verbs.cm_indications.drain(..).partition(is_request);
+            self.verbs.cm_indications = others;
+            self.verbs.cm_indications.append(&mut requests);
+        }
+    }
+
     fn deliver_notices(&mut self) {
         let mut delivered = 0;
         loop {
             if let Some(&notice) = self.verbs.notices.get(delivered) {
                 delivered += 1;
-                self.transport.notice(&mut self.verbs, notice);
+                self.ports.notice(&mut self.verbs, notice);
             } else if let Some(qp) = self.verbs.overrun.pop() {
                 self.verbs.fail_qp(qp, Fault::CqOverrun);
             } else {
+                self.verbs.memory.release_evicted();
                 return self.verbs.notices.clear();
             }
         }

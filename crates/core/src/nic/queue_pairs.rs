@@ -1,43 +1,23 @@
 //! Creating, moving and destroying queue pairs.
 
-use super::Nic;
-use crate::events::Delivered;
+use super::{Home, Nic};
+use crate::address::Address;
+use crate::events::Subject;
 use crate::numbers::Qpn;
-use crate::profile::{Capabilities, Protocol};
+use crate::profile::Protocol;
 use crate::qp::{
-    Holder, Qp, QpAttributes, QpCapacity, QpId, QpMask, QpOptions, QpState, Service, check_iwarp_transition,
-    check_transition,
+    Holder, Qp, QpAttributes, QpId, QpMask, QpOptions, QpState, Service, check_iwarp_transition, check_transition,
 };
 use crate::receive_queue::ReceiveQueue;
-use crate::refusal::{Refusal, at_most, existing, room_for};
+use crate::refusal::{Refusal, existing, room_for};
 use crate::send_queue::SendQueue;
 use crate::transport::Notice;
 use crate::verbs::PdId;
 use crate::xrc::XrcRole;
-use crate::{limits, refuse};
+use crate::{Code, limits, refuse};
 
 impl Nic {
-    /// [`Self::query_qp`] gives the number, and the capacity that was granted.
-    pub fn create_qp(&mut self, pd: PdId, options: QpOptions) -> Result<QpId, Refusal> {
-        self.create_in_pd(pd, options, None)
-    }
-
-    pub(crate) fn create_in_pd(
-        &mut self,
-        pd: PdId,
-        mut options: QpOptions,
-        xrc: Option<XrcRole>,
-    ) -> Result<QpId, Refusal> {
-        self.check_qp_options(pd, &options)?;
-        options.capacity = granted(options.capacity, options.srq.is_none() && xrc.is_none())?;
-        let context = self.context_of(pd)?;
-        let holder = Holder { context, xrcd: None, reporter: self.reporter(context, options.cookie)? };
-        let id = self.add_qp(pd, options, xrc, holder)?;
-        self.count_as_user(pd, &options, 1);
-        self.verbs.strictly(|checker, verbs| checker.count_demand(verbs, id, 1));
-        Ok(id)
-    }
-
+    /// Its queues are this worker's.
     pub(crate) fn add_qp(
         &mut self,
         pd: PdId,
@@ -45,10 +25,19 @@ impl Nic {
         xrc: Option<XrcRole>,
         holder: Holder,
     ) -> Result<QpId, Refusal> {
-        room_for("queue pairs", self.verbs.qps.len(), self.verbs.profile.limits.max_qp)?;
-        let id = self.insert_qp(pd, options, xrc, holder)?;
-        let number = self.transport.add_qp(&self.verbs, id).inspect_err(|_| self.forget_qp(id))?;
+        let workers = self.verbs.workers();
+        room_for("queue pairs", workers.directory().qps.len(), self.verbs.profile.limits.max_qp)?;
+        // It never parts from its CQ, and an XRC target, which has none, never leaves the first worker.
+        let home = workers.directory().cqs.get(options.send_cq).cloned().unwrap_or_else(|| Home::new(0));
+        let id = workers.directory().qps.insert(home);
+        let number = self
+            .insert_qp(id, pd, options, xrc, holder)
+            .and_then(|()| self.ports.own.add_qp(&self.verbs, id))
+            .inspect_err(|_| self.forget_qp(id))?;
         self.verbs.qps[id].number = number;
+        workers.directory().qps_by_number.insert(number.get(), id);
+        self.publish_load();
+        self.count_as_user(id, 1);
         Ok(id)
     }
 
@@ -56,11 +45,12 @@ impl Nic {
     #[inline(never)]
     fn insert_qp(
         &mut self,
+        id: QpId,
         pd: PdId,
         options: QpOptions,
         xrc: Option<XrcRole>,
         holder: Holder,
-    ) -> Result<QpId, Refusal> {
+    ) -> Result<(), Refusal> {
         let srq = options.srq.map(|srq| &self.verbs.srqs[srq]);
         let receive_sges = match xrc {
             Some(XrcRole::Target) => limits::MAX_SGE,
@@ -84,52 +74,51 @@ impl Nic {
             stall: Default::default(),
             holders: vec![holder],
         };
-        Ok(self.verbs.qps.insert(qp))
+        self.verbs.qps.insert(id, qp);
+        Ok(())
     }
 
     #[inline(never)]
     fn forget_qp(&mut self, id: QpId) {
         self.verbs.qps.remove(id);
+        self.verbs.workers().directory().qps.remove(id);
     }
 
-    fn check_qp_options(&self, pd: PdId, options: &QpOptions) -> Result<(), Refusal> {
-        let needed = match options.service {
-            Service::Rc => Capabilities::empty(),
-            Service::Uc => Capabilities::UNRELIABLE_CONNECTED,
-            Service::Ud => Capabilities::DATAGRAMS,
-        };
-        if !self.verbs.profile.capabilities.contains(needed) {
-            refuse!(Unsupported, "{} has no {} queue pairs", self.verbs.profile.name, options.service);
+    fn count_as_user(&mut self, id: QpId, change: i32) {
+        let Qp { xrc, options, .. } = self.verbs.qps[id];
+        if xrc != Some(XrcRole::Target) {
+            let count = |users: &mut u32| *users = users.wrapping_add_signed(change);
+            count(&mut self.verbs.cqs[options.send_cq].users);
+            count(&mut self.verbs.cqs[options.receive_cq].users);
+            options.srq.into_iter().for_each(|srq| count(&mut self.verbs.srqs[srq].users));
+            self.verbs.strictly(|checker, verbs| checker.count_demand(verbs, id, change.into()));
         }
-        let context = self.context_of(pd)?;
-        for cq in [options.send_cq, options.receive_cq] {
-            if existing("completion queue", self.verbs.cqs.get(cq))?.context != context {
-                refuse!(Invalid, "the completion queue belongs to another context than the protection domain");
-            }
-        }
-        if let Some(srq) = options.srq {
-            let srq = existing("shared receive queue", self.verbs.srqs.get(srq))?;
-            if srq.xrc.is_some() {
-                refuse!(Invalid, "an XRC shared receive queue serves only the XRC queue pairs of its domain");
-            }
-            if self.context_of(srq.pd)? != context {
-                refuse!(Invalid, "the shared receive queue belongs to another context than the protection domain");
-            }
-            if options.service == Service::Uc {
-                refuse!(Invalid, "only RC and UD queue pairs can use a shared receive queue");
-            }
-        }
-        Ok(())
     }
 
-    fn count_as_user(&mut self, pd: PdId, options: &QpOptions, change: i32) {
-        let count = |users: &mut u32| *users = users.wrapping_add_signed(change);
-        count(&mut self.verbs.pds[pd].users);
-        count(&mut self.verbs.cqs[options.send_cq].users);
-        count(&mut self.verbs.cqs[options.receive_cq].users);
-        if let Some(srq) = options.srq {
-            count(&mut self.verbs.srqs[srq].users);
+    /// The device's queue pair with this number, in whichever worker.
+    pub(crate) fn qp_numbered(&self, number: Qpn) -> Option<QpId> {
+        self.verbs.workers().directory().qps_by_number.get(&number.get()).copied()
+    }
+
+    pub(crate) fn check_address(&self, address: &Address) -> Result<(), Refusal> {
+        if address.port != limits::PORT {
+            refuse!(
+                Invalid as BadAddress,
+                "the address has port_num {}, but the device's only port is {}",
+                address.port,
+                limits::PORT
+            );
         }
+        let device = &self.verbs.profile;
+        if let Some(route) = address.route.filter(|route| device.gid(route.source_gid_index.into()).is_none()) {
+            let valid: Vec<_> = device.valid_gids().map(|(index, _)| index).collect();
+            refuse!(
+                Invalid as BadAddress,
+                "sgid_index is {}, but the port has GIDs only at the indices {valid:?}",
+                route.source_gid_index
+            );
+        }
+        self.ports.own.check_address(&self.verbs, address).map_err(|refusal| refusal.coded(Code::BadAddress))
     }
 
     #[inline]
@@ -161,6 +150,9 @@ impl Nic {
         if mask.contains(QpMask::AV) {
             self.check_address(&new.address)?;
         }
+        if let Some(peer) = mask.contains(QpMask::DEST_QPN).then(|| self.qp_numbered(new.peer_qp)).flatten() {
+            self.partners |= self.verbs.workers().home(Subject::Qp(peer)).map_or(0, |home| 1 << home.get());
+        }
         self.verbs.qps[id].attributes.update(new, mask);
         self.verbs.move_to(id, to);
         self.settle();
@@ -170,19 +162,15 @@ impl Nic {
         Ok(())
     }
 
-    pub fn destroy_qp(&mut self, id: QpId) -> Result<Delivered, Refusal> {
-        self.release_qp(id, self.query_qp(id)?.options.cookie)
-    }
-
-    /// Gives up the reference that has this cookie. With its last, a queue pair is destroyed.
-    pub fn release_qp(&mut self, id: QpId, cookie: u64) -> Result<Delivered, Refusal> {
-        let holders = &self.query_qp(id)?.holders;
+    /// Takes out the holder with this cookie. With its last, a queue pair is destroyed, and leaves the domain returned.
+    pub(crate) fn release_qp(&mut self, id: QpId, cookie: u64) -> Result<(Holder, Option<PdId>), Refusal> {
+        let &Qp { ref holders, xrc, pd, .. } = self.query_qp(id)?;
         let place = existing("queue pair", holders.iter().position(|holder| holder.reporter.cookie == cookie))?;
         let holder = if holders.len() > 1 { self.verbs.qps[id].holders.remove(place) } else { self.remove_qp(id)? };
         if let Some(xrcd) = holder.xrcd {
             self.verbs.xrc.domains[xrcd].users -= 1;
         }
-        Ok(holder.reporter.close())
+        Ok((holder, (xrc != Some(XrcRole::Target)).then_some(pd)))
     }
 
     /// Returns its last holder.
@@ -190,34 +178,18 @@ impl Nic {
         if let Some(group) = self.verbs.groups_of(id).first() {
             refuse!(Busy, "the queue pair is still attached to the multicast group {group}");
         }
-        self.verbs.strictly(|checker, verbs| {
-            checker.qp_ends(verbs, id);
-            checker.count_demand(verbs, id, -1);
-        });
+        self.verbs.strictly(|checker, verbs| checker.qp_ends(verbs, id));
         self.verbs.move_to(id, QpState::Reset);
         self.settle();
+        self.count_as_user(id, -1);
         let holder = self.verbs.qps[id].holders.remove(0);
-        let Qp { number, xrc, pd, options, traffic, .. } = self.verbs.qps[id];
+        let Qp { number, traffic, .. } = self.verbs.qps[id];
+        self.verbs.workers().directory().qps_by_number.remove(&number.get());
         self.forget_qp(id);
-        if xrc != Some(XrcRole::Target) {
-            self.count_as_user(pd, &options, -1);
-        }
+        self.publish_load();
         self.verbs.past_traffic += traffic;
         self.verbs.notices.push(Notice::Destroyed { qp: id, number });
         self.settle();
         Ok(holder)
     }
-}
-
-/// Depths are granted exactly, so that a program that overruns them finds out here.
-fn granted(mut wanted: QpCapacity, has_receives: bool) -> Result<QpCapacity, Refusal> {
-    // As on mlx5, only a receive gets an SGE that was not asked for.
-    wanted.max_recv_sge = wanted.max_recv_sge.max(1);
-    if !has_receives {
-        (wanted.max_recv_wr, wanted.max_recv_sge) = (0, 0);
-    }
-    wanted.check_send_limits()?;
-    at_most("max_recv_wr", wanted.max_recv_wr, limits::MAX_WR)?;
-    at_most("max_recv_sge", wanted.max_recv_sge, limits::MAX_SGE)?;
-    Ok(wanted)
 }

@@ -6,16 +6,16 @@ use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 
 use super::Checker;
-use crate::memory::{Access, MrId};
-use crate::qp::Qp;
+use crate::memory::Access;
+use crate::qp::{Qp, QpId};
 use crate::receive_queue::ReceiveQueue;
 use crate::send_queue::{Stored, Wqe};
-use crate::verbs::Verbs;
+use crate::verbs::{PdId, Verbs};
 use crate::work::Sge;
 
 /// What a card would have pinned.
 #[derive(Default)]
-pub(super) struct Locked {
+pub(crate) struct LockedMemory {
     bytes: u64,
     reported: bool,
 }
@@ -32,16 +32,16 @@ pub(super) fn audit_receives(verbs: &Verbs, qp: &Qp) {
     }
 }
 
-impl Checker {
-    pub(crate) fn registered(&mut self, verbs: &Verbs, id: MrId) {
-        self.locked.bytes += verbs.memory.regions[id].pinned_bytes();
-        let Some(limit) = getrlimit(Resource::Memlock).current.filter(|&limit| self.locked.bytes > limit) else {
+impl LockedMemory {
+    pub(crate) fn add(&mut self, bytes: u64) {
+        self.bytes += bytes;
+        let Some(limit) = getrlimit(Resource::Memlock).current.filter(|&limit| self.bytes > limit) else {
             return;
         };
-        if std::mem::replace(&mut self.locked.reported, true) {
+        if std::mem::replace(&mut self.reported, true) {
             return;
         }
-        let (locked, limit) = (self.locked.bytes / 1024, limit / 1024);
+        let (locked, limit) = (self.bytes / 1024, limit / 1024);
         let over = format_args!(
             "{locked} KiB are registered, but the locked memory limit (ulimit -l, RLIMIT_MEMLOCK) is {limit} KiB"
         );
@@ -52,36 +52,36 @@ impl Checker {
         }
     }
 
-    pub(crate) fn unpinned(&mut self, bytes: u64) {
-        self.locked.bytes = self.locked.bytes.saturating_sub(bytes);
+    pub(crate) fn remove(&mut self, bytes: u64) {
+        self.bytes = self.bytes.saturating_sub(bytes);
     }
+}
 
-    /// The region is about to go.
-    pub(crate) fn deregistering(&mut self, verbs: &Verbs, id: MrId) {
-        let Some(region) = verbs.memory.regions.get(id) else { return };
-        self.unpinned(region.pinned_bytes());
-        let key = region.key();
-        let is_in = |sge: &Sge| sge.key == key && sge.length > 0;
-        let user = verbs.qps.ids_where(|qp| qp.pd == region.pd() || qp.receive_pd == region.pd()).into_iter().find_map(|id| {
-let qp = verbs.qp(id);
-            let uses = |&number: &u64| matches!(qp.sends.payload(number), Stored::Registered(list) if list.iter().any(is_in));
-            // An unsignalled request may have arrived long ago, and only its acknowledgement be late.
-            let is_owed = |&number: &u64| number >= qp.sends.started() || qp.sends.wqe(number).is_signalled();
-            let send = (qp.sends.head()..qp.sends.tail()).filter(is_owed).find(uses);
-            let receive = || open_receives(verbs, qp).filter(|queue| queue.buffers().any(is_in));
-            let unpolled = || self.buffers.signalled_from(id, is_in).filter(|_| qp.state().sends());
-send.map(|number| qp.sends.wqe(number)).or_else(unpolled).map(Wqe::to_string)
-                .or_else(|| receive().map(|_| "a posted receive".into()))
-                .map(|request| (qp, request))
-        });
-        match user {
-            Some((qp, request)) => finding!(
+impl Checker {
+    /// The region with this key is about to go. Returns whether a request still uses it.
+    pub(crate) fn deregistering(&self, verbs: &Verbs, key: u32, pd: PdId) -> bool {
+        let in_domain = verbs.qps.ids_where(|qp| qp.pd == pd || qp.receive_pd == pd);
+        let user = in_domain.into_iter().find_map(|id| Some((verbs.qp(id), self.request_using(verbs, id, key)?)));
+        if let Some((qp, request)) = &user {
+            finding!(
                 Error,
                 Code::DeregisteredInUse,
                 "the memory region with key {key:#x} is deregistered while still in use, by {request} of {qp}; first \
                  wait for the completion, or destroy the queue pair or move it to ERR"
-            ),
-            None => region.audit_at_the_end(),
+            );
         }
+        user.is_some()
+    }
+
+    fn request_using(&self, verbs: &Verbs, id: QpId, key: u32) -> Option<String> {
+        let (qp, is_in) = (verbs.qp(id), |sge: &Sge| sge.key == key && sge.length > 0);
+        let uses =
+            |&number: &u64| matches!(qp.sends.payload(number), Stored::Registered(list) if list.iter().any(is_in));
+        // An unsignalled request may have arrived long ago, and only its acknowledgement be late.
+        let is_owed = |&number: &u64| number >= qp.sends.started() || qp.sends.wqe(number).is_signalled();
+        let send = (qp.sends.head()..qp.sends.tail()).filter(is_owed).find(uses).map(|number| qp.sends.wqe(number));
+        let unpolled = || self.buffers.signalled_from(id, is_in).filter(|_| qp.state().sends());
+        let receive = || open_receives(verbs, qp).filter(|queue| queue.buffers().any(is_in));
+        send.or_else(unpolled).map(Wqe::to_string).or_else(|| receive().map(|_| "a posted receive".into()))
     }
 }

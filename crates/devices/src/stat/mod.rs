@@ -11,7 +11,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-use nicless_core::Verbs;
+use nicless_core::Control;
 use nicless_host::process::credentials::Credentials;
 use nicless_host::process::fork::PrivateFd;
 use nicless_host::random;
@@ -26,7 +26,7 @@ use rustix::net::{
 use rustix::process::geteuid;
 pub use snapshot::{Numbers, QpSnapshot, Snapshot};
 
-pub(crate) const TOKEN: u64 = Reactor::ALARM - 1;
+const TOKEN: u64 = Reactor::ALARM - 1;
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 /// Callers that wait at once; more are refused by the kernel.
 const BACKLOG: i32 = 16;
@@ -40,9 +40,9 @@ fn same_user(socket: impl AsFd) -> Option<Credentials> {
     Credentials::of_peer(socket.as_fd()).ok().filter(|peer| peer.user == geteuid().as_raw())
 }
 
-pub(crate) struct Window(PrivateFd);
+pub(crate) struct Listener(PrivateFd);
 
-impl Window {
+impl Listener {
     pub(crate) fn open(reactor: &Reactor) -> io::Result<Self> {
         let socket = PrivateFd::open(|| net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None))?;
         net::bind(&socket, &SocketAddrUnix::new_abstract_name(format!("{}{:x}", prefix(), random::u64()).as_bytes())?)?;
@@ -52,11 +52,11 @@ impl Window {
         Ok(Self(socket))
     }
 
-    pub(crate) fn serve(&self, verbs: &Verbs, transport: &str) {
+    pub(crate) fn serve(&self, control: &Control, transport: &str) {
         let callers = std::iter::from_fn(|| PrivateFd::open(|| net::accept_with(&self.0, FLAGS)).ok());
         for caller in callers.take(BACKLOG as usize + 1).filter(|caller| same_user(caller).is_some()) {
             // The caller sees a failure as a closed socket.
-            let _ = hand_over(&caller, Snapshot::of(verbs, transport).to_string().as_bytes());
+            let _ = hand_over(&caller, Snapshot::of(control, transport).to_string().as_bytes());
         }
     }
 }

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
 
-use nicless_core::{Qp, Service, Verbs};
+use nicless_core::{Control, Qp, Service};
 use nicless_host::report::log::printable;
 
 const FORMAT: &str = "nicless-stat 1";
@@ -53,14 +53,11 @@ impl QpSnapshot {
 }
 
 impl Snapshot {
-    pub(super) fn of(verbs: &Verbs, transport: &str) -> Self {
-        let (device, transport) = (verbs.profile().name.clone(), transport.into());
-        Self {
-            device,
-            transport,
-            counters: numbers(verbs.all_counters()),
-            qps: verbs.qps().map(QpSnapshot::of).collect(),
-        }
+    pub(super) fn of(control: &Control, transport: &str) -> Self {
+        let mut qps = Vec::new();
+        control.visit_workers(|worker| qps.splice(0..0, worker.verbs().qps().map(QpSnapshot::of)).for_each(drop));
+        let counters = numbers(control.totals().by_name());
+        Self { device: control.profile().name.clone(), transport: transport.into(), counters, qps }
     }
 }
 

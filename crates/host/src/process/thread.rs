@@ -15,6 +15,7 @@ pub use crate::process::scheduling::is_real_time;
 use crate::process::scheduling::{self, Outranking};
 use crate::process::signals::{Blocked, Mask};
 use crate::report::diagnostics::Diagnostics;
+pub use crate::wait::lock::this_thread as id;
 
 /// Starts a thread that takes no signal but those that its own faults raise, and that the caller
 /// cannot starve. This calls the program's allocator, so not under a device's lock.

@@ -347,11 +347,6 @@ impl Transport for Iwarp {
         self.let_foreign_peers_close();
     }
 
-    fn queue_pair(&self, number: Qpn) -> Option<QpId> {
-        let index = number.get().checked_sub(FIRST_NUMBER)?;
-        self.numbered.get(index as usize).copied().filter(|qp| qp.index() == index)
-    }
-
     fn connector(&mut self) -> Option<&mut dyn Connector> {
         Some(self)
     }

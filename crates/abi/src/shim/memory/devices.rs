@@ -4,7 +4,8 @@ use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-use nicless_devices::Guard;
+use nicless_core::Paused;
+use nicless_devices::Entered;
 use nicless_host::memory::pages::{self, Change, Epoch, Kept, Loss, Release, Span};
 
 use crate::boundary::set_errno;
@@ -17,7 +18,7 @@ pub fn concern(range: &Range<usize>) -> bool {
     Epoch::now().has_pins() && !is_in_verb() && !is_in_allocator() && pages::is_pinned(range.clone())
 }
 
-pub struct Devices<'a>(Vec<Guard<'a>>);
+pub struct Devices<'a>(Vec<Entered<Box<Paused<'a>>>>);
 
 /// Runs `work` while no device touches memory, and leaves `errno` as it was. `None` after a panic.
 #[cold]
@@ -26,7 +27,7 @@ pub fn with_devices<T>(work: impl FnOnce(&mut Devices<'_>) -> T) -> Option<T> {
         let before = errno();
         let result = catch_unwind(AssertUnwindSafe(|| {
             let adapters = nicless_devices::open_adapters();
-            work(&mut Devices(adapters.iter().filter_map(|adapter| adapter.lock().ok()).collect()))
+            work(&mut Devices(adapters.iter().filter_map(|adapter| adapter.pause().ok()).collect()))
         }));
         set_errno(before);
         result.ok()

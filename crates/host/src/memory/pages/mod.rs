@@ -8,10 +8,9 @@ mod census;
 mod kept;
 mod protection;
 
-use std::cell::OnceCell;
 use std::ops::Range;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use census::Counted;
 pub use census::is_pinned;
@@ -229,7 +228,14 @@ pub struct Pages {
     pinned: Epoch,
     /// The least that the region's rights need.
     needed: Protection,
-    stage: OnceCell<Box<Kept>>,
+    stage: OnceLock<Box<Kept>>,
+}
+
+/// Each copy has a stage of its own.
+impl Clone for Pages {
+    fn clone(&self) -> Self {
+        Self { runs: self.runs.iter().map(|run| run.part(run.present())).collect(), stage: OnceLock::new(), ..*self }
+    }
 }
 
 fn overlap(a: &Range<usize>, b: &Range<usize>) -> Option<Range<usize>> {
@@ -256,7 +262,7 @@ impl Pages {
         }
         let mut runs = Vec::with_capacity(parts.len());
         runs.extend(parts.into_iter().map(run));
-        Self { runs, needed, pinned: Epoch(EPOCH.fetch_add(1, Ordering::AcqRel)), stage: OnceCell::new() }
+        Self { runs, needed, pinned: Epoch(EPOCH.fetch_add(1, Ordering::AcqRel)), stage: OnceLock::new() }
     }
 
     fn with_program(&self) -> impl Iterator<Item = &Run> {

@@ -9,6 +9,8 @@ mod biased;
 mod mutex;
 mod system;
 
+pub use system::this_thread;
+
 pub use biased::{Guard, Lock};
 
 #[cfg(test)]

@@ -18,7 +18,7 @@ pub(super) const SPINS: usize = 100;
 /// An address that no other living thread has.
 #[cfg(target_arch = "x86_64")]
 #[inline(always)]
-pub(super) fn this_thread() -> usize {
+pub fn this_thread() -> usize {
     let block;
     // SAFETY: by the x86-64 TLS ABI, the first word at `fs` is the thread block's own address.
     unsafe { std::arch::asm!("mov {}, fs:0", out(reg) block, options(nostack, preserves_flags, readonly, pure)) };
@@ -27,7 +27,7 @@ pub(super) fn this_thread() -> usize {
 
 #[cfg(not(target_arch = "x86_64"))]
 #[inline]
-pub(super) fn this_thread() -> usize {
+pub fn this_thread() -> usize {
     // SAFETY: it has no preconditions.
     unsafe { libc::pthread_self() as usize }
 }

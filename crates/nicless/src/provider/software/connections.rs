@@ -168,7 +168,7 @@ impl Switchboard {
             (CmEventKind::Disconnected, _) => {
                 let _ = self.with(|nic| {
                     // What the peer sent before it left counts, its acknowledgements too.
-                    nic.progress(Caller::Thread);
+                    nic.progress_connection(event.id);
                     nic.disconnect(event.id)
                 });
                 Error::new(ErrorKind::Unreachable, "it has disconnected or died")
@@ -238,7 +238,7 @@ impl ConnectionId for Id {
     }
 
     fn takes_sends(&self, qp: &dyn Qp) -> bool {
-        let state = self.board.with(|nic| Ok(nic.query_qp(ours::<QueuePair>(qp).id)?.state()));
+        let state = self.board.with(|nic| nic.verbs().look_at_qp(ours::<QueuePair>(qp).id, nicless_core::Qp::state));
         // A device that refuses the question gives `post` its reason too.
         !matches!(state, Ok(QpState::Reset | QpState::Init | QpState::Rtr))
     }
@@ -247,6 +247,7 @@ impl ConnectionId for Id {
         let _ = self.board.with(|nic| {
             // Acknowledgements that are held back must leave before the farewell.
             nic.progress(Caller::Thread);
+            nic.progress_connection(self.id);
             nic.destroy_cm_id(self.id)
         });
     }

@@ -10,7 +10,7 @@ use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::{Arc, OnceLock};
 
-use nicless_core::{self as core, Allocation, Capabilities, Code, LinkLayer, Nic, Refusal, RefusalKind, limits};
+use nicless_core::{self as core, Allocation, Capabilities, Code, Control, LinkLayer, Refusal, RefusalKind, limits};
 use nicless_devices::{Adapter, OPTIONS, Settings};
 use rustix::io::Errno;
 
@@ -51,7 +51,7 @@ fn settings(choice: &Choice) -> Result<Settings> {
 pub(super) fn open(choice: &Choice) -> Result<Opened> {
     let settings = settings(choice)?;
     let adapter = Adapter::open(&settings).or_error()?;
-    let events = core::EventQueue::new().or_error()?;
+    let events = nicless_devices::event_queue().or_error()?;
     let (context, pd) = {
         let mut nic = adapter.lock().or_error()?;
         let context = nic.open_context(events);
@@ -113,7 +113,7 @@ struct Domain {
 
 impl Domain {
     #[inline]
-    fn with<T>(&self, call: impl FnOnce(&mut Nic) -> Result<T, Refusal>) -> Result<T> {
+    fn with<T>(&self, call: impl FnOnce(&mut Control) -> Result<T, Refusal>) -> Result<T> {
         self.adapter.lock().and_then(|mut nic| call(&mut nic)).or_error()
     }
 
@@ -127,8 +127,8 @@ impl Domain {
 }
 
 /// The way to `peer`, from the addresses that the device has now.
-fn address_of(nic: &Nic, peer: &Endpoint) -> core::Address {
-    let (device, is_ipv4) = (nic.verbs().profile(), |gid: [u8; 16]| Ipv6Addr::from(gid).to_canonical().is_ipv4());
+fn address_of(device: &core::Profile, peer: &Endpoint) -> core::Address {
+    let is_ipv4 = |gid: [u8; 16]| Ipv6Addr::from(gid).to_canonical().is_ipv4();
     let source = device.valid_gids().min_by_key(|(_, own)| is_ipv4(own.gid.0) != is_ipv4(peer.gid));
     let route = (device.link_layer == LinkLayer::Ethernet).then(|| core::GlobalRoute {
         gid: core::Gid(peer.gid),
@@ -148,7 +148,7 @@ impl Drop for Domain {
 impl Context for Arc<Domain> {
     fn counters(&self) -> Result<BTreeMap<String, u64>> {
         let nic = self.adapter.lock().or_error()?;
-        Ok(nic.verbs().all_counters().map(|(name, count)| (name.into(), count)).collect())
+        Ok(nic.totals().by_name().map(|(name, count)| (name.into(), count)).collect())
     }
 
     fn allocate(&self, length: usize) -> Result<Box<dyn Pages>> {
@@ -185,8 +185,10 @@ impl Context for Arc<Domain> {
     }
 
     fn create_ah(&self, peer: &Endpoint) -> Result<Box<dyn Ah>> {
-        let id = self.with(|nic| nic.create_ah(self.pd, address_of(nic, peer)))?;
-        Ok(Box::new(AddressHandle { domain: Arc::clone(self), id }))
+        let mut control = self.adapter.lock().or_error()?;
+        let address = address_of(control.profile(), peer);
+        let id = control.create_ah(self.pd, address).or_error()?;
+        Ok(Box::new(AddressHandle { domain: Arc::clone(self), id, address }))
     }
 
     fn listen(&self, address: SocketAddr, backlog: Arc<Backlog>) -> Result<(Box<dyn Port>, SocketAddr)> {
@@ -232,6 +234,7 @@ impl Registration for Mr {
 struct AddressHandle {
     domain: Arc<Domain>,
     id: core::AhId,
+    address: core::Address,
 }
 
 impl Ah for AddressHandle {}

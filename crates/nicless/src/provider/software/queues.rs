@@ -17,6 +17,7 @@ pub(super) const RETRY_COUNT: u8 = 7;
 struct CompletionQueue {
     domain: Arc<Domain>,
     id: core::CqId,
+    home: core::Home,
     channel: Arc<CompletionChannel>,
 }
 
@@ -26,7 +27,8 @@ pub(super) fn create_cq(domain: &Arc<Domain>, capacity: u32) -> Result<Box<dyn C
     non_blocking.map_err(|error| Refusal::system("set up an event descriptor", error)).or_error()?;
     let options = core::CqOptions { capacity, channel: Some(Arc::clone(&channel)), ..Default::default() };
     let id = domain.with(|nic| nic.create_cq(domain.context, options))?;
-    Ok(Box::new(CompletionQueue { domain: Arc::clone(domain), id, channel }))
+    let home = domain.with(|control| control.home(core::Subject::Cq(id)))?;
+    Ok(Box::new(CompletionQueue { domain: Arc::clone(domain), id, home, channel }))
 }
 
 impl Cq for CompletionQueue {
@@ -36,12 +38,12 @@ impl Cq for CompletionQueue {
             finished[next] = translate(completion);
             next += 1;
         };
-        self.domain.adapter.poll(self.id, most, take).or_error()
+        self.domain.adapter.poll(&self.home, self.id, most, take).or_error()
     }
 
     fn arm(&self) -> Result<()> {
         while self.channel.take().is_ok() {}
-        self.domain.adapter.arm_cq(self.id, core::Notify::Any).or_error()
+        self.domain.adapter.arm_cq(&self.home, self.id, core::Notify::Any).or_error()
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
@@ -82,6 +84,7 @@ fn translate(completion: core::Completion) -> Finished {
 pub(super) struct QueuePair {
     domain: Arc<Domain>,
     pub id: core::QpId,
+    home: core::Home,
     /// Set if it was connected by address.
     pub connection: OnceLock<core::CmId>,
 }
@@ -101,11 +104,12 @@ pub(super) fn create_qp(domain: &Arc<Domain>, options: &QpOptions<'_>) -> Result
     };
     let [send_cq, receive_cq] = [options.send_cq, options.receive_cq].map(|cq| ours::<CompletionQueue>(cq).id);
     let wanted = core::QpOptions { service, send_cq, receive_cq, srq: None, capacity, signal_all: true, cookie: 0 };
-    let id = domain.adapter.create_qp(domain.pd, wanted).or_error()?;
+    let (id, home) = domain.adapter.create_qp(|control| control.create_qp(domain.pd, wanted)).or_error()?;
     let psn = Psn::new(nicless_host::random::u32());
-    let number = domain.with(|nic| start(nic, id, options.qkey, psn).inspect_err(|_| _ = nic.destroy_qp(id)))?;
-    let nic = domain.adapter.lock().or_error()?;
-    let device = nic.verbs().profile();
+    let qp = QueuePair { domain: Arc::clone(domain), id, home, connection: OnceLock::new() };
+    let number = qp.with(|nic| start(nic, id, options.qkey, psn)).inspect_err(|_| _ = qp.destroy())?;
+    let control = domain.adapter.lock().or_error()?;
+    let device = control.profile();
     let endpoint = Endpoint {
         service: options.service,
         qp: number.get(),
@@ -116,7 +120,14 @@ pub(super) fn create_qp(domain: &Arc<Domain>, options: &QpOptions<'_>) -> Result
         mtu: device.active_mtu as u8,
         read_depth: limits::MAX_READ_DEPTH,
     };
-    Ok((Arc::new(QueuePair { domain: Arc::clone(domain), id, connection: OnceLock::new() }), endpoint))
+    Ok((Arc::new(qp), endpoint))
+}
+
+impl QueuePair {
+    #[inline(always)]
+    fn with<T>(&self, call: impl FnOnce(&mut Nic) -> Result<T, Refusal>) -> Result<T> {
+        self.domain.adapter.worker(&self.home).and_then(|mut worker| call(&mut worker)).or_error()
+    }
 }
 
 fn enter(nic: &mut Nic, id: core::QpId, state: QpState, with: &QpAttributes, mask: QpMask) -> Result<(), Refusal> {
@@ -161,8 +172,8 @@ impl Qp for QueuePair {
             receiving |= QpMask::MAX_DEST_RD_ATOMIC | QpMask::MIN_RNR_TIMER;
             sending |= QpMask::TIMEOUT | QpMask::RETRY_CNT | QpMask::RNR_RETRY | QpMask::MAX_QP_RD_ATOMIC;
         }
-        self.domain.with(|nic| {
-            let with = QpAttributes { address: address_of(nic, peer), ..with };
+        self.with(|nic| {
+            let with = QpAttributes { address: address_of(nic.verbs().profile(), peer), ..with };
             enter(nic, self.id, QpState::Rtr, &with, receiving)?;
             enter(nic, self.id, QpState::Rts, &with, sending)
         })
@@ -170,7 +181,7 @@ impl Qp for QueuePair {
 
     unsafe fn post(&self, receives: bool, list: &mut dyn Iterator<Item = Work<'_>>) -> Posted {
         let mut posted = 0;
-        let result = self.domain.with(|nic| {
+        let result = self.with(|nic| {
             if receives {
                 for work in list {
                     let both = [work.header.unwrap_or_default(), work.data].map(sge);
@@ -191,16 +202,16 @@ impl Qp for QueuePair {
     }
 
     fn flush(&self) -> Result<()> {
-        self.domain.with(|nic| enter(nic, self.id, QpState::Error, &QpAttributes::default(), QpMask::empty()))
+        self.with(|nic| enter(nic, self.id, QpState::Error, &QpAttributes::default(), QpMask::empty()))
     }
 
     fn has_failed(&self) -> Result<bool> {
-        self.domain.with(|nic| Ok(matches!(nic.query_qp(self.id)?.state(), QpState::Error | QpState::Sqe)))
+        self.with(|nic| Ok(matches!(nic.query_qp(self.id)?.state(), QpState::Error | QpState::Sqe)))
     }
 
     fn cause(&self) -> Option<String> {
-        let nic = self.domain.adapter.lock().ok()?;
-        nic.query_qp(self.id).ok()?.cause().map(ToString::to_string).or_else(|| {
+        self.with(|nic| Ok(nic.query_qp(self.id)?.cause().map(ToString::to_string))).ok()?.or_else(|| {
+            let nic = self.domain.adapter.connections().ok()?;
             let connection = nic.query_cm_id(*self.connection.get()?).ok()?;
             let peer = connection.peer().filter(|_| connection.state() == core::CmState::Closed)?;
             Some(format!("{peer} has disconnected or died"))
@@ -236,7 +247,7 @@ fn send_request<'a>(work: &Work<'_>, list: &'a [Sge]) -> core::SendRequest<'a> {
         flags: if work.fence { SendFlags::FENCE } else { SendFlags::empty() },
         payload: core::Payload::Registered(list),
         destination: work.destination.map(|(handle, peer)| core::Destination {
-            ah: ours::<AddressHandle>(handle).id,
+            address: ours::<AddressHandle>(handle).address,
             qp: Qpn::new(peer.qp),
             qkey: peer.qkey,
         }),

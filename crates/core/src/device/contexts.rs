@@ -1,0 +1,159 @@
+//! Contexts, and the protection domains and address handles that they own.
+
+use std::sync::Arc;
+
+use nicless_host::finding;
+use nicless_host::report::code::Code;
+
+use super::Control;
+use crate::address::{Address, AddressHandle, AhId};
+use crate::cq::CqId;
+use crate::events::{AsyncEvent, EventQueue, Reporter};
+use crate::memory::{DmId, MrId, MwId};
+use crate::qp::QpId;
+use crate::receive_queue::SrqId;
+use crate::refusal::{Refusal, existing, room_for};
+use crate::refuse;
+use crate::verbs::{Context, ContextId, Pd, PdId};
+use crate::xrc::XrcdId;
+
+/// The objects that a program has not destroyed.
+#[derive(Default)]
+struct Left {
+    /// Each reference to a queue pair, by its cookie.
+    qps: Vec<(QpId, u64)>,
+    cqs: Vec<CqId>,
+    srqs: Vec<SrqId>,
+    regions: Vec<MrId>,
+    windows: Vec<MwId>,
+    dms: Vec<DmId>,
+    xrcds: Vec<XrcdId>,
+    ahs: Vec<AhId>,
+    pds: Vec<PdId>,
+}
+
+impl Control {
+    /// Opens a context, whose objects report to `events`.
+    pub fn open_context(&mut self, events: Arc<EventQueue<AsyncEvent>>) -> ContextId {
+        self.contexts.insert(Context { events })
+    }
+
+    /// Closes a context, and destroys whatever it still owns.
+    pub fn close_context(&mut self, context: ContextId) -> Result<(), Refusal> {
+        let left = self.left_in(|owner| owner == context);
+        self.report_leaks(&left, "by ibv_close_device");
+        for (qp, cookie) in left.qps {
+            self.workers.lock(0)?.leave_groups(qp)?;
+            self.release_qp(qp, cookie)?;
+        }
+        left.windows.into_iter().try_for_each(|window| self.free_window(window))?;
+        left.regions.into_iter().try_for_each(|region| self.deregister(region))?;
+        left.dms.into_iter().try_for_each(|dm| self.free_device_memory(dm))?;
+        left.ahs.into_iter().try_for_each(|ah| self.destroy_ah(ah))?;
+        left.srqs.into_iter().try_for_each(|srq| self.destroy_srq(srq).map(drop))?;
+        left.xrcds.into_iter().try_for_each(|xrcd| self.close_xrcd(xrcd))?;
+        left.cqs.into_iter().try_for_each(|cq| self.destroy_cq(cq).map(drop))?;
+        left.pds.into_iter().try_for_each(|pd| self.free_pd(pd))?;
+        existing("context", self.contexts.remove(context)).map(drop)
+    }
+
+    /// Under `--strict`, looks at what the exiting process leaves behind. Other threads may still run,
+    /// so only what is certain is looked at, and not the contents of buffers.
+    pub fn audit_at_exit(&self) {
+        self.visit_workers(|worker| {
+            worker.verbs.strictly(|checker, verbs| {
+                verbs.qps.ids_where(|_| true).into_iter().for_each(|qp| checker.qp_ends(verbs, qp));
+            });
+        });
+        self.report_leaks(&self.left_in(|_| true), "at exit");
+    }
+
+    fn left_in(&self, closes: impl Fn(ContextId) -> bool) -> Left {
+        let (mut left, owned) = (Left::default(), |pd: PdId| closes(self.pds[pd].context));
+        self.visit_workers(|worker| {
+            let verbs = &worker.verbs;
+            for qp in verbs.qps.ids_where(|_| true) {
+                let holders = verbs.qps[qp].holders.iter().filter(|holder| closes(holder.context));
+                left.qps.extend(holders.map(|holder| (qp, holder.reporter.cookie)));
+            }
+            left.cqs.extend(verbs.cqs.ids_where(|cq| closes(cq.context)));
+            left.srqs.extend(verbs.srqs.ids_where(|srq| owned(srq.pd)));
+            left.xrcds.extend(verbs.xrc.domains.ids_where(|xrcd| closes(xrcd.context)));
+        });
+        let keys = self.keys.lock();
+        Left {
+            regions: keys.regions.ids_where(|region| owned(region.pd())),
+            windows: keys.windows.ids_where(|window| owned(window.pd)),
+            dms: self.device_memory.ids_where(|dm| closes(dm.context)),
+            ahs: self.ahs.ids_where(|ah| owned(ah.pd)),
+            pds: self.pds.ids_where(|pd| closes(pd.context)),
+            ..left
+        }
+    }
+
+    fn report_leaks(&self, left: &Left, when: &str) {
+        let counts = [
+            (left.qps.len(), "queue pair"),
+            (left.cqs.len(), "completion queue"),
+            (left.srqs.len(), "shared receive queue"),
+            (left.regions.len(), "memory region"),
+            (left.windows.len(), "memory window"),
+            (left.dms.len(), "device memory allocation"),
+            (left.xrcds.len(), "XRC domain"),
+            (left.ahs.len(), "address handle"),
+            (left.pds.iter().filter(|&&pd| !self.pds[pd].lasts).count(), "protection domain"),
+        ];
+        if self.locked.is_some() && counts.iter().any(|&(count, _)| count > 0) {
+            let named = |&(count, name): &(usize, &str)| format!("{count} {name}{}", if count == 1 { "" } else { "s" });
+            let named: Vec<_> = counts.iter().filter(|(count, _)| *count > 0).map(named).collect();
+            finding!(Warn, Code::Leak, "leaked {when}, never destroyed: {}", named.join(", "));
+        }
+    }
+
+    pub(super) fn reporter(&self, context: ContextId, cookie: u64) -> Result<Reporter, Refusal> {
+        self.check_present()?;
+        Ok(Reporter::new(&existing("context", self.contexts.get(context))?.events, cookie))
+    }
+
+    pub fn allocate_pd(&mut self, context: ContextId) -> Result<PdId, Refusal> {
+        self.check_present()?;
+        existing("context", self.contexts.get(context))?;
+        room_for("protection domains", self.pds.len(), self.profile.limits.max_pd)?;
+        Ok(self.pds.insert(Pd { context, users: 0, lasts: false }))
+    }
+
+    /// Tells `--strict` that this domain is not the program's to free.
+    pub fn let_pd_last(&mut self, pd: PdId) {
+        self.pds[pd].lasts = true;
+    }
+
+    pub fn free_pd(&mut self, pd: PdId) -> Result<(), Refusal> {
+        let users = existing("protection domain", self.pds.get(pd))?.users;
+        if users > 0 {
+            refuse!(Busy, "{users} objects still belong to the protection domain");
+        }
+        self.pds.remove(pd);
+        Ok(())
+    }
+
+    /// For a call that makes something in `pd`, which it cannot once the device has gone.
+    pub(super) fn context_of(&self, pd: PdId) -> Result<ContextId, Refusal> {
+        self.check_present()?;
+        Ok(existing("protection domain", self.pds.get(pd))?.context)
+    }
+
+    /// The caller keeps `address`, and gives it with each datagram.
+    pub fn create_ah(&mut self, pd: PdId, address: Address) -> Result<AhId, Refusal> {
+        self.context_of(pd)?;
+        self.workers.lock(0)?.check_address(&address)?;
+        room_for("address handles", self.ahs.len(), self.profile.limits.max_ah)?;
+        self.pds[pd].users += 1;
+        Ok(self.ahs.insert(AddressHandle { pd }))
+    }
+
+    pub fn destroy_ah(&mut self, id: AhId) -> Result<(), Refusal> {
+        let handle = existing("address handle", self.ahs.remove(id))?;
+        self.pds[handle.pd].users -= 1;
+        Ok(())
+    }
+}

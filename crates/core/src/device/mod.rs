@@ -1,0 +1,139 @@
+//! A device: a control plane, which owns the objects that all threads share, and workers, which move the data.
+//!
+//! Locks are taken in this order: the control plane, the workers by rising index, the key table.
+
+mod contexts;
+mod memory;
+mod paused;
+mod port;
+mod queues;
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use nicless_host::environment::Environment;
+use nicless_host::report::findings;
+use nicless_host::wait::lock::{Guard, Lock};
+pub use paused::Paused;
+
+use crate::address::AddressHandle;
+use crate::counter::Counters;
+use crate::events::Subject;
+use crate::memory::{DeviceMemory, KeyTable};
+use crate::nic::{Home, Nic, Platform, PortState, Workers, reentered};
+use crate::profile::Profile;
+use crate::refusal::Refusal;
+use crate::strict::LockedMemory;
+use crate::table::Table;
+use crate::traffic::Traffic;
+use crate::transport::Transport;
+use crate::verbs::{Context, Pd};
+
+pub struct Device {
+    control: Box<Lock<Control>>,
+    workers: Arc<Workers>,
+}
+
+/// The verbs that make and destroy objects. No request waits for its lock.
+pub struct Control {
+    profile: Profile,
+    port: PortState,
+    contexts: Table<Context>,
+    pds: Table<Pd>,
+    ahs: Table<AddressHandle>,
+    device_memory: Table<DeviceMemory>,
+    keys: Arc<KeyTable>,
+    /// Binding one must revoke its old key everywhere at once, so while there is any, one worker has all queues.
+    type_1_windows: usize,
+    /// Under `--strict`, whose checks compare all queues and so need them in one worker too.
+    locked: Option<LockedMemory>,
+    workers: Arc<Workers>,
+}
+
+impl Device {
+    /// `transport` is the first worker's. Without a `platform` there will be no other.
+    pub fn new(
+        profile: Profile,
+        transport: Box<dyn Transport>,
+        platform: Option<Box<dyn Platform>>,
+        environment: Arc<dyn Environment>,
+    ) -> Self {
+        let keys = KeyTable::new(Arc::clone(&environment));
+        let workers = Workers::new(&profile, transport, platform, &keys, environment);
+        Self { control: Control::new(profile, keys, Arc::clone(&workers)), workers }
+    }
+
+    pub fn lock(&self) -> Result<Guard<'_, Control>, Refusal> {
+        self.control.lock().ok_or_else(reentered)
+    }
+
+    /// Gives up at `deadline`.
+    pub fn lock_by(&self, deadline: Instant) -> Option<Guard<'_, Control>> {
+        self.control.lock_by(deadline)
+    }
+
+    #[inline(always)]
+    pub fn workers(&self) -> &Workers {
+        &self.workers
+    }
+}
+
+impl Control {
+    #[inline(never)]
+    fn new(profile: Profile, keys: Arc<KeyTable>, workers: Arc<Workers>) -> Box<Lock<Self>> {
+        let control = Self {
+            port: PortState::new(&profile),
+            profile,
+            contexts: Table::default(),
+            pds: Table::default(),
+            ahs: Table::default(),
+            device_memory: Table::default(),
+            keys,
+            type_1_windows: 0,
+            locked: findings::are_wanted().then(LockedMemory::default),
+            workers,
+        };
+        Box::new(Lock::new(control, Self::fail_after_panic))
+    }
+
+    pub fn profile(&self) -> &Profile {
+        &self.profile
+    }
+
+    /// What a handle keeps, to reach the queue without this lock.
+    pub fn home(&self, queue: Subject) -> Result<Home, Refusal> {
+        self.workers.home(queue)
+    }
+
+    /// Locks the worker that has a queue.
+    pub fn worker_of(&self, queue: Subject) -> Result<Guard<'_, Nic>, Refusal> {
+        self.workers.enter(&self.home(queue)?)
+    }
+
+    /// Locks each worker in turn.
+    pub fn visit_workers(&self, visit: impl FnMut(&mut Nic)) {
+        self.workers.visit(u64::MAX, visit);
+    }
+
+    pub fn totals(&self) -> Totals {
+        let mut totals = Totals::default();
+        self.visit_workers(|worker| totals.add(worker));
+        totals
+    }
+}
+
+/// The traffic of several workers, destroyed queue pairs' included, and their rare events.
+#[derive(Default)]
+pub struct Totals(Traffic, Counters);
+
+impl Totals {
+    pub fn add(&mut self, worker: &Nic) {
+        self.0 += worker.verbs.past_traffic;
+        worker.verbs.qps().for_each(|qp| self.0 += qp.traffic);
+        self.1 += worker.verbs.counters();
+    }
+
+    pub fn by_name(&self) -> impl Iterator<Item = (&'static str, u64)> {
+        self.0.by_name().into_iter().chain(self.1.by_name())
+    }
+}

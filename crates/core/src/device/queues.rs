@@ -1,0 +1,175 @@
+//! Creating and destroying CQs, SRQs, queue pairs and XRC domains, each in the worker that it belongs in.
+
+use nicless_host::process::claim::FileClaim;
+
+use super::Control;
+use crate::cq::{Cq, CqId, CqOptions};
+use crate::events::{Delivered, Subject};
+use crate::nic::Nic;
+use crate::numbers::Qpn;
+use crate::profile::Capabilities;
+use crate::qp::{Holder, QpId, QpOptions, Service};
+use crate::receive_queue::{ReceiveQueue, Srq, SrqId, SrqOptions};
+use crate::refusal::{Refusal, at_most, check_depth, existing};
+use crate::refuse;
+use crate::verbs::{ContextId, PdId};
+use crate::xrc::{XrcRole, XrcdId};
+
+impl Control {
+    /// The queue holds exactly `options.capacity` completions. It stays in the first worker until it is used.
+    pub fn create_cq(&mut self, context: ContextId, options: CqOptions) -> Result<CqId, Refusal> {
+        let reporter = self.reporter(context, options.cookie)?;
+        check_depth("cqe", options.capacity, self.profile.limits.max_cqe)?;
+        let cq = Cq::new(context, options, reporter)?;
+        self.workers.lock(0)?.add_cq(cq)
+    }
+
+    pub fn destroy_cq(&mut self, id: CqId) -> Result<Delivered, Refusal> {
+        self.worker_of(Subject::Cq(id))?.remove_cq(id)
+    }
+
+    pub fn create_srq(&mut self, pd: PdId, options: SrqOptions) -> Result<SrqId, Refusal> {
+        let (context, limits) = (self.context_of(pd)?, &self.profile.limits);
+        let reporter = self.reporter(context, options.cookie)?;
+        check_depth("max_wr", options.max_wr, limits.max_wr)?;
+        at_most("max_sge", options.max_sge, limits.max_sge)?;
+        let queue = ReceiveQueue::new(options.max_wr, options.max_sge.max(1))?;
+        let mut first = self.workers.lock(0)?;
+        let id = first.add_srq(Srq { pd, xrc: None, queue, limit: 0, users: 0, reporter })?;
+        if let Some((xrcd, cq)) = options.xrc {
+            first.enter_domain(id, context, xrcd, cq).inspect_err(|_| _ = first.remove_srq(id))?;
+        }
+        self.pds[pd].users += 1;
+        Ok(id)
+    }
+
+    pub fn destroy_srq(&mut self, id: SrqId) -> Result<Delivered, Refusal> {
+        let srq = self.worker_of(Subject::Srq(id))?.remove_srq(id)?;
+        self.pds[srq.pd].users -= 1;
+        Ok(srq.reporter.close())
+    }
+
+    /// [`Nic::query_qp`] gives the number, and the capacity that was granted.
+    pub fn create_qp(&mut self, pd: PdId, options: QpOptions) -> Result<QpId, Refusal> {
+        self.create_in_pd(pd, options, None)
+    }
+
+    /// The receiving half of `options` is ignored.
+    pub fn create_xrc_initiator(&mut self, pd: PdId, options: QpOptions) -> Result<QpId, Refusal> {
+        self.require_xrc()?;
+        let options = QpOptions { service: Service::Rc, receive_cq: options.send_cq, srq: None, ..options };
+        self.create_in_pd(pd, options, Some(XrcRole::Initiator))
+    }
+
+    fn create_in_pd(&mut self, pd: PdId, mut options: QpOptions, xrc: Option<XrcRole>) -> Result<QpId, Refusal> {
+        self.check_qp_options(pd, &options)?;
+        self.grant_capacity(&mut options, xrc)?;
+        let holder = self.holder(self.context_of(pd)?, None, options.cookie)?;
+        let queues = [Subject::Cq(options.send_cq), Subject::Cq(options.receive_cq)];
+        let queues: Vec<_> = queues.into_iter().chain(options.srq.map(Subject::Srq)).collect();
+        let mut first = self.workers.lock(0)?;
+        let index = first.gather(&queues, self.locked.is_some() || self.type_1_windows > 0)?;
+        let id = first.with_worker(index, |worker| worker.add_qp(pd, options, xrc, holder))?;
+        self.pds[pd].users += 1;
+        Ok(id)
+    }
+
+    fn holder(&self, context: ContextId, xrcd: Option<XrcdId>, cookie: u64) -> Result<Holder, Refusal> {
+        Ok(Holder { context, xrcd, reporter: self.reporter(context, cookie)? })
+    }
+
+    fn check_qp_options(&self, pd: PdId, options: &QpOptions) -> Result<(), Refusal> {
+        let needed = match options.service {
+            Service::Rc => Capabilities::empty(),
+            Service::Uc => Capabilities::UNRELIABLE_CONNECTED,
+            Service::Ud => Capabilities::DATAGRAMS,
+        };
+        if !self.profile.capabilities.contains(needed) {
+            refuse!(Unsupported, "{} has no {} queue pairs", self.profile.name, options.service);
+        }
+        let context = self.context_of(pd)?;
+        for cq in [options.send_cq, options.receive_cq] {
+            if self.worker_of(Subject::Cq(cq))?.verbs.cqs[cq].context != context {
+                refuse!(Invalid, "the completion queue belongs to another context than the protection domain");
+            }
+        }
+        if let Some(id) = options.srq {
+            let worker = self.worker_of(Subject::Srq(id))?;
+            if worker.verbs.srqs[id].xrc.is_some() {
+                refuse!(Invalid, "an XRC shared receive queue serves only the XRC queue pairs of its domain");
+            }
+            if self.context_of(worker.verbs.srqs[id].pd)? != context {
+                refuse!(Invalid, "the shared receive queue belongs to another context than the protection domain");
+            }
+            if options.service == Service::Uc {
+                refuse!(Invalid, "only RC and UD queue pairs can use a shared receive queue");
+            }
+        }
+        Ok(())
+    }
+
+    /// Depths are granted exactly, so that a program that overruns them finds out here.
+    fn grant_capacity(&self, options: &mut QpOptions, xrc: Option<XrcRole>) -> Result<(), Refusal> {
+        let (wanted, limits) = (&mut options.capacity, &self.profile.limits);
+        // As on mlx5, only a receive gets an SGE that was not asked for.
+        wanted.max_recv_sge = wanted.max_recv_sge.max(1);
+        if options.srq.is_some() || xrc.is_some() {
+            (wanted.max_recv_wr, wanted.max_recv_sge) = (0, 0);
+        }
+        at_most("max_send_wr", wanted.max_send_wr, limits.max_wr)?;
+        at_most("max_send_sge", wanted.max_send_sge, limits.max_sge)?;
+        at_most("max_inline_data", wanted.max_inline_data, limits.max_inline)?;
+        at_most("max_recv_wr", wanted.max_recv_wr, limits.max_wr)?;
+        at_most("max_recv_sge", wanted.max_recv_sge, limits.max_sge)
+    }
+
+    pub fn destroy_qp(&mut self, id: QpId) -> Result<Delivered, Refusal> {
+        let cookie = self.worker_of(Subject::Qp(id))?.query_qp(id)?.options.cookie;
+        self.release_qp(id, cookie)
+    }
+
+    /// Gives up the reference that has this cookie. With its last, a queue pair is destroyed.
+    pub fn release_qp(&mut self, id: QpId, cookie: u64) -> Result<Delivered, Refusal> {
+        let (holder, pd) = self.worker_of(Subject::Qp(id))?.release_qp(id, cookie)?;
+        pd.into_iter().for_each(|pd| self.pds[pd].users -= 1);
+        Ok(holder.reporter.close())
+    }
+
+    pub fn require_xrc(&self) -> Result<(), Refusal> {
+        if !self.profile.capabilities.contains(Capabilities::XRC) {
+            refuse!(Unsupported, "{} has no XRC", self.profile.name);
+        }
+        Ok(())
+    }
+
+    /// Opens the domain of a file, or else a new one.
+    pub fn open_xrcd(&mut self, context: ContextId, file: Option<FileClaim>) -> Result<XrcdId, Refusal> {
+        self.require_xrc()?;
+        existing("context", self.contexts.get(context))?;
+        self.workers.lock(0)?.add_xrcd(context, file)
+    }
+
+    pub fn close_xrcd(&mut self, id: XrcdId) -> Result<(), Refusal> {
+        self.workers.lock(0)?.remove_xrcd(id)
+    }
+
+    pub fn create_xrc_target(&mut self, xrcd: XrcdId, cookie: u64) -> Result<QpId, Refusal> {
+        self.hold_xrc_target(xrcd, cookie, Nic::add_xrc_target)
+    }
+
+    /// Gives a target one more holder, who gets its events too. It lasts until all have released it.
+    pub fn open_xrc_target(&mut self, xrcd: XrcdId, number: Qpn, cookie: u64) -> Result<QpId, Refusal> {
+        self.hold_xrc_target(xrcd, cookie, |first, holder| first.share_xrc_target(xrcd, number, holder))
+    }
+
+    fn hold_xrc_target(
+        &self,
+        xrcd: XrcdId,
+        cookie: u64,
+        hold: impl FnOnce(&mut Nic, Holder) -> Result<QpId, Refusal>,
+    ) -> Result<QpId, Refusal> {
+        let mut first = self.workers.lock(0)?;
+        let holder = self.holder(first.xrcd(xrcd)?.context, Some(xrcd), cookie)?;
+        hold(&mut first, holder).inspect(|_| first.verbs.xrc.domains[xrcd].users += 1)
+    }
+}
