@@ -5,7 +5,8 @@ use std::sync::{Arc, Mutex};
 
 use nicless_core::*;
 use nicless_host::memory::bytes::{Sink, Source};
-use nicless_iwarp::engine::{Broken, Pipe, Scratch, Stream, Terms, negotiate};
+use nicless_iwarp::engine::{ByteStream, Scratch, Stream, Terms, negotiate};
+use nicless_iwarp::transport::Errno;
 use nicless_iwarp::wire::{self, Parsed, Role, Setup};
 
 use crate::captures;
@@ -26,8 +27,8 @@ struct Cable {
 #[derive(Clone)]
 struct Plug(Arc<Mutex<Cable>>, usize);
 
-impl Pipe for Plug {
-    fn send(&mut self, parts: &[Source<'_>]) -> Result<usize, Broken> {
+impl ByteStream for Plug {
+    fn send(&mut self, parts: &[Source<'_>]) -> Result<usize, Errno> {
         let (mut cable, mut taken) = (self.0.lock().unwrap(), 0);
         for part in parts {
             let bytes = part.split_at(cable.piece - taken).0.to_vec();
@@ -37,7 +38,7 @@ impl Pipe for Plug {
         Ok(taken)
     }
 
-    fn receive(&mut self, parts: &[Sink<'_>]) -> Result<usize, Broken> {
+    fn receive(&mut self, parts: &[Sink<'_>]) -> Result<usize, Errno> {
         let (Cable { towards, piece }, mut given) = (&mut *self.0.lock().unwrap(), 0);
         let arrived = &mut towards[self.1];
         for part in parts {

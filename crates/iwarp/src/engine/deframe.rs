@@ -5,8 +5,9 @@
 
 use nicless_core::Verbs;
 use nicless_host::memory::bytes::{Sink, Source};
+use rustix::io::Errno;
 
-use super::{Broken, End, Pipe, Scratch, Stream};
+use super::{ByteStream, End, Scratch, Stream};
 use crate::wire::{self, Cause, Header};
 
 /// Receives in one turn; then other streams and threads get theirs.
@@ -30,7 +31,12 @@ pub(super) struct Deframer {
 
 impl Stream {
     /// Takes and acts on what has arrived, and says whether there was any.
-    pub fn receive(&mut self, verbs: &mut Verbs, pipe: &mut impl Pipe, scratch: &mut Scratch) -> Result<bool, End> {
+    pub fn receive(
+        &mut self,
+        verbs: &mut Verbs,
+        pipe: &mut impl ByteStream,
+        scratch: &mut Scratch,
+    ) -> Result<bool, End> {
         for turn in 0..RECEIVES_PER_TURN {
             let carried = self.deframer.carried.len();
             let room = if self.deframer.in_bulk { LOOK_AHEAD } else { wire::MAX_FRAME };
@@ -43,11 +49,11 @@ impl Stream {
             let received = match received {
                 Ok(received) => received,
                 // Copying the payload shows which buffer is at fault, and why.
-                Err(Broken::BadMemory) if direct > 0 => {
+                Err(Errno::FAULT) if direct > 0 => {
                     self.deframer.in_bulk = false;
                     continue;
                 }
-                Err(broken) => return Err(self.lose(verbs, broken)),
+                Err(error) => return Err(self.lose(verbs, error)),
             };
             if let Some((_, placed)) = &mut self.deframer.placing {
                 *placed += received.min(direct) as u16;
@@ -68,9 +74,9 @@ impl Stream {
     fn read(
         &self,
         verbs: &mut Verbs,
-        pipe: &mut impl Pipe,
+        pipe: &mut impl ByteStream,
         room: &mut [u8],
-    ) -> Result<(usize, Result<usize, Broken>), End> {
+    ) -> Result<(usize, Result<usize, Errno>), End> {
         let room = Sink::from(room);
         Ok(match self.deframer.placing {
             Some((header, placed)) if self.deframer.in_bulk && header.payload - placed > LAST_WORD => {

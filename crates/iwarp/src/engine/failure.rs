@@ -1,8 +1,9 @@
 //! How a stream fails: the Terminate for each of the core's faults, and the reverse.
 
 use nicless_core::{Counter, Fault, KeyFault, Rejection, Verbs};
+use rustix::io::Errno;
 
-use super::{Broken, End, Stream};
+use super::{End, HOST_TIMEOUT, Stream};
 use crate::wire::{Cause, Header, Opcode, Terminate};
 
 /// DDP checks a WRITE's key, and RDMAP all others (RFC 5040, 7).
@@ -82,11 +83,17 @@ impl Stream {
 
     /// All that the peer sent has been read. A socket gives its error only once, perhaps to a send.
     #[cold]
-    pub fn lose(&self, verbs: &mut Verbs, broken: Broken) -> End {
-        match self.outbox.refused.clone().filter(|_| broken == Broken::Closed).unwrap_or(broken) {
-            Broken::Closed => verbs.close_qp(self.qp),
-            Broken::BadMemory => verbs.fail_qp(self.qp, Fault::Connection("nicless's own memory is gone".into())),
-            Broken::Failed(reason) => verbs.fail_qp(self.qp, Fault::Connection(reason)),
+    pub fn lose(&self, verbs: &mut Verbs, error: Errno) -> End {
+        let is_close = |error| matches!(error, Errno::CONNRESET | Errno::PIPE);
+        let reason = match self.outbox.refused.filter(|_| is_close(error)).unwrap_or(error) {
+            error if is_close(error) => None,
+            Errno::FAULT => Some("nicless's own memory is gone".into()),
+            Errno::TIMEDOUT => Some(format!("the peer's host answered nothing for {} s", HOST_TIMEOUT.as_secs())),
+            other => Some(other.to_string()),
+        };
+        match reason {
+            Some(reason) => verbs.fail_qp(self.qp, Fault::Connection(reason)),
+            None => verbs.close_qp(self.qp),
         }
         End(None)
     }

@@ -1,4 +1,4 @@
-//! One queue pair's RDMAP stream. It has no socket, clock or thread: bytes pass through a [`Pipe`].
+//! One queue pair's RDMAP stream. It has no socket, clock or thread: bytes pass through a [`ByteStream`].
 //!
 //! [`negotiate`] turns MPA's two frames into [`Terms`], from which a [`Stream`] starts. Call
 //! [`Stream::receive`] when bytes may have come, and [`Stream::transmit`] after that, after a post
@@ -15,9 +15,11 @@ mod outbox;
 mod requests;
 
 use std::collections::VecDeque;
+use std::time::Duration;
 
 use nicless_core::{QpId, Remote};
 use nicless_host::memory::bytes::{Sink, Source};
+use rustix::io::Errno;
 
 use self::deframe::Deframer;
 use self::deliver::Sequence;
@@ -27,7 +29,7 @@ pub use self::outbox::Sending;
 use self::requests::Awaited;
 use crate::wire::{MAX_FRAME, ReadyKinds, Role, Terminate};
 
-/// The most parts that one call of a [`Pipe`] is given.
+/// The most parts that one call of a [`ByteStream`] is given.
 pub const MAX_PARTS: usize = 2 * batch::MAX_LENT + 1;
 
 /// What nicless puts in the fields that an empty WRITE or READ leaves unused, and that no peer
@@ -35,21 +37,16 @@ pub const MAX_PARTS: usize = 2 * batch::MAX_LENT + 1;
 /// have it: "nicless", then the version of this greeting.
 const GREETING: Remote = Remote { key: u32::from_be_bytes(*b"nicl"), address: u64::from_be_bytes(*b"ess\0\0\0\0\x01") };
 
-/// A reliable byte stream that never blocks. `Ok(0)` means "not now".
-pub trait Pipe {
-    fn send(&mut self, parts: &[Source<'_>]) -> Result<usize, Broken>;
-    fn receive(&mut self, parts: &[Sink<'_>]) -> Result<usize, Broken>;
+/// Another host that answers nothing for this long is given up.
+pub const HOST_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// A reliable byte stream that never blocks: `Ok(0)` means "not now", and the stream's end is `ECONNRESET`.
+/// `EFAULT` means that the memory of a part could not be accessed: nothing was moved, and the stream still works.
+pub trait ByteStream {
+    fn send(&mut self, parts: &[Source<'_>]) -> Result<usize, Errno>;
+    fn receive(&mut self, parts: &[Sink<'_>]) -> Result<usize, Errno>;
     /// How many of the last bytes sent could still be lost if this end vanished.
     fn unacknowledged(&mut self) -> usize;
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Broken {
-    /// The peer has disconnected, or is gone.
-    Closed,
-    /// The memory of a part could not be accessed. Nothing was moved, and the pipe still works.
-    BadMemory,
-    Failed(String),
 }
 
 /// The stream is over, and its queue pair is in the error state.

@@ -4,9 +4,10 @@
 use std::collections::VecDeque;
 
 use nicless_core::{Fault, Remote, Verbs};
+use rustix::io::Errno;
 
 use super::batch::Batch;
-use super::{Broken, End, Pipe, Scratch, Stream};
+use super::{ByteStream, End, Scratch, Stream};
 use crate::wire::{AtomicRequest, Cause, Header, Opcode, QUEUES, ReadRequest};
 
 /// Sends in one turn; then other streams and threads get theirs.
@@ -76,7 +77,7 @@ pub(super) struct Outbox {
     /// How many of `messages` answer a READ or an atomic.
     pub(super) responses: usize,
     /// Why the pipe takes no more. What the peer sent before must still be read.
-    pub(super) refused: Option<Broken>,
+    pub(super) refused: Option<Errno>,
     /// The pipe could not read a lent payload. Copying the next batch shows which, and why.
     must_copy: bool,
     /// The first message has failed, and waits for the requests before it to complete.
@@ -117,7 +118,12 @@ impl Outbox {
 
 impl Stream {
     /// Sends what can be sent now.
-    pub fn transmit(&mut self, verbs: &mut Verbs, pipe: &mut impl Pipe, scratch: &mut Scratch) -> Result<Sending, End> {
+    pub fn transmit(
+        &mut self,
+        verbs: &mut Verbs,
+        pipe: &mut impl ByteStream,
+        scratch: &mut Scratch,
+    ) -> Result<Sending, End> {
         if !self.may_send() {
             return Ok(Sending::Done);
         }
@@ -154,7 +160,7 @@ impl Stream {
     /// Completes the SENDs and WRITEs whose last byte the peer has acknowledged, and says whether there
     /// were any. Any sooner would be untrue: a closed socket drops what it holds when it is sent a byte.
     #[inline]
-    pub fn complete_acknowledged(&mut self, verbs: &mut Verbs, pipe: &mut impl Pipe) -> bool {
+    pub fn complete_acknowledged(&mut self, verbs: &mut Verbs, pipe: &mut impl ByteStream) -> bool {
         if !self.awaits_ack() {
             return false;
         }
@@ -168,17 +174,17 @@ impl Stream {
     }
 
     /// Returns whether the pipe took it all.
-    fn send_rest_of_frame(&mut self, pipe: &mut impl Pipe) -> bool {
+    fn send_rest_of_frame(&mut self, pipe: &mut impl ByteStream) -> bool {
         match pipe.send(&[self.outbox.unsent[..].into()]) {
             Ok(taken) => _ = self.outbox.unsent.drain(..taken),
-            Err(broken) => self.outbox.refused = Some(broken),
+            Err(error) => self.outbox.refused = Some(error),
         }
         self.outbox.unsent.is_empty()
     }
 
     /// Returns false if the pipe is full.
     #[inline]
-    fn send_batch(&mut self, verbs: &Verbs, pipe: &mut impl Pipe, scratch: &mut Scratch) -> bool {
+    fn send_batch(&mut self, verbs: &Verbs, pipe: &mut impl ByteStream, scratch: &mut Scratch) -> bool {
         let may_lend = !std::mem::take(&mut self.outbox.must_copy);
         let mut batch = Batch::new(&mut scratch.0, self.terms.crc, may_lend);
         // A fault behind the first frame is met again when its turn comes.
@@ -188,12 +194,12 @@ impl Stream {
         }
         let taken = match batch.with_parts(|parts| pipe.send(parts)) {
             Ok(taken) => taken,
-            Err(Broken::BadMemory) if batch.as_copied().is_none() => {
+            Err(Errno::FAULT) if batch.as_copied().is_none() => {
                 self.outbox.must_copy = true;
                 return true;
             }
-            Err(broken) => {
-                self.outbox.refused = Some(broken);
+            Err(error) => {
+                self.outbox.refused = Some(error);
                 return false;
             }
         };

@@ -5,98 +5,103 @@ use std::ops::RangeInclusive;
 
 use nicless_core::ports::{self, PortClaim};
 use nicless_core::{CmId, CmOptions, Code, Profile, Refusal, Verbs};
+use nicless_host::interface::Interface;
 use nicless_host::process::fork::PrivateFd;
+use nicless_host::wait::reactor::{Interest, Reactor};
 use nicless_host::{explain, random};
 use rustix::io::Errno;
 
-use super::socket::Socket;
-use super::{Iwarp, device};
+use super::socket::TcpSocket;
+use crate::transport::{device, socket_refusal};
 
-type Sockets = Vec<(SocketAddr, Socket)>;
+type Sockets = Vec<(SocketAddr, TcpSocket)>;
 
 /// What a CM id has bound.
-pub(super) struct Port {
+pub(super) struct Binding {
     /// As the program gave it, but with the port that was chosen.
     address: SocketAddr,
     /// For a wildcard, one on each of the interface's addresses. One stands for all of 127.0.0.0/8.
-    pub(super) sockets: Sockets,
-    /// The names by which the port mapper finds a listener.
-    pub(super) signs: Vec<PrivateFd>,
+    sockets: Sockets,
+    /// The abstract socket names by which the port mapper finds a listener.
+    pub(super) names: Vec<PrivateFd>,
     claim: PortClaim,
 }
 
-impl Iwarp {
+impl Binding {
     /// As on Linux, rdma_cm's rules come first, and then TCP's.
-    pub(super) fn bind_port(
-        &mut self,
+    pub(super) fn new(
         verbs: &Verbs,
+        interface: &Interface,
         id: CmId,
         address: SocketAddr,
         implicit: bool,
-    ) -> Result<u16, Refusal> {
-        let (device, cm_id) = (verbs.profile(), verbs.cm_id(id));
-        if !address.ip().to_canonical().is_unspecified() {
-            device::check_local(device, &self.interface, address.ip())?;
-        }
+    ) -> Result<Self, Refusal> {
+        let (device, entry) = (verbs.profile(), verbs.cm_id(id));
         let scope = device::scope(device);
         let claim = |port| {
-            PortClaim::new(&scope, cm_id, SocketAddr::new(address.ip(), port), implicit)
-                .map_err(|error| self.explain_clash(port, error))
+            PortClaim::new(&scope, entry, SocketAddr::new(address.ip(), port), implicit)
+                .map_err(|error| explain_clash(interface, port, error))
         };
-        let bind = |port| bind_places(device, cm_id.options(), SocketAddr::new(address.ip(), port));
-        let refusal = |error| explain(format!("bind TCP port {address} on {}", self.interface), error);
+        let bind = |port| bind_places(device, entry.options(), SocketAddr::new(address.ip(), port));
+        let refusal = |error| socket_refusal(format_args!("bind TCP port {address} on {interface}"), error);
         let (claim, sockets) = if address.port() == 0 {
             let sockets = bind_any_port(bind).map_err(refusal)?;
             (claim(sockets.first().map_or(0, |(at, _)| at.port()))?, sockets)
         } else {
             (claim(address.port())?, bind(address.port()).map_err(refusal)?)
         };
-        let address = SocketAddr::new(address.ip(), claim.port());
-        self.ports.insert(id, Port { address, sockets, signs: Vec::new(), claim });
-        Ok(address.port())
+        Ok(Self { address: SocketAddr::new(address.ip(), claim.port()), sockets, names: Vec::new(), claim })
     }
 
-    fn explain_clash(&self, port: u16, error: Errno) -> Refusal {
-        ports::explain(port, error, format_args!("on {}; choose another", self.interface))
+    pub(super) fn port(&self) -> u16 {
+        self.address.port()
+    }
+
+    pub(super) fn sockets(&self) -> impl Iterator<Item = &TcpSocket> {
+        self.sockets.iter().map(|(_, socket)| socket)
     }
 
     /// Stops sharing the port, as a listener must, and returns where it listens.
-    pub(super) fn keep_port_to_itself(&mut self, id: CmId) -> Result<Vec<SocketAddr>, Refusal> {
-        let Some(port) = self.ports.get_mut(id) else { return Ok(Vec::new()) };
-        let (number, places) = (port.address.port(), port.claim.keep_to_itself());
-        places.map_err(|error| self.explain_clash(number, error))
+    pub(super) fn stop_sharing(&mut self, interface: &Interface) -> Result<Vec<SocketAddr>, Refusal> {
+        self.claim.keep_to_itself().map_err(|error| explain_clash(interface, self.port(), error))
     }
 
-    /// Gives a wildcard a socket on each address that the interface has now, and on no other.
-    pub(super) fn cover_addresses(&mut self, verbs: &Verbs, id: CmId) {
-        let Some(port) = self.ports.get_mut(id) else { return };
+    /// A wildcard listens on each address that the interface has now, and on no other. This may be repeated.
+    pub(super) fn listen(&mut self, verbs: &Verbs, id: CmId, reactor: &Reactor) -> Result<(), Refusal> {
         let options = verbs.cm_id(id).options();
-        let wanted = places(verbs.profile(), options, port.address);
-        let is_stale = |(at, _): &mut (SocketAddr, Socket)| !at.ip().is_unspecified() && !wanted.contains(at);
-        port.sockets.extract_if(.., is_stale).for_each(|(_, socket)| self.connections.reactor().remove(&socket));
+        let wanted = places(verbs.profile(), options, self.address);
+        let refusal = |place, error| socket_refusal(format_args!("listen on {place}"), error);
+        let is_stale = |(at, _): &mut (SocketAddr, TcpSocket)| !at.ip().is_unspecified() && !wanted.contains(at);
+        self.sockets.extract_if(.., is_stale).for_each(|(_, socket)| reactor.remove(&socket));
         for place in wanted {
-            if !port.sockets.iter().any(|(at, _)| covers(*at, place)) {
-                match Socket::bound(place, options.reuse_address) {
-                    Ok(socket) => port.sockets.push((place, socket)),
-                    Err(error) => explain!(Warn, Code::SystemError, "{}", explain(format!("listen on {place}"), error)),
+            if !self.sockets.iter().any(|(at, _)| covers(*at, place)) {
+                match TcpSocket::bound(place, options.reuse_address) {
+                    Ok(socket) => self.sockets.push((place, socket)),
+                    Err(error) => explain!(Warn, Code::SystemError, "{}", refusal(place, error)),
                 }
             }
         }
+        self.sockets.iter().try_for_each(|(place, socket)| {
+            socket.prepare(*place, options.type_of_service);
+            socket.listen().map_err(|error| refusal(*place, error))?;
+            reactor.remove(socket);
+            let watched = reactor.add(socket, id.index().into(), Interest::IN);
+            watched.map_err(|error| Refusal::system("watch the listening socket", error))
+        })
     }
 
-    /// The socket from which the CM id connects. Its others close.
-    pub(super) fn take_socket(&mut self, id: CmId, local: SocketAddr) -> Result<Socket, Errno> {
-        let sockets = self.ports.get_mut(id).map(|port| std::mem::take(&mut port.sockets)).unwrap_or_default();
-        let found = sockets.into_iter().find(|(at, _)| covers(*at, local));
-        found.map_or_else(|| Socket::bound(local, false), |(_, socket)| Ok(socket))
+    /// The socket from which to connect. The others close.
+    pub(super) fn take_socket(&mut self, local: SocketAddr) -> Option<TcpSocket> {
+        std::mem::take(&mut self.sockets).into_iter().find(|(at, _)| covers(*at, local)).map(|(_, socket)| socket)
     }
 
-    /// Holds the port for another try. Returns false if somebody has taken it meanwhile.
-    pub(super) fn bind_again(&mut self, id: CmId, local: SocketAddr) -> bool {
-        let (Some(port), Ok(socket)) = (self.ports.get_mut(id), Socket::bound(local, false)) else { return false };
-        port.sockets = vec![(local, socket)];
-        true
+    pub(super) fn bind_again(&mut self, local: SocketAddr) -> bool {
+        TcpSocket::bound(local, false).map(|socket| self.sockets = vec![(local, socket)]).is_ok()
     }
+}
+
+fn explain_clash(interface: &Interface, port: u16, error: Errno) -> Refusal {
+    ports::explain(port, error, format_args!("on {interface}; choose another"))
 }
 
 fn covers(bound: SocketAddr, place: SocketAddr) -> bool {
@@ -160,9 +165,9 @@ fn bind_all(places: &[SocketAddr], interface_index: u32, shared: bool) -> Result
     for mut place in places.iter().copied() {
         place.set_port(sockets.first().map_or(place.port(), |first| first.0.port()));
         let bound = if place.ip().is_unspecified() {
-            Socket::bound_within(interface_index, place, shared)
+            TcpSocket::bound_within(interface_index, place, shared)
         } else {
-            Socket::bound(place, shared)
+            TcpSocket::bound(place, shared)
         };
         match bound {
             Ok(socket) => sockets.push((socket.local()?, socket)),
@@ -172,13 +177,4 @@ fn bind_all(places: &[SocketAddr], interface_index: u32, shared: bool) -> Result
         }
     }
     Ok(sockets)
-}
-
-pub(super) fn explain(attempt: String, error: Errno) -> Refusal {
-    let hint = match error {
-        Errno::MFILE => " (each iWARP connection takes a descriptor; raise `ulimit -n`)",
-        Errno::ADDRINUSE => " (iWARP shares its ports with all TCP programs)",
-        _ => "",
-    };
-    Refusal::system(format_args!("{attempt}{hint}"), error)
 }

@@ -7,7 +7,8 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use fastrand::Rng;
 use nicless_core::*;
 use nicless_host::memory::bytes::{Sink, Source};
-use nicless_iwarp::engine::{Broken, Pipe, Scratch, Stream, Terms};
+use nicless_iwarp::engine::{ByteStream, Scratch, Stream, Terms};
+use nicless_iwarp::transport::Errno;
 use nicless_iwarp::wire::{self, Header, MAX_PAYLOAD, ReadyKinds, Role};
 
 pub const INITIATOR: usize = 0;
@@ -34,8 +35,8 @@ impl Cable {
     }
 }
 
-impl Pipe for Plug<'_> {
-    fn send(&mut self, parts: &[Source<'_>]) -> Result<usize, Broken> {
+impl ByteStream for Plug<'_> {
+    fn send(&mut self, parts: &[Source<'_>]) -> Result<usize, Errno> {
         let (allowance, mut taken) = (self.0.allowance(), 0);
         self.0.sends += 1;
         for part in parts {
@@ -46,7 +47,7 @@ impl Pipe for Plug<'_> {
         Ok(taken)
     }
 
-    fn receive(&mut self, parts: &[Sink<'_>]) -> Result<usize, Broken> {
+    fn receive(&mut self, parts: &[Sink<'_>]) -> Result<usize, Errno> {
         let (allowance, mut given) = (self.0.allowance(), 0);
         let arrived = &mut self.0.towards[self.1];
         for part in parts {

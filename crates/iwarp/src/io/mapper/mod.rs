@@ -15,7 +15,7 @@ use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, Socket
 
 pub(super) use self::queries::Queries;
 pub(super) use self::service::Service;
-use super::device;
+use crate::transport::device;
 use crate::wire::mapper::{LONGEST, Message};
 
 /// The reactor's tokens: for answers to our queries, for requests, and for the host's other processes.
@@ -27,20 +27,21 @@ pub(super) const MEMBERS: u64 = ANSWERS + 2;
 const VERSION: u8 = 1;
 const DATAGRAMS_PER_TURN: usize = 64;
 
-fn sign(device: &Profile, place: SocketAddr) -> String {
+fn listener_name(device: &Profile, place: SocketAddr) -> String {
     format!("{}/listener{VERSION}/{}:{}", device::scope(device), place.ip(), place.port())
 }
 
 /// Shows every process on the interface that we listen at `places`, until the result is dropped.
-/// Without a sign a request is rejected, and its sender then tries the plain port.
+/// Without its name a request is rejected, and its sender then tries the plain port.
 pub(super) fn announce(device: &Profile, places: &[SocketAddr]) -> Vec<PrivateFd> {
-    places.iter().filter_map(|&place| hold_name(&sign(device, place)).ok()).collect()
+    places.iter().filter_map(|&place| hold_name(&listener_name(device, place)).ok()).collect()
 }
 
 /// Whether a nicless process on the interface listens at `target`. It may be stopped.
 fn is_announced(device: &Profile, target: SocketAddr) -> bool {
     device::has(device, target.ip().to_canonical())
-        && name_finder().is_ok_and(|exists| listening_places(target).iter().any(|&place| exists(&sign(device, place))))
+        && name_finder()
+            .is_ok_and(|exists| listening_places(target).iter().any(|&place| exists(&listener_name(device, place))))
 }
 
 fn udp_socket(family: AddressFamily) -> Result<PrivateFd> {

@@ -10,16 +10,18 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use nicless_core::{Profile, Verbs};
+use nicless_host::environment::nanoseconds;
+use nicless_host::log;
 use nicless_host::process::fork::PrivateFd;
 use nicless_host::wait::reactor::{Interest, Reactor};
-use nicless_host::{log, random};
 use rustix::io::Result;
 use rustix::net::{self, AddressFamily, ipproto, sockopt};
-use rustix::time::{ClockId, clock_gettime};
+use rustix::time::ClockId;
 
 use super::members::{self, Membership};
 use super::{DATAGRAMS_PER_TURN, MEMBERS, REQUESTS, VERSION, drop_datagram, is_announced, receive, send, udp_socket};
-use crate::io::{device, sys};
+use crate::io::sys;
+use crate::transport::device;
 use crate::wire::mapper::{Kind, Message, PORT};
 
 /// How often a member is asked for its socket, and the least ms between; at random up to twice that.
@@ -52,8 +54,7 @@ fn bind(device: &Profile) -> Result<(PrivateFd, u64)> {
     sys::tie_to_interface(socket.as_fd(), device::interface_index(device))?;
     sockopt::set_socket_reuseaddr(&socket, true)?;
     net::bind(&socket, &SocketAddr::new(wildcard, PORT))?;
-    let now = Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default();
-    Ok((socket, now.as_nanos() as u64))
+    Ok((socket, nanoseconds(ClockId::Monotonic)))
 }
 
 /// Any local process can send us a descriptor.
@@ -108,7 +109,7 @@ impl Service {
         }
     }
 
-    pub(in crate::io) fn hear_members(&mut self, verbs: &mut Verbs) {
+    pub(in crate::io) fn read_members(&mut self, verbs: &mut Verbs) {
         for _ in 0..DATAGRAMS_PER_TURN {
             let Some((message, attached)) = self.membership.receive() else { break };
             let Some(members::Message { kind, sender, bound_at }) = message else {
@@ -119,7 +120,7 @@ impl Service {
             match (kind, bound_at.get()) {
                 (members::Kind::Ask, _) => self.tell(sender, members::Kind::Give),
                 (members::Kind::Bound, bound_at) if bound_at > newest => {
-                    self.newer = Some(Newer { holder: sender, bound_at, asks: 0, due: Instant::now() });
+                    self.newer = Some(Newer { holder: sender, bound_at, asks: 0, due: verbs.now() });
                 }
                 (members::Kind::Give, bound_at) if bound_at > self.bound_at => {
                     if let Some(socket) = attached.filter(is_mapper_socket) {
@@ -143,7 +144,7 @@ impl Service {
 
     pub(in crate::io) fn run_timer(&mut self, verbs: &mut Verbs) {
         let Some(mut newer) = self.newer.take() else { return };
-        if newer.due <= Instant::now() {
+        if newer.due <= verbs.now() {
             if newer.asks == ASKS {
                 if let Ok((socket, bound_at)) = bind(verbs.profile()) {
                     self.change_to(verbs, socket, bound_at);
@@ -153,7 +154,7 @@ impl Service {
             }
             self.tell(newer.holder, members::Kind::Ask);
             newer.asks += 1;
-            newer.due = Instant::now() + Duration::from_millis(PAUSE + random::u64() % PAUSE);
+            newer.due = verbs.now() + Duration::from_millis(PAUSE + verbs.random() % PAUSE);
         }
         self.reactor.wake_by(newer.due);
         self.newer = Some(newer);

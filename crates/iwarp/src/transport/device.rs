@@ -17,11 +17,6 @@ fn gid_of(address: IpAddr) -> Gid {
     Gid(as_ipv6(address).octets())
 }
 
-/// The device as `interface` is now. Nothing stays open.
-pub fn describe(interface: &Interface) -> Result<Profile, Refusal> {
-    Ok(describe_link(&interface.look_up()?))
-}
-
 /// The GID table has no gaps. With no address it has one empty entry, which still names the interface.
 pub fn describe_link(link: &Link) -> Profile {
     let entry = |address| GidEntry { gid: gid_of(address), kind: GidKind::InfiniBand, interface_index: link.index };
@@ -44,21 +39,21 @@ pub fn describe_link(link: &Link) -> Profile {
     }
 }
 
-pub(super) fn interface_index(device: &Profile) -> u32 {
+pub(crate) fn interface_index(device: &Profile) -> u32 {
     device.gids[0].interface_index
 }
 
 /// What the abstract socket names of all processes on the interface begin with.
-pub(super) fn scope(device: &Profile) -> String {
+pub(crate) fn scope(device: &Profile) -> String {
     format!("nicless/iwarp/{}", interface_index(device))
 }
 
-pub(super) fn is_loopback(device: &Profile) -> bool {
+pub(crate) fn is_loopback(device: &Profile) -> bool {
     device.addresses().any(|address| address.is_loopback())
 }
 
 /// Loopback has all of 127.0.0.0/8.
-pub(super) fn has(device: &Profile, address: IpAddr) -> bool {
+pub(crate) fn has(device: &Profile, address: IpAddr) -> bool {
     device.addresses().any(|ours| ours == address || ours.is_loopback() && address.is_loopback())
 }
 
@@ -67,7 +62,7 @@ fn is_link_local(address: IpAddr) -> bool {
 }
 
 /// The form that a socket takes: IPv4 unmapped, and link-local with the device's scope.
-pub(super) fn socket_address(device: &Profile, address: SocketAddr) -> SocketAddr {
+pub(crate) fn socket_address(device: &Profile, address: SocketAddr) -> SocketAddr {
     let mut address = SocketAddr::new(address.ip().to_canonical(), address.port());
     if let SocketAddr::V6(address) = &mut address
         && address.ip().is_unicast_link_local()
@@ -81,7 +76,7 @@ fn refusal(errno: Errno, reason: String) -> Refusal {
     Refusal::new(RefusalKind::System(errno.raw_os_error()), reason)
 }
 
-pub(super) fn check_local(device: &Profile, interface: &Interface, address: IpAddr) -> Result<(), Refusal> {
+pub(crate) fn check_local(device: &Profile, interface: &Interface, address: IpAddr) -> Result<(), Refusal> {
     if has(device, address.to_canonical()) {
         return Ok(());
     }
@@ -92,7 +87,7 @@ pub(super) fn check_local(device: &Profile, interface: &Interface, address: IpAd
     ))
 }
 
-pub(super) fn find_route(
+pub(crate) fn find_route(
     device: &Profile,
     interface: &Interface,
     local: Option<IpAddr>,
@@ -122,14 +117,14 @@ pub(super) fn find_route(
     }
 }
 
-pub(super) fn route(device: &Profile, local: IpAddr, peer: IpAddr) -> Route {
+pub(crate) fn route(device: &Profile, local: IpAddr, peer: IpAddr) -> Route {
     let (local_gid, peer_gid) = (gid_of(local), gid_of(peer));
     let route = Some(GlobalRoute { gid: peer_gid, ..GlobalRoute::default() });
     let address = Address { route, lid: MANAGED, port: limits::PORT, ..Address::default() };
     Route { local, local_gid, peer_gid, address, mtu: device.active_mtu }
 }
 
-pub(super) fn check_address(address: &Address) -> Result<(), Refusal> {
+pub(crate) fn check_address(address: &Address) -> Result<(), Refusal> {
     if address.lid != MANAGED {
         refuse!(
             Invalid,
@@ -141,7 +136,7 @@ pub(super) fn check_address(address: &Address) -> Result<(), Refusal> {
 }
 
 /// Why nothing answered at `peer`, as far as we can tell.
-pub(super) fn explain_no_listener(peer: SocketAddr) -> String {
+pub(crate) fn explain_no_listener(peer: SocketAddr) -> String {
     let port = peer.port();
     if peer.ip().is_loopback() {
         format!(
