@@ -1,6 +1,6 @@
 //! What arriving segments mean: DDP's checks, and RDMAP's part as responder and as requester.
 
-use nicless_core::{Arrival, Atomic, Fault, Origin, Remote, Tag, Verbs, limits};
+use nicless_core::{Arrival, Atomic, Fault, Origin, Remote, Tag, Verbs};
 use nicless_host::memory::bytes::Sink;
 use zerocopy::big_endian::U64;
 use zerocopy::{FromBytes, IntoBytes};
@@ -38,7 +38,7 @@ impl Sequence {
     }
 
     #[inline]
-    fn admit(&mut self, header: &Header) -> Result<(), Cause> {
+    fn admit(&mut self, header: &Header, max_message: u32) -> Result<(), Cause> {
         let Some(queue) = header.opcode.queue() else { return Ok(()) };
         if header.msn != self.last_msn[queue].wrapping_add(1) {
             return Err(Cause::MSN);
@@ -47,7 +47,7 @@ impl Sequence {
         if header.offset != so_far.into() || !header.opcode.is_send() && (so_far > 0 || !header.last) {
             return Err(Cause::OFFSET);
         }
-        if so_far + u32::from(header.payload) > limits::MAX_MESSAGE {
+        if so_far + u32::from(header.payload) > max_message {
             return Err(Cause::TOO_LONG);
         }
         if header.last {
@@ -98,7 +98,9 @@ impl Stream {
         }
         let (is_first, is_greeting) = (!self.may_send(), self.is_greeting(header));
         self.greeted.get_or_insert(is_greeting);
-        self.sequence.admit(header).map_err(|cause| self.violation(verbs, cause, Some(header)))?;
+        self.sequence
+            .admit(header, verbs.profile().limits.max_message)
+            .map_err(|cause| self.violation(verbs, cause, Some(header)))?;
         match header.opcode {
             Opcode::ReadRequest => {
                 let request: ReadRequest = self.exactly(verbs, header, payload)?;
@@ -155,7 +157,7 @@ impl Stream {
         let admitted = if header.opcode == Opcode::ReadResponse {
             self.admit_response(header)
         } else {
-            self.sequence.admit(header)
+            self.sequence.admit(header, verbs.profile().limits.max_message)
         };
         admitted.map_err(|cause| self.violation(verbs, cause, Some(header)))?;
         verbs.note_request(self.qp);

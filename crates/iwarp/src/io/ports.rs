@@ -3,9 +3,10 @@
 use std::net::{Ipv4Addr, SocketAddr};
 use std::ops::RangeInclusive;
 
-use nicless_core::ports::{self, PortClaim};
+use nicless_core::ports;
 use nicless_core::{CmId, CmOptions, Code, Profile, Refusal, Verbs};
 use nicless_host::interface::Interface;
+use nicless_host::ports::PortClaim;
 use nicless_host::process::fork::PrivateFd;
 use nicless_host::wait::reactor::{Interest, Reactor};
 use nicless_host::{explain, random};

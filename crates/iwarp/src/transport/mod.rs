@@ -11,7 +11,6 @@ mod network;
 mod streams;
 
 use std::any::Any;
-use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::time::Duration;
 
@@ -45,8 +44,6 @@ pub struct Iwarp<N: Network> {
     connections: Connections<N::Poller>,
     handshakes: Handshakes<N>,
     streams: Streams<N>,
-    /// The queue pairs that this instance carries, by number.
-    qps: BTreeMap<u32, QpId>,
     /// Empty between calls.
     ready: Vec<(ConnectionId<N>, bool)>,
 }
@@ -84,7 +81,6 @@ impl<N: Network> Iwarp<N> {
             connections: Connections::new(poller),
             handshakes: Handshakes::new(),
             streams: Streams::new(),
-            qps: BTreeMap::new(),
             ready: Vec::new(),
         }
     }
@@ -139,9 +135,7 @@ impl<N: Network> Iwarp<N> {
 impl<N: Network> Transport for Iwarp<N> {
     fn add_qp(&mut self, _: &Verbs, qp: QpId) -> Result<Qpn, Refusal> {
         self.streams.allocate_scratch()?;
-        let number = qp.index() + FIRST_NUMBER;
-        self.qps.insert(number, qp);
-        Ok(Qpn::new(number))
+        Ok(Qpn::new(qp.index() + FIRST_NUMBER))
     }
 
     fn open_further_port(&mut self, verbs: &Verbs) -> bool {
@@ -168,7 +162,6 @@ impl<N: Network> Transport for Iwarp<N> {
                 self.wake_for_acks(verbs);
             }
             Notice::Moved { qp, to, .. } if !to.sends() => self.end_stream_of(verbs, qp),
-            Notice::Destroyed { number, .. } => _ = self.qps.remove(&number.get()),
             _ => {}
         }
     }
@@ -221,8 +214,9 @@ impl<N: Network> Transport for Iwarp<N> {
         self.wake_for_acks(verbs);
     }
 
-    fn queue_pair(&self, number: Qpn) -> Option<QpId> {
-        self.qps.get(&number.get()).copied()
+    fn catch_up(&mut self, verbs: &mut Verbs) {
+        self.read_streams(verbs);
+        self.wake_for_acks(verbs);
     }
 
     fn connector(&mut self) -> Option<&mut dyn Connector> {

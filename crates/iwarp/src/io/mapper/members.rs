@@ -4,7 +4,7 @@ use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
 
-use nicless_core::ports::hold_name;
+use nicless_host::ports::hold_name;
 use nicless_host::process::fork::PrivateFd;
 use rustix::io::{Errno, Result};
 use rustix::net::{

@@ -6,9 +6,9 @@ mod service;
 
 use std::net::SocketAddr;
 
-use nicless_core::ports::{hold_name, listening_places, name_finder};
 use nicless_core::{Counter, Profile, Verbs};
 use nicless_host::log;
+use nicless_host::ports::{hold_name, listening_places, name_finder};
 use nicless_host::process::fork::PrivateFd;
 use rustix::io::{Errno, Result};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};

@@ -120,7 +120,7 @@ impl<N: Network> Iwarp<N> {
             );
             return self.reject(id, Vec::new());
         }
-        self.catch_up(verbs);
+        self.read_streams(verbs);
         // An IPv6 listener sees IPv4 peers as mapped addresses.
         let maps = verbs.cm_id(listener).local().is_some_and(|bound| bound.is_ipv6());
         let [local, peer] =

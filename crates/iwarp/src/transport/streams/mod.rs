@@ -194,7 +194,7 @@ impl<N: Network> Iwarp<N> {
 
     /// Reads what has come on open connections, so that a new request does not overtake the
     /// ready-to-receive or the close that its sender sent before.
-    pub(super) fn catch_up(&mut self, verbs: &mut Verbs) {
+    pub(super) fn read_streams(&mut self, verbs: &mut Verbs) {
         let (mut seen, mut ready) = (BTreeSet::new(), Vec::new());
         loop {
             self.connections.find_ready(&mut ready);
