@@ -1,8 +1,10 @@
 //! Pointers that the C caller has passed, and the tables through which it calls us.
 
+use std::mem::offset_of;
 use std::{mem, ptr, slice};
 
-use nicless_core::{Refusal, RefusalKind, refuse};
+use nicless_core::{Refusal, RefusalKind, Sge, refuse};
+use nicless_verbs_sys::ibv_sge;
 
 use crate::boundary::Result;
 
@@ -80,6 +82,18 @@ impl<T> Ptr<T> {
         }
         Ok(())
     }
+}
+
+const _: () = assert!(
+    size_of::<Sge>() == size_of::<ibv_sge>()
+        && offset_of!(Sge, length) == offset_of!(ibv_sge, length)
+        && offset_of!(Sge, key) == offset_of!(ibv_sge, lkey)
+);
+
+#[inline]
+pub fn as_sges(list: Ptr<ibv_sge>) -> Ptr<Sge> {
+    // SAFETY: it is the same pointer, to a structure of the same layout.
+    unsafe { Ptr::from_member(list.raw().cast()) }
 }
 
 /// Refuses the bits of `value` that are not in `supported`.

@@ -10,13 +10,7 @@ use nicless_inject::calls;
 
 use crate::allocator::reserve;
 use crate::deferral::without_handlers;
-
-pub type Result<T> = std::result::Result<T, Refusal>;
-
-pub fn set_errno(errno: i32) {
-    // SAFETY: libc returns this thread's own variable.
-    unsafe { *libc::__errno_location() = errno };
-}
+pub use crate::error::{Result, set_errno};
 
 /// Without a refusal, the verb has panicked.
 #[cold]

@@ -1,10 +1,11 @@
 //! Completion queues.
 
 use std::ffi::c_void;
+use std::mem::offset_of;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use nicless_core::{Completion, CqId, CqOptions, Home, Notify, Subject, Tag, refuse};
+use nicless_core::{Completion, CqId, CqOptions, Home, Notify, Subject, refuse};
 use nicless_verbs_sys::*;
 
 use crate::argument::{Ptr, count};
@@ -136,28 +137,16 @@ pub extern "C" fn destroy(cq: Handle<Cq>) -> i32 {
     })
 }
 
-#[inline]
+const _: () = assert!(
+    offset_of!(Completion, timestamp) == size_of::<ibv_wc>()
+        && offset_of!(Completion, length) == offset_of!(ibv_wc, byte_len)
+        && offset_of!(Completion, qp) == offset_of!(ibv_wc, qp_num)
+);
+
+#[inline(always)]
 pub fn completion_to_c(completion: Completion) -> ibv_wc {
-    let (imm_data, tag_flag) = match completion.tag {
-        Tag::None => (0, 0),
-        Tag::Immediate(value) => (value.to_be(), IBV_WC_WITH_IMM),
-        Tag::Invalidate(key) => (key, IBV_WC_WITH_INV),
-    };
-    ibv_wc {
-        wr_id: completion.wr_id,
-        status: completion.status as u32,
-        opcode: completion.opcode as u32,
-        vendor_err: 0,
-        byte_len: completion.length,
-        imm_data,
-        qp_num: completion.qp.get(),
-        src_qp: completion.origin.qp.get(),
-        wc_flags: tag_flag | if completion.origin.has_grh { IBV_WC_GRH } else { 0 },
-        pkey_index: 0,
-        slid: completion.origin.lid,
-        sl: completion.origin.service_level,
-        dlid_path_bits: 0,
-    }
+    // SAFETY: a `Completion` begins with the members of `ibv_wc`, which are plain numbers.
+    unsafe { std::mem::transmute_copy(&completion) }
 }
 
 pub extern "C-unwind" fn poll(cq: Handle<Cq>, most: i32, out: Ptr<ibv_wc>) -> i32 {

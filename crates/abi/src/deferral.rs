@@ -15,8 +15,7 @@ use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, compiler_fence};
 use libc::{siginfo_t, ucontext_t};
 use nicless_host::process::signals::{self, Action, Mask};
 
-use crate::boundary::set_errno;
-use crate::shim::next::errno;
+use crate::error::{errno, set_errno};
 
 /// The first deferred signal blocks all others, so only those that arrive with it need room.
 const CAPACITY: usize = 4;

@@ -9,6 +9,7 @@
 mod address;
 mod allocator;
 mod argument;
+mod batch;
 mod boundary;
 mod buffer;
 mod channel;

@@ -6,12 +6,11 @@ use nicless_core::{Access, MrId, MwId, PdId, Registration, WindowKind, refuse};
 use nicless_host::memory::{address_space, guard};
 use nicless_verbs_sys::*;
 
-use crate::argument::{Ptr, only_known, only_supported};
+use crate::argument::{Ptr, as_sges, only_known, only_supported};
 use crate::boundary::{Result, control, or_errno, or_null};
 use crate::context::ContextHandle;
 use crate::object::{Handle, Kind, Object};
 use crate::parent_domain::{Dependants, Parent};
-use crate::post::as_sges;
 
 pub struct Pd {
     pub id: PdId,

@@ -1,34 +1,21 @@
 //! Posting lists of work requests. Nothing here allocates, unless it refuses.
 
-use std::mem::offset_of;
 use std::ptr;
 
 use nicless_core::{
-    Atomic, Binding, Destination, Operation, Payload, Qpn, Remote, SendBatch, SendFlags, SendRequest, Service, Sge,
-    Tag, WindowKind, limits, refuse,
+    Atomic, Binding, Destination, Operation, Payload, Qpn, ReceivePoster, Remote, SendFlags, SendPoster, SendRequest,
+    Service, Sge, Tag, WindowKind, limits, refuse,
 };
 use nicless_host::memory::bytes::Source;
 use nicless_verbs_sys::*;
 
 use crate::address::Ah;
-use crate::argument::{Ptr, count};
+use crate::argument::{Ptr, as_sges, count};
 use crate::boundary::{Result, fast_or_errno};
 use crate::memory::{self, Mr, Mw};
 use crate::object::{Handle, Object};
 use crate::qp::Qp;
 use crate::srq::Srq;
-
-const _: () = assert!(
-    size_of::<Sge>() == size_of::<ibv_sge>()
-        && offset_of!(Sge, length) == offset_of!(ibv_sge, length)
-        && offset_of!(Sge, key) == offset_of!(ibv_sge, lkey)
-);
-
-#[inline]
-pub fn as_sges(list: Ptr<ibv_sge>) -> Ptr<Sge> {
-    // SAFETY: it is the same pointer, to a structure of the same layout.
-    unsafe { Ptr::from_member(list.raw().cast()) }
-}
 
 #[inline]
 pub fn flags(send_flags: u32) -> SendFlags {
@@ -66,12 +53,12 @@ pub fn bind(
 }
 
 #[inline(always)]
-fn operation(qp: &Object<Qp>, wr: &ibv_send_wr) -> Result<Operation> {
+fn operation(qp: &Object<Qp>, wr: &ibv_send_wr, opcode: u32) -> Result<Operation> {
     // SAFETY: each is called only for an opcode that puts its member of the union in use.
     let (remote, atomic) =
         unsafe { (|| Remote { address: wr.wr.rdma.remote_addr, key: wr.wr.rdma.rkey }, || &wr.wr.atomic) };
     let at = || Remote { address: atomic().remote_addr, key: atomic().rkey };
-    Ok(match wr.opcode {
+    Ok(match opcode {
         IBV_WR_SEND => Operation::Send { tag: Tag::None },
         IBV_WR_SEND_WITH_IMM => Operation::Send { tag: Tag::Immediate(u32::from_be(wr.imm_data)) },
         IBV_WR_SEND_WITH_INV => Operation::Send { tag: Tag::Invalidate(wr.imm_data) },
@@ -92,9 +79,7 @@ fn operation(qp: &Object<Qp>, wr: &ibv_send_wr) -> Result<Operation> {
             bind(qp, &mw, WindowKind::Type2, wr.bind_mw.rkey, &wr.bind_mw.bind_info)?
         }
         IBV_WR_ATOMIC_WRITE => refuse!(Unsupported, "an ATOMIC WRITE is posted with ibv_wr_atomic_write"),
-        IBV_WR_TSO | IBV_WR_FLUSH => {
-            refuse!(Unsupported, "the device lacks opcode {}", wr.opcode)
-        }
+        IBV_WR_TSO | IBV_WR_FLUSH => refuse!(Unsupported, "the device lacks opcode {opcode}"),
         other => refuse!(Invalid, "the opcode is {other}, which is not in enum ibv_wr_opcode"),
     })
 }
@@ -113,71 +98,61 @@ fn inline_bytes(sge: &Sge) -> Result<Source<'_>> {
 
 /// Adds a request, which on XRC names a shared receive queue.
 #[inline(always)]
-pub fn submit(batch: &mut SendBatch<'_>, request: &SendRequest<'_>, srq: Option<u32>) -> Result<()> {
+pub fn submit(poster: &mut SendPoster<'_>, request: SendRequest<'_>, srq: Option<u32>) -> Result<()> {
     match srq {
-        None => batch.push(request),
-        Some(srq) => batch.push_xrc(request, srq),
+        None => poster.push(request),
+        Some(srq) => poster.push_xrc(request, srq),
     }
 }
 
-#[inline(never)]
-fn push_inline_list(
-    batch: &mut SendBatch<'_>,
-    request: &SendRequest<'_>,
-    list: &[Sge],
-    srq: Option<u32>,
-) -> Result<()> {
+/// Translates a request and adds it. `opcode` and `list` are the request's own.
+#[inline(always)]
+fn push(poster: &mut SendPoster<'_>, qp: &Object<Qp>, wr: &ibv_send_wr, opcode: u32, list: &[Sge]) -> Result<()> {
+    let (srq, is_datagram) = (qp.is_xrc.then_some(wr.remote_srqn), qp.service == Service::Ud);
+    let operation = operation(qp, wr, opcode)?;
+    // SAFETY: on a UD queue pair the address is in use.
+    let to =
+        || unsafe { destination(qp, &Handle::from_member(wr.wr.ud.ah), wr.wr.ud.remote_qpn, wr.wr.ud.remote_qkey) };
+    let (wr_id, flags, destination) = (wr.wr_id, flags(wr.send_flags), if is_datagram { Some(to()?) } else { None });
+    let request = |payload| SendRequest { wr_id, operation, flags, payload, destination };
+    if wr.send_flags & IBV_SEND_INLINE == 0 {
+        return submit(poster, request(Payload::Registered(list)), srq);
+    }
+    let most = qp.created_with.cap.max_send_sge;
+    if list.len() > most as usize {
+        return too_many_inline_sges(list.len(), most);
+    }
+    if let [sge] = list {
+        return submit(poster, request(Payload::Inline(&[inline_bytes(sge)?])), srq);
+    }
     let mut parts = [Source::from(&[][..]); limits::MAX_SGE as usize];
-    let parts = &mut parts[..list.len()];
     for (part, sge) in parts.iter_mut().zip(list) {
         *part = inline_bytes(sge)?;
     }
-    submit(batch, &SendRequest { payload: Payload::Inline(parts), ..*request }, srq)
+    submit(poster, request(Payload::Inline(&parts[..list.len()])), srq)
 }
 
-#[inline(always)]
-fn push(batch: &mut SendBatch<'_>, qp: &Object<Qp>, wr: &ibv_send_wr, srq: Option<u32>) -> Result<()> {
-    let operation = operation(qp, wr)?;
-    // SAFETY: the list is always in use, and so is the address on a UD queue pair.
-    let (list, destination) = unsafe {
-        let to = || destination(qp, &Handle::from_member(wr.wr.ud.ah), wr.wr.ud.remote_qpn, wr.wr.ud.remote_qkey);
-        (as_sges(Ptr::from_member(wr.sg_list)), if qp.service == Service::Ud { Some(to()?) } else { None })
-    };
-    let list = list.list("sg_list", count("num_sge", wr.num_sge)? as usize)?;
-    let mut request = SendRequest {
-        wr_id: wr.wr_id,
-        operation,
-        flags: flags(wr.send_flags),
-        payload: Payload::Registered(list),
-        destination,
-    };
-    let only_part;
-    if wr.send_flags & IBV_SEND_INLINE != 0 {
-        let most = qp.created_with.cap.max_send_sge;
-        if list.len() > most as usize {
-            refuse!(Invalid, "the request has {} SGEs, but max_send_sge is {most}; inline ones count too", list.len());
-        }
-        let [sge] = list else { return push_inline_list(batch, &request, list, srq) };
-        only_part = [inline_bytes(sge)?];
-        request.payload = Payload::Inline(&only_part);
-    }
-    submit(batch, &request, srq)
-}
-
+#[cold]
 #[inline(never)]
-fn push_any(batch: &mut SendBatch<'_>, qp: &Object<Qp>, wr: &ibv_send_wr) -> Result<()> {
-    push(batch, qp, wr, qp.is_xrc.then_some(wr.remote_srqn))
+fn too_many_inline_sges(count: usize, most: u32) -> Result<()> {
+    refuse!(Invalid, "the request has {count} SGEs, but max_send_sge is {most}; inline ones count too")
 }
 
-/// A request of one buffer on a connected queue pair. It is compiled apart for each caller's operation.
+/// The compiler makes [`push`] anew for each arm, and drops from the first two all that they rule out.
 #[inline(always)]
-fn push_simple(batch: &mut SendBatch<'_>, wr: &ibv_send_wr, operation: Operation, sge: &Sge) -> Result<()> {
-    let request =
-        |payload| SendRequest { wr_id: wr.wr_id, operation, flags: flags(wr.send_flags), payload, destination: None };
-    if wr.send_flags & IBV_SEND_INLINE == 0 {
-        batch.push(&request(Payload::Registered(std::slice::from_ref(sge))))
-    } else {
-        batch.push(&request(Payload::Inline(&[inline_bytes(sge)?])))
+fn push_specialised(poster: &mut SendPoster<'_>, qp: &Object<Qp>, wr: &ibv_send_wr) -> Result<()> {
+    #[inline(never)]
+    fn in_general(mut poster: SendPoster<'_>, qp: &Object<Qp>, wr: &ibv_send_wr) -> Result<()> {
+        // SAFETY: the list is always in use.
+        let list = as_sges(unsafe { Ptr::from_member(wr.sg_list) });
+        push(&mut poster, qp, wr, wr.opcode, list.list("sg_list", count("num_sge", wr.num_sge)? as usize)?)
+    }
+    let is_common = wr.num_sge == 1 && !qp.is_xrc && qp.service != Service::Ud;
+    // SAFETY: the list is NULL, or has `num_sge` entries.
+    match (wr.opcode, if is_common { unsafe { wr.sg_list.cast::<[Sge; 1]>().as_ref() } } else { None }) {
+        (IBV_WR_SEND, Some(list)) => push(poster, qp, wr, IBV_WR_SEND, list),
+        (IBV_WR_RDMA_WRITE, Some(list)) => push(poster, qp, wr, IBV_WR_RDMA_WRITE, list),
+        _ => in_general(poster.reborrow(), qp, wr),
     }
 }
 
@@ -200,28 +175,22 @@ fn post_list<W: Copy>(
 pub extern "C-unwind" fn send(qp: Handle<Qp>, first: Ptr<ibv_send_wr>, bad: Ptr<*mut ibv_send_wr>) -> i32 {
     post_list("ibv_post_send", first, bad, |cursor| {
         let qp = qp.get()?;
-        let mut nic = qp.worker()?;
-        let (mut batch, is_plain) = (nic.send_batch(qp.id)?, qp.is_plain);
-        // SAFETY: each link of the caller's list is NULL or a request.
-        while let Some(wr) = unsafe { cursor.as_ref() } {
-            // SAFETY: the list is NULL, or has `num_sge` entries.
-            let only = if is_plain && wr.num_sge == 1 { unsafe { wr.sg_list.cast::<Sge>().as_ref() } } else { None };
-            match (wr.opcode, only) {
-                (IBV_WR_SEND, Some(sge)) => push_simple(&mut batch, wr, Operation::Send { tag: Tag::None }, sge),
-                (IBV_WR_RDMA_WRITE, Some(sge)) => push_simple(&mut batch, wr, operation(qp, wr)?, sge),
-                _ => push_any(&mut batch, qp, wr),
-            }?;
-            *cursor = wr.next;
-        }
-        Ok(())
+        qp.worker()?.post_sends(qp.id, |poster| {
+            // SAFETY: each link of the caller's list is NULL or a request.
+            while let Some(wr) = unsafe { cursor.as_ref() } {
+                push_specialised(poster, qp, wr)?;
+                *cursor = wr.next;
+            }
+            Ok(())
+        })
     })
 }
 
 #[inline(always)]
-fn each_receive(cursor: &mut *mut ibv_recv_wr, mut post: impl FnMut(u64, &[Sge]) -> Result<()>) -> Result<()> {
+fn push_receives(poster: &mut ReceivePoster<'_>, cursor: &mut *mut ibv_recv_wr) -> Result<()> {
     // SAFETY: each link of the caller's list is NULL or a request, whose own list is always in use.
     while let Some((wr, list)) = unsafe { cursor.as_ref().map(|wr| (wr, as_sges(Ptr::from_member(wr.sg_list)))) } {
-        post(wr.wr_id, list.list("sg_list", count("num_sge", wr.num_sge)? as usize)?)?;
+        poster.push(wr.wr_id, list.list("sg_list", count("num_sge", wr.num_sge)? as usize)?)?;
         *cursor = wr.next;
     }
     Ok(())
@@ -231,15 +200,14 @@ pub extern "C-unwind" fn receive(qp: Handle<Qp>, first: Ptr<ibv_recv_wr>, bad: P
     post_list("ibv_post_recv", first, bad, |cursor| {
         let qp = qp.get()?;
         let mut nic = qp.worker()?;
-        each_receive(cursor, |wr_id, list| nic.post_receive(qp.id, wr_id, list))
+        if cursor.is_null() { Ok(()) } else { nic.post_receives(qp.id, |poster| push_receives(poster, cursor)) }
     })
 }
 
 pub extern "C-unwind" fn shared_receive(srq: Handle<Srq>, first: Ptr<ibv_recv_wr>, bad: Ptr<*mut ibv_recv_wr>) -> i32 {
     post_list("ibv_post_srq_recv", first, bad, |cursor| {
         let srq = srq.get()?;
-        let mut nic = srq.worker()?;
-        each_receive(cursor, |wr_id, list| nic.post_shared_receive(srq.id, wr_id, list))
+        srq.worker()?.post_shared_receives(srq.id, |poster| push_receives(poster, cursor))
     })
 }
 
@@ -251,12 +219,14 @@ pub extern "C" fn bind_window(qp: Handle<Qp>, mw: Handle<Mw>, request: Ptr<ibv_m
         // SAFETY: the structure is alive, and the adapter's lock keeps our other writers out.
         let old = unsafe { (*public).rkey };
         let rkey = old & !0xff | old.wrapping_add(1) & 0xff;
-        nic.send_batch(qp.id)?.push(&SendRequest {
-            wr_id: request.wr_id,
-            operation: bind(qp, &mw, WindowKind::Type1, rkey, &request.bind_info)?,
-            flags: flags(request.send_flags),
-            payload: Payload::Registered(&[]),
-            destination: None,
+        nic.post_sends(qp.id, |poster| {
+            poster.push(SendRequest {
+                wr_id: request.wr_id,
+                operation: bind(qp, &mw, WindowKind::Type1, rkey, &request.bind_info)?,
+                flags: flags(request.send_flags),
+                payload: Payload::Registered(&[]),
+                destination: None,
+            })
         })?;
         // SAFETY: as above.
         unsafe { (*public).rkey = rkey };

@@ -8,6 +8,7 @@ use nicless_devices::Adapter;
 use nicless_verbs_sys::*;
 
 use crate::argument::{Ptr, only_known, only_supported};
+use crate::batch::Batch;
 use crate::boundary::{Result, or_errno, or_null};
 use crate::context::ContextHandle;
 use crate::cq::Cq;
@@ -16,7 +17,7 @@ use crate::memory::Pd;
 use crate::object::{Handle, Kind, Section};
 use crate::parent_domain::Lodging;
 use crate::qp_attributes::{self, capacity_from_c, capacity_to_c};
-use crate::qp_ex::{self, Batch};
+use crate::qp_ex;
 use crate::srq::Srq;
 use crate::xrc::Xrcd;
 
@@ -25,8 +26,6 @@ pub struct Qp {
     home: Home,
     pub service: Service,
     pub is_xrc: bool,
-    /// A request of one SGE needs no address, no shared queue's number and no count of its SGEs.
-    pub is_plain: bool,
     /// Only an extended queue pair has one.
     pub batch: Option<Section<Batch>>,
     /// With the capacity that was granted.
@@ -83,9 +82,7 @@ fn describe(
     let qp_base =
         ibv_qp { context, qp_context, send_cq, recv_cq, srq, handle, qp_num, state, qp_type, ..Default::default() };
     let (service, is_xrc, acknowledged) = (qp.service(), qp.xrc().is_some(), Acknowledged::default());
-    let is_plain = !is_xrc && service != Service::Ud && init.cap.max_send_sge > 0;
-    let private =
-        Qp { id, home, service, is_xrc, is_plain, batch: None, created_with: *init, lodging: None, acknowledged };
+    let private = Qp { id, home, service, is_xrc, batch: None, created_with: *init, lodging: None, acknowledged };
     Ok((ibv_qp_ex { qp_base, ..qp_ex::table() }, private))
 }
 

@@ -4,18 +4,17 @@
 //! one lock in `ibv_wr_complete`: all of them, or none.
 
 use std::ffi::c_void;
-use std::ops::Range;
 use std::ptr;
 
 use nicless_core::{
-    Atomic, Capabilities, Destination, Operation, Payload, QpCapacity, Refusal, RefusalKind, Remote, SendFlags,
-    SendRequest, Service, Sge, Tag, WindowKind, refuse,
+    Atomic, Capabilities, Operation, Payload, Remote, SendPoster, SendRequest, Service, Sge, Tag, WindowKind, refuse,
 };
 use nicless_host::memory::bytes::Source;
 use nicless_verbs_sys::*;
 
 use crate::address::Ah;
-use crate::argument::{Ptr, slot1, slot2, slot3, slot4, slot5, slot6};
+use crate::argument::{Ptr, as_sges, slot1, slot2, slot3, slot4, slot5, slot6};
+use crate::batch::{Batch, Staged};
 use crate::boundary::{Result, fast_or_errno};
 use crate::memory::Mw;
 use crate::object::{Handle, Object};
@@ -43,86 +42,14 @@ pub fn operations(service: Service, capabilities: Capabilities) -> u64 {
         & !lacked(Capabilities::ATOMIC_WRITE, IBV_QP_EX_WITH_ATOMIC_WRITE)
 }
 
-struct Staged {
-    wr_id: u64,
-    operation: Operation,
-    flags: SendFlags,
-    destination: Option<Destination>,
-    srq: Option<u32>,
-    /// In the batch's `inline` if `is_inline`, else in its `sges`.
-    data: Range<usize>,
-    is_inline: bool,
-}
-
-pub struct Batch {
-    capacity: QpCapacity,
-    operations: u64,
-    requests: Vec<Staged>,
-    sges: Vec<Sge>,
-    inline: Vec<u8>,
-    /// The first, since builders cannot report any.
-    refusal: Option<Refusal>,
-}
-
 impl Batch {
-    pub fn new(capacity: QpCapacity, operations: u64) -> Result<Self> {
-        capacity.check_send_limits()?;
-        let depth = capacity.max_send_wr as usize;
-        let (mut requests, mut sges, mut inline) = (Vec::new(), Vec::new(), Vec::new());
-        requests.try_reserve_exact(depth)?;
-        sges.try_reserve_exact(depth * capacity.max_send_sge as usize)?;
-        inline.try_reserve_exact(depth * capacity.max_inline_data as usize)?;
-        Ok(Self { capacity, operations, requests, sges, inline, refusal: None })
-    }
-
-    #[inline]
-    fn latest(&mut self) -> Result<&mut Staged> {
-        match self.requests.last_mut() {
-            Some(request) => Ok(request),
-            None => refuse!(
-                Invalid,
-                "an ibv_wr_set_* call came before any request; call a builder such as ibv_wr_send first"
-            ),
-        }
-    }
-
-    #[inline]
-    fn set_sges(&mut self, list: &[Sge]) -> Result<()> {
-        if list.len() > self.capacity.max_send_sge as usize {
-            refuse!(Invalid, "the request has {} SGEs, but max_send_sge is {}", list.len(), self.capacity.max_send_sge);
-        }
-        let start = self.sges.len();
-        self.latest()?.data = start..start + list.len();
-        self.latest()?.is_inline = false;
-        self.sges.extend_from_slice(list);
-        Ok(())
-    }
-
-    /// Copies at once: the caller may reuse its buffers before the batch is complete.
-    #[inline]
-    fn set_inline(&mut self, parts: &[ibv_data_buf]) -> Result<()> {
-        let length = parts.iter().fold(0usize, |sum, part| sum.saturating_add(part.length));
-        if length > self.capacity.max_inline_data as usize {
-            refuse!(
-                Invalid,
-                "the request has {length} inline bytes, but max_inline_data is {}",
-                self.capacity.max_inline_data
-            );
-        }
-        let start = self.inline.len();
-        self.latest()?.data = start..start + length;
-        self.latest()?.is_inline = true;
-        for part in parts {
-            // SAFETY: the member is in use, with the length that stands beside it.
-            self.inline.extend_from_slice(unsafe { Ptr::from_member(part.addr.cast()) }.list("addr", part.length)?);
-        }
-        Ok(())
-    }
-
     fn post(&mut self, qp: &Object<Qp>) -> Result<()> {
         self.refusal.take().map_or(Ok(()), Err)?;
-        let mut nic = qp.worker()?;
-        let mut batch = nic.send_batch(qp.id)?;
+        qp.worker()?.post_sends(qp.id, |poster| poster.all_or_none(|poster| self.push_all(qp, poster)))
+    }
+
+    #[inline]
+    fn push_all(&self, qp: &Object<Qp>, poster: &mut SendPoster<'_>) -> Result<()> {
         for &Staged { wr_id, operation, flags, destination, srq, ref data, is_inline } in &self.requests {
             let bytes;
             let payload = if is_inline {
@@ -131,15 +58,10 @@ impl Batch {
             } else {
                 Payload::Registered(&self.sges[data.clone()])
             };
-            let pushed = if qp.is_xrc && srq.is_none() && !operation.is_local() {
-                Err(Refusal::new(RefusalKind::Invalid, "a request on an XRC queue pair needs ibv_wr_set_xrc_srqn"))
-            } else {
-                post::submit(&mut batch, &SendRequest { wr_id, operation, flags, payload, destination }, srq)
-            };
-            if let Err(refusal) = pushed {
-                batch.discard();
-                return Err(refusal);
+            if qp.is_xrc && srq.is_none() && !operation.is_local() {
+                refuse!(Invalid, "a request on an XRC queue pair needs ibv_wr_set_xrc_srqn");
             }
+            post::submit(poster, SendRequest { wr_id, operation, flags, payload, destination }, srq)?;
         }
         Ok(())
     }
@@ -229,7 +151,7 @@ extern "C" fn set_sge(qp: Extended, key: u32, address: u64, length: u32) {
 }
 
 extern "C" fn set_sge_list(qp: Extended, length: usize, list: Ptr<ibv_sge>) {
-    step(&qp, |_, batch| batch.set_sges(post::as_sges(list).list("sg_list", length)?));
+    step(&qp, |_, batch| batch.set_sges(as_sges(list).list("sg_list", length)?));
 }
 
 extern "C" fn set_inline(qp: Extended, addr: Ptr<c_void>, length: usize) {

@@ -7,6 +7,7 @@ use crate::work::Tag;
 
 /// The values are those of `enum ibv_wc_status`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u32)]
 pub enum Status {
     Success = 0,
     LocalLength = 1,
@@ -46,6 +47,7 @@ impl fmt::Display for Status {
 
 /// The values are those of `enum ibv_wc_opcode`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u32)]
 pub enum Opcode {
     Send = 0,
     Write = 1,
@@ -70,15 +72,80 @@ pub struct Origin {
     pub has_grh: bool,
 }
 
+/// It begins with `struct ibv_wc`, so that a poll only copies it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
 pub struct Completion {
     pub wr_id: u64,
     pub status: Status,
     pub opcode: Opcode,
+    vendor_error: u32,
     pub length: u32,
-    pub tag: Tag,
+    /// Big-endian immediate data, or the key that was invalidated.
+    tag: u32,
     pub qp: Qpn,
-    pub origin: Origin,
+    source_qp: Qpn,
+    flags: u32,
+    pkey_index: u16,
+    source_lid: u16,
+    service_level: u8,
+    path_bits: u8,
+    padding: u16,
     /// When it was made, by [`crate::Environment::timestamp`], if its queue takes timestamps.
     pub timestamp: u64,
+}
+
+impl Completion {
+    // The bits of `enum ibv_wc_flags`.
+    const GRH: u32 = 1;
+    const IMMEDIATE: u32 = 1 << 1;
+    const INVALIDATED: u32 = 1 << 3;
+
+    #[inline(always)]
+    pub(crate) fn new(wr_id: u64, status: Status, opcode: Opcode, length: u32, qp: Qpn) -> Self {
+        Self {
+            wr_id,
+            status,
+            opcode,
+            vendor_error: 0,
+            length,
+            tag: 0,
+            qp,
+            source_qp: Qpn::default(),
+            flags: 0,
+            pkey_index: 0,
+            source_lid: 0,
+            service_level: 0,
+            path_bits: 0,
+            padding: 0,
+            timestamp: 0,
+        }
+    }
+
+    /// Adds what a receive reports.
+    #[inline(always)]
+    pub(crate) fn of_message(self, tag: Tag, origin: Origin) -> Self {
+        let (tag, flag) = match tag {
+            Tag::None => (0, 0),
+            Tag::Immediate(value) => (value.to_be(), Self::IMMEDIATE),
+            Tag::Invalidate(key) => (key, Self::INVALIDATED),
+        };
+        let Origin { qp: source_qp, lid: source_lid, service_level, has_grh } = origin;
+        Self { tag, flags: flag | if has_grh { Self::GRH } else { 0 }, source_qp, source_lid, service_level, ..self }
+    }
+
+    #[inline]
+    pub fn tag(&self) -> Tag {
+        match self.flags & !Self::GRH {
+            Self::IMMEDIATE => Tag::Immediate(u32::from_be(self.tag)),
+            Self::INVALIDATED => Tag::Invalidate(self.tag),
+            _ => Tag::None,
+        }
+    }
+
+    #[inline]
+    pub fn origin(&self) -> Origin {
+        let has_grh = self.flags & Self::GRH != 0;
+        Origin { qp: self.source_qp, lid: self.source_lid, service_level: self.service_level, has_grh }
+    }
 }

@@ -3,7 +3,6 @@
 use std::collections::TryReserveError;
 use std::sync::Arc;
 
-use nicless_host::environment::Environment;
 use nicless_host::explain;
 use nicless_host::report::code::Code;
 
@@ -54,14 +53,21 @@ pub(crate) struct Entry {
     pub(crate) frees: Frees,
 }
 
-impl Frees {
-    /// Frees the slots of `times` such completions.
+impl Entry {
+    /// Whether it fires a CQ that is armed for solicited completions.
     #[inline(always)]
-    pub(crate) fn free(self, times: u32, qp: QpId, qps: &mut SideTable<Qp>, srqs: &mut SideTable<Srq>) {
+    fn is_urgent(&self, solicited: bool) -> bool {
+        solicited || self.completion.status != Status::Success
+    }
+}
+
+impl Frees {
+    #[inline(always)]
+    pub(crate) fn free(self, qp: QpId, qps: &mut SideTable<Qp>, srqs: &mut SideTable<Srq>) {
         match self {
-            Self::Sends(count) => qps[qp].sends.free_slots(times * count),
-            Self::Receive => qps[qp].receives.free_slots(times),
-            Self::Shared { srq } => srqs.id_at(srq).into_iter().for_each(|srq| srqs[srq].queue.free_slots(times)),
+            Self::Sends(count) => qps[qp].sends.free_slots(count),
+            Self::Receive => qps[qp].receives.free_slots(1),
+            Self::Shared { srq } => srqs.id_at(srq).into_iter().for_each(|srq| srqs[srq].queue.free_slots(1)),
         }
     }
 }
@@ -89,6 +95,41 @@ impl Verbs {
         }
     }
 
+    /// Adds an entry to a CQ.
+    #[inline(always)]
+    pub(crate) fn push_completion(&mut self, id: CqId, entry: Entry, solicited: bool) {
+        self.completions += 1;
+        if let Err(entry) = self.cqs[id].push_unnoticed(entry, solicited) {
+            self.push_noticed(id, entry, solicited);
+        }
+    }
+
+    /// Adds an entry that may overflow its CQ, need a timestamp, or fire a notification.
+    #[inline(never)]
+    pub(crate) fn push_noticed(&mut self, id: CqId, mut entry: Entry, solicited: bool) {
+        if self.cqs[id].is_full() {
+            self.sweep();
+        }
+        let cq = &mut self.cqs[id];
+        if cq.overrun || cq.is_full() {
+            cq.overflow();
+            entry.frees.free(entry.qp, &mut self.qps, &mut self.srqs);
+            return self.overrun.push(entry.qp);
+        }
+        if cq.timestamps {
+            entry.completion.timestamp = self.environment.timestamp();
+        }
+        cq.entries.push_back(entry);
+        cq.has_news = true;
+        let is_urgent = entry.is_urgent(solicited);
+        if is_urgent {
+            (cq.urgent_within, cq.has_urgent_news) = (cq.entries.len(), true);
+        }
+        if cq.armed.is_some_and(|armed| is_urgent || armed == Notify::Any) {
+            cq.notify_or_hold(id, &mut self.held_events);
+        }
+    }
+
     /// Fires every notification that is held or armed, although nothing may have completed.
     pub(crate) fn wake_cq_sleepers(&mut self) {
         self.release_cq_events();
@@ -112,8 +153,12 @@ pub struct Cq {
     armed: Option<Notify>,
     /// How many entries must be polled until no solicited or failed one is left, at most.
     urgent_within: usize,
-    /// The narrowest request that the entries satisfy. `None` from an event until the queue next changes.
-    unannounced: Option<Notify>,
+    /// An entry has been added or polled since the last event.
+    has_news: bool,
+    /// The same, and a solicited or failed one is left.
+    has_urgent_news: bool,
+    /// It is armed for any completion, takes timestamps, or has overflowed.
+    notices_each_entry: bool,
     channel: Option<Arc<CompletionChannel>>,
     notifications: Tickets,
     reporter: Reporter,
@@ -131,105 +176,80 @@ impl Cq {
             timestamps: options.timestamps,
             armed: None,
             urgent_within: 0,
-            unannounced: None,
+            has_news: false,
+            has_urgent_news: false,
+            notices_each_entry: options.timestamps,
             channel: options.channel,
             notifications: Tickets::default(),
             reporter,
         })
     }
 
-    /// Removes the oldest `count` entries, which the program has polled.
+    /// The program has polled the oldest `count` entries, which are not none.
     #[inline(always)]
-    pub(crate) fn drop_polled(&mut self, count: usize) {
-        self.entries.drop_front(count);
-        self.urgent_within = self.urgent_within.saturating_sub(count);
-        self.unannounced = Some(if self.urgent_within > 0 { Notify::Solicited } else { Notify::Any });
+    pub(crate) fn note_polled(&mut self, count: usize) {
+        self.has_news = true;
+        if self.urgent_within > 0 {
+            std::hint::cold_path();
+            self.urgent_within = self.urgent_within.saturating_sub(count);
+            self.has_urgent_news = self.urgent_within > 0;
+        }
     }
 
     /// Fires at once if the queue holds such a completion, as mlx5 does: UCX polls, arms and sleeps
     /// without polling again. Arming between an event and its poll does not repeat that event.
     pub(crate) fn arm(&mut self, id: CqId, notify: Notify) {
-        if !self.entries.is_empty() && self.unannounced.is_some_and(|held| held <= notify) {
+        if !self.entries.is_empty() && if notify == Notify::Any { self.has_news } else { self.has_urgent_news } {
             self.notify(id);
         } else {
-            self.armed = self.armed.max(Some(notify));
+            self.set_armed(self.armed.max(Some(notify)));
         }
     }
 
-    #[inline(always)]
-    fn note_unsolicited(&mut self) {
-        self.unannounced.get_or_insert(Notify::Any);
+    fn set_armed(&mut self, armed: Option<Notify>) {
+        self.armed = armed;
+        self.notices_each_entry = armed == Some(Notify::Any) || self.timestamps || self.overrun;
     }
 
     #[inline(always)]
-    pub(crate) fn is_full(&self) -> bool {
+    fn is_full(&self) -> bool {
         self.entries.len() >= self.capacity as usize
     }
 
-    /// Adds an entry, or returns false: once it has overflowed, the queue takes no more.
+    /// Adds an entry if nothing else follows from that, or else returns it for [`Verbs::push_noticed`].
     #[inline(always)]
-    pub(crate) fn push(
-        &mut self,
-        id: CqId,
-        entry: Entry,
-        solicited: bool,
-        held: &mut HeldEvents,
-        clock: &dyn Environment,
-    ) -> bool {
-        if self.overrun || self.is_full() {
-            self.overflow();
-            return false;
+    pub(crate) fn push_unnoticed(&mut self, entry: Entry, solicited: bool) -> Result<(), Entry> {
+        if entry.is_urgent(solicited) || self.notices_each_entry || self.is_full() {
+            std::hint::cold_path();
+            return Err(entry);
         }
-        let urgent = solicited || entry.completion.status != Status::Success;
+        self.has_news = true;
         self.entries.push_back(entry);
-        if self.timestamps {
-            self.stamp_latest(clock);
-        }
-        if urgent {
-            (self.urgent_within, self.unannounced) = (self.entries.len(), Some(Notify::Solicited));
-        } else {
-            self.note_unsolicited();
-        }
-        if self.armed.is_some_and(|armed| urgent || armed == Notify::Any) {
-            self.notify_or_hold(id, held);
-        }
-        true
+        Ok(())
     }
 
-    #[inline(never)]
     fn notify_or_hold(&mut self, id: CqId, held: &mut HeldEvents) {
         if held.holding && held.due.try_reserve(1).is_ok() {
-            self.armed = None;
+            self.set_armed(None);
             held.due.push(id);
         } else {
             self.notify(id);
         }
     }
 
-    /// Slots for up to `most` unsolicited successes, if adding those would do nothing else.
-    #[inline(always)]
-    pub(crate) fn quiet_room(&mut self, most: usize) -> &mut [Entry] {
-        let is_quiet = !self.overrun && !self.timestamps && self.armed != Some(Notify::Any);
-        let free = (self.capacity as usize).saturating_sub(self.entries.len());
-        self.note_unsolicited();
-        self.entries.room_behind(if is_quiet { most.min(free) } else { 0 })
-    }
-
-    #[inline(never)]
-    fn stamp_latest(&mut self, clock: &dyn Environment) {
-        self.entries.back_mut().completion.timestamp = clock.timestamp();
-    }
-
     #[inline(never)]
     fn notify(&mut self, id: CqId) {
-        (self.armed, self.unannounced) = (None, None);
+        self.set_armed(None);
+        (self.has_news, self.has_urgent_news) = (false, false);
         if let Some(channel) = &self.channel {
             channel.push_for(&mut self.notifications, (id, self.reporter.cookie));
         }
     }
 
+    /// From now on the queue takes no more.
     #[cold]
     fn overflow(&mut self) {
+        self.notices_each_entry = true;
         if !std::mem::replace(&mut self.overrun, true) {
             explain!(
                 Error,

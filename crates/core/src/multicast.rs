@@ -6,11 +6,11 @@ use nicless_host::memory::bytes::Source;
 
 use crate::address::{Gid, Grh};
 use crate::counter::Counter;
+use crate::express::Arrival;
 use crate::nic::Nic;
 use crate::qp::{Qp, QpId, Service};
 use crate::refusal::{Refusal, room_for};
 use crate::refuse;
-use crate::responder::Arrival;
 use crate::verbs::Verbs;
 
 impl Nic {

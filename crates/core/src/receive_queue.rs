@@ -5,7 +5,7 @@ use std::collections::TryReserveError;
 use nicless_host::memory::slots::Block;
 
 use crate::cq::CqId;
-use crate::events::Reporter;
+use crate::events::{EventKind, Reporter};
 use crate::fifo::Fifo;
 use crate::refusal::Refusal;
 use crate::refuse;
@@ -65,6 +65,18 @@ impl ReceiveQueue {
 
     #[inline(always)]
     pub(crate) fn post(&mut self, wr_id: u64, list: &[Sge]) -> Result<(), Refusal> {
+        if self.occupied >= self.max_wr || list.len() > self.max_sge as usize {
+            return self.refuse(list.len());
+        }
+        self.occupied += 1;
+        let first = if let [only] = list { *only } else { self.store_later_sges(list) };
+        self.requests.push_back(Posted { wr_id, first, sge_count: list.len() as u32 });
+        Ok(())
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn refuse(&self, sge_count: usize) -> Result<(), Refusal> {
         if self.occupied >= self.max_wr {
             refuse!(
                 QueueFull as ReceiveQueueFull,
@@ -72,51 +84,34 @@ impl ReceiveQueue {
                 self.max_wr
             );
         }
-        if list.len() > self.max_sge as usize {
-            refuse!(Invalid, "the receive has {} SGEs, but its queue was created for {}", list.len(), self.max_sge);
-        }
-        self.occupied += 1;
-        let first = list.first().copied().unwrap_or_default();
-        self.requests.push_back(Posted { wr_id, first, sge_count: list.len() as u32 });
-        list.iter().skip(1).for_each(|&sge| self.sges.push_back(sge));
-        Ok(())
+        refuse!(Invalid, "the receive has {sge_count} SGEs, but its queue was created for {}", self.max_sge)
     }
 
-    /// The same for one buffer, or else changes nothing and returns false. It makes no call.
+    /// Returns the first, which is empty if there is none.
     #[inline(always)]
-    pub(crate) fn post_simple(&mut self, wr_id: u64, buffer: Sge) -> bool {
-        let has_room = self.occupied < self.max_wr && self.max_sge > 0;
-        let posted = has_room && self.requests.try_push_back(Posted { wr_id, first: buffer, sge_count: 1 });
-        self.occupied += u32::from(posted);
-        posted
+    fn store_later_sges(&mut self, list: &[Sge]) -> Sge {
+        std::hint::cold_path();
+        list.iter().skip(1).for_each(|&sge| self.sges.push_back(sge));
+        list.first().copied().unwrap_or_default()
     }
 
     /// Takes the oldest receive: returns its id, and leaves its buffers in `list`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn take(&mut self, list: &mut Vec<Sge>) -> Option<u64> {
-        let Posted { wr_id, first, sge_count } = self.requests.pop_front()?;
-        list.clear();
-        list.push(first);
-        list.extend((1..sge_count).filter_map(|_| self.sges.pop_front()));
-        Some(wr_id)
-    }
-
-    /// The id and buffer of the oldest receive, if it has just one.
-    #[inline(always)]
-    pub(crate) fn peek_simple(&self) -> Option<(u64, &Sge)> {
-        self.requests.front().filter(|posted| posted.sge_count == 1).map(|posted| (posted.wr_id, &posted.first))
-    }
-
-    /// The same for some of the oldest, up to the first that has more.
-    #[inline(always)]
-    pub(crate) fn simple_run(&self) -> impl Iterator<Item = (u64, &Sge)> {
-        let posted = self.requests.front_run().iter();
-        posted.map_while(|posted| (posted.sge_count == 1).then_some((posted.wr_id, &posted.first)))
-    }
-
-    #[inline(always)]
-    pub(crate) fn pop_simple(&mut self, count: usize) {
-        self.requests.drop_front(count);
+        #[inline(never)]
+        fn refill(list: &mut Vec<Sge>, posted: &Posted, later: &mut Fifo<Sge>) {
+            list.clear();
+            list.push(posted.first);
+            list.extend((1..posted.sge_count).filter_map(|_| later.pop_front().copied()));
+        }
+        let posted = self.requests.pop_front()?;
+        if let ([only], 1) = (&mut list[..], posted.sge_count) {
+            *only = posted.first;
+        } else {
+            std::hint::cold_path();
+            refill(list, posted, &mut self.sges);
+        }
+        Some(posted.wr_id)
     }
 
     #[inline]
@@ -159,4 +154,17 @@ pub struct Srq {
     pub(crate) limit: u32,
     pub(crate) users: u32,
     pub(crate) reporter: Reporter,
+}
+
+impl Srq {
+    /// As [`ReceiveQueue::take`].
+    #[inline(never)]
+    pub(crate) fn take(&mut self, list: &mut Vec<Sge>) -> Option<u64> {
+        let wr_id = self.queue.take(list)?;
+        if self.queue.posted() < self.limit {
+            self.limit = 0;
+            self.reporter.raise(EventKind::SrqLimitReached);
+        }
+        Some(wr_id)
+    }
 }

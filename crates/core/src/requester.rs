@@ -2,20 +2,96 @@
 //!
 //! Requests are named by their number in the [`crate::SendQueue`].
 
+use std::hint::cold_path;
+
 use nicless_host::memory::bytes::{Sink, Source};
 
-use crate::completion::Status;
+use crate::completion::{Completion, Status};
+use crate::cq::{Entry, Frees};
+use crate::events::EventKind;
 use crate::explain::Victim;
 use crate::fault::Fault;
-use crate::limits;
 use crate::memory::{Access, Piece};
 use crate::qp::{Qp, QpId, QpState, Service};
-use crate::send_queue::Stored;
+use crate::send_queue::{Class, SendQueue, Stored, Wqe};
 use crate::transport::Notice;
 use crate::verbs::Verbs;
 use crate::work::{Operation, SendFlags, total_length};
 
+/// A request that has passed its checks, and whose turn it is.
+pub struct NextSend<'a> {
+    pub number: u64,
+    pub wqe: &'a Wqe,
+    /// All that a connected SEND or WRITE carries, if that lies in one piece. If this is `None`, or a copy
+    /// from it faults, [`Verbs::gather`] has the bytes or the reason.
+    pub payload: Option<Source<'a>>,
+    sends: &'a SendQueue,
+}
+
+impl NextSend<'_> {
+    /// The transport takes it on, and will finish or fail it.
+    #[inline(always)]
+    pub fn start(&self) {
+        self.sends.mark_started(self.number, self.wqe);
+    }
+}
+
+impl Qp {
+    /// Whether earlier READs and atomics hold a request back, by a fence or by the read depth.
+    fn holds_back(&self, wqe: &Wqe) -> bool {
+        let too_deep = wqe.class() == Class::Fetch && self.sends.fetching() >= self.attributes.requester_depth;
+        self.sends.fetching() > 0 && (wqe.flags.contains(SendFlags::FENCE) || too_deep)
+    }
+
+    /// Removes the oldest send request, and returns its entry for the CQ. An error is reported even if the
+    /// request is unsignalled.
+    #[inline(always)]
+    fn complete_send(&mut self, id: QpId, status: Status) -> Option<Entry> {
+        let (wqe, frees) = self.sends.pop(status != Status::Success);
+        if status == Status::Success {
+            self.traffic.note_sent(wqe.length);
+        }
+        let frees = Frees::Sends(frees?);
+        Some(Entry {
+            completion: Completion::new(wqe.wr_id, status, wqe.opcode, wqe.length, self.number),
+            qp: id,
+            frees,
+        })
+    }
+}
+
 impl Verbs {
+    /// The next request of `qp`, if the transport may start it now. [`Self::start_send`] says when not.
+    #[inline(always)]
+    pub fn next_send<'a>(&'a self, qp: &'a Qp) -> Option<NextSend<'a>> {
+        let (sends, number) = (&qp.sends, qp.sends.started());
+        if number == sends.tail() || qp.state() != QpState::Rts {
+            return None;
+        }
+        let wqe = sends.wqe(number);
+        let payload = match sends.payload_of(number, wqe) {
+            _ if wqe.class() != Class::Transfer || wqe.length > self.profile.limits.max_message => None,
+            Stored::Registered([sge]) => {
+                self.memory.cached_part(qp.pd, sge, 0, sge.length as usize, Access::empty()).map(Sink::as_source)
+            }
+            Stored::Inline(bytes) => Some(bytes.into()),
+            Stored::Registered(_) => None,
+        };
+        if payload.is_none() || wqe.flags.contains(SendFlags::FENCE) {
+            cold_path();
+            if !self.may_start(qp, number) {
+                return None;
+            }
+        }
+        Some(NextSend { number, wqe, payload, sends })
+    }
+
+    #[inline(never)]
+    fn may_start(&self, qp: &Qp, number: u64) -> bool {
+        let wqe = qp.sends.wqe(number);
+        wqe.class() != Class::Local && !qp.holds_back(wqe) && self.check_send(qp, number).is_ok()
+    }
+
     /// Starts the next request, and returns its number for the transport to send.
     ///
     /// `None` means that none may start now: the queue is empty, or is held by its state, a fence
@@ -25,28 +101,16 @@ impl Verbs {
     pub fn start_send(&mut self, id: QpId) -> Option<u64> {
         loop {
             let qp = &self.qps[id];
-            let number = qp.sends.started();
-            if number == qp.sends.tail() || qp.state() != QpState::Rts {
+            if let Some(next) = self.next_send(qp) {
+                next.start();
+                return Some(next.number);
+            }
+            // Only the oldest request can end, and nothing holds that one back.
+            let number = qp.sends.head();
+            if number == qp.sends.tail() || number != qp.sends.started() || qp.state() != QpState::Rts {
                 return None;
             }
-            let wqe = qp.sends.wqe(number);
-            let fenced = wqe.flags.contains(SendFlags::FENCE);
-            let too_deep = wqe.operation.fetches() && qp.sends.fetching >= qp.attributes.requester_depth;
-            if qp.sends.fetching > 0 && (fenced || too_deep) {
-                return None;
-            }
-            let fault = if wqe.operation.is_local() { None } else { self.check_send(qp, number).err() };
-            if fault.is_none() && !wqe.operation.is_local() {
-                self.qps[id].sends.mark_started();
-                return Some(number);
-            }
-            if number != qp.sends.head() {
-                return None;
-            }
-            match fault {
-                Some(fault) => self.fail_send(id, number, fault),
-                None => self.perform_locally(id, number),
-            }
+            self.end_locally(id, number);
         }
     }
 
@@ -57,7 +121,8 @@ impl Verbs {
             Stored::Registered(list) => list,
             Stored::Inline(_) => &[],
         };
-        let limit = if qp.service() == Service::Ud { self.profile.active_mtu.bytes() } else { limits::MAX_MESSAGE };
+        let limit =
+            if qp.service() == Service::Ud { self.profile.active_mtu.bytes() } else { self.profile.limits.max_message };
         if wqe.length > limit {
             return Err(Fault::MessageTooLong { length: total_length(list).max(wqe.length.into()), limit });
         }
@@ -75,14 +140,14 @@ impl Verbs {
     }
 
     #[cold]
-    fn perform_locally(&mut self, id: QpId, number: u64) {
+    fn end_locally(&mut self, id: QpId, number: u64) {
         let qp = &self.qps[id];
         let revoked = match qp.sends.wqe(number).operation {
             Operation::Bind(binding) => self.memory.bind(qp.pd, id, &binding),
             Operation::Invalidate { key } => {
                 self.memory.invalidate(qp.pd, key, id).map(|()| key).map_err(Fault::Invalidate)
             }
-            _ => unreachable!("no other request is local"),
+            _ => return self.check_send(qp, number).unwrap_or_else(|fault| self.fail_send(id, number, fault)),
         };
         match revoked {
             Ok(key) => {
@@ -173,15 +238,54 @@ impl Verbs {
         if number != sends.head() {
             return sends.mark_finished(number);
         }
-        loop {
-            self.complete_oldest_send(id, Status::Success);
-            let sends = &self.qps[id].sends;
-            if sends.head() == sends.started() {
-                return self.report_if_drained(id);
+        let end =
+            (number + 1..sends.started()).find(|&later| !sends.wqe(later).is_finished()).unwrap_or(sends.started());
+        self.finish_sends_before(id, end);
+    }
+
+    /// Every started request before `end` has succeeded.
+    #[inline(always)]
+    pub fn finish_sends_before(&mut self, id: QpId, end: u64) {
+        let mut qp = &mut self.qps[id];
+        let end = end.min(qp.sends.started());
+        while qp.sends.head() < end {
+            let Some(entry) = qp.complete_send(id, Status::Success) else { continue };
+            let cq = qp.options.send_cq;
+            self.completions += 1;
+            if let Err(entry) = self.cqs[cq].push_unnoticed(entry, false) {
+                self.push_noticed(cq, entry, false);
+                qp = &mut self.qps[id];
             }
-            if !sends.wqe(sends.head()).finished {
-                return;
-            }
+        }
+        if qp.state() == QpState::Sqd {
+            self.report_if_drained(id);
+        }
+    }
+
+    #[cold]
+    pub(crate) fn report_if_drained(&mut self, id: QpId) {
+        let qp = &mut self.qps[id];
+        if !qp.is_draining() && std::mem::take(&mut qp.attributes.notify_when_drained) {
+            self.raise(id, EventKind::SendQueueDrained);
+        }
+    }
+
+    /// Completes the oldest send request, whether it was started or not.
+    fn complete_oldest_send(&mut self, id: QpId, status: Status) {
+        let qp = &mut self.qps[id];
+        if let number = qp.sends.head()
+            && number == qp.sends.started()
+        {
+            qp.sends.mark_started(number, qp.sends.wqe(number));
+        }
+        if let (Some(entry), cq) = (qp.complete_send(id, status), qp.options.send_cq) {
+            self.push_completion(cq, entry, false);
+        }
+    }
+
+    pub(crate) fn flush_sends(&mut self, id: QpId) {
+        while self.qps[id].sends.head() < self.qps[id].sends.tail() {
+            self.complete_oldest_send(id, Status::Flushed);
         }
     }
 

@@ -1,16 +1,18 @@
 //! Posted send requests, kept until they complete so that a transport can replay them.
 
+use std::cell::Cell;
 use std::collections::TryReserveError;
+use std::hint::cold_path;
 
 use nicless_host::memory::bytes::{Sink, Source};
 use nicless_host::memory::slots::{Block, Slots};
 
 use crate::address::Address;
+use crate::completion::Opcode;
 use crate::numbers::Qpn;
 use crate::qp::QpCapacity;
 use crate::refusal::{Refusal, RefusalKind};
 use crate::refuse;
-use crate::traffic::Traffic;
 use crate::work::{Operation, Payload, SendFlags, SendRequest, Sge, Tag, total_length};
 
 /// A posted request.
@@ -21,17 +23,47 @@ pub struct Wqe {
     pub flags: SendFlags,
     /// Of the whole message. No request longer than the largest message is ever started.
     pub length: u32,
+    pub(crate) opcode: Opcode,
     /// The buffer, if there is just one. Longer lists are stored apart.
     only: Sge,
+    shape: Shape,
+}
+
+/// What is worked out once, when a request is posted.
+#[derive(Clone, Copy, Debug)]
+#[repr(C, align(4))]
+struct Shape {
+    class: Class,
     sge_count: u8,
     inline: bool,
     /// Done, but waiting for earlier requests: completions keep the order of posting.
-    pub(crate) finished: bool,
+    finished: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Class {
+    /// A SEND or WRITE on a connection.
+    Transfer,
+    Datagram,
+    /// A response comes back, so it counts towards `max_rd_atomic`.
+    Fetch,
+    /// It is done without the peer.
+    Local,
 }
 
 impl Wqe {
+    #[inline(always)]
     pub(crate) fn is_signalled(&self) -> bool {
         self.flags.contains(SendFlags::SIGNALED)
+    }
+
+    #[inline(always)]
+    pub(crate) fn class(&self) -> Class {
+        self.shape.class
+    }
+
+    pub(crate) fn is_finished(&self) -> bool {
+        self.shape.finished
     }
 }
 
@@ -49,17 +81,18 @@ pub(crate) enum Stored<'a> {
 }
 
 /// Requests are numbered from 0 in posting order, and no number is used twice, even after a
-/// reset. At all times `head <= started <= tail`.
+/// reset. At all times `reported <= head <= started <= tail <= limit`.
 pub struct SendQueue {
+    /// The requests before this one are covered by completion entries.
+    reported: u64,
     head: u64,
-    started: u64,
+    /// A transport starts requests while it reads the queue pair.
+    started: Cell<u64>,
     tail: u64,
-    /// Slots in use: posted, or completed and not yet known to the program.
-    occupied: u32,
-    /// Unsignalled requests completed since the last completion entry.
-    pub(crate) unreported: u32,
+    /// The first number that has no slot, until the program polls a completion.
+    limit: u64,
     /// READs and atomics started and not completed.
-    pub(crate) fetching: u8,
+    fetching: Cell<u8>,
     max_wr: u32,
     max_sge: usize,
     max_inline: usize,
@@ -87,12 +120,12 @@ impl SendQueue {
         let slots = capacity.max_send_wr.next_power_of_two() as usize;
         let (max_sge, max_inline) = (capacity.max_send_sge as usize, capacity.max_inline_data as usize);
         Ok(Self {
+            reported: 0,
             head: 0,
-            started: 0,
+            started: Cell::new(0),
             tail: 0,
-            occupied: 0,
-            unreported: 0,
-            fetching: 0,
+            limit: capacity.max_send_wr.into(),
+            fetching: Cell::new(0),
             max_wr: capacity.max_send_wr,
             max_sge,
             max_inline,
@@ -122,7 +155,7 @@ impl SendQueue {
     /// The oldest request that has not been started.
     #[inline]
     pub fn started(&self) -> u64 {
-        self.started
+        self.started.get()
     }
 
     /// The number that the next request will get.
@@ -133,7 +166,7 @@ impl SendQueue {
 
     /// How many of the requests that have not completed will make a completion entry.
     pub(crate) fn signalled(&self) -> usize {
-        (self.head..self.tail).filter(|&number| self.wqe(number).flags.contains(SendFlags::SIGNALED)).count()
+        (self.head..self.tail).filter(|&number| self.wqe(number).is_signalled()).count()
     }
 
     #[inline]
@@ -173,32 +206,35 @@ impl SendQueue {
 
     #[inline(always)]
     pub(crate) fn payload_of<'a>(&'a self, number: u64, wqe: &'a Wqe) -> Stored<'a> {
-        let slot = self.slot(number);
-        if wqe.sge_count == 1 {
+        let (slot, Shape { sge_count, inline, .. }) = (self.slot(number), &wqe.shape);
+        if *sge_count == 1 {
             Stored::Registered(std::slice::from_ref(&wqe.only))
-        } else if wqe.sge_count == 0 && !wqe.inline {
-            Stored::Registered(&[])
-        } else if wqe.inline {
+        } else if *inline {
             Stored::Inline(&self.inline[slot * self.max_inline..][..wqe.length as usize])
+        } else if *sge_count == 0 {
+            Stored::Registered(&[])
         } else {
-            Stored::Registered(&self.sges[slot * self.max_sge..][..wqe.sge_count.into()])
+            Stored::Registered(&self.sges[slot * self.max_sge..][..usize::from(*sge_count)])
         }
     }
 
     #[inline(always)]
     pub(crate) fn post(
         &mut self,
-        request: &SendRequest<'_>,
+        request: SendRequest<'_>,
         flags: SendFlags,
         datagram: Option<Datagram>,
     ) -> Result<(), Refusal> {
-        if self.occupied >= self.max_wr {
+        if self.is_full() {
             return Err(self.full());
         }
-        let slot = self.slot(self.tail);
-        let (wr_id, operation) = (request.wr_id, request.operation);
+        let (number, SendRequest { wr_id, operation, payload, .. }) = (self.tail, request);
+        let slot = self.slot(number);
+        if slot >= self.wqes.len() {
+            self.grow_to(slot);
+        }
         let (mut only, mut sge_count, mut inline) = (Sge::default(), 0, false);
-        let length = match request.payload {
+        let length = match payload {
             _ if operation.is_local() => 0,
             _ if matches!(operation, Operation::AtomicWrite { .. }) => 8,
             Payload::Registered(list) if matches!(operation, Operation::Atomic { .. }) => {
@@ -211,6 +247,7 @@ impl SendQueue {
                 sge.length
             }
             Payload::Registered(list) => {
+                cold_path();
                 sge_count = list.len() as u8;
                 self.store_list(slot, list)?
             }
@@ -222,12 +259,15 @@ impl SendQueue {
                 self.store_inline(slot, parts)?
             }
         };
-        if let Some(datagram) = datagram {
-            cell(&mut self.datagrams, slot, 1, datagram)[0] = datagram;
-        }
-        if slot >= self.wqes.len() {
-            self.grow_to(slot);
-        }
+        let class = match datagram {
+            Some(datagram) => {
+                cell(&mut self.datagrams, slot, 1, datagram)[0] = datagram;
+                Class::Datagram
+            }
+            None if operation.fetches() => Class::Fetch,
+            None if operation.is_local() => Class::Local,
+            None => Class::Transfer,
+        };
         let wqe = &mut self.wqes[slot];
         // A copy of the whole enum would wait for the stores that have just built it.
         match operation {
@@ -235,29 +275,30 @@ impl SendQueue {
             Operation::Write { to, immediate: None } => wqe.operation = Operation::Write { to, immediate: None },
             _ => wqe.operation = operation,
         }
-        (wqe.wr_id, wqe.flags, wqe.length, wqe.only) = (wr_id, flags, length, only);
-        (wqe.sge_count, wqe.inline, wqe.finished) = (sge_count, inline, false);
-        self.occupied += 1;
-        self.tail += 1;
+        (wqe.wr_id, wqe.flags, wqe.length, wqe.opcode, wqe.only) = (wr_id, flags, length, operation.opcode(), only);
+        wqe.shape = Shape { class, sge_count, inline, finished: false };
+        self.tail = number + 1;
         Ok(())
     }
 
+    #[inline(always)]
     pub(crate) fn is_full(&self) -> bool {
-        self.occupied >= self.max_wr
+        self.tail >= self.limit
     }
 
     /// The oldest request whose slot is not yet free.
     pub(crate) fn oldest_held(&self) -> u64 {
-        self.tail - u64::from(self.occupied)
+        self.limit - u64::from(self.max_wr)
     }
 
     /// Whether the program will be told of a completion, which frees slots.
     pub(crate) fn awaits_signal(&self) -> bool {
-        let in_cq = u64::from(self.occupied - self.unreported) > self.tail - self.head;
+        let in_cq = self.oldest_held() < self.reported;
         in_cq || (self.head..self.tail).any(|number| self.wqe(number).is_signalled())
     }
 
     #[cold]
+    #[inline(never)]
     fn full(&self) -> Refusal {
         let cure = if self.awaits_signal() {
             "A slot is freed only when a completion is polled; poll sooner, or raise max_send_wr"
@@ -272,12 +313,12 @@ impl SendQueue {
     }
 
     #[cold]
+    #[inline(never)]
     fn grow_to(&mut self, slot: usize) {
         let (operation, flags, only) = (Operation::Invalidate { key: 0 }, SendFlags::empty(), Sge::default());
-        self.wqes.fill_to(
-            slot + 1,
-            Wqe { wr_id: 0, operation, flags, length: 0, only, sge_count: 0, inline: false, finished: false },
-        );
+        let shape = Shape { class: Class::Local, sge_count: 0, inline: false, finished: false };
+        let unused = Wqe { wr_id: 0, operation, flags, length: 0, opcode: operation.opcode(), only, shape };
+        self.wqes.fill_to(slot + 1, unused);
     }
 
     #[inline(never)]
@@ -318,69 +359,50 @@ impl SendQueue {
 
     /// Takes back the requests from `number` on, none of which has been started.
     pub(crate) fn unpost_from(&mut self, number: u64) {
-        self.occupied -= (self.tail - number) as u32;
         self.tail = number;
     }
 
+    /// READs and atomics started and not completed.
     #[inline]
-    pub(crate) fn mark_started(&mut self) {
-        self.fetching += u8::from(self.wqe(self.started).operation.fetches());
-        self.started += 1;
+    pub(crate) fn fetching(&self) -> u8 {
+        self.fetching.get()
     }
 
-    /// The same, for `count` requests that are known not to fetch.
-    #[inline]
-    pub(crate) fn mark_plain_started(&mut self, count: u32) {
-        self.started += u64::from(count);
-    }
-
-    /// Removes started requests before `end` that need no completion entry, and returns whether
-    /// it stopped at one that does.
+    /// `wqe` is request `number`, the oldest that has not been started.
     #[inline(always)]
-    pub(crate) fn pop_unsignaled_before(&mut self, end: u64, traffic: &mut Traffic) -> bool {
-        let (end, mut number, mut bytes, mut fetches) = (end.min(self.started), self.head, 0, 0);
-        while number < end
-            && let wqe = self.wqe(number)
-            && !wqe.is_signalled()
-        {
-            bytes += u64::from(wqe.length);
-            fetches += u8::from(wqe.operation.fetches());
-            number += 1;
+    pub(crate) fn mark_started(&self, number: u64, wqe: &Wqe) {
+        if wqe.class() == Class::Fetch {
+            self.fetching.update(|count| count + 1);
         }
-        if number > self.head {
-            traffic.sent_messages += number - self.head;
-            traffic.sent_bytes += bytes;
-            self.unreported += (number - self.head) as u32;
-            (self.head, self.fetching) = (number, self.fetching - fetches);
-        }
-        number < end
+        self.started.set(number + 1);
     }
 
-    #[inline]
     pub(crate) fn mark_finished(&mut self, number: u64) {
         let slot = self.slot(number);
-        self.wqes[slot].finished = true;
+        self.wqes[slot].shape.finished = true;
     }
 
-    /// Removes the oldest request, whether it was started or not.
-    #[inline]
-    pub(crate) fn pop(&mut self) -> &Wqe {
-        if self.head == self.started {
-            self.mark_started();
-        }
+    /// Removes the oldest request, which has been started. If it makes a completion entry, as any does that
+    /// has `failed`, this also returns how many slots that entry frees.
+    #[inline(always)]
+    pub(crate) fn pop(&mut self, failed: bool) -> (&Wqe, Option<u32>) {
+        debug_assert!(self.head < self.started());
         let wqe = &self.wqes[self.slot(self.head)];
-        self.fetching -= u8::from(wqe.operation.fetches());
         self.head += 1;
-        wqe
+        if wqe.class() == Class::Fetch {
+            self.fetching.update(|count| count - 1);
+        }
+        let is_reported = failed || wqe.is_signalled();
+        (wqe, is_reported.then(|| (self.head - std::mem::replace(&mut self.reported, self.head)) as u32))
     }
 
     #[inline]
     pub(crate) fn free_slots(&mut self, count: u32) {
-        self.occupied -= count;
+        self.limit += u64::from(count);
     }
 
     pub(crate) fn clear(&mut self) {
-        (self.head, self.started) = (self.tail, self.tail);
-        (self.occupied, self.unreported, self.fetching) = (0, 0, 0);
+        (self.reported, self.head, self.limit) = (self.tail, self.tail, self.tail + u64::from(self.max_wr));
+        (self.started, self.fetching) = (Cell::new(self.tail), Cell::new(0));
     }
 }

@@ -45,7 +45,7 @@ impl Verbs {
             let is_void = places.next().is_some_and(|place| is_void(entry.qp, place));
             // The queue pair's own slots were all freed when it was reset.
             if is_void && matches!(entry.frees, Frees::Shared { .. }) {
-                entry.frees.free(1, entry.qp, &mut self.qps, &mut self.srqs);
+                entry.frees.free(entry.qp, &mut self.qps, &mut self.srqs);
             }
             !is_void
         });

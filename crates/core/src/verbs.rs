@@ -6,9 +6,8 @@ use std::time::Instant;
 
 use crate::address::Gid;
 use crate::cm::{CmId, CmIdEntry, PendingIndication};
-use crate::completion::{Completion, Opcode, Origin, Status};
 use crate::counter::{Counter, Counters};
-use crate::cq::{Cq, CqId, Entry, Frees, HeldEvents};
+use crate::cq::{Cq, HeldEvents};
 use crate::events::{AsyncEvent, EventKind, EventQueue};
 use crate::explain::Victim;
 use crate::fault::Fault;
@@ -24,7 +23,6 @@ use crate::timers::Timers;
 use crate::traffic::Traffic;
 use crate::transport::Forwarded;
 use crate::transport::Notice;
-use crate::work::{SendFlags, Tag};
 use crate::xrc::{Xrc, XrcRole};
 use nicless_host::environment::Environment;
 
@@ -161,87 +159,6 @@ impl Verbs {
         &self.counters
     }
 
-    #[inline(always)]
-    pub(crate) fn push_completion(&mut self, cq: CqId, entry: Entry, solicited: bool) {
-        let (qp, frees) = (entry.qp, entry.frees);
-        self.completions += 1;
-        if !self.unswept.is_empty() && self.cqs[cq].is_full() {
-            self.sweep();
-        }
-        if !self.cqs[cq].push(cq, entry, solicited, &mut self.held_events, &*self.environment) {
-            self.lose_completion(qp, frees);
-        }
-    }
-
-    #[cold]
-    fn lose_completion(&mut self, qp: QpId, frees: Frees) {
-        frees.free(1, qp, &mut self.qps, &mut self.srqs);
-        self.overrun.push(qp);
-    }
-
-    /// Completes the oldest send request. An error is reported even if it is unsignalled.
-    #[inline]
-    pub(crate) fn complete_oldest_send(&mut self, id: QpId, status: Status) {
-        let qp = &mut self.qps[id];
-        qp.sends.unreported += 1;
-        let wqe = qp.sends.pop();
-        if status == Status::Success {
-            qp.traffic.note_sent(wqe.length);
-            if !wqe.flags.contains(SendFlags::SIGNALED) {
-                return;
-            }
-        }
-        let (wr_id, opcode, length) = (wqe.wr_id, wqe.operation.opcode(), wqe.length);
-        let completion = Completion {
-            wr_id,
-            status,
-            opcode,
-            length,
-            tag: Tag::None,
-            qp: qp.number,
-            origin: Origin::default(),
-            timestamp: 0,
-        };
-        let (cq, frees) = (qp.options.send_cq, Frees::Sends(std::mem::take(&mut qp.sends.unreported)));
-        self.push_completion(cq, Entry { completion, qp: id, frees }, false);
-    }
-
-    /// Completes the receive that is being filled, if there is one, as `describe` says.
-    #[inline]
-    pub(crate) fn complete_current_receive(
-        &mut self,
-        id: QpId,
-        solicited: bool,
-        describe: impl FnOnce(&mut Completion),
-    ) {
-        let qp = &mut self.qps[id];
-        let Some(wr_id) = qp.receiving.take() else { return };
-        let (status, opcode, origin) = (Status::Success, Opcode::Receive, Origin::default());
-        let mut completion =
-            Completion { wr_id, status, opcode, length: 0, tag: Tag::None, qp: qp.number, origin, timestamp: 0 };
-        describe(&mut completion);
-        let (cq, frees) = (qp.options.receive_cq, qp.receive_slot());
-        self.push_completion(cq, Entry { completion, qp: id, frees }, solicited);
-    }
-
-    pub(crate) fn flush_sends(&mut self, id: QpId) {
-        while self.qps[id].sends.head() < self.qps[id].sends.tail() {
-            self.complete_oldest_send(id, Status::Flushed);
-        }
-    }
-
-    /// A shared queue's receives stay for its other queue pairs.
-    pub(crate) fn flush_receives(&mut self, id: QpId) {
-        loop {
-            self.complete_current_receive(id, false, |completion| completion.status = Status::Flushed);
-            let qp = &mut self.qps[id];
-            qp.receiving = qp.receives.take(&mut qp.receive_list);
-            if qp.receiving.is_none() {
-                return;
-            }
-        }
-    }
-
     pub(crate) fn raise(&mut self, id: QpId, kind: EventKind) {
         self.qps[id].holders.iter_mut().for_each(|holder| holder.reporter.raise(kind));
     }
@@ -264,14 +181,6 @@ impl Verbs {
                 }
             }
             _ => {}
-        }
-    }
-
-    #[inline]
-    pub(crate) fn report_if_drained(&mut self, id: QpId) {
-        let qp = &mut self.qps[id];
-        if qp.state() == QpState::Sqd && !qp.is_draining() && std::mem::take(&mut qp.attributes.notify_when_drained) {
-            self.raise(id, EventKind::SendQueueDrained);
         }
     }
 

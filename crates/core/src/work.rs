@@ -46,6 +46,7 @@ pub enum Atomic {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)] // A tag of its own is tested in one instruction.
 pub enum Operation {
     Send {
         tag: Tag,

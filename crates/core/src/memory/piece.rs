@@ -5,9 +5,29 @@ use nicless_host::memory::bytes::{Sink, Source};
 use nicless_host::memory::guard;
 use nicless_host::memory::pages::{Loss, Lost};
 
-use super::Allocation;
 use super::region::Region;
+use super::{Access, Allocation, Memory};
 use crate::fault::KeyFault;
+use crate::verbs::PdId;
+use crate::work::Sge;
+
+impl Memory {
+    /// `length` bytes at `offset` in a buffer that passes every check and is in the MR cache. The caller's copy
+    /// tells it of a fault, and it may write only if it has asked for a right to.
+    #[inline(always)]
+    pub(crate) fn cached_part(
+        &self,
+        pd: PdId,
+        sge: &Sge,
+        offset: u32,
+        length: usize,
+        needed: Access,
+    ) -> Option<Sink<'_>> {
+        let piece = self.try_local(pd, sge, needed)?;
+        debug_assert!(!piece.is_staged);
+        piece.bytes.get(offset as usize, length)
+    }
+}
 
 /// Contiguous bytes of a region.
 #[derive(Clone, Copy)]
@@ -56,13 +76,6 @@ impl<'a> Piece<'a> {
     fn faulted(self, address: usize) -> KeyFault {
         let address = self.region.and_then(Region::pages).map_or(address, |pages| pages.registered_address(address));
         KeyFault::Lost { key: self.key, lost: Lost(address, Loss::Faulted) }
-    }
-
-    /// For a fast path, whose own copy tells of a fault.
-    #[inline(always)]
-    pub(crate) fn direct_sink(&self) -> Sink<'a> {
-        debug_assert!(!self.is_staged);
-        self.bytes
     }
 
     #[inline]

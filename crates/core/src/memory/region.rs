@@ -107,13 +107,6 @@ impl Region {
         Piece { bytes, key, region: Some(self), is_staged: false }
     }
 
-    /// All its bytes, on the same terms.
-    #[inline(always)]
-    pub(super) fn all(&self) -> Sink<'_> {
-        // SAFETY: as in `piece`.
-        unsafe { Sink::from_raw(std::ptr::with_exposed_provenance_mut(self.host_address), self.extent.size as usize) }
-    }
-
     /// A part of `whole`, which the caller has admitted at `offset`, wherever its pages now are.
     pub(super) fn open(
         &self,

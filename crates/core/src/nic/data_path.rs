@@ -1,60 +1,110 @@
 //! Posting and polling. Nothing here allocates, unless it refuses.
 
+use std::hint::cold_path;
+
 use super::Nic;
 use crate::completion::Completion;
-use crate::cq::{CqId, Entry, Frees, Notify};
+use crate::cq::{CqId, Frees, Notify};
 use crate::memory::Access;
 use crate::profile::Capabilities;
 use crate::qp::{Qp, QpId, QpState, Service};
-use crate::receive_queue::SrqId;
+use crate::receive_queue::{ReceiveQueue, SrqId};
 use crate::refusal::{Refusal, existing};
 use crate::refuse;
 use crate::send_queue::Datagram;
+use crate::strict::Checker;
 use crate::transport::Notice;
 use crate::verbs::Verbs;
-use crate::work::{Operation, Payload, SendFlags, SendRequest, Sge, Tag};
+use crate::work::{Destination, Operation, Payload, SendFlags, SendRequest, Sge, Tag};
 use crate::xrc::XrcRole;
+
+/// Adds requests to a send queue. A refusal leaves the earlier ones there.
+pub struct SendPoster<'a> {
+    qp: &'a mut Qp,
+    capabilities: &'a Capabilities,
+}
+
+impl SendPoster<'_> {
+    #[inline(always)]
+    pub fn push(&mut self, request: SendRequest<'_>) -> Result<(), Refusal> {
+        let qp = &mut *self.qp;
+        check_operation(qp.service(), *self.capabilities, &request)?;
+        let datagram = match (qp.service(), request.destination) {
+            (Service::Ud, Some(Destination { address, qp: to, qkey })) => {
+                // A Q_Key with its top bit set stands for the queue pair's own.
+                Some(Datagram { address, qp: to, qkey: if qkey >> 31 == 1 { qp.attributes.qkey } else { qkey } })
+            }
+            (Service::Ud, None) => refuse!(Invalid, "a request on a UD queue pair needs an address handle"),
+            _ => None,
+        };
+        let flags = request.flags | if qp.options.signal_all { SendFlags::SIGNALED } else { SendFlags::empty() };
+        qp.sends.post(request, flags, datagram)
+    }
+
+    /// The same on an XRC queue pair, where each request names a shared receive queue of the peer's.
+    #[inline(never)]
+    pub fn push_xrc(&mut self, request: SendRequest<'_>, remote_srq: u32) -> Result<(), Refusal> {
+        if self.qp.xrc != Some(XrcRole::Initiator) {
+            refuse!(Invalid, "only an IBV_QPT_XRC_SEND queue pair sends to an XRC shared receive queue");
+        }
+        self.push(request)?;
+        self.qp.sends.set_remote_srq(remote_srq & 0x00ff_ffff);
+        Ok(())
+    }
+
+    /// Keeps the requests that `push` adds only if it succeeds.
+    #[inline]
+    pub fn all_or_none(&mut self, push: impl FnOnce(&mut Self) -> Result<(), Refusal>) -> Result<(), Refusal> {
+        let first = self.qp.sends.tail();
+        push(self).inspect_err(|_| self.qp.sends.unpost_from(first))
+    }
+
+    /// The same, by value. A call that is given this leaves the caller's own in registers.
+    #[inline(always)]
+    pub fn reborrow(&mut self) -> SendPoster<'_> {
+        SendPoster { qp: self.qp, ..*self }
+    }
+}
 
 /// Send requests that reach the transport together, when this is dropped.
 pub struct SendBatch<'a> {
     nic: &'a mut Nic,
     qp: QpId,
-    first: u64,
 }
 
 impl SendBatch<'_> {
-    /// Adds a request. A refusal leaves the earlier ones in the batch.
-    #[inline(always)]
+    /// See [`SendPoster::push`].
     pub fn push(&mut self, request: &SendRequest<'_>) -> Result<(), Refusal> {
-        let verbs = &mut self.nic.verbs;
-        let qp = &verbs.qps[self.qp];
-        check_operation(qp.service(), verbs.profile.capabilities, request)?;
-        let datagram = if qp.service() == Service::Ud { Some(datagram(qp, request)?) } else { None };
-        let flags = if qp.options.signal_all { request.flags | SendFlags::SIGNALED } else { request.flags };
-        verbs.qps[self.qp].sends.post(request, flags, datagram)
+        self.nic.verbs.send_poster(self.qp)?.push(*request)
     }
 
-    /// The same on an XRC queue pair, where each request names a shared receive queue of the peer's.
-    #[inline(never)]
+    /// See [`SendPoster::push_xrc`].
     pub fn push_xrc(&mut self, request: &SendRequest<'_>, remote_srq: u32) -> Result<(), Refusal> {
-        if self.nic.verbs.qps[self.qp].xrc != Some(XrcRole::Initiator) {
-            refuse!(Invalid, "only an IBV_QPT_XRC_SEND queue pair sends to an XRC shared receive queue");
-        }
-        self.push(request)?;
-        self.nic.verbs.qps[self.qp].sends.set_remote_srq(remote_srq & 0x00ff_ffff);
-        Ok(())
-    }
-
-    /// Takes back every request of the batch.
-    pub fn discard(self) {
-        self.nic.verbs.qps[self.qp].sends.unpost_from(self.first);
+        self.nic.verbs.send_poster(self.qp)?.push_xrc(*request, remote_srq)
     }
 }
 
 impl Drop for SendBatch<'_> {
-    #[inline(always)]
     fn drop(&mut self) {
         self.nic.ring_doorbell(self.qp);
+    }
+}
+
+/// Adds receives to a queue. A refusal leaves the earlier ones there.
+pub struct ReceivePoster<'a> {
+    queue: &'a mut ReceiveQueue,
+    checker: &'a mut Option<Box<Checker>>,
+}
+
+impl ReceivePoster<'_> {
+    #[inline(always)]
+    pub fn push(&mut self, wr_id: u64, list: &[Sge]) -> Result<(), Refusal> {
+        self.queue.post(wr_id, list)?;
+        if let Some(checker) = self.checker {
+            cold_path();
+            checker.receive_posted(list);
+        }
+        Ok(())
     }
 }
 
@@ -91,28 +141,63 @@ fn check_operation(service: Service, capabilities: Capabilities, request: &SendR
     Ok(())
 }
 
+#[cold]
 #[inline(never)]
-fn datagram(qp: &Qp, request: &SendRequest<'_>) -> Result<Datagram, Refusal> {
-    let Some(destination) = request.destination else {
-        refuse!(Invalid, "a request on a UD queue pair needs an address handle");
-    };
-    // A Q_Key with its top bit set stands for the queue pair's own.
-    let qkey = if destination.qkey >> 31 == 1 { qp.attributes.qkey } else { destination.qkey };
-    Ok(Datagram { address: destination.address, qp: destination.qp, qkey })
+fn check_send_state(qp: &Qp) -> Result<(), Refusal> {
+    if matches!(qp.state(), QpState::Reset | QpState::Init | QpState::Rtr) {
+        refuse!(Invalid as QpState, "queue pair {} is in {}; move it to RTS before sending", qp.number, qp.state());
+    }
+    Ok(())
+}
+
+#[cold]
+#[inline(never)]
+fn refuse_receives(qp: &Qp) -> Result<(), Refusal> {
+    if qp.options.srq.is_some() || qp.xrc.is_some() {
+        refuse!(Invalid, "queue pair {} has no receive queue of its own; post to a shared queue", qp.number);
+    }
+    refuse!(Invalid as QpState, "queue pair {} is in RESET; move it to INIT before posting receives", qp.number)
+}
+
+impl Verbs {
+    #[inline(always)]
+    fn send_poster(&mut self, id: QpId) -> Result<SendPoster<'_>, Refusal> {
+        let qp = existing("queue pair", self.qps.get_mut(id))?;
+        if qp.state() != QpState::Rts {
+            check_send_state(qp)?;
+        }
+        Ok(SendPoster { qp, capabilities: &self.profile.capabilities })
+    }
 }
 
 impl Nic {
-    /// Begins to post. In SQE and ERR requests are taken, and flushed at once.
+    /// Has `post` add requests, which then reach the transport together. In SQE and ERR they are taken, and
+    /// flushed at once.
     #[inline(always)]
-    pub fn send_batch(&mut self, id: QpId) -> Result<SendBatch<'_>, Refusal> {
-        let qp = self.query_qp(id)?;
-        if matches!(qp.state(), QpState::Reset | QpState::Init | QpState::Rtr) {
-            refuse!(Invalid as QpState, "queue pair {} is in {}; move it to RTS before sending", qp.number, qp.state());
+    pub fn post_sends(
+        &mut self,
+        id: QpId,
+        post: impl FnOnce(&mut SendPoster<'_>) -> Result<(), Refusal>,
+    ) -> Result<(), Refusal> {
+        let mut poster = self.verbs.send_poster(id)?;
+        let posted = post(&mut poster);
+        if poster.qp.state() == QpState::Rts && self.verbs.checker.is_none() {
+            self.ports.transmit(&mut self.verbs, id);
+            self.settle();
+        } else {
+            cold_path();
+            self.ring_doorbell(id);
         }
-        Ok(SendBatch { first: qp.sends.tail(), qp: id, nic: self })
+        posted
     }
 
-    #[inline(always)]
+    pub fn send_batch(&mut self, id: QpId) -> Result<SendBatch<'_>, Refusal> {
+        self.verbs.send_poster(id)?;
+        Ok(SendBatch { qp: id, nic: self })
+    }
+
+    /// Acts on the requests that wait in a send queue, whatever the state.
+    #[inline(never)]
     pub(super) fn ring_doorbell(&mut self, id: QpId) {
         self.verbs.strictly(|checker, verbs| checker.sends_posted(verbs, id));
         match self.verbs.qps[id].state() {
@@ -126,43 +211,54 @@ impl Nic {
         self.settle();
     }
 
+    /// Has `post` add receives. In ERR they are taken, and flushed at once.
     #[inline(always)]
-    pub fn post_receive(&mut self, id: QpId, wr_id: u64, list: &[Sge]) -> Result<(), Refusal> {
+    pub fn post_receives(
+        &mut self,
+        id: QpId,
+        post: impl FnOnce(&mut ReceivePoster<'_>) -> Result<(), Refusal>,
+    ) -> Result<(), Refusal> {
         let qp = existing("queue pair", self.verbs.qps.get_mut(id))?;
-        if qp.options.srq.is_some() || qp.xrc.is_some() {
-            refuse!(Invalid, "queue pair {} has no receive queue of its own; post to a shared queue", qp.number);
+        if qp.options.srq.is_some() || qp.xrc.is_some() || qp.state() == QpState::Reset {
+            return refuse_receives(qp);
         }
-        if qp.state() == QpState::Reset {
-            refuse!(
-                Invalid as QpState,
-                "queue pair {} is in RESET; move it to INIT before posting receives",
-                qp.number
-            );
-        }
-        qp.receives.post(wr_id, list)?;
+        let posted = post(&mut ReceivePoster { queue: &mut qp.receives, checker: &mut self.verbs.checker });
         if qp.state() == QpState::Error {
+            self.flush_late_receives(id);
+        }
+        posted
+    }
+
+    pub fn post_receive(&mut self, id: QpId, wr_id: u64, list: &[Sge]) -> Result<(), Refusal> {
+        self.post_receives(id, |poster| poster.push(wr_id, list))
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn flush_late_receives(&mut self, id: QpId) {
+        if self.verbs.qps[id].receives.posted() > 0 {
             self.verbs.explain_late_post(id);
             self.verbs.flush_receives(id);
             self.settle();
         }
-        self.verbs.strictly(|checker, _| checker.receive_posted(list));
-        Ok(())
     }
 
-    /// The short way for a receive of one buffer. If it returns false, nothing has changed.
     #[inline(always)]
-    pub fn try_post_receive(&mut self, id: QpId, wr_id: u64, buffer: Sge) -> bool {
-        self.verbs.post_simple_receive(id, wr_id, buffer)
-    }
-
-    #[inline]
-    pub fn post_shared_receive(&mut self, id: SrqId, wr_id: u64, list: &[Sge]) -> Result<(), Refusal> {
-        self.verbs.strictly(|checker, _| checker.receive_posted(list));
+    pub fn post_shared_receives(
+        &mut self,
+        id: SrqId,
+        post: impl FnOnce(&mut ReceivePoster<'_>) -> Result<(), Refusal>,
+    ) -> Result<(), Refusal> {
         self.verbs.sweep();
-        existing("shared receive queue", self.verbs.srqs.get_mut(id))?.queue.post(wr_id, list)
+        let srq = existing("shared receive queue", self.verbs.srqs.get_mut(id))?;
+        post(&mut ReceivePoster { queue: &mut srq.queue, checker: &mut self.verbs.checker })
     }
 
-    #[inline]
+    pub fn post_shared_receive(&mut self, id: SrqId, wr_id: u64, list: &[Sge]) -> Result<(), Refusal> {
+        self.post_shared_receives(id, |poster| poster.push(wr_id, list))
+    }
+
+    #[inline(always)]
     pub fn has_completions(&mut self, id: CqId) -> Result<bool, Refusal> {
         self.verbs.sweep();
         Ok(!existing("completion queue", self.verbs.cqs.get(id))?.entries.is_empty())
@@ -172,34 +268,25 @@ impl Nic {
     #[inline(always)]
     pub fn take_completions(&mut self, id: CqId, most: usize, mut take: impl FnMut(Completion)) -> usize {
         self.verbs.sweep();
-        self.verbs.strictly(|checker, verbs| checker.polling(verbs, id, most));
+        self.verbs.strictly(move |checker, verbs| checker.polling(verbs, id, most));
         let Verbs { cqs, qps, srqs, .. } = &mut self.verbs;
         let Some(cq) = cqs.get_mut(id) else { return 0 };
-        let mut last_sender = None;
-        let mut taken = 0;
-        while taken < most
-            && let [first, later @ ..] = cq.entries.front_run()
-        {
-            let Entry { qp, frees, .. } = *first;
-            take(first.completion);
-            let mut count = 1;
-            while let Some(next) = later.get(count - 1)
-                && taken + count < most
-                && (next.qp, next.frees) == (qp, frees)
-            {
-                take(next.completion);
-                count += 1;
-            }
-            frees.free(count as u32, qp, qps, srqs);
-            last_sender = matches!(frees, Frees::Sends(_)).then_some(qp);
-            cq.drop_polled(count);
-            taken += count;
+        let count = cq.entries.len().min(most);
+        if count == 0 {
+            return 0;
         }
+        cq.note_polled(count);
+        let mut last_sender = None;
+        cq.entries.pop_each(count, |entry| {
+            entry.frees.free(entry.qp, qps, srqs);
+            last_sender = matches!(entry.frees, Frees::Sends(_)).then_some(entry.qp);
+            take(entry.completion);
+        });
         if last_sender.is_some_and(|qp| awaits_only_one_sided(&self.verbs.qps[qp])) {
             self.ports.notice(&mut self.verbs, Notice::PollerMayLeave);
             self.settle();
         }
-        taken
+        count
     }
 
     /// Asks for one event on the queue's channel, as soon as it holds such a completion.

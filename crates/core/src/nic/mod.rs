@@ -14,7 +14,7 @@ mod workers;
 use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
 
-pub use data_path::SendBatch;
+pub use data_path::{ReceivePoster, SendBatch, SendPoster};
 use nicless_host::environment::Environment;
 pub(crate) use port::PortState;
 use ports::Ports;

@@ -99,7 +99,7 @@ impl QpAttributes {
         if mask.contains(QpMask::PORT) && self.port != limits::PORT {
             refuse!(Invalid, "port_num is {}, but the device's only port is {}", self.port, limits::PORT);
         }
-        let depth = limits::MAX_READ_DEPTH.into();
+        let depth = device.limits.max_read_depth.into();
         let bounded: [(QpMask, &str, u32, u32); 8] = [
             (QpMask::PKEY_INDEX, "pkey_index", self.pkey_index.into(), 0),
             (QpMask::PATH_MTU, "path_mtu", self.path_mtu.bytes(), device.active_mtu.bytes()),

@@ -114,7 +114,7 @@ fn siws_sends_arrive_one_byte_at_a_time() {
     conversation("send")[0].1.iter().for_each(|&byte| assert_eq!(pair.tell(RESPONDER, &[byte]), []));
     assert_eq!(pair.received[RESPONDER].len(), 3);
     for (room, done) in rooms.into_iter().zip(&pair.received[RESPONDER]) {
-        assert_eq!((done.status, done.length, done.tag), (Status::Success, room.length, Tag::None));
+        assert_eq!((done.status, done.length, done.tag()), (Status::Success, room.length, Tag::None));
         assert_eq!(pair.load(room), pattern(room.length as usize));
     }
 }

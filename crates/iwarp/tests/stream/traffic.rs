@@ -81,7 +81,7 @@ fn everything_arrives_intact_and_in_order_however_the_stream_is_split() {
             assert_eq!(pair.cause(side), None, "seed {seed}");
             assert!(pair.sent[side].iter().all(|done| done.status == Status::Success), "seed {seed}");
             assert!(pair.sent[side].is_sorted_by_key(|done| done.wr_id), "seed {seed}");
-            let arrived: Vec<_> = pair.received[side].iter().map(|done| (done.length, done.tag)).collect();
+            let arrived: Vec<_> = pair.received[side].iter().map(|done| (done.length, done.tag())).collect();
             assert_eq!(arrived, arrivals[side], "seed {seed}");
         }
         assert!(contents.iter().all(|(place, bytes)| pair.load(*place) == bytes), "seed {seed}");

@@ -105,7 +105,7 @@ fn each_message_arrives_once_and_in_order_in_any_weather() {
         let [us, peer] = &pair.hosts;
         assert!(us.sent.iter().map(|done| done.wr_id).eq(all.iter().map(|message| message.local.address)));
         let announced = all.iter().filter_map(|it| Some((it.target.address, it.tag?, it.target.length)));
-        assert!(peer.received.iter().map(|done| (done.wr_id, done.tag, done.length)).eq(announced));
+        assert!(peer.received.iter().map(|done| (done.wr_id, done.tag(), done.length)).eq(announced));
         assert!(all.iter().all(|message| message.has_arrived(&pair)));
         bundles += requests(&pair).iter().filter(|&&body| body == Body::Bundle).count();
     });

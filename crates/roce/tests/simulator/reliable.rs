@@ -89,7 +89,7 @@ impl Plan {
         let mut announced = self.requests.iter().zip(0..).filter(|(request, _)| request.tag.is_some());
         for done in &delivered {
             let (request, id) = announced.next().expect("a message came twice");
-            assert_eq!((done.wr_id, Some(done.tag), done.length), (id, request.tag, request.local.length));
+            assert_eq!((done.wr_id, Some(done.tag()), done.length), (id, request.tag, request.local.length));
             assert!(peer.load(request.target.unwrap()) == request.data, "message {id} is damaged");
         }
         assert!(announced.all(|(_, id)| id >= succeeded as u64), "a message completed and never came");

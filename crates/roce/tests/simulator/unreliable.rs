@@ -32,7 +32,7 @@ fn scenario(seed: u64, service: Service) {
     let [sender, receiver] = &pair.hosts;
     assert!(sender.sent.iter().chain(&receiver.received).all(|done| done.status == Status::Success));
     for done in &receiver.received {
-        let Tag::Immediate(id) = done.tag else { panic!("{done:?}") };
+        let Tag::Immediate(id) = done.tag() else { panic!("{done:?}") };
         assert!(receiver.load(buffers[done.wr_id as usize])[skipped..done.length as usize] == messages[id as usize]);
         assert!(!is_perfect || done.wr_id == id.into());
     }

@@ -95,19 +95,6 @@ impl Request {
         self.flags & flag != 0
     }
 
-    /// Whether it is a SEND with no flag but that of immediate data.
-    #[inline]
-    pub fn is_plain_send(&self) -> bool {
-        self.kind == Self::SEND && self.flags & !Self::IMMEDIATE == 0
-    }
-
-    /// The members before the PSN, as one word.
-    #[inline(always)]
-    pub fn envelope(&self) -> u64 {
-        let [word, ..]: [u64; 3] = zerocopy::transmute!(*self);
-        word
-    }
-
     #[inline]
     pub fn set_tag(&mut self, tag: Tag) {
         let (flag, word) = match tag {

@@ -22,7 +22,7 @@ struct CompletionQueue {
 }
 
 pub(super) fn create_cq(domain: &Arc<Domain>, capacity: u32) -> Result<Box<dyn Cq>> {
-    let channel = CompletionChannel::new().or_error()?;
+    let channel = nicless_devices::event_queue().or_error()?;
     let non_blocking = rustix::io::ioctl_fionbio(&*channel, true);
     non_blocking.map_err(|error| Refusal::system("set up an event descriptor", error)).or_error()?;
     let options = core::CqOptions { capacity, channel: Some(Arc::clone(&channel)), ..Default::default() };
@@ -73,11 +73,11 @@ fn translate(completion: core::Completion) -> Finished {
             _ => Some(ErrorKind::Other),
         },
         length: completion.length,
-        immediate: if let Tag::Immediate(value) = completion.tag { Some(value) } else { None },
+        immediate: if let Tag::Immediate(value) = completion.tag() { Some(value) } else { None },
         written: completion.opcode == core::Opcode::ReceiveWrite,
-        has_header: completion.origin.has_grh,
-        source_lid: completion.origin.lid,
-        source_qp: completion.origin.qp.get(),
+        has_header: completion.origin().has_grh,
+        source_lid: completion.origin().lid,
+        source_qp: completion.origin().qp.get(),
     }
 }
 
@@ -118,7 +118,7 @@ pub(super) fn create_qp(domain: &Arc<Domain>, options: &QpOptions<'_>) -> Result
         lid: device.lid,
         gid: device.valid_gids().next().map_or([0; 16], |(_, entry)| entry.gid.0),
         mtu: device.active_mtu as u8,
-        read_depth: limits::MAX_READ_DEPTH,
+        read_depth: device.limits.max_read_depth,
     };
     Ok((Arc::new(qp), endpoint))
 }
@@ -183,20 +183,24 @@ impl Qp for QueuePair {
         let mut posted = 0;
         let result = self.with(|nic| {
             if receives {
-                for work in list {
-                    let both = [work.header.unwrap_or_default(), work.data].map(sge);
-                    let used = usize::from(work.header.is_none())..1 + usize::from(work.data.length > 0);
-                    nic.post_receive(self.id, work.id, &both[used])?;
-                    posted += 1;
-                }
+                nic.post_receives(self.id, |poster| {
+                    for work in list {
+                        let both = [work.header.unwrap_or_default(), work.data].map(sge);
+                        let used = usize::from(work.header.is_none())..1 + usize::from(work.data.length > 0);
+                        poster.push(work.id, &both[used])?;
+                        posted += 1;
+                    }
+                    Ok(())
+                })
             } else {
-                let mut batch = nic.send_batch(self.id)?;
-                for work in list {
-                    batch.push(&send_request(&work, &[sge(work.data)][..usize::from(work.data.length > 0)]))?;
-                    posted += 1;
-                }
+                nic.post_sends(self.id, |poster| {
+                    for work in list {
+                        poster.push(send_request(&work, &[sge(work.data)][..usize::from(work.data.length > 0)]))?;
+                        posted += 1;
+                    }
+                    Ok(())
+                })
             }
-            Ok(())
         });
         (posted, result)
     }

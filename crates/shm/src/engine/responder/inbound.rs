@@ -115,11 +115,6 @@ impl Inbound {
             }
             self.requests.pop(ring, record);
             server.session.handled = server.session.handled.wrapping_add(1);
-            if self.requests.is_open() && !server.wrote && server.session.tap.is_none() {
-                let most = ROUND_REQUESTS - server.session.handled.wrapping_sub(first);
-                let sends = self.requests.with_records(ring, |records| server.serve_sends(verbs, qps, records, most));
-                server.session.handled = server.session.handled.wrapping_add(sends);
-            }
             let round_over =
                 server.session.handled.wrapping_sub(first) == ROUND_REQUESTS || server.bytes >= ROUND_BYTES;
             if round_over || !(self.requests.is_open() || several_blocks && self.requests.open(ring)?) {

@@ -1,6 +1,6 @@
 //! Serving one request: the checks that a wire would make, then the core's rules.
 
-use nicless_blockq::{Producer, Records};
+use nicless_blockq::Producer;
 use nicless_core::{
     Arrival, Atomic, Fault, Gid, Grh, Mtu, Origin, Piece, Psn, Qp, QpId, Remote, Service, Tag, Verbs, XrcRole, limits,
 };
@@ -81,47 +81,6 @@ impl Server<'_> {
             self.bytes += request.length;
         }
         served.then_some(Served::Done)
-    }
-
-    /// Serves up to `most` SENDs of one packet each, which are next in `records` and on one connection
-    /// that has just worked. Returns how many.
-    #[inline(never)]
-    pub(super) fn serve_sends(
-        &mut self,
-        verbs: &mut Verbs,
-        qps: &mut QpTable,
-        records: &mut Records<'_>,
-        most: u32,
-    ) -> u32 {
-        let Some(first) = records.clone().take_if(|mut record| take::<Request>(&mut record).ok()) else { return 0 };
-        let Some(expected) = self.trusting(verbs, qps, &first).filter(|_| first.is_plain_send()) else { return 0 };
-        let (longest, has_immediate) = (expected.mtu.bytes() as usize, first.tag() != Tag::None);
-        let (mut unread, mut psn, mut bytes) = (records.clone(), expected.psn, self.bytes);
-        let count = verbs.receive_short_sends(
-            expected.qp,
-            self.arrival(&first).origin,
-            most,
-            #[inline(always)]
-            |buffer| {
-                unread.take_if(
-                    #[inline(always)]
-                    |mut body| {
-                        let request: Request = take(&mut body).ok()?;
-                        let is_next = request.envelope() == first.envelope()
-                            && (request.psn, request.length, request.offset) == (psn.get(), body.len() as u32, 0);
-                        if !is_next || body.len() > longest.min(buffer.len()) || !buffer.try_copy_from(body) {
-                            return None;
-                        }
-                        (psn, bytes) = (psn + 1, bytes + request.length);
-                        Some((request.length, has_immediate.then_some(request.tag)))
-                    },
-                )
-            },
-        );
-        if count > 0 {
-            (*records, self.bytes, expected.psn, expected.short_of_receives) = (unread, bytes, psn, None);
-        }
-        count
     }
 
     /// What the queue pair expects, if that is this very request and its last one passed every check.
