@@ -117,14 +117,20 @@ impl<T> Lock<T> {
         self.lock_mutex(Some(deadline)).then(|| self.guard(None))
     }
 
-    /// Runs `work` if the lock is biased to this thread. Unlike a guard, it need not ask about panics.
+    /// As [`Self::lock`] in fewer instructions, since it need not ask whether the thread is panicking.
     #[inline(always)]
-    pub fn if_biased<R>(&self, work: impl FnOnce(&mut T) -> R) -> Option<R> {
-        let owner = self.enter_by_bias()?;
-        let mut if_unwinding = self.guard(Some(owner));
+    pub fn with<R>(&self, work: impl FnOnce(&mut T) -> R) -> Option<R> {
+        let owner = self.enter_by_bias();
+        if owner.is_none() && !self.lock_mutex(None) {
+            return None;
+        }
+        let mut if_unwinding = self.guard(owner);
         let result = work(&mut if_unwinding);
         std::mem::forget(if_unwinding);
-        owner.leave();
+        match owner {
+            Some(owner) => owner.leave(),
+            None => self.unlock_slowly(None),
+        }
         Some(result)
     }
 

@@ -78,14 +78,14 @@ mod tests {
     }
 
     #[test]
-    fn work_without_a_guard_needs_the_bias_and_its_panic_is_followed_up_too() {
-        let lock = counter();
-        let can_bias = system::register_barrier();
-        assert_eq!(lock.if_biased(|value| *value), None);
-        (0..2 * STREAK).for_each(|_| _ = increment(&lock));
-        assert_eq!(lock.if_biased(|value| *value), can_bias.then_some(2 * u64::from(STREAK)));
-        let _ = catch_unwind(AssertUnwindSafe(|| lock.if_biased(|_| panic!("inside"))));
-        assert_eq!(*lock.lock().unwrap() == RECOVERED, can_bias);
+    fn work_without_a_guard_is_refused_inside_and_its_panic_is_followed_up_too() {
+        for entries in [0, 2 * STREAK] {
+            let lock = counter();
+            (0..entries).for_each(|_| _ = lock.with(|value| *value += 1));
+            assert_eq!(lock.with(|value| (*value, lock.with(|_| ()))), Some((entries.into(), None)));
+            let _ = catch_unwind(AssertUnwindSafe(|| lock.with(|_| panic!("inside"))));
+            assert_eq!(lock.with(|value| *value), Some(RECOVERED));
+        }
     }
 
     #[test]
