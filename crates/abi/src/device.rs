@@ -1,15 +1,16 @@
 //! The list of devices.
 
 use std::ffi::c_char;
-use std::ptr;
+use std::ptr::{self, NonNull};
 use std::sync::{Mutex, Once, PoisonError};
 
 use nicless_core::{Code, Profile, Protocol, Refusal, RefusalKind};
 use nicless_devices::Settings;
+use nicless_host::explain;
 use nicless_host::process::fork;
 use nicless_verbs_sys::*;
 
-use crate::allocator::visible;
+use crate::allocator::reserve;
 use crate::argument::Ptr;
 use crate::boundary::or_null;
 use crate::error::Result;
@@ -51,15 +52,27 @@ impl Device {
         Self { public, driver: [0; 16], guid: info.guid, settings }
     }
 
-    /// The device that the environment selects.
-    pub fn selected() -> Result<&'static Self> {
+    /// The devices that the environment selects, less those that cannot be used. Fails if none is left.
+    pub fn selected() -> Result<Vec<&'static Self>> {
         let settings = Settings::from_environment()
             .map_err(|bad| Refusal::new(RefusalKind::Invalid, bad).coded(Code::BadOption))?;
         settings.apply_to_process();
         static SPELT: Once = Once::new();
         SPELT.call_once(nicless_devices::explain_ignored_variables);
-        let info = nicless_devices::describe(&settings)?;
-        Ok(Self::find_or_add(settings, &info))
+        let (mut devices, mut refusals) = (Vec::new(), Vec::new());
+        for settings in settings.devices() {
+            match nicless_devices::describe(&settings) {
+                Ok(info) => devices.push(Self::find_or_add(settings, &info)),
+                Err(refusal) => refusals.push((refusal, settings.interface.is_removed())),
+            }
+        }
+        if devices.is_empty() {
+            return Err(refusals.swap_remove(0).0);
+        }
+        for (refusal, _) in refusals.iter().filter(|(_, is_removed)| !is_removed) {
+            explain!(Warn, refusal.code(), "a device is left out: {refusal}");
+        }
+        Ok(devices)
     }
 
     fn find_or_add(settings: Settings, info: &Profile) -> &'static Self {
@@ -75,17 +88,28 @@ impl Device {
     }
 }
 
-/// The device that the settings select, and the closing NULL.
-type List = [Option<&'static Device>; 2];
+/// A list that ends with NULL, in a block of `malloc`'s as in rdma-core, since some programs `free` it.
+pub fn list_in_malloc<T>(entries: &[*mut T], length: Ptr<i32>) -> Result<*mut *mut T> {
+    // SAFETY: `malloc` aligns a block for a pointer, and this one has room for the entries and one more.
+    unsafe {
+        let block = libc::malloc(size_of_val(entries) + size_of::<*mut T>());
+        let list = NonNull::new(block.cast::<*mut T>()).ok_or_else(reserve::out_of_memory)?.as_ptr();
+        list.copy_from_nonoverlapping(entries.as_ptr(), entries.len());
+        list.add(entries.len()).write(ptr::null_mut());
+        length.store(entries.len() as i32);
+        Ok(list)
+    }
+}
 
-pub extern "C" fn list(length: Ptr<i32>) -> *mut List {
+pub extern "C" fn list(length: Ptr<i32>) -> *mut *mut Device {
     length.store(0);
     or_null("ibv_get_device_list", || {
-        let is_removed = || Settings::from_environment().is_ok_and(|settings| settings.interface.is_removed());
-        let device =
-            Device::selected().map(Some).or_else(|refusal| if is_removed() { Ok(None) } else { Err(refusal) })?;
-        length.store(device.is_some().into());
-        visible::in_malloc([device, None])
+        let are_removed = |settings: Settings| settings.devices().iter().all(|device| device.interface.is_removed());
+        let devices = match Device::selected() {
+            Err(_) if Settings::from_environment().is_ok_and(are_removed) => Vec::new(),
+            devices => devices?,
+        };
+        list_in_malloc(&devices.into_iter().map(|device| ptr::from_ref(device).cast_mut()).collect::<Vec<_>>(), length)
     })
 }
 

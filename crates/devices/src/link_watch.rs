@@ -32,7 +32,7 @@ impl LinkWatch {
         check(&link)?;
         let failed = |error: io::Error| Refusal::system(format_args!("watch interface {name}"), error);
         reactor.add(&watch, TOKEN, Interest::IN).map_err(failed)?;
-        let device = describe(&link);
+        let device = transports::numbered(describe(&link), settings);
         if device.addresses().next().is_none() {
             static TOLD: AtomicBool = AtomicBool::new(false);
             if !TOLD.swap(true, Ordering::Relaxed) {

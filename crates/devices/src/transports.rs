@@ -72,7 +72,16 @@ pub fn describe(settings: &Settings) -> Result<Profile, Refusal> {
         return Ok(nicless_shm::describe());
     };
     let link = settings.interface.look_up()?;
-    check(&link).map(|()| describe(&link))
+    check(&link).map(|()| numbered(describe(&link), settings))
+}
+
+/// Sets a further device apart from the first. Its GUID must change too, since VLANs share a hardware address.
+pub(crate) fn numbered(mut device: Profile, settings: &Settings) -> Profile {
+    if settings.device_index > 0 {
+        device.name += &settings.device_index.to_string();
+        device.guid ^= (settings.device_index as u64) << 24;
+    }
+    device
 }
 
 /// Makes one instance of a device's transport, which opens nothing yet.

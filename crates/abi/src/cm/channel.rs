@@ -49,11 +49,12 @@ pub extern "C" fn destroy(channel: ChannelHandle) {
     let public = channel.raw();
     or_errno("rdma_destroy_event_channel", || {
         channel.destroy(|channel| {
-            for (&id, entry) in channel.manager.ids().iter() {
-                // SAFETY: an entry's id is alive.
-                let handle = unsafe { IdHandle::from_member(entry.id) };
+            let ids = channel.manager.ids();
+            for &id in ids.values() {
+                // SAFETY: the ids there are alive.
+                let handle = unsafe { IdHandle::from_member(id) };
                 if handle.get()?.leave_channel(public) {
-                    let _ = channel.adapter.connections()?.destroy_cm_id(id);
+                    let _ = handle.get()?.placement.destroy(&ids);
                 }
             }
             Ok(())
@@ -75,7 +76,7 @@ pub fn next_event(call: &str, channel: &ChannelHandle) -> Option<*mut rdma_cm_ev
     let queue = unsafe { &*queue };
     let mut taken = Ok(None);
     while taken == Ok(None) && wait_for_token(queue) {
-        taken = control(call, || event::redeem(manager, queue));
+        taken = control(call, || event::take(manager, queue));
     }
     let _ = AWAITED.try_with(Cell::take);
     taken.ok().flatten()

@@ -37,7 +37,7 @@ fn options(param: Option<&rdma_conn_param>) -> ConnectOptions {
 
 /// Takes a step of the handshake. Its event may be taken as soon as the adapter's lock is free.
 fn shake_hands(id: &Object<Id>, step: impl FnOnce(&mut Nic) -> Result<()>) -> Result<()> {
-    let mut nic = id.adapter.connections()?;
+    let mut nic = id.connections()?;
     id.follow_qp_member(&mut nic)?;
     step(&mut nic)?;
     id.show_qp_state(&nic);
@@ -45,17 +45,17 @@ fn shake_hands(id: &Object<Id>, step: impl FnOnce(&mut Nic) -> Result<()>) -> Re
 }
 
 pub extern "C-unwind" fn connect(id: IdHandle, param: Option<&rdma_conn_param>) -> i32 {
-    eventual("rdma_connect", &id, |id| shake_hands(id, |nic| nic.connect(id.id, options(param))).map(|()| true))
+    eventual("rdma_connect", &id, |id| shake_hands(id, |nic| nic.connect(id.id(), options(param))).map(|()| true))
 }
 
 pub extern "C-unwind" fn accept(id: IdHandle, param: Option<&rdma_conn_param>) -> i32 {
     eventual("rdma_accept", &id, |id| {
         // Before `rdma_establish` existed, this was how to answer a connect response.
-        if id.adapter.connections()?.query_cm_id(id.id)?.state() == CmState::Responded {
-            return id.adapter.connections()?.establish(id.id).map(|()| false);
+        if id.connections()?.query_cm_id(id.id())?.state() == CmState::Responded {
+            return id.connections()?.establish(id.id()).map(|()| false);
         }
         let is_connection = id.space == PortSpace::Tcp;
-        shake_hands(id, |nic| nic.accept(id.id, options(param))).map(|()| is_connection)
+        shake_hands(id, |nic| nic.accept(id.id(), options(param))).map(|()| is_connection)
     })
 }
 
@@ -64,13 +64,13 @@ pub extern "C" fn establish(id: IdHandle) -> i32 {
         if !get!(id, qp).is_null() {
             refuse!(Invalid, "the id has a queue pair, so its connection is established without this call");
         }
-        id.adapter.connections()?.establish(id.id)
+        id.connections()?.establish(id.id())
     })
 }
 
 /// Also `rdma_reject_ece`: no peer of ours has offered options to object to.
 pub extern "C" fn reject(id: IdHandle, data: Ptr<u8>, length: u8) -> i32 {
-    immediate("rdma_reject", &id, |id| id.adapter.connections()?.reject(id.id, private_data(data, length)))
+    immediate("rdma_reject", &id, |id| id.connections()?.reject(id.id(), private_data(data, length)))
 }
 
 pub extern "C" fn notify(id: IdHandle, event: u32) -> i32 {
@@ -78,16 +78,16 @@ pub extern "C" fn notify(id: IdHandle, event: u32) -> i32 {
         if event != IBV_EVENT_COMM_EST {
             refuse!(Invalid, "event is {event}, but only IBV_EVENT_COMM_EST concerns the connection manager");
         }
-        id.adapter.connections()?.assume_established(id.id)
+        id.connections()?.assume_established(id.id())
     })
 }
 
 pub extern "C-unwind" fn disconnect(id: IdHandle) -> i32 {
     eventual("rdma_disconnect", &id, |id| {
-        let mut nic = id.adapter.connections()?;
-        let state = nic.query_cm_id(id.id)?.state();
+        let mut nic = id.connections()?;
+        let state = nic.query_cm_id(id.id())?.state();
         let was_open = matches!(state, CmState::Accepted | CmState::Established | CmState::Disconnecting);
-        nic.disconnect(id.id)?;
+        nic.disconnect(id.id())?;
         id.show_qp_state(&nic);
         // If the peer came first, the one event is either waiting or has been taken.
         Ok(was_open || id.is_synchronous() && !id.channel().get()?.queue.is_empty())
@@ -98,7 +98,7 @@ pub extern "C" fn qp_attributes(id: IdHandle, attr: Ptr<ibv_qp_attr>, mask_out: 
     immediate("rdma_init_qp_attr", &id, |id| {
         let state = qp_attributes::decode("qp_state", attr.get("qp_attr")?.qp_state, QpState::from_code)?;
         id.context()?;
-        let (attributes, mask) = id.adapter.connections()?.qp_attributes_for(id.id, state)?;
+        let (attributes, mask) = id.connections()?.qp_attributes_for(id.id(), state)?;
         mask_out.required("qp_attr_mask")?.store(mask.bits());
         attr.store(qp_attributes::settable_to_c(&attributes));
         Ok(())

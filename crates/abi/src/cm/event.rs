@@ -1,12 +1,14 @@
 //! Events as the program gets them, and their acknowledgement.
 
 use std::ptr;
+use std::sync::atomic::Ordering;
 
-use nicless_core::{CmChannel, CmEvent, CmEventKind, CmId, PortSpace};
+use nicless_core::{CmChannel, CmEvent, CmEventKind, PortSpace};
 use nicless_verbs_sys::*;
 
 use super::id::{self, Id, IdHandle};
-use super::manager::{Ids, Manager};
+use super::manager::{Ids, Key, Manager};
+use super::placement::Placement;
 use crate::argument::null;
 use crate::boundary::{Result, or_minus_one};
 use crate::object::{Object, from_cookie};
@@ -18,7 +20,7 @@ pub struct Event {
     private_data: [u8; u8::MAX as usize],
     manager: &'static Manager,
     /// The id that cannot go before this is acknowledged.
-    holds: CmId,
+    holder: IdHandle,
 }
 
 fn parameters(reported: &CmEvent, space: PortSpace, private_data: &[u8]) -> rdma_event_param {
@@ -53,29 +55,30 @@ fn parameters(reported: &CmEvent, space: PortSpace, private_data: &[u8]) -> rdma
 }
 
 /// Makes the program's id for a request that has come to `listener`.
-fn welcome(ids: &mut Ids<'_>, listener: &Object<Id>, request: CmId) -> Result<*mut rdma_cm_id> {
+fn register_request(ids: &mut Ids<'_>, listener: &Object<Id>, request: Key) -> Result<*mut rdma_cm_id> {
     let channel = if listener.is_synchronous() {
         let queue = nicless_devices::event_queue()?;
-        listener.adapter.connections()?.migrate_cm_id(request, &queue)?;
+        listener.manager.connections(request)?.migrate_cm_id(request.id, &queue)?;
         id::Reports::Privately(queue)
     } else {
         id::Reports::To(listener.channel().raw())
     };
-    id::register(listener.manager, ids, request, listener.space, channel, get!(listener, context))
+    let placement = Placement::on(listener.manager, request);
+    id::register(listener.manager, ids, placement, listener.space, channel, get!(listener, context))
 }
 
-/// Turns a token that was read from `queue` into an event. `None` if the event was withdrawn.
-pub fn redeem(manager: &'static Manager, queue: &CmChannel) -> Result<Option<*mut rdma_cm_event>> {
+/// Takes the next event of `queue`, whose descriptor the caller has read. `None` if the event was withdrawn.
+pub fn take(manager: &'static Manager, queue: &CmChannel) -> Result<Option<*mut rdma_cm_event>> {
     let mut ids = manager.ids();
     let Some(mut reported) = queue.pop() else { return Ok(None) };
-    let holds = reported.listener.unwrap_or(reported.id);
-    // SAFETY: an entry's id is alive, and a CM id takes its events with it when it goes.
-    let holder = unsafe { IdHandle::from_member(ids[&holds].id) };
+    let key = Key { device: reported.origin, id: reported.id };
+    // SAFETY: the ids there are alive, and a CM id takes its events with it when it goes.
+    let holder = unsafe { IdHandle::from_member(ids[&Key { id: reported.listener.unwrap_or(key.id), ..key }]) };
     let (mut id, mut listen_id) = (holder.raw(), ptr::null_mut());
     if reported.listener.is_some() {
         listen_id = id;
-        id = welcome(&mut ids, holder.get()?, reported.id).inspect_err(|_| {
-            let _ = manager.adapter.connections().and_then(|mut nic| {
+        id = register_request(&mut ids, holder.get()?, key).inspect_err(|_| {
+            let _ = manager.connections(key).and_then(|mut nic| {
                 nic.note_taken(&mut reported);
                 nic.destroy_cm_id(reported.id)
             });
@@ -83,22 +86,25 @@ pub fn redeem(manager: &'static Manager, queue: &CmChannel) -> Result<Option<*mu
     }
     // SAFETY: it is the holder, or was just made.
     let subject = unsafe { IdHandle::from_member(id) };
-    let (subject, mut nic) = (subject.get()?, manager.adapter.connections()?);
+    let (subject, mut nic) = (subject.get()?, manager.connections(key)?);
     // A program that has cleared `id->qp` since it connected drives the queue pair itself.
     if reported.kind == CmEventKind::ConnectResponse && get!(subject, qp).is_null() {
         nic.disown_qp(reported.id)?;
     }
     nic.note_taken(&mut reported);
-    subject.show_route(&nic, reported.kind != CmEventKind::AddressResolved)?;
-    subject.show_qp_state(&nic);
+    // An id that is on several devices has nothing to show of any but the current.
+    if subject.placement.key() == key {
+        subject.show_route(&nic, reported.kind != CmEventKind::AddressResolved)?;
+        subject.show_qp_state(&nic);
+    }
+    holder.get()?.unacknowledged.fetch_add(1, Ordering::Relaxed);
 
     let public =
         rdma_cm_event { id, listen_id, event: reported.kind as u32, status: reported.status, ..Default::default() };
-    let event = Box::leak(Box::new(Event { public, private_data: [0; _], manager, holds }));
+    let event = Box::leak(Box::new(Event { public, private_data: [0; _], manager, holder: holder.again() }));
     let length = reported.params.private_data.len().min(event.private_data.len());
     event.private_data[..length].copy_from_slice(&reported.params.private_data[..length]);
     event.public.param = parameters(&reported, subject.space, &event.private_data[..length]);
-    ids.entry(holds).and_modify(|entry| entry.unacknowledged += 1);
     let joined_by = nic.joined_by().filter(|_| reported.kind == CmEventKind::MulticastJoin);
     drop((nic, ids));
     multicast::await_join(joined_by);
@@ -108,8 +114,8 @@ pub fn redeem(manager: &'static Manager, queue: &CmChannel) -> Result<Option<*mu
 pub extern "C" fn acknowledge(event: Option<Box<Event>>) -> i32 {
     or_minus_one("rdma_ack_cm_event", || {
         let event = event.ok_or_else(|| null("event"))?;
-        if !event.manager.adapter.is_inherited() {
-            event.manager.acknowledge(event.holds);
+        if !event.manager.is_inherited() {
+            event.manager.acknowledge(&event.holder.get()?.unacknowledged);
         }
         Ok(())
     })

@@ -4,13 +4,16 @@ use std::cell::Cell;
 use std::ffi::c_void;
 use std::ptr;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
 
-use nicless_core::{CmChannel, CmId, PortSpace, refuse};
+use nicless_core::{CmChannel, CmId, Nic, PortSpace, refuse};
+use nicless_devices::Guard;
 use nicless_verbs_sys::*;
 
 use super::channel::{self, ChannelHandle};
 use super::event;
-use super::manager::{Entry, Ids, Manager};
+use super::manager::{Ids, Manager, OpenDevice};
+use super::placement::Placement;
 use crate::argument::Ptr;
 use crate::boundary::{Result, control, or_minus_one, set_errno};
 use crate::object::{Handle, Kind, Object};
@@ -23,9 +26,11 @@ pub struct Public {
 }
 
 pub struct Id {
-    pub id: CmId,
+    pub placement: Placement,
     pub space: PortSpace,
     pub manager: &'static Manager,
+    /// Events that the program holds. A connect request counts for its listener. Changes only under [`Ids`].
+    pub unacknowledged: AtomicU32,
     /// It has a channel of its own, on which its calls wait for their events.
     synchronous: Cell<bool>,
     /// What `rdma_get_request` makes queue pairs with.
@@ -65,6 +70,25 @@ impl Reports {
 }
 
 impl Object<Id> {
+    /// Its CM id on [`Self::device`].
+    pub fn id(&self) -> CmId {
+        self.placement.key().id
+    }
+
+    /// The device that it is on, or one of them while it is unbound or bound to a wildcard.
+    pub fn device(&self) -> &'static OpenDevice {
+        &self.manager.devices[self.placement.key().device]
+    }
+
+    pub fn connections(&self) -> Result<Guard<'static, Nic>> {
+        self.device().adapter.connections()
+    }
+
+    /// Refuses in a forked child, where the lock may be held for ever.
+    pub fn ids(&self) -> Result<Ids<'static>> {
+        self.session().map(|_| self.manager.ids())
+    }
+
     pub fn is_synchronous(&self) -> bool {
         self.synchronous.get()
     }
@@ -98,11 +122,11 @@ impl Object<Id> {
     }
 }
 
-/// Makes the program's id for a CM id.
+/// Makes the program's id for `placement`.
 pub fn register(
     manager: &'static Manager,
     ids: &mut Ids<'_>,
-    id: CmId,
+    placement: Placement,
     space: PortSpace,
     reports: Reports,
     context: *mut c_void,
@@ -110,12 +134,13 @@ pub fn register(
     let (channel, synchronous) = reports.open(manager)?;
     let qp_type = if space == PortSpace::Udp { IBV_QPT_UD } else { IBV_QPT_RC };
     let public = rdma_cm_id { channel, context, ps: space as u32, qp_type, ..Default::default() };
-    let private = Id { id, space, manager, synchronous: synchronous.into(), template: Cell::new(None) };
+    let (keys, unacknowledged, template) = (placement.keys(ids), AtomicU32::new(0), Cell::new(None));
+    let private = Id { placement, space, manager, unacknowledged, synchronous: synchronous.into(), template };
     let made = manager.session()?.create(|_| Ok((Public { id: public, path: Default::default() }, private)));
     // SAFETY: `open` has just made it.
     let own_channel = || unsafe { ChannelHandle::from_member(channel) };
     let made = made.inspect_err(|_| _ = synchronous.then(|| own_channel().destroy(|_| Ok(()))))?;
-    ids.insert(id, Entry { id: made, unacknowledged: 0 });
+    ids.extend(keys.into_iter().map(|key| (key, made)));
     Ok(made)
 }
 
@@ -129,9 +154,10 @@ pub extern "C" fn create(channel: ChannelHandle, out: Ptr<*mut rdma_cm_id>, cont
         };
         let (out, manager) = (out.required("id")?, Manager::get()?);
         let (reports, queue) = Reports::chosen(&channel, manager)?;
-        let id = manager.adapter.create_cm_id(space, queue)?;
-        let made = register(manager, &mut manager.ids(), id, space, reports, context);
-        out.store(made.inspect_err(|_| _ = manager.adapter.connections().map(|mut nic| nic.destroy_cm_id(id)))?);
+        let (placement, mut ids) = (Placement::everywhere(manager, space, &queue)?, manager.ids());
+        let keys = placement.keys(&ids);
+        let made = register(manager, &mut ids, placement, space, reports, context);
+        out.store(made.inspect_err(|_| keys.into_iter().for_each(|key| _ = manager.destroy(key)))?);
         Ok(())
     })
 }
@@ -142,12 +168,14 @@ pub extern "C" fn destroy(id: IdHandle) -> i32 {
         id.destroy(|id| {
             id.release_event();
             let ids = id.manager.ids();
-            // Without a channel, the CM id has gone with that.
+            // Without a channel, its CM ids have gone with that.
             if !get!(id, channel).is_null() {
-                id.adapter.connections()?.destroy_cm_id(id.id)?;
+                id.placement.destroy(&ids)?;
             }
             drop(ids);
-            id.manager.wait_for_acknowledgements(CALL, id.id)?.remove(&id.id);
+            let mut ids = id.manager.wait_for_acknowledgements(CALL, &id.unacknowledged)?;
+            id.placement.keys(&ids).iter().for_each(|key| _ = ids.remove(key));
+            drop(ids);
             id.close_own_channel()
         })
     })
@@ -164,10 +192,10 @@ pub extern "C" fn migrate(id: IdHandle, channel: ChannelHandle) -> i32 {
         let (reports, queue) = Reports::chosen(&channel, id.manager)?;
         id.release_event();
         // Waiting first keeps the id's next event from overtaking the one that is being handled.
-        let _ids = id.manager.wait_for_acknowledgements(CALL, id.id)?;
+        let ids = id.manager.wait_for_acknowledgements(CALL, &id.unacknowledged)?;
         // This can fail for want of memory, so it comes before any change.
         let (channel, synchronous) = reports.open(id.manager)?;
-        id.adapter.connections()?.migrate_cm_id(id.id, &queue)?;
+        id.placement.on_each(&ids, |nic, id| nic.migrate_cm_id(id, &queue))?;
         id.close_own_channel()?;
         set!(id, channel = channel);
         id.synchronous.set(synchronous);

@@ -39,6 +39,7 @@ pub mod id;
 pub mod manager;
 pub mod multicast;
 pub mod options;
+mod placement;
 pub mod queues;
 pub mod route;
 mod socket_address;

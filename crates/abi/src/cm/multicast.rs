@@ -13,9 +13,9 @@ use crate::boundary::Result;
 use crate::object::Object;
 
 fn start_joining(id: &Object<Id>, group: Ptr<sockaddr>, send_only: bool, context: *mut c_void) -> Result<bool> {
-    let (group, mut nic) = (socket_address::required("addr", group)?.ip(), id.adapter.connections()?);
+    let (group, mut nic) = (socket_address::required("addr", group)?.ip(), id.connections()?);
     id.follow_qp_member(&mut nic)?;
-    nic.join_multicast(id.id, group, send_only, context.expose_provenance() as u64).map(|()| true)
+    nic.join_multicast(id.id(), group, send_only, context.expose_provenance() as u64).map(|()| true)
 }
 
 pub extern "C-unwind" fn join(id: IdHandle, group: Ptr<sockaddr>, context: *mut c_void) -> i32 {
@@ -42,6 +42,6 @@ pub extern "C-unwind" fn join_extended(id: IdHandle, attr: Ptr<rdma_cm_join_mc_a
 
 pub extern "C" fn leave(id: IdHandle, group: Ptr<sockaddr>) -> i32 {
     immediate("rdma_leave_multicast", &id, |id| {
-        id.adapter.connections()?.leave_multicast(id.id, socket_address::required("addr", group)?.ip())
+        id.connections()?.leave_multicast(id.id(), socket_address::required("addr", group)?.ip())
     })
 }

@@ -16,8 +16,9 @@ fn sized<const N: usize>(value: &[u8]) -> Result<[u8; N]> {
 
 pub extern "C" fn set(id: IdHandle, level: i32, name: i32, value: Ptr<u8>, length: usize) -> i32 {
     immediate("rdma_set_option", &id, |id| {
-        let (value, mut nic) = (value.list("optval", length)?, id.adapter.connections()?);
-        let (state, mut options) = nic.query_cm_id(id.id).map(|cm_id| (cm_id.state(), cm_id.options()))?;
+        let (value, ids) = (value.list("optval", length)?, id.ids()?);
+        let (state, mut options) =
+            id.connections()?.query_cm_id(id.id()).map(|cm_id| (cm_id.state(), cm_id.options()))?;
         let flag = || sized(value).map(|int| i32::from_ne_bytes(int) != 0);
         match (level, name) {
             (RDMA_OPTION_ID, RDMA_OPTION_ID_TOS) => [options.type_of_service] = sized(value)?,
@@ -47,7 +48,7 @@ pub extern "C" fn set(id: IdHandle, level: i32, name: i32, value: Ptr<u8>, lengt
                 return Err(Refusal::new(RefusalKind::System(libc::ENOSYS), reason));
             }
         }
-        nic.set_cm_options(id.id, options)
+        id.placement.on_each(&ids, |nic, id| nic.set_cm_options(id, options))
     })
 }
 
@@ -60,7 +61,7 @@ fn exchange_ece(call: &str, id: &IdHandle, exchange: impl FnOnce() -> Result<()>
     })
 }
 
-/// Options are an offer, which here no peer takes up.
+/// No peer of ours negotiates ECE, so the options are checked and then dropped.
 pub extern "C" fn set_local_ece(id: IdHandle, ece: Ptr<ibv_ece>) -> i32 {
     exchange_ece("rdma_set_local_ece", &id, || match ece.get("ece")? {
         ibv_ece { vendor_id: 1.., comp_mask: 0, .. } => Ok(()),

@@ -19,7 +19,7 @@ impl Object<Id> {
         if get!(self, verbs).is_null() {
             refuse!(Invalid, "the id has no device yet: bind it to one address, or take its ADDR_RESOLVED event");
         }
-        Ok(self.manager.context)
+        Ok(self.device().context)
     }
 
     /// Brings `qp->state` up to date. `id->qp` is not followed: it dangles after `ibv_destroy_qp`.
@@ -28,7 +28,7 @@ impl Object<Id> {
         // part has gone; its worker's lock keeps our other writers out.
         let show =
             |qp: &nicless_core::Qp| unsafe { (*from_cookie::<ibv_qp>(qp.options().cookie)).state = qp.state() as u32 };
-        if let Some(qp) = nic.query_cm_id(self.id).ok().and_then(|cm_id| cm_id.qp()) {
+        if let Some(qp) = nic.query_cm_id(self.id()).ok().and_then(|cm_id| cm_id.qp()) {
             let _ = nic.verbs().look_at_qp(qp, show);
         }
     }
@@ -36,10 +36,11 @@ impl Object<Id> {
     /// librdmacm drives whatever is in `id->qp`, and some programs set or clear that themselves.
     pub fn follow_qp_member(&self, nic: &mut Nic) -> Result<()> {
         let member: Handle<Qp> = handle!(self, qp);
-        let wanted = member.optional().map(|_| self.sibling(&member)).transpose()?.map(|qp| qp.id);
-        if nic.query_cm_id(self.id)?.qp() != wanted {
-            nic.disown_qp(self.id)?;
-            wanted.map_or(Ok(()), |qp| nic.adopt_qp(self.id, qp))?;
+        let wanted =
+            member.optional().map(|_| member.of(self.device().context.session()?)).transpose()?.map(|qp| qp.id);
+        if nic.query_cm_id(self.id())?.qp() != wanted {
+            nic.disown_qp(self.id())?;
+            wanted.map_or(Ok(()), |qp| nic.adopt_qp(self.id(), qp))?;
         }
         Ok(())
     }
@@ -98,7 +99,7 @@ impl Object<Id> {
         init.pd = self.domain(if init.comp_mask & IBV_QP_INIT_ATTR_PD == 0 { ptr::null_mut() } else { init.pd });
         init.comp_mask |= IBV_QP_INIT_ATTR_PD;
         set!(self, qp = qp::create_described(self.context()?, init)?);
-        let adopted = self.adapter.connections().and_then(|mut nic| {
+        let adopted = self.connections().and_then(|mut nic| {
             self.follow_qp_member(&mut nic)?;
             self.show_qp_state(&nic);
             Ok(())

@@ -3,7 +3,8 @@
 use std::net::IpAddr;
 
 use libc::sockaddr;
-use nicless_core::{CmState, Code, Gid, Nic, Profile, Protocol, Route, limits, ports};
+use nicless_core::{CmState, Code, Gid, Nic, Profile, Protocol, Route, limits};
+use nicless_host::ports;
 use nicless_host::report::log;
 use nicless_verbs_sys::*;
 
@@ -51,16 +52,16 @@ impl Object<Id> {
     /// Brings the public addresses up to date. An id belongs to the device once it has an address
     /// other than the wildcard. As on Linux, iWARP has no path record.
     pub fn show_route(&self, nic: &Nic, with_path: bool) -> Result<()> {
-        let (cm_id, device) = (nic.query_cm_id(self.id)?, nic.verbs().profile());
+        let (cm_id, device) = (nic.query_cm_id(self.id())?, nic.verbs().profile());
         set!(self, route.addr.src_storage = socket_address::to_c(cm_id.local()).0);
         set!(self, route.addr.dst_storage = socket_address::to_c(cm_id.peer()).0);
         let Some(local) = cm_id.device_address() else {
             return Ok(());
         };
-        set!(self, verbs = self.manager.context.raw());
+        set!(self, verbs = self.device().context.raw());
         set!(self, port_num = limits::PORT);
         if get!(self, pd).is_null() {
-            set!(self, pd = self.manager.default_pd);
+            set!(self, pd = self.device().default_pd);
         }
         let route = cm_id.route();
         let gids = route.map_or((gid_of(device, local), Gid::default()), |route| (route.local_gid, route.peer_gid));
@@ -86,15 +87,15 @@ pub extern "C" fn bind(id: IdHandle, address: Ptr<sockaddr>) -> i32 {
     let result = immediate(CALL, &id, |id| {
         let address = socket_address::required("addr", address)?;
         let _turn = ports::take_turn(address.port());
-        let mut nic = id.adapter.connections()?;
-        match nic.bind(id.id, address) {
+        let mut ids = id.ids()?;
+        match id.placement.bind(&mut ids, address) {
             // libfabric tries each of the host's addresses so, to learn which have a device.
             Err(refusal) if refusal.errno() == libc::EADDRNOTAVAIL && address.port() == 0 => {
                 log::suspect(Code::Unsupported, format_args!("{CALL}: {refusal}"));
                 was_probe = true;
                 Ok(())
             }
-            bound => bound.and_then(|()| id.show_route(&nic, false)),
+            bound => bound.and_then(|()| id.show_route(&*id.connections()?, false)),
         }
     });
     if was_probe {
@@ -107,9 +108,9 @@ pub extern "C" fn bind(id: IdHandle, address: Ptr<sockaddr>) -> i32 {
 pub extern "C" fn listen(id: IdHandle, backlog: i32) -> i32 {
     immediate("rdma_listen", &id, |id| {
         let _turn = ports::take_turn(u16::from_be(socket_address::port_of(get!(id, route.addr.src_storage))));
-        let mut nic = id.adapter.connections()?;
-        nic.listen_with_backlog(id.id, backlog)?;
-        id.show_route(&nic, false)
+        let mut ids = id.ids()?;
+        id.placement.listen(&mut ids, backlog)?;
+        id.show_route(&*id.connections()?, false)
     })
 }
 
@@ -119,15 +120,15 @@ pub extern "C-unwind" fn resolve_address(id: IdHandle, source: Ptr<sockaddr>, pe
         let source = socket_address::optional("src_addr", source)?;
         let peer = socket_address::required("dst_addr", peer)?;
         let _turn = ports::take_turn(source.map_or(0, |source| source.port()));
-        let mut nic = id.adapter.connections()?;
-        nic.resolve_address(id.id, source, peer)?;
+        let mut ids = id.ids()?;
+        id.placement.resolve_address(&mut ids, source, peer)?;
         set!(id, route.addr.dst_storage = socket_address::to_c(Some(peer)).0);
         Ok(true)
     })
 }
 
 pub extern "C-unwind" fn resolve_route(id: IdHandle, _ms: i32) -> i32 {
-    eventual("rdma_resolve_route", &id, |id| id.adapter.connections()?.resolve_route(id.id).map(|()| true))
+    eventual("rdma_resolve_route", &id, |id| id.connections()?.resolve_route(id.id()).map(|()| true))
 }
 
 pub extern "C" fn source_port(id: IdHandle) -> u16 {

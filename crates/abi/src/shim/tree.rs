@@ -1,4 +1,4 @@
-//! What `/sys` and `/dev` say about the device, in the kernel's formats.
+//! What `/sys` and `/dev` say about the devices, in the kernel's formats.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -29,14 +29,16 @@ fn hex_groups(bytes: &[u8], group: usize) -> String {
 }
 
 impl Tree {
-    /// The device that `ibv_get_device_list` would give this process now, if any.
+    /// The devices that `ibv_get_device_list` would give this process now.
     pub fn current() -> Self {
         let mut tree = Self([CLASS, VERBS_CLASS, NODES].map(|path| (path.into(), Entry::Directory)).into());
         let Ok(settings) = Settings::from_environment() else { return tree };
         log::set_level(settings.log);
-        match nicless_devices::describe(&settings) {
-            Ok(info) => tree.add_device(&info, settings.interface),
-            Err(reason) => log!(Info, "/{CLASS} is empty: {reason}"),
+        for device in settings.devices() {
+            match nicless_devices::describe(&device) {
+                Ok(info) => tree.add_device(&info, device.interface),
+                Err(reason) => log!(Info, "/{CLASS} lacks a device: {reason}"),
+            }
         }
         tree
     }

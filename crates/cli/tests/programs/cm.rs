@@ -117,6 +117,31 @@ fn a_server_listens_on_addresses_that_its_interface_lacks() {
     }
 }
 
+#[test]
+fn a_process_has_a_device_for_each_interface() {
+    need!("rdma/rdma_cma.h", "ip");
+    let Some(hosts) = TwoHosts::new(1500) else { return };
+    // A VLAN has its parent's hardware address, and so does this link.
+    let add = "ip link add spare address $(ip -br link show cable | awk '{print $3}') type veth peer name far";
+    hosts.configure(
+        0,
+        &format!("{add}; ip address add 10.47.92.1/24 dev spare; ip link set far up; ip link set spare up"),
+    );
+    wait_until("the link is up", || hosts.configure(0, "ip link show spare").contains("state UP"));
+    let sources = ["cm/devices/test_devices.c", "cm/fixtures.c", "cm/runner.c", "guest/endpoint.c"];
+    let (sources, builder) = (sources.map(|file| in_repository(&format!("tests/{file}"))), hosts.user(0, "roce"));
+    let program = builder.compile("devices", &sources, &["-lrdmacm", "-libverbs"]);
+    for transport in ["roce", "iwarp"] {
+        for (interfaces, first) in [("spare,cable", "10.47.92.1"), ("lo,cable", "127.0.0.1")] {
+            let sandbox = hosts.user(0, transport).on_interface(interfaces);
+            let mut command = sandbox.run(&program);
+            command.args(["-4", first]).envs(["SECOND_ADDRESS", "NEIGHBOUR"].into_iter().zip(TwoHosts::ADDRESSES));
+            let report = command.finish().expect_status(0);
+            assert!(report.stdout.ends_with(" 9 passed, 0 failed, 0 skipped\n"), "{report:?}");
+        }
+    }
+}
+
 /// For each transport: how many of the suite's tests it rules out, and the programs that run on it.
 macro_rules! transports {
     ($($transport:ident skips $skipped:literal, runs $($programs:ident)+;)+) => {$(

@@ -10,7 +10,7 @@ use super::{
     CM_QKEY, CmChannel, CmEvent, CmEventKind, CmId, CmIdEntry, CmMessage, CmOptions, CmState, Connector, PortSpace,
 };
 use crate::nic::Nic;
-use crate::numbers::Qpn;
+use crate::numbers::{Psn, Qpn};
 use crate::refusal::{Refusal, RefusalKind, existing, room_for};
 use crate::verbs::Verbs;
 use crate::{limits, refuse};
@@ -35,12 +35,16 @@ impl Nic {
 
     /// Reports `DeviceRemoval` or `AddressChange` to each id that has the device. The former is an id's last event.
     pub(crate) fn report_to_bound_cm_ids(&mut self, kind: CmEventKind) {
-        // After a fatal error no other device is left, so a listener on the wildcard would wait for ever.
         let has_failed = self.has_failed();
-        let is_concerned =
-            |cm_id: &CmIdEntry| cm_id.device_address().is_some() || has_failed && cm_id.state == CmState::Listening;
-        for id in self.verbs.cm_ids.ids_where(is_concerned) {
-            let state = self.verbs.cm_ids[id].state;
+        for id in self.verbs.cm_ids.ids_where(|_| true) {
+            let cm_id = &mut self.verbs.cm_ids[id];
+            let state = cm_id.state;
+            let siblings = cm_id.siblings.take_if(|_| kind == CmEventKind::DeviceRemoval);
+            let is_last = siblings.is_none_or(|siblings| Arc::into_inner(siblings).is_some());
+            // A listener on the wildcard would wait for ever once the last of its devices has failed.
+            if !(cm_id.device_address().is_some() || has_failed && is_last && state == CmState::Listening) {
+                continue;
+            }
             // An id has no events until it is accepted.
             if state != CmState::Requested {
                 self.verbs.report(id, kind, |_| ());
@@ -72,8 +76,16 @@ impl Nic {
     pub fn create_cm_id(&mut self, space: PortSpace, channel: Arc<CmChannel>) -> Result<CmId, Refusal> {
         self.connector()?.0.private_data_room(space)?;
         room_for("connection ids", self.verbs.cm_ids.len(), limits::MAX_CM_IDS)?;
-        let first_psn = crate::Psn::new(self.verbs.random() as u32);
-        Ok(self.verbs.cm_ids.insert(CmIdEntry::new(space, channel, first_psn)))
+        let (first_psn, depth) = (Psn::new(self.verbs.random() as u32), self.verbs.profile.limits.max_read_depth);
+        Ok(self.verbs.cm_ids.insert(CmIdEntry::new(space, channel, first_psn, depth)))
+    }
+
+    /// Sets the [`CmEvent::origin`] of a new id and of its requests. Ids of several devices that
+    /// stand for one id of the program's each get a clone of `siblings`.
+    pub fn set_cm_origin(&mut self, id: CmId, origin: usize, siblings: Option<Arc<()>>) -> Result<(), Refusal> {
+        let cm_id = existing("connection id", self.verbs.cm_ids.get_mut(id))?;
+        (cm_id.origin, cm_id.siblings) = (origin, siblings);
+        Ok(())
     }
 
     pub fn set_cm_options(&mut self, id: CmId, options: CmOptions) -> Result<(), Refusal> {
@@ -251,7 +263,7 @@ impl Nic {
             return Err(Refusal::new(never_joined, format_args!("the id has not joined {group}")));
         };
         let (_, gid, receives) = cm_id.groups.swap_remove(index);
-        cm_id.channel.withdraw(|event| event.id == id && event.joined_group() == Some(gid));
+        cm_id.channel.withdraw(|event| event.is_for(cm_id.origin, id) && event.joined_group() == Some(gid));
         if let Some(qp) = cm_id.qp.filter(|_| receives) {
             // It may never have been attached, or be detached or destroyed already.
             let _ = self.detach_multicast(qp, gid);
@@ -262,8 +274,11 @@ impl Nic {
     /// Takes the id's waiting events out of its channel, with those of the requests that it has
     /// not yet shown to the program.
     fn extract_events(&self, id: CmId) -> Result<Vec<CmEvent>, Refusal> {
-        let mut ids = vec![id];
-        Ok(self.query_cm_id(id)?.channel.extract(|event| {
+        let (cm_id, mut ids) = (self.query_cm_id(id)?, vec![id]);
+        Ok(cm_id.channel.extract(|event| {
+            if event.origin != cm_id.origin {
+                return false;
+            }
             ids.extend(event.listener.filter(|&listener| listener == id).map(|_| event.id));
             ids.contains(&event.id)
         }))
@@ -293,7 +308,7 @@ impl Nic {
             while let Some(&(group, ..)) = self.verbs.cm_ids[id].groups.last() {
                 self.leave_multicast(id, group)?;
             }
-            let last_words = match self.verbs.cm_ids[id].state {
+            let last_message = match self.verbs.cm_ids[id].state {
                 CmState::Requested | CmState::Connecting | CmState::Responded | CmState::Accepted => {
                     Some(CmMessage::Reject(Vec::new()))
                 }
@@ -303,7 +318,7 @@ impl Nic {
             self.enter(id, CmState::Closed);
             self.set_timer(id, None);
             let (connector, verbs) = self.connector()?;
-            last_words.into_iter().for_each(|words| connector.send_cm(verbs, id, words));
+            last_message.into_iter().for_each(|message| connector.send_cm(verbs, id, message));
             connector.release(verbs, id);
             verbs.cm_ids.remove(id);
         }

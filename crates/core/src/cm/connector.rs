@@ -152,7 +152,7 @@ impl Verbs {
             route: Some(Route { mtu: route.mtu.min(params.mtu), ..route }),
             theirs: Some(params.without_private_data()),
             listener: Some(listener),
-            ..CmIdEntry::new(parent.space, parent.channel.clone(), first_psn)
+            ..parent.child(first_psn)
         };
         let id = self.cm_ids.insert(child);
         self.cm_indications.push_back((id, PendingIndication::Request(params)));

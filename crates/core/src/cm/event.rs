@@ -30,6 +30,8 @@ pub enum CmEventKind {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct CmEvent {
     pub kind: CmEventKind,
+    /// Tells apart the devices that share a channel, since each numbers its ids by itself.
+    pub origin: usize,
     /// For a connect request, a CM id that the program has not seen before.
     pub id: CmId,
     /// Set for a connect request.
@@ -46,6 +48,10 @@ pub struct CmEvent {
 }
 
 impl CmEvent {
+    pub(super) fn is_for(&self, origin: usize, id: CmId) -> bool {
+        (self.origin, self.id) == (origin, id)
+    }
+
     pub(super) fn joined_group(&self) -> Option<Gid> {
         Some(self.address.filter(|_| self.kind == CmEventKind::MulticastJoin)?.route?.gid)
     }
@@ -56,8 +62,9 @@ impl Verbs {
         if self.cm_ids[id].is_removed {
             return;
         }
-        let params = CmParams::default();
-        let mut event = CmEvent { kind, id, listener: None, status: 0, params, address: None, cookie: 0, reason: None };
+        let (origin, params) = (self.cm_ids[id].origin, CmParams::default());
+        let mut event =
+            CmEvent { kind, origin, id, listener: None, status: 0, params, address: None, cookie: 0, reason: None };
         describe(&mut event);
         if let Some(reason) = &event.reason {
             let peer = self.cm_ids[id].peer.map_or("the peer".into(), |peer| peer.to_string());

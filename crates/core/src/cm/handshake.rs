@@ -377,7 +377,7 @@ impl Nic {
                 if had_failed {
                     let ends = [CmEventKind::Rejected, CmEventKind::Unreachable, CmEventKind::Disconnected];
                     let channel = &self.verbs.cm_ids[event.id].channel;
-                    channel.withdraw(|later| later.id == event.id && ends.contains(&later.kind));
+                    channel.withdraw(|later| later.is_for(event.origin, event.id) && ends.contains(&later.kind));
                 } else {
                     refusal.explain("readying the queue pair for the peer's reply");
                 }

@@ -87,7 +87,13 @@ pub struct CmIdEntry {
     state: CmState,
     options: CmOptions,
     channel: Arc<CmChannel>,
-    /// Its events there.
+    /// See [`CmEvent::origin`].
+    origin: usize,
+    /// Shared with the ids on other devices that stand for the same id of the program's.
+    siblings: Option<Arc<()>>,
+    /// The device's limit.
+    max_read_depth: u8,
+    /// Its events in the channel.
     tickets: Tickets,
     local: Option<SocketAddr>,
     peer: Option<SocketAddr>,
@@ -118,12 +124,15 @@ pub struct CmIdEntry {
 }
 
 impl CmIdEntry {
-    fn new(space: PortSpace, channel: Arc<CmChannel>, first_psn: Psn) -> Self {
+    fn new(space: PortSpace, channel: Arc<CmChannel>, first_psn: Psn, max_read_depth: u8) -> Self {
         Self {
             space,
             state: CmState::Idle,
             options: CmOptions::default(),
             channel,
+            origin: 0,
+            siblings: None,
+            max_read_depth,
             tickets: Tickets::default(),
             local: None,
             peer: None,
@@ -142,6 +151,20 @@ impl CmIdEntry {
             owes_disconnect: false,
             groups: Vec::new(),
         }
+    }
+
+    /// A new id for a request that has come to this listener.
+    fn child(&self, first_psn: Psn) -> Self {
+        Self { origin: self.origin, ..Self::new(self.space, Arc::clone(&self.channel), first_psn, self.max_read_depth) }
+    }
+
+    pub fn channel(&self) -> &Arc<CmChannel> {
+        &self.channel
+    }
+
+    /// Whether other devices of the process bind the same port for the same id of the program's.
+    pub fn spans_devices(&self) -> bool {
+        self.siblings.as_ref().is_some_and(|siblings| Arc::strong_count(siblings) > 1)
     }
 
     pub fn space(&self) -> PortSpace {

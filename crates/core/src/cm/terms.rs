@@ -1,4 +1,4 @@
-//! What the two ends offer each other, and the queue pair attributes that follow from it.
+//! The two ends' connection parameters, and the queue pair attributes that follow from them.
 
 use super::{CM_QKEY, CmIdEntry, CmState, PortSpace};
 use crate::memory::Access;
@@ -64,11 +64,11 @@ impl CmIdEntry {
     pub(super) fn params(&self, options: ConnectOptions, room: usize) -> Result<CmParams, Refusal> {
         check_private_data(&options.private_data, room)?;
         let depth = |name: &str, wanted: Option<u8>, asked_for: fn(&CmParams) -> u8| match wanted {
-            Some(depth) if depth > limits::MAX_READ_DEPTH => {
-                refuse!(Invalid, "{name} is {depth}, but the device allows at most {}", limits::MAX_READ_DEPTH)
+            Some(depth) if depth > self.max_read_depth => {
+                refuse!(Invalid, "{name} is {depth}, but the device allows at most {}", self.max_read_depth)
             }
             Some(depth) => Ok(depth),
-            None => Ok(self.theirs.as_ref().map_or(u8::MAX, asked_for).min(limits::MAX_READ_DEPTH)),
+            None => Ok(self.theirs.as_ref().map_or(u8::MAX, asked_for).min(self.max_read_depth)),
         };
         Ok(CmParams {
             responder_depth: depth("responder_resources", options.responder_depth, |theirs| theirs.requester_depth)?,
@@ -150,8 +150,8 @@ impl CmIdEntry {
         let depths = reply.map_or((theirs.requester_depth, theirs.responder_depth), |ours| {
             (ours.responder_depth, ours.requester_depth)
         });
-        attributes.responder_depth = depths.0.min(limits::MAX_READ_DEPTH);
-        attributes.requester_depth = depths.1.min(limits::MAX_READ_DEPTH);
+        attributes.responder_depth = depths.0.min(self.max_read_depth);
+        attributes.requester_depth = depths.1.min(self.max_read_depth);
         (attributes.peer_qp, attributes.send_psn, attributes.rnr_retry) =
             (theirs.qp, theirs.psn, theirs.rnr_retry.min(7));
         attributes.min_rnr_timer = self.options.min_rnr_timer;

@@ -1,6 +1,7 @@
 //! The network interface that a device is tied to.
 
 mod netlink;
+mod route;
 mod watch;
 
 use std::net::{IpAddr, Ipv6Addr};
@@ -10,6 +11,7 @@ use std::{fmt, io};
 use rustix::io::Errno;
 
 use netlink::{Assigned, Message, Question, Socket};
+pub use route::source_for;
 pub use watch::{Change, Watch};
 
 /// As many as a GID index can tell apart.

@@ -4,7 +4,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::ops::RangeInclusive;
 
 use nicless_core::ports;
-use nicless_core::{CmId, CmOptions, Code, Profile, Refusal, Verbs};
+use nicless_core::{CmId, CmIdEntry, CmOptions, Code, Profile, Refusal, Verbs};
 use nicless_host::interface::Interface;
 use nicless_host::ports::PortClaim;
 use nicless_host::process::fork::PrivateFd;
@@ -43,7 +43,7 @@ impl Binding {
             PortClaim::new(&scope, entry, SocketAddr::new(address.ip(), port), implicit)
                 .map_err(|error| explain_clash(interface, port, error))
         };
-        let bind = |port| bind_places(device, entry.options(), SocketAddr::new(address.ip(), port));
+        let bind = |port| bind_places(device, entry, SocketAddr::new(address.ip(), port));
         let refusal = |error| socket_refusal(format_args!("bind TCP port {address} on {interface}"), error);
         let (claim, sockets) = if address.port() == 0 {
             let sockets = bind_any_port(bind).map_err(refusal)?;
@@ -120,10 +120,13 @@ fn places(device: &Profile, options: CmOptions, address: SocketAddr) -> Vec<Sock
     meant.map(|ours| device::socket_address(device, (ours, address.port()).into())).collect()
 }
 
-fn bind_places(device: &Profile, options: CmOptions, address: SocketAddr) -> Result<Sockets, Errno> {
+fn bind_places(device: &Profile, cm_id: &CmIdEntry, address: SocketAddr) -> Result<Sockets, Errno> {
+    let options = cm_id.options();
     let places = places(device, options, address);
     let bind = |places: &[_]| bind_all(places, device::interface_index(device), options.reuse_address);
-    let whole = if address.ip().to_canonical().is_unspecified() { with_all_of_loopback(&places) } else { None };
+    // A wildcard socket would clash with the sockets that the id's other devices bind.
+    let is_sole_wildcard = address.ip().to_canonical().is_unspecified() && !cm_id.spans_devices();
+    let whole = if is_sole_wildcard { with_all_of_loopback(&places) } else { None };
     // An old kernel refuses the wildcard, and so does a port that is taken on another interface.
     whole.and_then(|whole| bind(&whole).ok()).map_or_else(|| bind(&places), Ok)
 }

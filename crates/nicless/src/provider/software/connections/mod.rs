@@ -1,22 +1,23 @@
 //! Connecting by address on nicless's own devices.
 //!
-//! A device's ids share one event channel, so a connection costs no descriptor. A thread sleeps on
-//! it and hands each event to its owner: the receives of a program that waits only for completions
+//! All ids of the process share one event channel, so a connection costs no descriptor. A thread sleeps
+//! on it and hands each event to its owner: the receives of a program that waits only for completions
 //! must flush when its peer goes.
+
+mod dispatcher;
 
 use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr};
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
-use std::thread::{self, JoinHandle};
 
 use nicless_core::{
-    Caller, CmChannel, CmEvent, CmEventKind, CmId, CmIndication, CmOptions, CmState, ConnectOptions, Nic, PortSpace,
-    QpAttributes, QpState, Refusal, limits, ports,
+    Caller, CmEvent, CmEventKind, CmId, CmIndication, CmOptions, CmState, ConnectOptions, Nic, PortSpace, QpAttributes,
+    QpState, Refusal, limits,
 };
 use nicless_devices::Adapter;
-use rustix::io::Errno;
+use nicless_host::ports;
 
+use self::dispatcher::Dispatcher;
 use super::OrError;
 use super::queues::{QueuePair, RETRY_COUNT};
 use crate::error::fail;
@@ -30,33 +31,32 @@ enum Owner {
     Link(Arc<Watch<History>>),
 }
 
-struct Switchboard {
+/// One device's CM ids, and who waits for the events of each.
+struct DeviceIds {
     adapter: Arc<Adapter>,
-    channel: Arc<CmChannel>,
     owners: Mutex<HashMap<CmId, Owner>>,
-    closing: AtomicBool,
 }
 
-/// A device's switchboard, and the thread that attends it.
+/// A device's part in the process's connection manager.
 pub(super) struct Manager {
-    board: Arc<Switchboard>,
-    thread: Option<JoinHandle<()>>,
+    ids: Arc<DeviceIds>,
+    dispatcher: Arc<Dispatcher>,
+    origin: usize,
 }
 
 impl Manager {
     pub fn start(adapter: &Arc<Adapter>) -> Result<Self> {
-        let (adapter, channel) = (Arc::clone(adapter), CmChannel::new().or_error()?);
-        let board = Arc::new(Switchboard { adapter, channel, owners: Mutex::default(), closing: false.into() });
-        let attended = Arc::clone(&board);
-        let thread = nicless_host::process::thread::spawn_internal("nicless-cm", move || attended.attend());
-        let thread = thread.map_err(|error| Refusal::system("start the connection thread", error)).or_error()?;
-        Ok(Self { board, thread: Some(thread) })
+        let dispatcher = Dispatcher::get().or_error()?;
+        let ids = Arc::new(DeviceIds { adapter: Arc::clone(adapter), owners: Mutex::default() });
+        let (origin, served) = (dispatcher.new_origin(), Arc::clone(&ids));
+        dispatcher.add(origin, move |event| served.handle(event));
+        Ok(Self { ids, dispatcher, origin })
     }
 
     pub fn listen(&self, address: SocketAddr, backlog: Arc<Backlog>) -> Result<(Box<dyn Port>, SocketAddr)> {
         let port = self.create(Owner::Port(backlog))?;
         let _turn = ports::take_turn(address.port());
-        let (bound, is_ours) = self.board.with(|nic| {
+        let (bound, is_ours) = self.ids.with(|nic| {
             // A server that restarts must not wait for its old TCP connections to time out.
             nic.set_cm_options(port.id, CmOptions { reuse_address: true, ..CmOptions::default() })?;
             nic.bind(port.id, address)?;
@@ -67,7 +67,7 @@ impl Manager {
             fail!(
                 Invalid,
                 "cannot listen at {address}: {} does not have that address",
-                self.board.adapter.profile().name
+                self.ids.adapter.profile().name
             );
         }
         Ok((Box::new(port), bound))
@@ -75,14 +75,14 @@ impl Manager {
 
     pub fn watch(&self, ip: IpAddr, backlog: Arc<Backlog>) -> Result<Box<dyn Port>> {
         let port = self.create(Owner::Port(backlog))?;
-        self.board.with(|nic| nic.bind(port.id, (ip, 0).into()))?;
+        self.ids.with(|nic| nic.bind(port.id, (ip, 0).into()))?;
         Ok(Box::new(port))
     }
 
     pub fn connect(&self, qp: &dyn Qp, peer: SocketAddr, terms: &Terms<'_>) -> Result<Link> {
         let history = Arc::default();
         let own = self.create(Owner::Link(Arc::clone(&history)))?;
-        self.board.with(|nic| {
+        self.ids.with(|nic| {
             nic.resolve_address(own.id, None, peer)?;
             if nic.query_cm_id(own.id)?.state() != CmState::AddressResolved {
                 // An event says why.
@@ -95,61 +95,45 @@ impl Manager {
     }
 
     fn create(&self, owner: Owner) -> Result<Id> {
-        let id = self.board.adapter.create_cm_id(PortSpace::Tcp, Arc::clone(&self.board.channel)).or_error()?;
-        Ok(self.board.enrol(id, owner))
+        let id = self.ids.adapter.create_cm_id(PortSpace::Tcp, self.dispatcher.channel()).or_error()?;
+        let id = self.ids.add(id, owner);
+        self.ids.with(|nic| nic.set_cm_origin(id.id, self.origin, None)).map(|()| id)
     }
 }
 
 impl Drop for Manager {
     fn drop(&mut self) {
-        let Some(thread) = self.thread.take() else { return };
-        if self.board.adapter.is_inherited() {
-            return std::mem::forget(thread);
-        }
-        self.board.closing.store(true, Ordering::Release);
-        // A token without an event only wakes the thread, which may be this one if a waker has
-        // dropped the device.
-        let woken = rustix::io::write(&*self.board.channel, &1u64.to_ne_bytes()).is_ok();
-        if woken && thread.thread().id() != thread::current().id() {
-            let _ = thread.join();
-        }
+        self.dispatcher.remove(self.origin);
     }
 }
 
-impl Switchboard {
+impl DeviceIds {
     fn with<T>(&self, call: impl FnOnce(&mut Nic) -> Result<T, Refusal>) -> Result<T> {
         self.adapter.connections().and_then(|mut nic| call(&mut nic)).or_error()
     }
 
-    fn enrol(self: &Arc<Self>, id: CmId, owner: Owner) -> Id {
+    fn add(self: &Arc<Self>, id: CmId, owner: Owner) -> Id {
         lock(&self.owners).insert(id, owner);
-        Id { board: Arc::clone(self), id }
+        Id { ids: Arc::clone(self), id }
     }
 
     fn owner(&self, id: CmId) -> Option<Owner> {
         lock(&self.owners).get(&id).cloned()
     }
 
-    fn attend(self: &Arc<Self>) {
-        while matches!(rustix::io::read(&*self.channel, &mut [0; 8]), Ok(_) | Err(Errno::INTR))
-            && !self.closing.load(Ordering::Acquire)
-        {
-            let Some(event) = self.channel.pop() else { continue };
-            match (event.listener, self.owner(event.id)) {
-                (Some(listener), _) => self.take_request(listener, event),
-                (None, Some(Owner::Link(history))) => self.take_indication(&history, event),
-                (None, Some(Owner::Port(backlog))) if event.kind == CmEventKind::DeviceRemoval => {
-                    backlog.end(removed())
-                }
-                (None, _) => {}
-            }
+    fn handle(self: &Arc<Self>, event: CmEvent) {
+        match (event.listener, self.owner(event.id)) {
+            (Some(listener), _) => self.take_request(listener, event),
+            (None, Some(Owner::Link(history))) => self.take_event(&history, event),
+            (None, Some(Owner::Port(backlog))) if event.kind == CmEventKind::DeviceRemoval => backlog.end(removed()),
+            (None, _) => {}
         }
     }
 
     fn take_request(self: &Arc<Self>, listener: CmId, event: CmEvent) {
         let history = Arc::default();
         // Dropping this rejects the request, should its listener have gone meanwhile.
-        let id = Box::new(self.enrol(event.id, Owner::Link(Arc::clone(&history))));
+        let id = Box::new(self.add(event.id, Owner::Link(Arc::clone(&history))));
         let peer = self.with(|nic| Ok(nic.query_cm_id(event.id)?.peer()));
         if let (Some(Owner::Port(backlog)), Ok(Some(peer))) = (self.owner(listener), peer) {
             let call = Call { link: Link { id, peer, history }, private_data: event.params.private_data };
@@ -158,7 +142,7 @@ impl Switchboard {
         }
     }
 
-    fn take_indication(&self, history: &Watch<History>, event: CmEvent) {
+    fn take_event(&self, history: &Watch<History>, event: CmEvent) {
         let end = match (event.kind, event.reason) {
             (CmEventKind::AddressResolved | CmEventKind::RouteResolved | CmEventKind::AddressChange, _) => return,
             (CmEventKind::DeviceRemoval, _) => removed(),
@@ -190,7 +174,7 @@ impl Switchboard {
 }
 
 struct Id {
-    board: Arc<Switchboard>,
+    ids: Arc<DeviceIds>,
     id: CmId,
 }
 
@@ -223,7 +207,7 @@ impl Port for Id {}
 
 impl ConnectionId for Id {
     fn accept(&self, qp: &dyn Qp, terms: &Terms<'_>) -> Result<()> {
-        let mut nic = self.board.adapter.connections().or_error()?;
+        let mut nic = self.ids.adapter.connections().or_error()?;
         if nic.query_cm_id(self.id).or_error()?.state() == CmState::Closed {
             return Err(Error::new(ErrorKind::Unreachable, "the peer has given up its request, or died"));
         }
@@ -231,21 +215,21 @@ impl ConnectionId for Id {
     }
 
     fn reject(&self, private_data: &[u8]) -> Result<()> {
-        self.board.with(|nic| match nic.query_cm_id(self.id)?.state() {
+        self.ids.with(|nic| match nic.query_cm_id(self.id)?.state() {
             CmState::Closed => Ok(()),
             _ => nic.reject(self.id, private_data.to_vec()),
         })
     }
 
     fn takes_sends(&self, qp: &dyn Qp) -> bool {
-        let state = self.board.with(|nic| nic.verbs().look_at_qp(ours::<QueuePair>(qp).id, nicless_core::Qp::state));
+        let state = self.ids.with(|nic| nic.verbs().look_at_qp(ours::<QueuePair>(qp).id, nicless_core::Qp::state));
         // A device that refuses the question gives `post` its reason too.
         !matches!(state, Ok(QpState::Reset | QpState::Init | QpState::Rtr))
     }
 
     fn close(&self) {
-        let _ = self.board.with(|nic| {
-            // Acknowledgements that are held back must leave before the farewell.
+        let _ = self.ids.with(|nic| {
+            // Acknowledgements that are held back must leave before the disconnect request.
             nic.progress(Caller::Thread);
             nic.progress_connection(self.id);
             nic.destroy_cm_id(self.id)
@@ -256,9 +240,9 @@ impl ConnectionId for Id {
 impl Drop for Id {
     fn drop(&mut self) {
         self.close();
-        if !self.board.adapter.is_inherited() {
+        if !self.ids.adapter.is_inherited() {
             // A backlog holds ids of its own, so it must drop after the lock.
-            let owner = lock(&self.board.owners).remove(&self.id);
+            let owner = lock(&self.ids.owners).remove(&self.id);
             drop(owner);
         }
     }
