@@ -1,91 +1,75 @@
 //! The messages on shm's sockets: a stranger calls a process of its own fabric, and its listener.
 
-use std::os::fd::OwnedFd;
-use std::sync::Arc;
+use std::io::IoSlice;
+use std::time::Duration;
 
-use nicless_core::*;
-use nicless_host::wait::reactor::Reactor;
-use nicless_shm::{CopyMode, Shm};
-use rustix::net::{self, AddressFamily, SendFlags, SocketAddrUnix, SocketType};
+use nicless_core::{ConnectOptions, PortSpace, Service};
+use nicless_shm::Fabric;
+use nicless_shm::os::Os;
+use nicless_shm::wire::fabric::{Name, Slot};
+use nicless_sim::shm::Shm;
+use nicless_sim::{Cluster, Conditions, Host, World};
 
-use crate::end::End;
 use crate::script::{Bytes, step};
-use crate::shm::{attend, own_fabric};
 
 const PORT: u16 = 7471;
 const TO_LISTENER: u8 = 0;
 const TO_PROCESS: u8 = 1;
 const DECIDE: u8 = 2;
+/// The number of the host that the input plays.
+const STRANGER: usize = 1;
 
-/// That of a listener on every IPv4 address.
-fn port_name() -> String {
-    format!("p06{PORT:04x}ffff00000000")
+fn one_host() -> Cluster<Shm> {
+    Cluster::new(World::new(0, Conditions::default()), 1)
 }
 
-fn call(name: &str) -> OwnedFd {
-    let socket = net::socket(AddressFamily::UNIX, SocketType::SEQPACKET, None).unwrap();
-    let address = format!("nicless/{}/{}\t{name}", rustix::process::geteuid().as_raw(), own_fabric());
-    net::connect(&socket, &SocketAddrUnix::new_abstract_name(address.as_bytes()).unwrap()).unwrap();
-    socket
+fn address(os: &dyn Os, name: Name) -> Vec<u8> {
+    name.address(&Fabric::default(), os.user())
+}
+
+fn listener_of(host: &Host) -> Name {
+    Name::CmListener { space: PortSpace::Tcp, place: (host.address, PORT).into() }
 }
 
 pub fn run(input: &[u8]) {
-    let reactor = Arc::new(Reactor::new().unwrap());
-    let transport = Shm::new(own_fabric(), CopyMode::Auto, Arc::clone(&reactor));
-    let end = End::new(nicless_shm::describe(), transport, Service::Rc);
-    let (channel, number) = (CmChannel::new().unwrap(), end.number());
-    let listener = end.host.device().connections().create_cm_id(PortSpace::Tcp, Arc::clone(&channel)).unwrap();
-    end.host.device().connections().bind(listener, ([0, 0, 0, 0], PORT).into()).unwrap();
-    end.host.device().connections().listen(listener).unwrap();
-    let sockets = [call(&port_name()), call(&(number.get() >> 14).to_string())];
+    let Cluster { hosts, backend, .. } = &mut one_host();
+    let (host, os) = (&mut hosts[0], backend.kernel.os(STRANGER));
+    let (number, mut latest) = (host.number(host.create_qp(Service::Rc)), host.listen(PORT));
+    let sockets = [listener_of(host), Name::Worker(Slot::of(number))].map(|to| os.connect(&address(&*os, to)).unwrap());
 
-    let mut ids = vec![listener];
     for (kind, mut choices) in Bytes(input).steps() {
-        match (kind % (DECIDE + 1), ids[ids.len() - 1]) {
-            (DECIDE, id) => match choices.u8() % 4 {
-                0 => {
-                    _ = end
-                        .host
-                        .device()
-                        .connections()
-                        .accept(id, ConnectOptions { qp: number, ..ConnectOptions::default() })
+        match kind % (DECIDE + 1) {
+            DECIDE => {
+                let mut manager = host.device().connections();
+                match choices.u8() % 4 {
+                    0 => _ = manager.accept(latest, ConnectOptions { qp: number, ..ConnectOptions::default() }),
+                    1 => _ = manager.reject(latest, vec![1]),
+                    2 => _ = manager.disconnect(latest),
+                    _ => _ = manager.destroy_cm_id(latest),
                 }
-                1 => _ = end.host.device().connections().reject(id, vec![1]),
-                2 => _ = end.host.device().connections().disconnect(id),
-                _ => _ = end.host.device().connections().destroy_cm_id(id),
-            },
-            (to, _) => _ = net::send(&sockets[usize::from(to)], choices.0, SendFlags::DONTWAIT | SendFlags::NOSIGNAL),
+            }
+            to => _ = sockets[usize::from(to)].send_packet(&[IoSlice::new(choices.0)], None),
         }
-        (0..2).for_each(|_| attend(&mut end.host.device().worker(), &reactor));
-        while !channel.is_empty() {
-            let event = channel.take().unwrap();
+        backend.attend(host, Duration::ZERO);
+        for event in host.cm_events.drain(..) {
             event.reason.as_deref().inspect(|reason| crate::expect_plain(reason));
-            ids.extend(event.listener.map(|_| event.id));
+            latest = event.listener.map_or(latest, |_| event.id);
         }
     }
     drop(sockets);
-    attend(&mut end.host.device().worker(), &reactor);
+    backend.attend(host, Duration::ZERO);
 }
 
 /// What a device says when it connects, as a socket in the listener's place hears it.
 fn greeting_and_request() -> [Vec<u8>; 2] {
-    let socket = net::socket(AddressFamily::UNIX, SocketType::SEQPACKET, None).unwrap();
-    let address = format!("nicless/{}/{}\t{}", rustix::process::geteuid().as_raw(), own_fabric(), port_name());
-    net::bind(&socket, &SocketAddrUnix::new_abstract_name(address.as_bytes()).unwrap()).unwrap();
-    net::listen(&socket, 1).unwrap();
-    net::sockopt::set_socket_timeout(&socket, net::sockopt::Timeout::Recv, Some(std::time::Duration::from_secs(10)))
-        .unwrap();
-    let transport = Shm::new(own_fabric(), CopyMode::Auto, Arc::new(Reactor::new().unwrap()));
-    let end = End::new(nicless_shm::describe(), transport, Service::Rc);
-    let options = ConnectOptions { qp: end.number(), ..ConnectOptions::default() };
-    let id = end.host.device().connections().create_cm_id(PortSpace::Tcp, CmChannel::new().unwrap()).unwrap();
-    end.host.device().connections().resolve_address(id, None, ([127, 0, 0, 1], PORT).into()).unwrap();
-    end.host.device().connections().resolve_route(id).unwrap();
-    end.host.device().connections().connect(id, options).unwrap();
-    let caller = net::accept(&socket).unwrap();
+    let cluster = one_host();
+    let (host, os) = (&cluster.hosts[0], cluster.backend.kernel.os(STRANGER));
+    let listener = os.listen(&address(&*os, listener_of(host))).unwrap();
+    host.connect((host.address, PORT).into());
+    let caller = listener.accept().unwrap();
     [(); 2].map(|()| {
         let mut message = vec![0; 512];
-        let length = rustix::io::read(&caller, &mut message).unwrap();
+        let (length, _) = caller.receive_packet(&mut message).unwrap();
         message.truncate(length);
         message
     })

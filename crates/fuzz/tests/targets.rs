@@ -7,7 +7,6 @@ use nicless_fuzz::random::Random;
 
 const MUTANTS: u64 = 500;
 
-/// One test, since the `shm` target must have the process to itself.
 #[test]
 fn no_input_breaks_a_target() {
     for target in TARGETS {

@@ -5,7 +5,7 @@
 use std::io::{self, IoSlice};
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::BorrowedFd;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use nicless_host::memory::bytes::Sink;
 use nicless_host::memory::mapping::{Mapping, ReadOnlyMapping};
@@ -42,8 +42,11 @@ pub trait Os: Send + Sync {
     /// That filter was written for a card, and may kill the process for any call that a card does not need.
     fn is_newly_sandboxed(&self) -> bool;
 
-    /// Has the progress thread run at `due` or before, or at once for `None`.
-    fn wake_by(&self, due: Option<Instant>);
+    /// Has the progress thread run at `due` or before.
+    fn wake_by(&self, due: Instant);
+
+    /// The same for a caller that has not been told the time.
+    fn wake_within(&self, span: Duration);
 
     /// Listens on a name that vanishes with its socket, or fails with `ADDRINUSE`.
     fn listen(&self, name: &[u8]) -> Result<Box<dyn Socket>, Errno>;

@@ -14,6 +14,8 @@ mod memory;
 mod network;
 mod random;
 mod seeds;
+#[cfg(feature = "shm")]
+pub mod shm;
 pub mod workload;
 mod world;
 

@@ -43,7 +43,7 @@ impl Listener {
         if self.retry_at.take_if(|due| *due <= now).is_some() {
             let _ = self.socket.watch(self.token, CALLERS);
         }
-        self.retry_at.inspect(|&due| fabric.os.wake_by(Some(due))).is_some()
+        self.retry_at.inspect(|&due| fabric.os.wake_by(due)).is_some()
     }
 
     /// The next caller that is this user's. Call it until there is none.

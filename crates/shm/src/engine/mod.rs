@@ -15,7 +15,7 @@ mod token;
 use std::sync::Arc;
 
 use nicless_core::{
-    Address, Caller, Connector, Gid, Notice, QpId, QpState, Qpn, Refusal, Service, Transport, Verbs, Witness, refuse,
+    Address, Caller, Connector, Gid, Notice, QpId, QpState, Qpn, Refusal, Service, Transport, Verbs, refuse,
 };
 
 pub use self::port::Config;
@@ -46,12 +46,6 @@ impl Shm {
         Self { port, requester: Requester::default(), responder: Responder::default(), connector, accept_is_due: false }
     }
 
-    /// With `--pcap`.
-    pub fn witnessed(mut self, witness: Option<Arc<dyn Witness>>) -> Self {
-        self.port.witness = witness;
-        self
-    }
-
     /// Opens the port in the first of `slots` that is free, and returns whether one was.
     fn take_slot(&mut self, slots: impl Iterator<Item = Slot>) -> Result<bool, Refusal> {
         let Some(Name::Worker(slot)) = self.responder.listen(&self.port, None, slots.map(Name::Worker))? else {
@@ -60,17 +54,6 @@ impl Shm {
         self.port.slot = slot;
         tap::announce(&self.port);
         Ok(true)
-    }
-
-    /// A merged worker has several ports, and the low bits of their QP numbers overlap.
-    #[inline]
-    fn concerns_us(&self, verbs: &Verbs, notice: Notice) -> bool {
-        match notice {
-            Notice::PollerMayLeave => false,
-            Notice::Moved { qp, .. } => Slot::of(verbs.qp(qp).number()) == self.port.slot,
-            Notice::Destroyed { number, .. } => Slot::of(number) == self.port.slot,
-            _ => true,
-        }
     }
 
     /// Gets a queue pair that has entered RTR all that its traffic will need, in both directions.
@@ -135,7 +118,7 @@ impl Transport for Shm {
 
     #[inline]
     fn notice(&mut self, verbs: &mut Verbs, notice: Notice) {
-        if self.concerns_us(verbs, notice) {
+        if notice != Notice::PollerMayLeave {
             self.requester.notice(&self.port, verbs, notice);
             self.responder.notice(verbs, notice);
             if let Notice::Moved { qp, to: QpState::Rtr, .. } = notice {

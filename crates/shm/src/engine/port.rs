@@ -91,7 +91,7 @@ impl Port {
 
     /// Has the progress thread run at `due` or before.
     pub(crate) fn wake_by(&self, due: Instant) {
-        self.os().wake_by(Some(due));
+        self.os().wake_by(due);
     }
 
     /// How many of the fabric's slots a further worker may choose from.

@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::Duration;
 
 use nicless_core::{Allocation, Code};
 use nicless_host::explain;
@@ -102,7 +103,7 @@ impl ControlSocket {
     /// thread is woken in its place.
     pub(crate) fn receive_early(&self) {
         if self.receive() {
-            self.os.wake_by(None);
+            self.os.wake_within(Duration::ZERO);
         }
     }
 

@@ -7,7 +7,7 @@ pub(crate) mod sys;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use nicless_core::Witness;
 use nicless_host::memory::bytes::Sink;
@@ -45,13 +45,6 @@ impl Ports {
     }
 }
 
-impl Shm {
-    /// The only port of a device.
-    pub fn new(fabric: Fabric, copy: CopyMode, reactor: Arc<Reactor>) -> Self {
-        Ports::new(fabric, copy, None).open(reactor)
-    }
-}
-
 struct Linux {
     reactor: Arc<Reactor>,
     process: i32,
@@ -82,8 +75,12 @@ impl Os for Linux {
         !self.was_filtered && sys::is_filtered()
     }
 
-    fn wake_by(&self, due: Option<Instant>) {
-        self.reactor.wake_by(due.unwrap_or_else(Instant::now));
+    fn wake_by(&self, due: Instant) {
+        self.reactor.wake_by(due);
+    }
+
+    fn wake_within(&self, span: Duration) {
+        self.wake_by(Instant::now() + span);
     }
 
     fn listen(&self, name: &[u8]) -> Result<Box<dyn Socket>, Errno> {

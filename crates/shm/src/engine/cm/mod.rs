@@ -83,7 +83,7 @@ impl Connector for ShmConnector {
     }
 
     fn wake_by(&mut self, due: Instant) {
-        self.fabric.os.wake_by(Some(due));
+        self.fabric.os.wake_by(due);
     }
 
     fn send_cm(&mut self, verbs: &mut Verbs, id: CmId, message: CmMessage) {

@@ -75,7 +75,7 @@ impl Requester {
                 outbound.wake_surely();
             }
             if outbound.link.set_asleep(asleep) && asleep && outbound.is_busy() {
-                port.wake_by(Instant::now() + SECOND_LOOK);
+                port.os().wake_within(SECOND_LOOK);
             }
         }
     }
