@@ -156,7 +156,7 @@ impl Plan {
             let ahead = self.requests[self.delivered..].iter().position(|request| request.tag.is_some());
             let index = self.delivered + ahead.expect("a message came twice");
             let Request { tag, local, .. } = self.requests[index];
-            assert_eq!((done.wr_id - first_id, Some(done.tag), done.length), (index as u64, tag, local.length));
+            assert_eq!((done.wr_id - first_id, Some(done.tag()), done.length), (index as u64, tag, local.length));
             self.check_bytes(hosts, self.delivered..index + 1, false);
             self.delivered = index + 1;
         }
