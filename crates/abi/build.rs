@@ -50,16 +50,13 @@ fn generate_shim(table: &str, out: &mut Generated) -> std::fmt::Result {
                 continue;
             }
             match kind {
-                "raw" => writeln!(out.rust, "export!({name}, crate::shim::{handler});")?,
+                "raw" => writeln!(out.rust, "export!({name}, crate::{handler});")?,
                 _ => writeln!(out.rust, "interpose!({name}, c{name:?}, None, {handler});")?,
             }
             write!(out.unversioned, "{name}; ")?;
         }
     }
-    writeln!(
-        out.rust,
-        "pub fn hidden(name: &[u8]) -> Option<crate::shim::lookup::Hidden> {{ match name {{ {arms} _ => None }} }}"
-    )?;
+    writeln!(out.rust, "pub fn hidden(name: &[u8]) -> Option<dlsym::Hidden> {{ match name {{ {arms} _ => None }} }}")?;
     // The two versions of `glob` read different fields of their argument, so each leads to its own.
     for (age, version, next) in [("old", old, format!("Some(c{old:?})")), ("new", "GLIBC_2.27", "None".into())] {
         for name in ["glob", "glob64"] {

@@ -8,8 +8,8 @@ use nicless_verbs_sys::*;
 use crate::argument::Ptr;
 use crate::boundary::{Result, or_errno, or_minus_one, or_null};
 use crate::context::ContextHandle;
-use crate::memory::Pd;
 use crate::object::{Handle, Kind};
+use crate::pd::Pd;
 
 pub struct Ah {
     id: AhId,

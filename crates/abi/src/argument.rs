@@ -6,7 +6,7 @@ use std::{mem, ptr, slice};
 use nicless_core::{Refusal, RefusalKind, Sge, refuse};
 use nicless_verbs_sys::ibv_sge;
 
-use crate::boundary::Result;
+use crate::error::Result;
 
 /// NULL, or a pointer to as many `T` as the manual page says, for the length of the call.
 #[repr(transparent)]

@@ -9,8 +9,9 @@ use rustix::mm::{self, MapFlags, ProtFlags};
 
 use crate::argument::{Ptr, null};
 use crate::boundary::{Result, control, or_null, set_errno};
-use crate::memory::{self, Pd};
+use crate::memory;
 use crate::object::Handle;
+use crate::pd::Pd;
 
 /// The opaque `struct ibv_buf`.
 pub struct Buffer {

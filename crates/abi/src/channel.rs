@@ -5,13 +5,12 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI32, Ordering};
 
-use nicless_core::{CompletionChannel, Delivered, refuse};
+use nicless_core::{CompletionChannel, refuse};
 use nicless_verbs_sys::*;
 
 use crate::argument::Ptr;
 use crate::boundary::{Result, fast, or_errno, or_null};
 use crate::context::ContextHandle;
-use crate::cq::Cq;
 use crate::events;
 use crate::object::{Handle, Kind, Object, from_cookie};
 
@@ -69,8 +68,4 @@ pub extern "C-unwind" fn get_event(
     // SAFETY: the queue is not freed before this event is acknowledged.
     context_out.store(unsafe { (*cq).cq_context });
     0
-}
-
-pub extern "C" fn acknowledge(cq: Handle<Cq>, completion_events: u32) {
-    events::acknowledge_on(cq.optional(), Delivered { completion_events, async_events: 0 });
 }

@@ -5,17 +5,17 @@ use std::mem::offset_of;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use nicless_core::{Completion, CqId, CqOptions, Home, Notify, Subject, refuse};
+use nicless_core::{Completion, CqId, CqOptions, Delivered, Home, Notify, Subject, refuse};
 use nicless_verbs_sys::*;
 
 use crate::argument::{Ptr, count};
 use crate::boundary::{Result, fast_or_errno, or_errno, or_null, spun_on};
 use crate::channel::Channel;
 use crate::context::{ContextHandle, completion_vectors};
-use crate::events::Acknowledged;
-use crate::memory::Pd;
+use crate::events::{Acknowledged, acknowledge_on};
 use crate::object::{Handle, Kind, Object, Section};
 use crate::parent_domain::Lodging;
+use crate::pd::Pd;
 
 pub struct Cq {
     pub id: CqId,
@@ -51,6 +51,8 @@ impl AsRef<Acknowledged> for Cq {
 pub struct Extras<'a> {
     pub timestamps: bool,
     pub domain: Option<&'a Object<Pd>>,
+    /// Makes the functions that poll it.
+    pub table: Option<fn() -> ibv_cq_ex>,
 }
 
 pub fn create_queue(
@@ -69,7 +71,7 @@ pub fn create_with(
     cq_context: *mut c_void,
     channel: Handle<Channel>,
     vector: u32,
-    Extras { timestamps, domain }: Extras<'_>,
+    Extras { timestamps, domain, table }: Extras<'_>,
 ) -> Result<*mut ibv_cq> {
     let (session, vectors) = (context.session()?, completion_vectors());
     if vector >= vectors.cast_unsigned() {
@@ -96,7 +98,7 @@ pub fn create_with(
             channel,
             acknowledged: Acknowledged::default(),
         };
-        Ok((ibv_cq_ex { cq, ..crate::cq_ex::table() }, private))
+        Ok((ibv_cq_ex { cq, ..table.map(|table| table()).unwrap_or_default() }, private))
     })
 }
 
@@ -167,4 +169,8 @@ pub extern "C" fn request_notification(cq: Handle<Cq>, solicited_only: i32) -> i
         let cq = cq.get()?;
         cq.adapter.arm_cq(&cq.home, cq.id, if solicited_only == 0 { Notify::Any } else { Notify::Solicited })
     })
+}
+
+pub extern "C" fn acknowledge_events(cq: Handle<Cq>, completion_events: u32) {
+    acknowledge_on(cq.optional(), Delivered { completion_events, async_events: 0 });
 }

@@ -8,8 +8,8 @@ use crate::boundary::{fast, or_null};
 use crate::clock;
 use crate::context::ContextHandle;
 use crate::cq::{Cq, Extras, completion_to_c, create_with};
-use crate::memory::Pd;
 use crate::object::Handle;
+use crate::pd::Pd;
 
 type Extended = Handle<Cq, ibv_cq_ex>;
 
@@ -32,7 +32,7 @@ pub extern "C" fn create(context: ContextHandle, attr: Ptr<ibv_cq_init_attr_ex>)
         if domain.is_some_and(|domain| domain.parent.is_none()) {
             refuse!(Invalid, "parent_domain is a plain protection domain; use ibv_alloc_parent_domain");
         }
-        let extras = Extras { timestamps: attr.wc_flags & TIMESTAMPS != 0, domain };
+        let extras = Extras { timestamps: attr.wc_flags & TIMESTAMPS != 0, domain, table: Some(table) };
         Ok(create_with(context, attr.cqe, attr.cq_context, channel, attr.comp_vector, extras)?.cast())
     })
 }
@@ -99,7 +99,7 @@ extern "C" fn wall_time(cq: Extended) -> u64 {
 }
 
 /// A slot is NULL where `create` refuses the flag that would allow its use.
-pub fn table() -> ibv_cq_ex {
+fn table() -> ibv_cq_ex {
     ibv_cq_ex {
         start_poll: slot2(start),
         next_poll: slot1(next),

@@ -3,15 +3,16 @@
 use std::ffi::c_void;
 use std::ptr;
 
-use nicless_core::{DmId, limits, refuse};
+use nicless_core::{DmId, refuse};
 use nicless_host::memory::bytes::Sink;
 use nicless_verbs_sys::*;
 
 use crate::argument::{Ptr, only_known, slot4};
 use crate::boundary::{Result, fast_or_errno, or_errno, or_null};
 use crate::context::ContextHandle;
-use crate::memory::{self, Pd};
+use crate::memory;
 use crate::object::{Handle, Kind};
+use crate::pd::Pd;
 
 pub struct Dm {
     id: DmId,
@@ -28,7 +29,7 @@ pub extern "C" fn allocate(context: ContextHandle, attr: Ptr<ibv_alloc_dm_attr>)
         let (session, attr) = (context.session()?, attr.get("attr")?);
         only_known("comp_mask", attr.comp_mask, 0)?;
         // Only an atomic could tell how it is aligned, and a page is enough for that.
-        if attr.log_align_req > limits::DEVICE_MEMORY.ilog2() {
+        if attr.log_align_req > session.adapter.profile().limits.max_dm_size.max(1).ilog2() {
             refuse!(BeyondLimit, "log_align_req is {}, which is beyond max_dm_size", attr.log_align_req);
         }
         session.create(|_| {

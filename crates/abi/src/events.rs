@@ -1,4 +1,4 @@
-//! Waiting for events and acknowledging them, and the asynchronous events themselves.
+//! Waiting for events and acknowledging them.
 
 use std::ffi::c_void;
 use std::fmt::Arguments;
@@ -10,17 +10,11 @@ use std::time::{Duration, Instant};
 use nicless_core::{Code, Delivered, EventQueue, refuse};
 use nicless_host::report::findings;
 use nicless_host::{explain, finding};
-use nicless_verbs_sys::*;
 use rustix::thread::futex;
 
-use crate::argument::Ptr;
-use crate::boundary::{Result, control};
-use crate::context::ContextHandle;
-use crate::cq::Cq;
 use crate::deferral::{with_handlers, without_handlers};
-use crate::object::{Handle, Kind, Object, from_cookie};
-use crate::qp::Qp;
-use crate::srq::Srq;
+use crate::error::Result;
+use crate::object::{Kind, Object};
 
 unsafe extern "C-unwind" {
     /// Declared here because `pthread_cancel` unwinds out of it.
@@ -52,7 +46,7 @@ pub fn wait<T: Copy>(queue: &EventQueue<T>) -> Option<T> {
 /// since a forked child owes none of them.
 static OWED: (AtomicI64, AtomicU32) = (AtomicI64::new(0), AtomicU32::new(0));
 
-fn owe(more: i64) {
+pub fn owe(more: i64) {
     if findings::are_wanted() {
         if OWED.1.swap(std::process::id(), Ordering::Relaxed) != std::process::id() {
             OWED.0.store(0, Ordering::Relaxed);
@@ -174,30 +168,5 @@ pub fn acknowledge_on<K: Kind + AsRef<Acknowledged>>(object: Option<&Object<K>>,
     if let Some(object) = object.filter(|object| !object.adapter.is_inherited()) {
         owe(-i64::from(more.completion_events) - i64::from(more.async_events));
         without_handlers(|| object.as_ref().add(more));
-    }
-}
-
-pub extern "C-unwind" fn get(context: ContextHandle, out: Ptr<ibv_async_event>) -> i32 {
-    let session = control("ibv_get_async_event", || out.required("event").and_then(|_| context.session()));
-    let Some(event) = session.ok().and_then(|session| wait(&session.events)) else { return -1 };
-    out.store(ibv_async_event { element: from_cookie(event.cookie), event_type: event.kind as u32 });
-    0
-}
-
-pub extern "C" fn acknowledge(event: Option<&ibv_async_event>) {
-    const ONE: Delivered = Delivered { completion_events: 0, async_events: 1 };
-    let Some(&ibv_async_event { element, event_type }) = event else { return };
-    // SAFETY: the event's type says what its element is, which lives until this acknowledgement.
-    unsafe {
-        match event_type {
-            IBV_EVENT_CQ_ERR => acknowledge_on(Handle::<Cq>::from_member(element.cast()).optional(), ONE),
-            IBV_EVENT_QP_FATAL..=IBV_EVENT_PATH_MIG_ERR | IBV_EVENT_QP_LAST_WQE_REACHED => {
-                acknowledge_on(Handle::<Qp>::from_member(element.cast()).optional(), ONE);
-            }
-            IBV_EVENT_SRQ_ERR | IBV_EVENT_SRQ_LIMIT_REACHED => {
-                acknowledge_on(Handle::<Srq>::from_member(element.cast()).optional(), ONE);
-            }
-            _ => owe(-1),
-        }
     }
 }

@@ -1,30 +1,15 @@
-//! Protection domains, memory regions and memory windows.
+//! Memory regions and memory windows.
 
 use std::ffi::c_void;
 
-use nicless_core::{Access, MrId, MwId, PdId, Registration, WindowKind, refuse};
+use nicless_core::{Access, MrId, MwId, Registration, WindowKind, refuse};
 use nicless_host::memory::{address_space, guard};
 use nicless_verbs_sys::*;
 
 use crate::argument::{Ptr, as_sges, only_known, only_supported};
 use crate::boundary::{Result, control, or_errno, or_null};
-use crate::context::ContextHandle;
 use crate::object::{Handle, Kind, Object};
-use crate::parent_domain::{Dependants, Parent};
-
-pub struct Pd {
-    pub id: PdId,
-    pub context: *mut ibv_context,
-    /// The parent domains that extend it, and if it is one itself, its queues.
-    pub dependants: Dependants,
-    pub parent: Option<Parent>,
-}
-
-impl Kind for Pd {
-    type Base = ibv_pd;
-    type Public = ibv_pd;
-    const NAME: &str = "the protection domain";
-}
+use crate::pd::Pd;
 
 pub struct Mr {
     pub id: MrId,
@@ -45,42 +30,6 @@ impl Kind for Mw {
     type Base = ibv_mw;
     type Public = ibv_mw;
     const NAME: &str = "the memory window";
-}
-
-pub fn create_pd(context: ContextHandle) -> Result<*mut ibv_pd> {
-    let (session, context) = (context.session()?, context.raw());
-    session.create(|_| {
-        let id = session.adapter.lock()?.allocate_pd(session.id)?;
-        Ok((
-            ibv_pd { context, handle: id.index() },
-            Pd { id, context, dependants: Dependants::default(), parent: None },
-        ))
-    })
-}
-
-/// A domain that the program uses and cannot free.
-pub fn create_lasting_pd(context: ContextHandle) -> Result<*mut ibv_pd> {
-    // SAFETY: it was just made.
-    let made = unsafe { Handle::<Pd>::from_member(create_pd(context)?) };
-    let pd = made.get()?;
-    pd.adapter.lock()?.let_pd_last(pd.id);
-    Ok(made.raw())
-}
-
-pub extern "C" fn alloc_pd(context: ContextHandle) -> *mut ibv_pd {
-    or_null("ibv_alloc_pd", || create_pd(context))
-}
-
-pub extern "C" fn dealloc_pd(pd: Handle<Pd>) -> i32 {
-    if crate::cm::manager::shares(pd.raw()) {
-        return 0;
-    }
-    or_errno("ibv_dealloc_pd", || {
-        pd.destroy(|pd| match pd.parent {
-            Some(_) => pd.dependants.refuse_if_any("queues"),
-            None => pd.dependants.refuse_if_any("parent domains").and_then(|()| pd.adapter.lock()?.free_pd(pd.id)),
-        })
-    })
 }
 
 pub fn access(flags: u32) -> Result<Access> {

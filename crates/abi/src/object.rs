@@ -14,7 +14,7 @@ use nicless_devices::{Adapter, Guard, Settings};
 use crate::allocator::reserve;
 use crate::allocator::visible::Block;
 use crate::argument::{Argument, null};
-use crate::boundary::Result;
+use crate::error::Result;
 
 /// Our part of one kind of object.
 pub trait Kind: Sized {

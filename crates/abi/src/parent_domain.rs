@@ -5,7 +5,7 @@
 
 use std::ffi::c_void;
 use std::ptr;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Mutex, PoisonError};
 
 use nicless_core::{Subject, refuse};
 use nicless_devices::Adapter;
@@ -16,21 +16,8 @@ use nicless_verbs_sys::*;
 use crate::argument::{Ptr, only_known};
 use crate::boundary::{Result, or_errno, or_null};
 use crate::context::ContextHandle;
-use crate::memory::Pd;
 use crate::object::{Handle, Kind, Object};
-
-/// Counts the objects that depend on one: each has a clone.
-#[derive(Clone, Default)]
-pub struct Dependants(Arc<()>);
-
-impl Dependants {
-    pub fn refuse_if_any(&self, what: &str) -> Result<()> {
-        match Arc::strong_count(&self.0) - 1 {
-            0 => Ok(()),
-            count => refuse!(Busy, "{count} {what} still use the domain"),
-        }
-    }
-}
+use crate::pd::{Allocator, Dependants, Parent, Pd};
 
 pub struct Td {
     dependants: Dependants,
@@ -51,18 +38,6 @@ pub extern "C" fn alloc_td(context: ContextHandle, attr: Ptr<ibv_td_init_attr>) 
 
 pub extern "C" fn dealloc_td(td: Handle<Td>) -> i32 {
     or_errno("ibv_dealloc_td", || td.destroy(|td| td.dependants.refuse_if_any("parent domains")))
-}
-
-#[derive(Clone, Copy)]
-struct Allocator {
-    alloc: unsafe extern "C" fn(*mut ibv_pd, *mut c_void, usize, usize, u64) -> *mut c_void,
-    free: unsafe extern "C" fn(*mut ibv_pd, *mut c_void, *mut c_void, u64),
-    pd_context: *mut c_void,
-}
-
-pub struct Parent {
-    _uses: (Dependants, Option<Dependants>),
-    allocator: Option<Allocator>,
 }
 
 fn allocator(attr: &ibv_parent_domain_init_attr) -> Result<Option<Allocator>> {
@@ -90,7 +65,7 @@ pub extern "C" fn allocate(context: ContextHandle, attr: Ptr<ibv_parent_domain_i
         let (base, thread) = (pd.of(session)?, td.optional().map(|_| td.of(session)).transpose()?);
         let uses = (base.dependants.clone(), thread.map(|td| td.dependants.clone()));
         let parent = Some(Parent { _uses: uses, allocator: allocator(attr)? });
-        let private = Pd { id: base.id, context, dependants: Dependants::default(), parent };
+        let private = Pd { id: base.id, context, dependants: Dependants::default(), parent, is_shared: false };
         session.create(|_| Ok((ibv_pd { context, handle: base.id.index() }, private)))
     })
 }

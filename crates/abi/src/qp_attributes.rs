@@ -4,7 +4,7 @@ use nicless_core::{Access, Mtu, Psn, Qp, QpAttributes, QpCapacity, QpMask, QpSta
 use nicless_verbs_sys::*;
 
 use crate::address;
-use crate::boundary::Result;
+use crate::error::Result;
 
 pub fn capacity_from_c(cap: ibv_qp_cap) -> QpCapacity {
     let ibv_qp_cap { max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data } = cap;

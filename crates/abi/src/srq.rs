@@ -10,9 +10,9 @@ use crate::boundary::{Result, or_errno, or_null};
 use crate::context::ContextHandle;
 use crate::cq::Cq;
 use crate::events::Acknowledged;
-use crate::memory::Pd;
 use crate::object::{Handle, Kind};
 use crate::parent_domain::Lodging;
+use crate::pd::Pd;
 use crate::xrc::Xrcd;
 
 pub struct Srq {

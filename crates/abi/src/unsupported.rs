@@ -5,7 +5,7 @@ use nicless_core::Code;
 use nicless_host::report::log;
 use nicless_host::{explain, log};
 
-use crate::boundary::set_errno;
+use crate::error::set_errno;
 
 /// Programs probe for optional verbs, so their absence is no mistake to warn of.
 fn refuse(name: &str, result: i32) -> isize {

@@ -11,12 +11,13 @@ use nicless_devices::{Adapter, Guard};
 use nicless_verbs_sys::*;
 
 use crate::argument::Ptr;
-use crate::boundary::{Result, or_null};
-use crate::context::{self, ContextHandle};
+use crate::boundary::{Result, control, or_null};
+use crate::context::ContextHandle;
 use crate::device::{Device, list_in_malloc};
 use crate::events::{Changes, QUIET_WAIT, explain_wait};
-use crate::memory;
 use crate::object::Session;
+use crate::open::tables;
+use crate::pd;
 
 /// NULL, or a leaked box. A forked child replaces its parent's.
 static CURRENT: AtomicPtr<Manager> = AtomicPtr::new(ptr::null_mut());
@@ -55,25 +56,19 @@ fn latest() -> Option<&'static Manager> {
     unsafe { CURRENT.load(Ordering::Acquire).as_ref() }
 }
 
-/// Whether a context or protection domain is one that all ids share, which no program may free.
-pub fn shares<T>(object: *mut T) -> bool {
-    let is_shared = |open: &OpenDevice| [open.context.raw().addr(), open.default_pd.addr()].contains(&object.addr());
-    latest().is_some_and(|manager| manager.devices.iter().any(is_shared))
-}
-
 /// Closes the shared contexts, unless the program has left objects in them. No verb may follow.
 pub fn release() {
     let is_idle = |open: &OpenDevice| open.context.session().is_ok_and(|session| session.object_count() == 1);
     if latest().is_some_and(|manager| !manager.is_inherited() && manager.devices.iter().all(is_idle)) {
         // SAFETY: it is the box that `Manager::get` made, and no id, channel or other thread is left to use it.
         let manager = unsafe { Box::from_raw(CURRENT.swap(ptr::null_mut(), Ordering::AcqRel)) };
-        manager.devices.iter().for_each(|open| _ = context::close(open.context));
+        manager.devices.iter().for_each(|open| _ = control("ibv_close_device", || open.context.close()));
     }
 }
 
 impl OpenDevice {
     fn new(device: &'static Device, context: ContextHandle) -> Result<Self> {
-        let (adapter, default_pd) = (Arc::clone(&context.session()?.adapter), memory::create_lasting_pd(context)?);
+        let (adapter, default_pd) = (Arc::clone(&context.session()?.adapter), pd::create(context, true)?);
         Ok(Self { context, default_pd, adapter, device })
     }
 }
@@ -90,12 +85,12 @@ impl Manager {
             let parents = known.and_then(|parent| parent.devices.iter().find(|open| ptr::eq(open.device, device)));
             let context = match parents {
                 Some(parents) => parents.context,
-                None => ContextHandle::open(device).inspect(|&context| opened.push(context))?,
+                None => ContextHandle::open(device, tables, true).inspect(|&context| opened.push(context))?,
             };
             OpenDevice::new(device, context)
         };
         let devices = Device::selected()?.into_iter().map(open).collect::<Result<_>>();
-        let close_opened = || opened.iter().for_each(|&context| _ = context::close(context));
+        let close_opened = || opened.iter().for_each(|&context| _ = context.close());
         let (devices, ids, acknowledged) =
             (devices.inspect_err(|_| close_opened())?, Mutex::default(), Changes::default());
         let fresh = Box::into_raw(Box::new(Self { devices, ids, acknowledged }));

@@ -11,7 +11,7 @@ use crate::boundary::Result;
 use crate::context::ContextHandle;
 use crate::object::{Handle, Object, from_cookie};
 use crate::qp::Qp;
-use crate::{channel, cq, qp, srq};
+use crate::{channel, cq, create_qp, qp, srq};
 
 impl Object<Id> {
     pub fn context(&self) -> Result<ContextHandle> {
@@ -98,7 +98,7 @@ impl Object<Id> {
         }
         init.pd = self.domain(if init.comp_mask & IBV_QP_INIT_ATTR_PD == 0 { ptr::null_mut() } else { init.pd });
         init.comp_mask |= IBV_QP_INIT_ATTR_PD;
-        set!(self, qp = qp::create_described(self.context()?, init)?);
+        set!(self, qp = create_qp::create_described(self.context()?, init)?);
         let adopted = self.connections().and_then(|mut nic| {
             self.follow_qp_member(&mut nic)?;
             self.show_qp_state(&nic);

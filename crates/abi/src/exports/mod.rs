@@ -1,5 +1,7 @@
 //! The exported symbols: one jump for each name in `symbols.txt` and `shim.txt`.
 
+mod dlsym;
+
 use std::arch::global_asm;
 use std::ffi::c_char;
 
