@@ -9,6 +9,7 @@ mod probe;
 #[cfg(target_os = "linux")]
 mod stat;
 mod transfer;
+mod word;
 
 use std::process::ExitCode;
 

@@ -108,6 +108,21 @@ fn packets_need_no_device_and_frames_need_a_cable() {
 }
 
 #[test]
+fn threads_are_set_beside_one_thread() {
+    for transport in TRANSPORTS {
+        let rows = rows(&["--threads", "3", "--transport", transport]);
+        assert_eq!(rows.iter().map(|row| row["size"].clone()).collect::<Vec<_>>(), [64, 32 << 10]);
+        for row in rows {
+            let [all, one, ratio] = ["value", "one_thread", "ratio"].map(|key| row[key].as_f64().unwrap());
+            assert!(row["threads"] == 3 && row["transport"] == transport, "{row}");
+            assert!(one > 0.0 && (all / one / ratio - 1.0).abs() < 1e-9, "{row}");
+        }
+    }
+    let table = bench(&["--threads", "2", "--seconds", "1 ms"]).output().unwrap().stdout;
+    assert!(String::from_utf8_lossy(&table).contains("2 threads   ratio\nwrite-rate "));
+}
+
+#[test]
 fn one_processor_is_enough() {
     let mut only = CpuSet::new();
     only.set(sched_getcpu());
@@ -120,6 +135,7 @@ fn bad_arguments_are_explained() {
     assert!(complaint(&bench(&["fastest"]).output().unwrap()).contains("there are send-latency, "));
     assert!(complaint(&bench(&["--transport", "pigeon"]).output().unwrap()).contains("expected shm"));
     assert!(complaint(&bench(&["--seconds", "nan"]).output().unwrap()).contains("from 0 to 60"));
+    assert!(complaint(&bench(&["--udp-port", "4792"]).output().unwrap()).contains("choose roce with --transport"));
 }
 
 #[test]

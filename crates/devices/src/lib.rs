@@ -19,6 +19,5 @@ mod transports;
 pub use adapter::{Adapter, Entered, Guard};
 pub use events::event_queue;
 pub use registry::{audit_at_exit, fail_after_panic, open_adapters};
-pub use settings::explain_ignored_variables as explain_misspelt_variables;
-pub use settings::{BadSetting, OPTIONS, OptionSpec, Settings, explain_ignored_variables};
+pub use settings::{Settings, explain_ignored_variables};
 pub use transports::{TransportKind, describe};

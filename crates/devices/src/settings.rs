@@ -1,6 +1,5 @@
-//! The options that choose a device. Each is a flag and a variable, and this table is both.
+//! The options of one of nicless's own devices, as the types that its parts take.
 
-use std::fmt::Display;
 use std::path::PathBuf;
 use std::str::FromStr;
 
@@ -9,11 +8,15 @@ use nicless_host::interface::Interface;
 use nicless_host::report::code::Code;
 use nicless_host::report::log::{Level, printable};
 use nicless_inject::Plan;
+use nicless_options::{BadOption, Key, Options, Reader, variable};
 use nicless_roce::{TidFlows, UdpPort};
 use nicless_shm::{CopyMode, Fabric};
 
 use crate::transports::TransportKind;
 
+const MOST_INTERFACES: usize = 16;
+
+/// An option that does not apply to the transport has its default.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Settings {
     pub transport: TransportKind,
@@ -34,170 +37,56 @@ pub struct Settings {
     pub pcap: Option<PathBuf>,
 }
 
-pub struct OptionSpec {
-    /// Without the leading dashes.
-    pub flag: &'static str,
-    pub variable: &'static str,
-    /// `None` for a switch, whose variable is 1 or 0.
-    pub value_name: Option<&'static str>,
-    pub help: &'static str,
-    /// Sets the option, or says what a valid value looks like.
-    set: fn(&mut Settings, &str) -> Result<(), String>,
-}
+/// The first interface of a list, and the others.
+#[derive(Default)]
+struct Interfaces(Interface, Vec<Interface>);
 
-/// They are set in this order, so a later one can depend on the transport.
-pub const OPTIONS: &[OptionSpec] = &[
-    OptionSpec {
-        flag: "transport",
-        variable: "NICLESS_TRANSPORT",
-        value_name: Some("NAME"),
-        help: "What carries the data: shm (default), roce, which is RoCEv2 over UDP, or iwarp, over TCP",
-        set: |settings, value| parse(&mut settings.transport, value),
-    },
-    OptionSpec {
-        flag: "fabric",
-        variable: "NICLESS_FABRIC",
-        value_name: Some("NAME"),
-        help: "On shm, only processes with the same fabric name reach each other",
-        set: |settings, value| parse(&mut settings.fabric, value),
-    },
-    OptionSpec {
-        flag: "shm-copy",
-        variable: "NICLESS_SHM_COPY",
-        value_name: Some("MODE"),
-        help: "How large payloads cross on shm: auto (default), or ring, which never calls process_vm_readv",
-        set: |settings, value| parse(&mut settings.shm_copy, value),
-    },
-    OptionSpec {
-        flag: "interface",
-        variable: "NICLESS_INTERFACE",
-        value_name: Some("NAME"),
-        help: "On roce and iwarp, the network interface whose addresses the device has: lo (default) reaches only this host",
-        set: |settings, value| {
-            let mut all = value.split(',').map(|name| name.trim().parse()).collect::<Result<Vec<Interface>, _>>()?;
-            if (1..all.len()).any(|index| all[..index].contains(&all[index])) {
-                return Err("each interface once".into());
-            }
-            (settings.interface, settings.further_interfaces) = (all.remove(0), all);
-            Ok(())
-        },
-    },
-    OptionSpec {
-        flag: "udp-port",
-        variable: "NICLESS_UDP_PORT",
-        value_name: Some("PORT"),
-        help: "On roce, the UDP port at both ends: 4791 (default), which other adapters expect",
-        set: |settings, value| parse(&mut settings.udp_port, value),
-    },
-    OptionSpec {
-        flag: "no-tid",
-        variable: "NICLESS_NO_TID",
-        value_name: None,
-        help: "On roce, never turn a large READ into a TID READ, and send nothing that asks for it",
-        set: |settings, value| switch(&mut settings.no_tid, value),
-    },
-    OptionSpec {
-        flag: "tid-flows",
-        variable: "NICLESS_TID_FLOWS",
-        value_name: Some("COUNT"),
-        help: "On roce, how many queue pairs have TID READs in flight at once, each with a socket: 1 to 32, 8 by default",
-        set: |settings, value| parse(&mut settings.tid_flows, value),
-    },
-    OptionSpec {
-        flag: "log",
-        variable: "NICLESS_LOG",
-        value_name: Some("LEVEL"),
-        help: "What to explain on standard error: off, error, warn (default), info, debug or trace",
-        set: |settings, value| parse(&mut settings.log, value),
-    },
-    OptionSpec {
-        flag: "strict",
-        variable: "NICLESS_STRICT",
-        value_name: None,
-        help: "Check for bugs that a card lets pass, and exit with status 123 if one is found",
-        set: |settings, value| switch(&mut settings.strict, value),
-    },
-    OptionSpec {
-        flag: "fault",
-        variable: "NICLESS_FAULT",
-        value_name: Some("SPEC"),
-        help: "Faults to inject, with commas: port-down=2s+500ms, fatal=2s, fail=ibv_reg_mr:3, seed=1, and on roce drop=1%, \
-               duplicate=1%, reorder=1%, corrupt=1%, delay=5ms or delay=5ms@1%",
-        set: |settings, value| {
-            parse(&mut settings.fault, value)?;
-            match settings.fault.needs_packets().filter(|_| !settings.transport.has_packets()) {
-                Some(fault) => Err(format!(
-                    "only fatal, port-down, fail and seed on {}, which has no packets of its own to harm; {} needs --transport roce",
-                    settings.transport,
-                    printable(fault.as_bytes())
-                )),
-                None => Ok(()),
-            }
-        },
-    },
-    OptionSpec {
-        flag: "no-timeouts",
-        variable: "NICLESS_NO_TIMEOUTS",
-        value_name: None,
-        help: "Never give up on a silent peer, which may sit at a breakpoint",
-        set: |settings, value| switch(&mut settings.no_timeouts, value),
-    },
-    OptionSpec {
-        flag: "pcap",
-        variable: "NICLESS_PCAP",
-        value_name: Some("FILE"),
-        help: "Add all packets to this capture file, which processes may share",
-        set: |settings, value| parse(settings.pcap.insert(PathBuf::new()), value),
-    },
-];
+impl FromStr for Interfaces {
+    type Err = String;
 
-/// Names each variable that is nearly one of ours, and so does nothing. Others are the user's own.
-pub fn explain_ignored_variables() {
-    let names = std::env::vars_os().map(|(name, _)| printable(name.as_encoded_bytes()));
-    for name in names.filter(|name| OPTIONS.iter().all(|option| option.variable != name)) {
-        let distance = |option: &&OptionSpec| strsim::osa_distance(&name.to_ascii_uppercase(), option.variable);
-        // Short names are near each other by chance.
-        let is_near = |option: &&OptionSpec| distance(option) <= if option.flag.len() > 4 { 2 } else { 1 };
-        if let Some(meant) = OPTIONS.iter().min_by_key(distance).filter(is_near) {
-            let valid = OPTIONS.iter().map(|option| option.variable).collect::<Vec<_>>().join(", ");
-            explain!(
-                Warn,
-                Code::BadOption,
-                "{name} is ignored; did you mean {}? The variables are {valid}",
-                meant.variable
-            );
+    fn from_str(list: &str) -> Result<Self, String> {
+        let mut all = list.split(',').map(|name| name.trim().parse()).collect::<Result<Vec<Interface>, _>>()?;
+        if all.len() > MOST_INTERFACES || (1..all.len()).any(|index| all[..index].contains(&all[index])) {
+            return Err(format!("at most {MOST_INTERFACES} interfaces, each of them once"));
         }
+        Ok(Self(all.remove(0), all))
     }
 }
 
-fn parse<T: FromStr<Err: Display>>(setting: &mut T, value: &str) -> Result<(), String> {
-    *setting = value.parse().map_err(|expected: T::Err| expected.to_string())?;
-    Ok(())
-}
-
-fn switch(setting: &mut bool, value: &str) -> Result<(), String> {
-    *setting = match value.to_ascii_lowercase().as_str() {
-        "1" | "true" | "yes" | "on" => true,
-        "0" | "false" | "no" | "off" => false,
-        _ => return Err("1 or 0".into()),
-    };
-    Ok(())
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("\"{value}\" is not valid for --{flag} ({variable}); expected {expected}")]
-pub struct BadSetting {
-    flag: &'static str,
-    variable: &'static str,
-    value: String,
-    expected: String,
-}
-
 impl Settings {
+    pub fn new(options: &Options) -> Result<Self, BadOption> {
+        let Interfaces(interface, further_interfaces) = options.parse(Key::Interface)?;
+        let transport = options.parse(Key::Transport)?;
+        Ok(Self {
+            transport,
+            fabric: options.parse(Key::Fabric)?,
+            shm_copy: options.parse(Key::ShmCopy)?,
+            interface,
+            further_interfaces,
+            device_index: 0,
+            udp_port: options.parse(Key::UdpPort)?,
+            no_tid: options.is_on(Key::NoTid),
+            tid_flows: options.parse(Key::TidFlows)?,
+            log: options.parse(Key::Log)?,
+            strict: options.is_on(Key::Strict),
+            fault: faults(options, transport)?,
+            no_timeouts: options.is_on(Key::NoTimeouts),
+            pcap: options.text(Key::Pcap).map(PathBuf::from),
+        })
+    }
+
+    /// Reads each option from `lookup`, which is given its variable's name.
+    pub fn from_lookup(lookup: impl Fn(&str) -> Option<String>) -> Result<Self, BadOption> {
+        Self::new(&Options::read(Reader::Library, &[], lookup)?)
+    }
+
+    pub fn from_environment() -> Result<Self, BadOption> {
+        Self::from_lookup(variable)
+    }
+
     /// The settings of each device, in the order of `--interface`. There is at least one.
     pub fn devices(&self) -> Vec<Self> {
-        let further = self.further_interfaces.iter().filter(|_| self.transport.networked().is_some());
-        let names = std::iter::once(&self.interface).chain(further).cloned();
+        let names = std::iter::once(&self.interface).chain(&self.further_interfaces).cloned();
         let on = |(interface, device_index)| Self {
             interface,
             device_index,
@@ -206,53 +95,58 @@ impl Settings {
         };
         names.zip(self.device_index..).map(on).collect()
     }
+}
 
-    /// Reads each option from `lookup`, which is given its variable's name.
-    /// An empty value counts as unset.
-    pub fn from_lookup(lookup: impl Fn(&str) -> Option<String>) -> Result<Self, BadSetting> {
-        let mut settings = Self::default();
-        for &OptionSpec { flag, variable, set, .. } in OPTIONS {
-            if let Some(value) = lookup(variable).filter(|value| !value.trim().is_empty()) {
-                set(&mut settings, value.trim()).map_err(|expected| BadSetting {
-                    flag,
-                    variable,
-                    value: printable(value.as_bytes()),
-                    expected,
-                })?;
-            }
-        }
-        Ok(settings)
-    }
+/// A fault that cannot strike is refused even from a variable, since a test would pass without it.
+fn faults(options: &Options, transport: TransportKind) -> Result<Plan, BadOption> {
+    let plan: Plan = options.parse(Key::Fault)?;
+    let Some(fault) = plan.needs_packets().filter(|_| !transport.has_packets()) else { return Ok(plan) };
+    let expected = format!(
+        "only fatal, port-down, fail and seed on {transport}, which has no packets of its own to harm; {} needs --transport roce",
+        printable(fault.as_bytes())
+    );
+    Err(BadOption::value(Key::Fault, options.text(Key::Fault).unwrap_or_default(), expected))
+}
 
-    /// The value of a variable in this process's environment.
-    pub fn variable(name: &str) -> Option<String> {
-        std::env::var_os(name).map(|value| value.to_string_lossy().into_owned())
-    }
-
-    pub fn from_environment() -> Result<Self, BadSetting> {
-        Self::from_lookup(Self::variable)
+/// Names each variable that is misspelt or does not apply, and so does nothing.
+pub fn explain_ignored_variables() {
+    if let Ok(options) = Options::read(Reader::Library, &[], variable) {
+        options.warn(|warning| explain!(Warn, Code::BadOption, "{warning}"));
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use nicless_options::Syntax;
+
     use super::*;
 
-    fn with(name: &str, value: &str) -> Result<Settings, BadSetting> {
-        Settings::from_lookup(|variable| (variable == name).then(|| value.to_owned()))
+    fn with(variables: &[(&str, &str)]) -> Result<Settings, BadOption> {
+        Settings::from_lookup(|name| Some(variables.iter().find(|variable| variable.0 == name)?.1.into()))
     }
 
     #[test]
-    fn a_bad_value_names_the_option_and_the_valid_forms() {
-        assert_eq!(
-            with("NICLESS_SHM_COPY", "fast\x1b").unwrap_err().to_string(),
-            "\"fast?\" is not valid for --shm-copy (NICLESS_SHM_COPY); expected auto or ring"
-        );
+    fn every_word_of_the_table_is_a_setting_of_its_own() {
+        for option in Reader::Library.options() {
+            let Syntax::Word(_, words) = option.syntax else { continue };
+            let mut seen = Vec::new();
+            for word in words.iter().filter(|&&word| word != "system") {
+                let settings = with(&[(option.variable, &format!(" {}\r", word.to_uppercase()))]).unwrap();
+                assert!(!seen.contains(&settings), "{word}");
+                seen.push(settings);
+            }
+            assert!(seen.contains(&with(&[(option.variable, "")]).unwrap()));
+        }
     }
 
     #[test]
-    fn an_empty_value_is_the_default_and_spaces_are_ignored() {
-        assert_eq!(with("NICLESS_TRANSPORT", ""), Ok(Settings::default()));
-        assert_eq!(with("NICLESS_LOG", " Debug\r").unwrap().log, Level::Debug);
+    fn each_interface_makes_a_device_where_there_are_interfaces() {
+        let on = |transport, list| with(&[("NICLESS_TRANSPORT", transport), ("NICLESS_INTERFACE", list)]);
+        let devices = on("roce", "eth0, Eth1").unwrap().devices();
+        let names: Vec<_> = devices.iter().map(|device| (device.device_index, device.interface.to_string())).collect();
+        assert_eq!(names, [(0, "eth0".into()), (1, "Eth1".into())]);
+        assert_eq!(devices[1].devices(), devices[1..]);
+        assert_eq!(on("shm", "eth0,eth1").unwrap().devices(), [Settings::default()]);
+        assert!(on("roce", "eth0,eth0").is_err() && on("roce", "eth0,").is_err());
     }
 }

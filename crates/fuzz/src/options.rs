@@ -1,7 +1,8 @@
 //! Short texts: the options, as the library reads them from its variables, and answers to `nicless stat`.
 
+use nicless_devices::Settings;
 use nicless_devices::stat::Snapshot;
-use nicless_devices::{OPTIONS, Settings};
+use nicless_options::{OPTIONS, OptionSpec};
 
 /// The first byte picks the option, and the rest is its value.
 pub fn run(input: &[u8]) {
@@ -21,8 +22,8 @@ pub fn run(input: &[u8]) {
 pub fn seeds() -> Vec<Vec<u8>> {
     let faults =
         "drop=1%,duplicate=0.5%,reorder=1%,corrupt=1%,delay=2ms@1%,port-down=2s+100ms,fail=ibv_reg_mr:3:EINVAL,seed=7";
-    let values = |(index, option): (usize, &nicless_devices::OptionSpec)| {
-        let words = option.help.split(' ').map(|word| word.trim_end_matches([',', ':', ';'])).chain([faults, "1"]);
+    let values = |(index, option): (usize, &OptionSpec)| {
+        let words = option.help.split(' ').map(|word| word.trim_matches([',', ':', ';', '`'])).chain([faults, "1"]);
         let seeds = words.map(move |word| [&[index as u8], word.as_bytes()].concat());
         seeds.collect::<Vec<_>>()
     };

@@ -4,6 +4,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use nicless_host::report::log::printable;
+use nicless_options::grammar;
 
 use crate::calls::{ERRORS, VERBS};
 
@@ -57,7 +58,7 @@ impl Plan {
 
     fn add(&mut self, words: &str) -> Result<(), String> {
         let (name, value) = words.split_once('=').ok_or("has no value")?;
-        let (name, value) = (name.trim().to_ascii_lowercase(), value.trim());
+        let (name, value) = (grammar::word(name), value.trim());
         let fault = match name.as_str() {
             "seed" => return value.parse().map(|seed| self.seed = seed).map_err(|_| "needs a whole number".into()),
             "drop" => Fault::Packet(Harm::Drop, chance(value)?),
@@ -91,7 +92,7 @@ impl FromStr for Plan {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let mut plan = Self::default();
-        for words in text.split(',').map(str::trim).filter(|words| !words.is_empty()) {
+        for words in grammar::items(text) {
             plan.add(words).map_err(|flaw| format!("{FORMS}; but \"{}\" {flaw}", printable(words.as_bytes())))?;
         }
         Ok(plan)
@@ -108,19 +109,15 @@ fn chance(text: &str) -> Result<Chance, &'static str> {
 }
 
 fn time(text: &str, longest: Duration) -> Result<Duration, String> {
-    let in_unit =
-        |(unit, seconds): (&str, f64)| Some(text.trim().strip_suffix(unit)?.trim().parse::<f64>().ok()? * seconds);
-    let seconds = [("us", 1e-6), ("ms", 1e-3), ("s", 1.0)].into_iter().find_map(in_unit);
-    seconds
-        .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())
+    grammar::duration(text)
         .filter(|&span| span <= longest)
-        .ok_or_else(|| format!("needs a time in us, ms or s, of at most {}s", longest.as_secs()))
+        .ok_or_else(|| format!("needs a time with its unit, such as 5ms or 1.5s, of at most {}s", longest.as_secs()))
 }
 
 fn call(text: &str) -> Result<Fault, String> {
     let mut fields = text.splitn(3, ':').map(str::trim);
     let name = fields.next().unwrap_or_default();
-    let Some(&(verb, usual_errno)) = VERBS.iter().find(|verb| verb.0 == name) else {
+    let Some(&(verb, usual_errno)) = VERBS.iter().find(|verb| verb.0.eq_ignore_ascii_case(name)) else {
         return Err(format!("names none of {}", VERBS.iter().map(|verb| verb.0).collect::<Vec<_>>().join(", ")));
     };
     let nth = fields.next().and_then(|nth| nth.parse().ok()).filter(|&nth| nth > 0);
@@ -142,7 +139,9 @@ mod tests {
     #[test]
     fn every_form_is_read() {
         let plan: Plan =
-            " Drop = 50% ,delay=1.5ms@100%,port-down=2s+500us,fatal=1s,fail=ibv_reg_mr:3:eio,seed=7,".parse().unwrap();
+            " Drop = 50% ,delay=1.5 MS @ 100 %,Port_Down=2s + 500µs,fatal=1s,fail=IBV_REG_MR:3:eio,seed=7,\r"
+                .parse()
+                .unwrap();
         let faults: Vec<_> = plan.faults.iter().map(|fault| fault.1).collect();
         let expected = [
             Fault::Packet(Harm::Drop, Chance(1 << 31)),

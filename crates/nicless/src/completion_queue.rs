@@ -15,6 +15,8 @@ use crate::{Completion, Device, Result};
 const FIRST_BATCH: usize = 4;
 const LATER_BATCHES: usize = 32;
 
+/// On cache lines of its own, since every request writes to it.
+#[repr(align(128))]
 struct Inner {
     cq: Box<dyn Cq>,
     ledger: Mutex<Ledger>,

@@ -6,8 +6,10 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
 use crate::error::fail;
-use crate::provider::{self, Context};
-use crate::{Access, Buffer, CompletionQueue, Destination, Endpoint, Listener, QueuePair, Region, Result, Service};
+use crate::provider::Context;
+use crate::{
+    Access, Buffer, CompletionQueue, Destination, DeviceBuilder, Endpoint, Listener, QueuePair, Region, Result, Service,
+};
 
 /// Something that a device may lack. SEND and receive are always there.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -56,6 +58,10 @@ impl Capability {
         (Self::ConnectByEndpoint, "connect-by-endpoint"),
         (Self::Loopback, "loopback"),
     ];
+
+    pub(crate) fn name(self) -> &'static str {
+        Self::NAMES.iter().find(|named| named.0 == self).expect("each has a name").1
+    }
 }
 
 /// A set of capabilities.
@@ -140,75 +146,6 @@ impl DeviceInfo {
     }
 }
 
-/// Chooses a [`Device`]. What is not set here comes from the `NICLESS_*` variables.
-///
-/// ```
-/// let device = nicless::Device::builder().transport("shm").fabric("my-test").open()?;
-/// assert_eq!(device.info().name, "nicless_shm");
-/// # Ok::<(), nicless::Error>(())
-/// ```
-#[derive(Clone, Debug, Default)]
-#[must_use]
-pub struct DeviceBuilder {
-    options: Vec<(String, String)>,
-}
-
-impl DeviceBuilder {
-    /// What carries the data (`NICLESS_TRANSPORT`): `shm`, which is the default, `roce`, `iwarp`, or
-    /// `system` for the machine's own adapters. Outside Linux there is only `system`.
-    pub fn transport(self, name: &str) -> Self {
-        self.option("transport", name)
-    }
-
-    /// On `shm`, only devices on the same fabric reach each other (`NICLESS_FABRIC`).
-    pub fn fabric(self, name: &str) -> Self {
-        self.option("fabric", name)
-    }
-
-    /// The network interface, for a transport that uses one (`NICLESS_INTERFACE`).
-    pub fn interface(self, name: &str) -> Self {
-        self.option("interface", name)
-    }
-
-    /// On `system`, the adapter as `ibv_devices` names it, and perhaps a port: `mlx5_0` or `mlx5_0:2`
-    /// (`NICLESS_DEVICE`). By default it is the fastest active port, hardware before software.
-    pub fn device(self, name: &str) -> Self {
-        self.option("device", name)
-    }
-
-    /// Chooses the adapter or interface by which the route to `peer` leaves, and puts that route's
-    /// source first among the device's [`addresses`](DeviceInfo::addresses). Nothing is sent.
-    /// `shm` has neither, and ignores this.
-    pub fn reaching(self, peer: IpAddr) -> Self {
-        self.option("reaching", peer)
-    }
-
-    /// Makes the device deny a capability that it has, to try the code for devices that lack it.
-    /// `NICLESS_WITHOUT=read,connect-by-address` adds to these.
-    pub fn without(self, capability: Capability) -> Self {
-        let names = Capability::NAMES.iter().filter(|named| named.0 == capability);
-        names.fold(self, |builder, named| builder.option("without", named.1))
-    }
-
-    /// Any device option of `nicless run`, named without its dashes, such as `shm-copy`.
-    pub fn option(mut self, name: &str, value: impl fmt::Display) -> Self {
-        self.options.push((name.into(), value.to_string()));
-        self
-    }
-
-    /// Opens the device. An unknown option or a bad value is reported here.
-    pub fn open(&self) -> Result<Device> {
-        let (context, info) = provider::open(&self.options)?;
-        Ok(Device(Arc::new(Opened { context, info })))
-    }
-
-    /// The devices that fit, beginning with the one that [`open`](Self::open) takes. If there is
-    /// none, the error is [`Unsupported`](crate::ErrorKind::Unsupported) and says why.
-    pub fn list(&self) -> Result<Vec<DeviceInfo>> {
-        provider::list(&self.options)
-    }
-}
-
 struct Opened {
     context: Box<dyn Context>,
     info: DeviceInfo,
@@ -223,6 +160,10 @@ struct Opened {
 pub struct Device(Arc<Opened>);
 
 impl Device {
+    pub(crate) fn new(context: Box<dyn Context>, info: DeviceInfo) -> Self {
+        Self(Arc::new(Opened { context, info }))
+    }
+
     /// Opens the device that the `NICLESS_*` variables select; with none set, shared memory.
     pub fn open() -> Result<Self> {
         Self::builder().open()

@@ -44,7 +44,9 @@ struct Entry {
     _destination: Option<Destination>,
 }
 
+/// On cache lines of its own, since every request writes to it.
 #[derive(Default)]
+#[repr(align(128))]
 struct Lane {
     queue: Option<WorkQueue>,
     /// Two threads that poll may settle requests out of order, which leaves gaps.

@@ -52,6 +52,7 @@
 //! `system`.
 #![deny(missing_docs)]
 
+mod builder;
 mod completion;
 mod completion_queue;
 mod connection;
@@ -71,13 +72,15 @@ mod remote;
 mod request;
 mod watch;
 
+pub use builder::DeviceBuilder;
 pub use completion::{Completion, Operation};
 pub use completion_queue::CompletionQueue;
-pub use device::{Capability, Device, DeviceBuilder, DeviceInfo};
+pub use device::{Capability, Device, DeviceInfo};
 pub use endpoint::{Destination, Endpoint};
 pub use error::{Error, ErrorKind, Refused, Result};
 pub use listener::{Incoming, Listener};
 pub use memory::Buffer;
+pub use nicless_options::{LogLevel, ShmCopy, Transport};
 pub use queue_pair::{QueuePair, QueuePairBuilder, Service};
 pub use region::{Access, Region, Span};
 pub use remote::RemoteRegion;

@@ -3,8 +3,8 @@
 
 use std::ops::{Deref, DerefMut, Range};
 use std::ptr::NonNull;
-use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::{fmt, mem, slice};
 
 use crate::error::fail;
@@ -12,6 +12,8 @@ use crate::provider::{Pages, Registration, Segment};
 use crate::{Access, Device, Refused, Region, RemoteRegion, Result};
 
 const CACHE_LINE: usize = 64;
+/// So many threads can make spans of one region without sharing a reference count.
+const HOLDS: usize = 16;
 
 /// A registration, with the pages that must outlive it.
 struct Registered {
@@ -127,7 +129,7 @@ impl Buffer {
     /// Opens the slice to peers, without copying it. [`Region::revoke`] is the way back.
     pub fn expose(self, access: Access) -> Result<Region, Refused<Self>> {
         match self.register_again(access) {
-            Ok((registered, remote)) => Ok(Region::new(Exposed { registered, buffer: Shared(Arc::new(self)) }, remote)),
+            Ok((registered, remote)) => Ok(Region::new(Exposed::new(registered, self), remote)),
             Err(error) => Err(Refused::new(error, self)),
         }
     }
@@ -270,20 +272,40 @@ impl Shared {
     }
 }
 
+/// One thread's reference to a shared buffer. Its spans count their references here, on a cache line that no
+/// other thread writes, and not in the buffer's own count.
+#[derive(Debug)]
+#[repr(align(128))]
+pub(crate) struct Hold(pub Shared);
+
 /// A shared buffer, and the registration through which peers reach it.
 pub(crate) struct Exposed {
     registered: Registered,
     buffer: Shared,
+    holds: Box<[OnceLock<Arc<Hold>>; HOLDS]>,
 }
 
 impl Exposed {
+    fn new(registered: Registered, buffer: Buffer) -> Self {
+        Self { registered, buffer: Shared(Arc::new(buffer)), holds: Box::default() }
+    }
+
     #[inline]
     pub fn buffer(&self) -> &Shared {
         &self.buffer
     }
 
+    #[inline]
+    pub fn hold(&self) -> Arc<Hold> {
+        static THREADS: AtomicUsize = AtomicUsize::new(0);
+        thread_local!(static PLACE: usize = THREADS.fetch_add(1, Ordering::Relaxed) % HOLDS);
+        Arc::clone(self.holds[PLACE.with(|&place| place)].get_or_init(|| Arc::new(Hold(self.buffer.clone()))))
+    }
+
     /// Ends all access but ours, or changes nothing.
     fn withdraw(&mut self) -> Result<()> {
+        // A hold that a span still has lives on, and keeps its reference to the buffer.
+        self.holds.fill_with(OnceLock::new);
         if Arc::get_mut(&mut self.buffer.0).is_none() {
             fail!(Busy, "spans of the region still exist; take the completions of their requests, and drop them");
         }

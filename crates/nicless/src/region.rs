@@ -2,11 +2,12 @@
 
 use std::fmt;
 use std::ops::{Bound, Range, RangeBounds};
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crate::error::fail;
-use crate::memory::{Exposed, Shared};
+use crate::memory::{Exposed, Hold, Shared};
 use crate::{Buffer, Refused, RemoteRegion, Result};
 
 const WORD: usize = size_of::<u64>();
@@ -135,7 +136,7 @@ impl Region {
     /// A part of the region, as the local memory of a request.
     #[inline]
     pub fn span(&self, part: impl RangeBounds<usize>) -> Result<Span> {
-        Ok(Span { part: within(part, self.len())?, memory: self.memory.buffer().clone() })
+        Ok(Span { part: within(part, self.len())?, hold: self.memory.hold() })
     }
 
     /// Ends peers' access, and gives the memory back. Their later requests fail.
@@ -191,6 +192,13 @@ pub(crate) fn within(part: impl RangeBounds<usize>, len: usize) -> Result<Range<
 /// Unlike a [`Buffer`], the same bytes can be in many requests at once.
 #[derive(Clone, Debug)]
 pub struct Span {
-    pub(crate) memory: Shared,
+    hold: Arc<Hold>,
     pub(crate) part: Range<usize>,
+}
+
+impl Span {
+    #[inline]
+    pub(crate) fn memory(&self) -> &Shared {
+        &self.hold.0
+    }
 }

@@ -52,7 +52,7 @@ impl Local {
         match &self.0 {
             Memory::None => None,
             Memory::Buffer(buffer) => Some(buffer.device()),
-            Memory::Span(span) => Some(span.memory.device()),
+            Memory::Span(span) => Some(span.memory().device()),
         }
     }
 
@@ -61,7 +61,7 @@ impl Local {
         match &self.0 {
             Memory::None => Segment::default(),
             Memory::Buffer(buffer) => buffer.segment(0..most.min(if whole { buffer.capacity() } else { self.len() })),
-            Memory::Span(Span { memory, part }) => memory.segment(part.start..part.start + most.min(part.len())),
+            Memory::Span(span) => span.memory().segment(span.part.start..span.part.start + most.min(span.part.len())),
         }
     }
 
@@ -70,7 +70,7 @@ impl Local {
         match &self.0 {
             Memory::None => None,
             Memory::Buffer(buffer) => Some((buffer, 0..buffer.length())),
-            Memory::Span(Span { memory, part }) => Some((memory.buffer(), part.clone())),
+            Memory::Span(span) => Some((span.memory().buffer(), span.part.clone())),
         }
     }
 

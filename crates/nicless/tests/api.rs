@@ -358,3 +358,17 @@ fn threads_that_wait_on_one_queue_each_get_their_share() {
     seen.sort_unstable();
     assert!(seen.into_iter().eq(0..800));
 }
+
+#[test]
+fn a_region_is_busy_while_any_threads_span_exists() {
+    let mut region = Device::open().unwrap().region(64, Access::READ).unwrap();
+    let span = || std::thread::scope(|scope| scope.spawn(|| region.span(..).unwrap()).join().unwrap());
+    let mut spans: Vec<_> = std::iter::repeat_with(span).take(20).collect();
+    while let Some(_last) = spans.pop() {
+        let refused = region.revoke().unwrap_err();
+        assert_eq!(refused.error().kind(), ErrorKind::Busy);
+        region = refused.into_inner();
+        region.span(..).unwrap();
+    }
+    assert_eq!(region.revoke().unwrap().len(), 64);
+}

@@ -126,7 +126,8 @@ pub fn select(words: &[String]) -> Result<Vec<Choice>> {
     }
     let mut chosen: Vec<Choice> = Vec::new();
     for word in words {
-        let matches = |work: &Work| work.name() == *word || work.name().split('-').any(|half| half == word);
+        let wanted = nicless_options::grammar::word(word);
+        let matches = |work: &Work| work.name() == wanted || work.name().split('-').any(|half| half == wanted);
         let meant: Vec<_> = Work::all().filter(matches).collect();
         if meant.is_empty() {
             bail!(
@@ -156,5 +157,8 @@ pub fn help() -> &'static str {
   xdp-frames, mmsg-frames                          the same across --cable, by AF_XDP and by sendmmsg on AF_PACKET
 
 Only roce has TID READ. Named with no transport, tid-read and plain-read run on it.
-On iwarp a WRITE completes before it has arrived, so its time includes an empty READ that confirms it."
+On iwarp a WRITE completes before it has arrived, so its time includes an empty READ that confirms it.
+
+With --threads, each thread has its own CQ and pair of queue pairs, and WRITEs 64 bytes in lists of 32, and
+32 KiB with 8 in flight. Rounds of one thread and of N take turns, and the medians are shown."
 }

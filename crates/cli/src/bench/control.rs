@@ -13,7 +13,7 @@ use super::plan::Options;
 use super::side::Card;
 
 /// Raised when a message changes. The executable may be replaced between the two starts.
-pub const VERSION: u32 = 4;
+pub const VERSION: u32 = 5;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Message {

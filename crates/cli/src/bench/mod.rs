@@ -11,6 +11,7 @@ mod peer;
 mod plan;
 mod report;
 mod side;
+mod threads;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -25,6 +26,7 @@ use self::measure::Session;
 use self::plan::{Options, Step};
 use self::report::{Report, Row};
 use crate::device_options::DeviceOptions;
+use crate::word::Word;
 
 #[derive(clap::Args)]
 #[command(after_help = catalog::help())]
@@ -35,14 +37,14 @@ pub struct Bench {
     /// Print a JSON list instead of a table
     #[arg(long)]
     json: bool,
-    /// About how long each test runs
+    /// In place of the tests: the rate of WRITEs for one thread and for N, on one device in this process
+    #[arg(long, value_name = "N", conflicts_with_all = ["tests", "cable"], value_parser = Word(clap::value_parser!(u8).range(1..=128)))]
+    threads: Option<u8>,
+    /// About how long each test runs, as a number or as a time such as 50ms
     #[arg(long, value_name = "SECONDS", default_value = "0.3", value_parser = seconds)]
     seconds: Duration,
     #[command(flatten)]
-    options: DeviceOptions,
-    /// With `--transport system`, which is this machine's own RDMA: the adapter [env: NICLESS_DEVICE]
-    #[arg(long, value_name = "NAME[:PORT]")]
-    device: Option<String>,
+    options: DeviceOptions<true>,
     /// Two interfaces that are joined to each other, which the tests of frames flood
     #[arg(long, num_args = 2, value_names = ["FROM", "TO"], action = clap::ArgAction::Set)]
     cable: Vec<String>,
@@ -52,10 +54,9 @@ pub struct Bench {
 }
 
 fn seconds(text: &str) -> Result<Duration, &'static str> {
-    match text.parse() {
-        Ok(seconds) if (0.0..=60.0).contains(&seconds) => Ok(Duration::from_secs_f64(seconds)),
-        _ => Err("expected a number from 0 to 60"),
-    }
+    nicless_options::grammar::seconds(text)
+        .filter(|time| time.as_secs_f64() <= 60.0)
+        .ok_or("expected a time from 0 to 60 seconds")
 }
 
 impl Bench {
@@ -68,10 +69,13 @@ impl Bench {
     }
 
     fn run(&self) -> Result<()> {
-        let device = self.device.clone().map(|name| ("device".into(), name));
-        let options = Options::new(self.options.chosen().into_iter().chain(device));
+        let choices = catalog::select(&self.tests)?;
+        let options = Options::new(self.options.given.clone(), &choices)?;
+        if let Some(threads) = self.threads {
+            return threads::run(&options.open()?, threads.into(), self.seconds, self.json);
+        }
         let mut report = Report::new(self.json);
-        for step in plan::make(&catalog::select(&self.tests)?, &options, !self.cable.is_empty())? {
+        for step in plan::make(&choices, &options, !self.cable.is_empty())? {
             match step {
                 Step::Verbs(setup, tests) => {
                     let mut session = Session::start(&setup)?;

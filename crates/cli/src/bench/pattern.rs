@@ -19,6 +19,16 @@ pub const REGION: usize = 8 << 20;
 pub const SWEPT_REGION: usize = 256 << 20;
 const PAGE: usize = 4096;
 
+/// `len` bytes whose words all differ, among themselves and from those of any other seed.
+pub fn words(seed: u64, len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    for (word, place) in bytes.as_chunks_mut().0.iter_mut().zip(0u64..) {
+        // An odd factor keeps them distinct.
+        *word = (seed << 24 | place).wrapping_mul(0x9e37_79b9_7f4a_7c15).to_le_bytes();
+    }
+    bytes
+}
+
 /// Messages that are timed together and checked afterwards.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Burst {
@@ -52,12 +62,7 @@ impl Burst {
     }
 
     fn pattern(&self) -> Vec<u8> {
-        let mut bytes = vec![0; self.source(self.count - 1).end];
-        for (word, place) in bytes.as_chunks_mut().0.iter_mut().zip(0u64..) {
-            // An odd factor keeps all words distinct, within a burst and between bursts.
-            *word = (self.seed << 24 | place).wrapping_mul(0x9e37_79b9_7f4a_7c15).to_le_bytes();
-        }
-        bytes
+        words(self.seed, self.source(self.count - 1).end)
     }
 
     pub fn fill(&self, source: &Region) -> Result<()> {

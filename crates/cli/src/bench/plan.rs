@@ -1,11 +1,11 @@
 //! Deciding which tests run, and on which device.
 
-use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, UdpSocket};
 use std::time::UNIX_EPOCH;
 
 use anyhow::{Result, bail, ensure};
 use nicless::{Capability, Device};
+use nicless_options::{Key, Reader, variable};
 use serde::{Deserialize, Serialize};
 
 use super::catalog::{Choice, Medium, Metric, Test, Work};
@@ -18,32 +18,46 @@ pub fn private_name() -> String {
     format!("bench-{}-{:x}", std::process::id(), UNIX_EPOCH.elapsed().unwrap_or_default().subsec_nanos())
 }
 
-/// Device options by their flags, the same in both processes.
+/// Device options by their flags. Both processes have the same, and the same variables.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Options(BTreeMap<String, String>);
+pub struct Options(Vec<(String, String)>);
 
 impl Options {
-    /// Unless the user says otherwise, the two processes meet where no other program is.
-    pub fn new(chosen: impl IntoIterator<Item = (String, String)>) -> Self {
-        let mut options = Self(chosen.into_iter().collect());
-        options.suggest("fabric", private_name());
-        if let Ok(free) = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0)).and_then(|socket| socket.local_addr()) {
-            options.suggest("udp-port", free.port().to_string());
+    /// Checks the user's flags. Unless those say otherwise, the two processes meet where no other program is.
+    pub fn new(given: Vec<(String, String)>, choices: &[Choice]) -> Result<Self> {
+        let mut options = Self(given);
+        if choices.iter().all(|choice| matches!(choice.work, Work::Verbs(test) if test.sweeps() && choice.named)) {
+            options.suggest(Key::Transport, TID_TRANSPORT)?;
         }
-        options
+        let users = options.read()?;
+        users.check()?;
+        users.warn(nicless_options::to_stderr);
+        options.suggest(Key::Fabric, private_name())?;
+        if let Ok(free) = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0)).and_then(|socket| socket.local_addr()) {
+            options.suggest(Key::UdpPort, free.port())?;
+        }
+        Ok(options)
     }
 
-    fn suggest(&mut self, flag: &str, value: String) {
-        self.0.entry(flag.into()).or_insert(value);
+    fn read(&self) -> Result<nicless_options::Options> {
+        Ok(nicless_options::Options::read(Reader::Bench, &self.0, variable)?)
     }
 
-    fn is_on(&self, switch: &str) -> bool {
-        let off = |value: &str| ["0", "false", "no", "off"].iter().any(|off| value.trim().eq_ignore_ascii_case(off));
-        self.0.get(switch).is_some_and(|value| !off(value))
+    fn set(&mut self, key: Key, value: impl ToString) {
+        self.0.push((key.spec().flag.into(), value.to_string()));
     }
 
+    fn suggest(&mut self, key: Key, value: impl ToString) -> Result<()> {
+        if self.read()?.text(key).is_none() {
+            self.set(key, value);
+        }
+        Ok(())
+    }
+
+    /// One run may use several transports, and the user's own options have been checked.
     pub fn open(&self) -> nicless::Result<Device> {
-        self.0.iter().fold(Device::builder(), |builder, (name, value)| builder.option(name, value)).open()
+        let builder = Device::builder().skip_inapplicable();
+        self.0.iter().fold(builder, |builder, (name, value)| builder.option(name, value)).open()
     }
 }
 
@@ -86,7 +100,7 @@ pub fn make(choices: &[Choice], given: &Options, has_cable: bool) -> Result<Vec<
 
 fn for_verbs(test: Test, named: bool, mut options: Options) -> Result<Outcome> {
     if test.sweeps() && named {
-        options.suggest("transport", TID_TRANSPORT.into());
+        options.suggest(Key::Transport, TID_TRANSPORT)?;
     }
     let device = options.open()?;
     let (name, has_tid) = (&device.info().name, device.info().transport == TID_TRANSPORT);
@@ -99,10 +113,10 @@ fn for_verbs(test: Test, named: bool, mut options: Options) -> Result<Outcome> {
         Metric::Sweep { tid } if !has_tid && (tid || !named) => {
             return Ok(Err(format!("{name} has no TID READ; use --transport {TID_TRANSPORT}")));
         }
-        Metric::Sweep { tid: true } if options.is_on("no-tid") => {
+        Metric::Sweep { tid: true } if options.read()?.is_on(Key::NoTid) => {
             return Ok(Err("--no-tid (NICLESS_NO_TID) rules it out; plain-read is the same work without TID".into()));
         }
-        Metric::Sweep { tid: false } => _ = options.0.insert("no-tid".into(), "1".into()),
+        Metric::Sweep { tid: false } => options.set(Key::NoTid, true),
         _ => {}
     }
     let sink_len = if test.sweeps() { SWEPT_REGION } else { REGION };

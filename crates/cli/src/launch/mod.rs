@@ -7,15 +7,18 @@ mod privilege;
 mod strict;
 mod supervise;
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::fmt::Display;
 use std::io::{self, ErrorKind, Write};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Command, ExitCode};
 
 use anyhow::Context;
+use nicless_devices::Settings;
 use nicless_host::report::findings;
+use nicless_options::{EXPLAINED_VARIABLE, Key, Options, Reader, Transport, variable};
 
 use crate::device_options::DeviceOptions;
 use environment::{Format, Variables};
@@ -38,7 +41,7 @@ fn fail(status: u8, message: impl Display) -> ExitCode {
 #[derive(clap::Args)]
 struct Setup {
     #[command(flatten)]
-    devices: DeviceOptions,
+    devices: DeviceOptions<false>,
 
     /// Unpack the libraries under this directory [env: NICLESS_LIB_DIR]
     #[arg(long, value_name = "DIR")]
@@ -46,24 +49,35 @@ struct Setup {
 }
 
 impl Setup {
-    /// Unpacks the libraries, and returns the variables that lead a program to them.
-    fn prepare(&self) -> anyhow::Result<Variables> {
+    /// Checks the options, unpacks the libraries, and returns the variables that lead a program to them.
+    fn prepare(&self) -> anyhow::Result<(Settings, Variables)> {
         const LIB_DIR: &str = "NICLESS_LIB_DIR";
-        let settings = self.devices.settings()?;
+        let options = Options::read(Reader::Library, &self.devices.given, variable)?;
+        anyhow::ensure!(
+            options.transport() != Transport::System,
+            "--transport system (NICLESS_TRANSPORT) is the machine's own libibverbs, which a program uses by itself; \
+             start it without nicless, or choose shm, roce or iwarp"
+        );
+        options.check()?;
+        let settings = Settings::new(&options)?;
         nicless_host::report::log::set_level(settings.log);
-        nicless_devices::explain_misspelt_variables();
+        let mut explained = options.warn(nicless_options::to_stderr);
         settings.open_capture()?;
-        let chosen =
-            self.lib_dir.clone().or_else(|| std::env::var_os(LIB_DIR).filter(|dir| !dir.is_empty()).map(PathBuf::from));
-        let chosen = chosen.map(std::path::absolute).transpose().context("cannot resolve --lib-dir")?;
-        let mut variables = environment::for_libraries(&libraries::unpack(chosen.as_deref())?);
-        variables.extend(self.devices.variables().map(|(name, value)| (name, value.into())));
-        variables.extend(chosen.map(|dir| (LIB_DIR, dir.into())));
-        // The program may change its directory before it opens the file.
-        for (_, file) in variables.iter_mut().filter(|(name, _)| *name == "NICLESS_PCAP" && settings.pcap.is_some()) {
-            *file = std::path::absolute(&file).context("cannot resolve --pcap")?.into();
+
+        let dir = self.lib_dir.clone().map(OsString::from).or_else(|| std::env::var_os(LIB_DIR)).unwrap_or_default();
+        let dir = Some(OsStr::from_bytes(dir.as_bytes().trim_ascii())).filter(|dir| !dir.is_empty());
+        let dir = dir.map(std::path::absolute).transpose().context("cannot resolve --lib-dir")?;
+        let mut variables = environment::for_libraries(&libraries::unpack(dir.as_deref())?);
+        variables.extend(dir.map(|dir| (LIB_DIR, dir.into())));
+        for (name, value) in options.variables() {
+            // The program may change its directory before it opens the file.
+            let file = settings.pcap.as_ref().filter(|_| name == Key::Pcap.spec().variable);
+            let file = file.map(std::path::absolute).transpose().context("cannot resolve --pcap")?;
+            variables.push((name, file.map_or_else(|| value.into(), OsString::from)));
         }
-        Ok(variables)
+        explained.extend(variable(EXPLAINED_VARIABLE));
+        variables.extend((!explained.is_empty()).then(|| (EXPLAINED_VARIABLE, explained.join(",").into())));
+        Ok((settings, variables))
     }
 }
 
@@ -80,8 +94,8 @@ pub struct Run {
 impl Run {
     /// Becomes the program, and so returns only on failure or under `--strict`.
     pub fn execute(self) -> ExitCode {
-        let variables = match self.setup.prepare() {
-            Ok(variables) => variables,
+        let (settings, variables) = match self.setup.prepare() {
+            Ok(prepared) => prepared,
             Err(error) => return fail(OWN_FAILURE, error),
         };
         let (program, arguments) = self.command.split_first().expect("clap requires a program");
@@ -90,7 +104,7 @@ impl Run {
         }
         let mut command = Command::new(program);
         inheritance::restore_before_exec(command.args(arguments).envs(variables));
-        let error = if self.setup.devices.settings().is_ok_and(|settings| settings.strict) {
+        let error = if settings.strict {
             let report = match strict::Report::create() {
                 Ok(report) => report,
                 Err(error) => return fail(OWN_FAILURE, error),
@@ -117,14 +131,15 @@ pub struct Env {
     setup: Setup,
 
     /// How to print the variables
-    #[arg(long, value_enum, default_value = "shell")]
+    #[arg(long, value_parser = crate::word::one_of::<Format>(), default_value = "shell")]
     format: Format,
 }
 
 impl Env {
     pub fn execute(self) -> ExitCode {
-        let print =
-            |variables| io::stdout().write_all(&self.format.render(&variables)).context("cannot print the settings");
+        let print = |(_, variables)| {
+            io::stdout().write_all(&self.format.render(&variables)).context("cannot print the settings")
+        };
         self.setup.prepare().and_then(print).map_or_else(|error| fail(OWN_FAILURE, error), |()| ExitCode::SUCCESS)
     }
 }

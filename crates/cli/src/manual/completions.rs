@@ -3,7 +3,8 @@
 use std::process::ExitCode;
 
 use clap::builder::PossibleValue;
-use clap::{Arg, Command, ValueHint};
+use clap::{Arg, ArgAction, Command, ValueHint};
+use nicless_options::{OPTIONS, Syntax};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Shell {
@@ -15,6 +16,7 @@ enum Shell {
 #[derive(clap::Args)]
 pub struct Completions {
     /// The shell that is to read the script
+    #[arg(value_parser = crate::word::one_of::<Shell>())]
     shell: Shell,
 }
 
@@ -50,9 +52,17 @@ fn fish_operands(command: &Command) -> impl Iterator<Item = String> {
 
 /// Without a hint, shells offer file names for every value.
 fn with_hints(argument: Arg) -> Arg {
-    #[cfg(target_os = "linux")]
-    if let Some(choices) = argument.get_long().and_then(device_option_choices) {
-        return argument.value_parser(choices);
+    if let Some(option) = OPTIONS.iter().find(|option| argument.get_long() == Some(option.flag)) {
+        match option.syntax {
+            // The table checks device options, so clap has no list of their values.
+            Syntax::Word(_, words) => return argument.value_parser(words.to_vec()),
+            // Told that a switch can have a value, a shell would take the program's name for it.
+            Syntax::Switch => {
+                let help = argument.get_help().cloned().unwrap_or_default();
+                return Arg::new(option.flag).long(option.flag).help(help).action(ArgAction::SetTrue);
+            }
+            _ => {}
+        }
     }
     let hint = match argument.get_value_names() {
         _ if argument.is_trailing_var_arg_set() => ValueHint::CommandWithArguments,
@@ -64,19 +74,4 @@ fn with_hints(argument: Arg) -> Arg {
         _ => return argument,
     };
     argument.value_hint(hint)
-}
-
-/// The library checks device options, so clap has no list of their values. They are the words of
-/// the option's help that the library accepts, unless it accepts any word.
-#[cfg(target_os = "linux")]
-fn device_option_choices(flag: &str) -> Option<Vec<&'static str>> {
-    use nicless_devices::{OPTIONS, Settings};
-
-    let option = OPTIONS.iter().find(|option| option.flag == flag && option.value_name.is_some())?;
-    let accepts = |word: &str| Settings::from_lookup(|name| (name == option.variable).then(|| word.into())).is_ok();
-    let mut choices: Vec<_> =
-        option.help.split([' ', ',', ':', ';']).filter(|word| !word.is_empty() && accepts(word)).collect();
-    choices.sort_unstable();
-    choices.dedup();
-    (!choices.is_empty() && !accepts("anything")).then_some(choices)
 }

@@ -6,19 +6,21 @@ use std::time::Duration;
 
 use nicless_probe::{Gatherer, Level, Verdict};
 
+use crate::word::one_of;
+
 #[derive(clap::Args)]
 #[command(after_help = "The exit status is 0 whenever there is a verdict, and 1 if that is below --require.")]
 pub struct Probe {
     /// How much to say
-    #[arg(value_enum, ignore_case = true, default_value = "info")]
+    #[arg(value_parser = one_of::<Detail>(), default_value = "info")]
     level: Detail,
     /// Print the whole report as JSON
     #[arg(long)]
     json: bool,
     /// Fail unless the verdict is at least this good
-    #[arg(long, value_enum, ignore_case = true, value_name = "SUPPORT")]
+    #[arg(long, value_parser = one_of::<Support>(), value_name = "SUPPORT")]
     require: Option<Support>,
-    /// How long to wait for a driver or a system tool
+    /// How long to wait for a driver or a system tool, as a number or as a time such as 500ms
     #[arg(long, value_name = "SECONDS", default_value = "1.6", value_parser = seconds)]
     timeout: Duration,
     /// Do one task for the probe that started this process
@@ -47,8 +49,8 @@ enum Support {
 }
 
 fn seconds(text: &str) -> Result<Duration, &'static str> {
-    let seconds = text.parse().ok().filter(|seconds| (0.1..=600.0).contains(seconds));
-    seconds.map(Duration::from_secs_f64).ok_or("expected a number from 0.1 to 600")
+    let time = nicless_options::grammar::seconds(text).filter(|time| (0.1..=600.0).contains(&time.as_secs_f64()));
+    time.ok_or("expected a time from 0.1 to 600 seconds")
 }
 
 fn fail(message: impl std::fmt::Display) -> ExitCode {

@@ -15,6 +15,7 @@ use nicless::Capability;
 use nicless_transfer::{Address, Patience, Progress, ReceiveOptions, Summary, Ticket, Via};
 
 use super::{FAILURE, MISUSE, count, judge};
+use crate::word::Word;
 
 const AFTER_HELP: &str = "\
 A file takes its name only when it is verified and synced. After an interruption, receive into the
@@ -36,7 +37,7 @@ pub struct Receive {
     #[arg(long, value_name = "DIR", default_value = ".")]
     to: PathBuf,
     /// The path for the data. auto takes system (real RDMA), else shm on one host, else tcp, and falls back if one fails
-    #[arg(long, value_name = "NAME", default_value = "auto", value_parser = via_parser())]
+    #[arg(long, value_name = "NAME", default_value = "auto", value_parser = Word(via_parser()))]
     via: Choice,
     /// Reach the sender here instead of at the ticket's addresses, for NAT and tunnels; may be repeated
     #[arg(long, value_name = "ADDR[:PORT]", value_delimiter = ',')]
@@ -48,7 +49,7 @@ pub struct Receive {
     #[arg(long)]
     no_read: bool,
     /// How many connections to use, up to 32 [default: up to 8, by the size and the processors]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=32))]
+    #[arg(long, value_name = "N", value_parser = Word(clap::value_parser!(u8).range(1..=32)))]
     streams: Option<u8>,
     /// Print a summary as JSON on standard output, also after a failure
     #[arg(long)]

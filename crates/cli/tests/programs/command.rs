@@ -36,6 +36,43 @@ fn own_failures_have_the_statuses_of_env() {
 }
 
 #[test]
+fn values_are_read_in_any_spelling_and_passed_on_in_one() {
+    let sandbox = Sandbox::new(SHM);
+    let faults = "Delay = 5 MS, port_down=1.5s+500\u{3bc}s";
+    let mut run = sandbox.nicless(&["run", "--transport", " RoCE", "--strict=False", "--fault", faults, "--no-tid"]);
+    run.args(["printenv", "NICLESS_TRANSPORT", "NICLESS_STRICT", "NICLESS_NO_TID", "NICLESS_NO_TIMEOUTS"]);
+    run.env("NICLESS_STRICT", "1").env("NICLESS_NO_TIMEOUTS", "Yes\r");
+    assert_eq!(run.succeed().stdout, "roce\n0\n1\n1\n");
+    assert!(sandbox.nicless(&["env", "--format", "GitHub\r"]).succeed().stdout.starts_with("LD_LIBRARY_PATH="));
+}
+
+#[test]
+fn a_flag_that_does_not_apply_is_refused() {
+    let sandbox = Sandbox::new(SHM);
+    for (flags, cure) in [
+        (&["--interface", "lo"][..], "choose roce or iwarp with --transport"),
+        (&["--transport", "roce", "--fabric", "a"], "or leave out --fabric"),
+        (&["--transport", "roce", "--no-tid", "--tid-flows", "2"], "do without --no-tid"),
+    ] {
+        sandbox.nicless(&["run"]).args(flags).arg("true").finish().expect_status(125).expect_complaint(cure);
+    }
+}
+
+/// The command warns for all of its job's processes. The library warns of what is set behind the command's back.
+#[test]
+fn a_variable_that_does_not_apply_draws_one_warning_and_passes_strict() {
+    need!("ibv_devices");
+    let sandbox = Sandbox::new(SHM);
+    for script in [
+        "NICLESS_UDP_PORT=4792 ./nicless run --strict sh -c 'ibv_devices; ./nicless run ibv_devices'",
+        "./nicless run --strict env NICLESS_UDP_PORT=4792 ibv_devices",
+    ] {
+        let ran = sandbox.shell(script).succeed().expect_complaint("warning[bad-option]: NICLESS_UDP_PORT is ignored");
+        assert!(ran.stdout.contains("nicless_shm") && ran.stderr.lines().count() == 1, "{ran:?}");
+    }
+}
+
+#[test]
 fn arguments_after_the_program_are_its_own_byte_for_byte() {
     let sandbox = Sandbox::new(SHM);
     let script = r#"printf '%s|' "$@" | tr '\377' '?'"#;

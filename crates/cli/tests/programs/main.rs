@@ -27,5 +27,6 @@ mod shm;
 mod soak;
 mod stock;
 mod system;
+mod threads;
 mod transfer;
 mod unpacking;

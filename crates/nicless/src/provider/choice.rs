@@ -1,68 +1,67 @@
-//! The options that a [`DeviceBuilder`](crate::DeviceBuilder) has beyond those of `nicless run`.
+//! What a [`DeviceBuilder`] and the environment ask for.
 
 use std::net::IpAddr;
 
+use nicless_options::{BadOption, Key, Options, Reader, Transport, grammar, variable};
+
+use super::OrError;
 use crate::device::Capabilities;
 use crate::error::fail;
-use crate::{Capability, DeviceInfo, Result};
+use crate::{Capability, DeviceBuilder, DeviceInfo, Error, ErrorKind, Result};
 
-/// The last is accepted, and has no effect.
-const OWN_OPTIONS: [&str; 4] = ["device", "reaching", "without", "writable-buffers"];
-/// On an adapter these would do nothing, and a test that relied on them would pass.
-const NOT_ON_SYSTEM: [&str; 3] = ["fault", "strict", "pcap"];
-
-pub(super) struct Choice<'a> {
-    options: &'a [(String, String)],
-    pub is_system: bool,
+#[derive(Clone)]
+pub(super) struct Choice {
+    pub options: Options,
     pub peer: Option<IpAddr>,
     /// Where the route to `peer` leaves from.
     pub source: Option<IpAddr>,
     denied: Capabilities,
+    /// Which of the interfaces' devices is meant.
+    #[cfg(target_os = "linux")]
+    index: usize,
 }
 
-fn variable(option: &str) -> Option<String> {
-    let value = std::env::var_os(format!("NICLESS_{}", option.to_uppercase().replace('-', "_")))?;
-    Some(value.to_string_lossy().trim().to_owned()).filter(|value| !value.is_empty())
+impl<T> OrError<T> for Result<T, BadOption> {
+    fn or_error(self) -> Result<T> {
+        self.map_err(|bad| Error::new(ErrorKind::Invalid, bad))
+    }
 }
 
-impl<'a> Choice<'a> {
-    pub fn new(options: &'a [(String, String)]) -> Result<Self> {
-        let mut choice = Self { options, is_system: true, peer: None, source: None, denied: denied(options)? };
-        choice.is_system = is_system(choice.value("transport").as_deref())?;
-        check_names(options)?;
-        if let Some(name) = choice.given("device").filter(|name| !choice.is_system && !name.trim().is_empty()) {
-            fail!(Invalid, "the device {name:?} can be chosen only on the transport system");
+impl Choice {
+    pub fn new(builder: &DeviceBuilder) -> Result<Self> {
+        let options = Options::read(Reader::Builder, &builder.options, variable).or_error()?;
+        let transport = options.transport();
+        if transport != Transport::System && !cfg!(target_os = "linux") {
+            fail!(Unsupported, "there is no transport {transport} here; all but system need Linux");
         }
-        let is_set = |option: &&str| choice.given(option).is_some_and(|value| !matches!(value.trim(), "" | "0"));
-        if let Some(option) = NOT_ON_SYSTEM.into_iter().find(is_set).filter(|_| choice.is_system) {
-            fail!(Unsupported, "the option {option} works only on nicless's own transports, and not on system");
+        if !builder.skips_inapplicable {
+            let kind = if transport == Transport::System { ErrorKind::Unsupported } else { ErrorKind::Invalid };
+            options.check().map_err(|bad| Error::new(kind, bad))?;
+            options.warn(nicless_options::to_stderr);
         }
-        let has_routes = choice.is_system || choice.value("transport").is_some_and(|name| name != "shm");
-        if let Some(peer) = choice.given("reaching").filter(|_| has_routes) {
-            let Ok(peer) = peer.parse::<IpAddr>() else { fail!(Invalid, "reaching takes an IP address, not {peer:?}") };
-            match nicless_system::source_for(peer) {
-                Ok(source) => (choice.peer, choice.source) = (Some(peer.to_canonical()), Some(source)),
-                Err(error) => fail!(Unsupported, "no device reaches {peer}: {error}"),
-            }
-        }
-        Ok(choice)
+        let peer = builder.peer.filter(|_| transport != Transport::Shm);
+        let source_for = |peer| match nicless_system::source_for(peer) {
+            Ok(source) => Ok(source),
+            Err(error) => fail!(Unsupported, "no device reaches {peer}: {error}"),
+        };
+        Ok(Self {
+            peer: peer.map(|peer| peer.to_canonical()),
+            source: peer.map(source_for).transpose()?,
+            denied: grammar::items(options.text(Key::Without).unwrap_or_default())
+                .map(capability)
+                .collect::<Result<_>>()?,
+            options,
+            #[cfg(target_os = "linux")]
+            index: 0,
+        })
     }
 
-    /// What the builder was last given for `option`.
-    pub fn given(&self, option: &str) -> Option<&'a str> {
-        self.options.iter().rfind(|given| given.0 == option).map(|given| given.1.as_str())
-    }
-
-    /// What the builder or else the environment has for `option`, unless that is blank.
-    pub fn value(&self, option: &str) -> Option<String> {
-        let value = self.given(option).map(|value| value.trim().to_owned()).or_else(|| variable(option));
-        value.filter(|value| !value.is_empty())
-    }
-
-    /// The interface that an adapter must be on. Under `nicless run`, the variable is for another device.
-    pub fn interface_of_adapter(&self) -> Option<String> {
-        let is_for_us = self.given("interface").is_some() || variable("transport").is_none_or(|name| name == "system");
-        self.value("interface").filter(|_| is_for_us)
+    /// The interfaces of which an adapter must be on one. Under `nicless run`, the variable is for another device.
+    pub fn interfaces_of_adapter(&self) -> Option<&str> {
+        let is_ours = |name: String| ["", Transport::System.as_ref()].contains(&grammar::word(&name).as_str());
+        let is_for_us =
+            self.options.is_given(Key::Interface) || variable(Key::Transport.spec().variable).is_none_or(is_ours);
+        self.options.text(Key::Interface).filter(|_| is_for_us)
     }
 
     pub fn adjust(&self, mut info: DeviceInfo) -> DeviceInfo {
@@ -71,47 +70,40 @@ impl<'a> Choice<'a> {
     }
 }
 
-fn denied(options: &[(String, String)]) -> Result<Capabilities> {
-    let lists = options.iter().filter(|given| given.0 == "without").map(|given| given.1.clone());
-    let list = lists.chain(variable("without")).collect::<Vec<_>>().join(",");
-    let capability = |name: &str| match Capability::NAMES.iter().find(|named| named.1.eq_ignore_ascii_case(name)) {
+#[cfg(target_os = "linux")]
+impl Choice {
+    pub fn is_system(&self) -> bool {
+        self.options.transport() == Transport::System
+    }
+
+    /// The route to the peer counts for more than the variable, and for less than a call.
+    fn devices(&self) -> Result<Vec<nicless_devices::Settings>> {
+        let mut options = self.options.clone();
+        let source = self.source.filter(|_| !options.is_given(Key::Interface));
+        if let Some(routed) = source.and_then(nicless_system::interface_with) {
+            options.set(Key::Interface, routed);
+        }
+        Ok(nicless_devices::Settings::new(&options).or_error()?.devices())
+    }
+
+    /// The settings of one of nicless's own devices.
+    pub fn settings(&self) -> Result<nicless_devices::Settings> {
+        let device = self.devices()?.into_iter().nth(self.index);
+        device.ok_or_else(|| Error::new(ErrorKind::System, "the route to the peer has changed"))
+    }
+
+    /// A choice for each of nicless's own devices that fit.
+    pub fn each_device(&self) -> Result<impl Iterator<Item = Self>> {
+        Ok((0..self.devices()?.len()).map(|index| Self { index, ..self.clone() }))
+    }
+}
+
+fn capability(name: &str) -> Result<Capability> {
+    match Capability::NAMES.iter().find(|named| named.1 == grammar::word(name)) {
         Some(named) => Ok(named.0),
         None => {
             let known = Capability::NAMES.map(|named| named.1).join(", ");
             fail!(Invalid, "there is no capability {name:?} to do without (NICLESS_WITHOUT); there are {known}")
         }
-    };
-    list.split(',').map(str::trim).filter(|name| !name.is_empty()).map(capability).collect()
-}
-
-#[cfg(target_os = "linux")]
-fn is_system(transport: Option<&str>) -> Result<bool> {
-    let ours = nicless_devices::TransportKind::ALL.iter().map(|kind| kind.name());
-    match transport {
-        Some(name) if name != "system" && ours.clone().all(|ours| ours != name) => {
-            let ours = ours.collect::<Vec<_>>().join(", ");
-            fail!(Invalid, "{name:?} is not valid for --transport (NICLESS_TRANSPORT); expected {ours} or system")
-        }
-        _ => Ok(transport == Some("system")),
-    }
-}
-
-#[cfg(not(target_os = "linux"))]
-fn is_system(transport: Option<&str>) -> Result<bool> {
-    match transport {
-        None | Some("system") => Ok(true),
-        Some(name) => fail!(Unsupported, "there is no transport {name:?} here; all but system need Linux"),
-    }
-}
-
-/// Elsewhere, the options of the Linux transports are not known, and must not stop portable code.
-fn check_names(options: &[(String, String)]) -> Result<()> {
-    #[cfg(target_os = "linux")]
-    let known: Vec<_> = nicless_devices::OPTIONS.iter().map(|option| option.flag).chain(OWN_OPTIONS).collect();
-    #[cfg(not(target_os = "linux"))]
-    let known: Vec<_> = options.iter().map(|given| given.0.as_str()).chain(OWN_OPTIONS).collect();
-    match options.iter().find(|given| !known.contains(&given.0.as_str())) {
-        Some((unknown, _)) => fail!(Invalid, "there is no device option {unknown:?}; there are {}", known.join(", ")),
-        None => Ok(()),
     }
 }

@@ -30,7 +30,7 @@ pub(crate) use self::connection::{Backlog, Call, ConnectionId, History, Link, Po
 #[cfg(feature = "tokio")]
 pub(crate) use self::readiness::notified;
 use crate::error::fail;
-use crate::{Access, DeviceInfo, Endpoint, Error, ErrorKind, RemoteRegion, Result, Service};
+use crate::{Access, DeviceBuilder, DeviceInfo, Endpoint, Error, ErrorKind, RemoteRegion, Result, Service};
 
 /// 80 us: a receiver that has fallen behind is usually about to post.
 const RNR_TIMER: u8 = 6;
@@ -48,19 +48,22 @@ fn removed() -> Error {
 
 type Opened = (Box<dyn Context>, DeviceInfo);
 
-/// Opens the device that `options` (flag names and values) and then the environment select.
-pub(crate) fn open(options: &[(String, String)]) -> Result<Opened> {
-    let choice = Choice::new(options)?;
+pub(crate) fn open(builder: &DeviceBuilder) -> Result<Opened> {
+    let choice = Choice::new(builder)?;
     #[cfg(target_os = "linux")]
-    if !choice.is_system {
+    if !choice.is_system() {
         return software::open(&choice);
     }
     system::open(&choice)
 }
 
-pub(crate) fn list(options: &[(String, String)]) -> Result<Vec<DeviceInfo>> {
-    let choice = Choice::new(options)?;
-    if choice.is_system { system::list(&choice) } else { Ok(vec![open(options)?.1]) }
+pub(crate) fn list(builder: &DeviceBuilder) -> Result<Vec<DeviceInfo>> {
+    let choice = Choice::new(builder)?;
+    #[cfg(target_os = "linux")]
+    if !choice.is_system() {
+        return choice.each_device()?.map(|choice| Ok(software::open(&choice)?.1)).collect();
+    }
+    system::list(&choice)
 }
 
 fn ours<T: Any>(object: &dyn Any) -> &T {

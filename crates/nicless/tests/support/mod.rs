@@ -43,5 +43,5 @@ pub fn private_options(transport: &str) -> [(&'static str, String); 5] {
 }
 
 pub fn builder(options: &[(&str, String)]) -> DeviceBuilder {
-    options.iter().fold(Device::builder(), |builder, (name, value)| builder.option(name, value))
+    options.iter().fold(Device::builder().skip_inapplicable(), |builder, (name, value)| builder.option(name, value))
 }

@@ -26,7 +26,7 @@ const MEETING_TIME: Duration = Duration::from_secs(4);
 
 fn open_device(via: Via, fabric: [u8; 8], without: &[Capability], channel: &Channel) -> Result<Device, Break> {
     let fabric = format!("transfer-{:016x}", u64::from_le_bytes(fabric));
-    let any = Device::builder().transport(via.name()).fabric(&fabric);
+    let any = Device::builder().transport(via.name()).fabric(&fabric).skip_inapplicable();
     let any = without.iter().copied().fold(any, DeviceBuilder::without);
     // Our own address names the interface also when the peer's is a tunnel's or a NAT's.
     match any.clone().reaching(channel.socket().local_addr()?.ip().to_canonical()).open() {

@@ -9,7 +9,7 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
-use super::{Launch, ROCE, free_udp_port, in_repository};
+use super::{Launch, ROCE, SHM, free_udp_port, in_repository};
 
 const NOBODY: u32 = 65534;
 
@@ -145,12 +145,17 @@ impl Sandbox {
         command
     }
 
-    /// `nicless run` on this sandbox's transport and fabric.
+    /// `nicless run` on this sandbox's transport, with the fabric or the port that keeps it apart.
     pub fn run(&self, program: impl AsRef<OsStr>) -> Command {
         let mut words = self.wrapper.iter().cloned().chain([self.path("nicless").into()]);
         let mut command = self.command(words.next().unwrap());
-        command.args(words).args(["run", "--transport", self.transport, "--fabric", self.fabric()]);
-        command.args(["--interface", self.interface, "--udp-port", &self.udp_port.to_string(), "--"]).arg(program);
+        command.args(words).args(["run", "--transport", self.transport]);
+        match self.transport {
+            SHM => command.args(["--fabric", self.fabric()]),
+            ROCE => command.args(["--interface", self.interface, "--udp-port", &self.udp_port.to_string()]),
+            _ => command.args(["--interface", self.interface]),
+        };
+        command.arg("--").arg(program);
         command
     }
 

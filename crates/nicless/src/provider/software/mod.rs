@@ -11,7 +11,7 @@ use std::ptr::NonNull;
 use std::sync::{Arc, OnceLock};
 
 use nicless_core::{self as core, Allocation, Capabilities, Code, Control, LinkLayer, Refusal, RefusalKind, limits};
-use nicless_devices::{Adapter, OPTIONS, Settings};
+use nicless_devices::Adapter;
 use rustix::io::Errno;
 
 use self::connections::Manager;
@@ -39,17 +39,8 @@ impl<T> OrError<T> for Result<T, Refusal> {
     }
 }
 
-fn settings(choice: &Choice) -> Result<Settings> {
-    Settings::from_lookup(|variable| {
-        let flag = OPTIONS.iter().find(|option| option.variable == variable)?.flag;
-        let routed = || choice.source.filter(|_| flag == "interface").and_then(nicless_system::interface_with);
-        choice.given(flag).map(str::to_owned).or_else(routed).or_else(|| Settings::variable(variable))
-    })
-    .map_err(|bad| Error::new(ErrorKind::Invalid, bad))
-}
-
 pub(super) fn open(choice: &Choice) -> Result<Opened> {
-    let settings = settings(choice)?;
+    let settings = choice.settings()?;
     let adapter = Adapter::open(&settings).or_error()?;
     let events = nicless_devices::event_queue().or_error()?;
     let (context, pd) = {

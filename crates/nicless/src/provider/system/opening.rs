@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, Mutex, OnceLock};
 
+use nicless_options::{Key, grammar};
 use nicless_system::{self as sys, Adapter, Family, Library, PortState};
 use nicless_verbs_sys::{IBV_QPT_RC, IBV_QPT_UC, IBV_QPT_UD, ibv_qp_cap};
 use rustix::io::Errno;
@@ -19,18 +20,18 @@ struct Candidate {
     port: sys::Port,
 }
 
-pub(in crate::provider) fn open(choice: &Choice<'_>) -> Result<Opened> {
+pub(in crate::provider) fn open(choice: &Choice) -> Result<Opened> {
     let domain = usable(choice, 1)?.remove(0);
     let info = domain.info.clone();
     Ok((Box::new(Arc::new(domain)), info))
 }
 
-pub(in crate::provider) fn list(choice: &Choice<'_>) -> Result<Vec<DeviceInfo>> {
+pub(in crate::provider) fn list(choice: &Choice) -> Result<Vec<DeviceInfo>> {
     Ok(usable(choice, usize::MAX)?.into_iter().map(|domain| domain.info).collect())
 }
 
 /// The best ports that fit: at least one, and at `most` so many.
-fn usable(choice: &Choice<'_>, most: usize) -> Result<Vec<Domain>> {
+fn usable(choice: &Choice, most: usize) -> Result<Vec<Domain>> {
     let mut reasons = Vec::new();
     let mut candidates = candidates(choice, &mut reasons).map_err(|reason| reasons.push(reason)).unwrap_or_default();
     let rank = |Candidate { adapter, port, .. }: &Candidate| {
@@ -48,16 +49,16 @@ fn usable(choice: &Choice<'_>, most: usize) -> Result<Vec<Domain>> {
 }
 
 /// Adds to `reasons` why each of the other ports is none.
-fn candidates(choice: &Choice<'_>, reasons: &mut Vec<String>) -> Result<Vec<Candidate>, String> {
+fn candidates(choice: &Choice, reasons: &mut Vec<String>) -> Result<Vec<Candidate>, String> {
     let library = Library::get().map_err(|failure| format!("the verbs library does not load ({failure})"))?;
     let devices = library.devices().map_err(|failure| match errno(&failure) {
         Some(Errno::NOSYS) => "the kernel has no RDMA support loaded".into(),
         _ => failure.text,
     })?;
-    let wanted = choice.value("device");
-    let (wanted_name, wanted_port) = match wanted.as_deref().and_then(|wanted| wanted.rsplit_once(':')) {
+    let wanted = choice.options.text(Key::Device);
+    let (wanted_name, wanted_port) = match wanted.and_then(|wanted| wanted.rsplit_once(':')) {
         Some((name, port)) => (Some(name), Some(port)),
-        None => (wanted.as_deref(), None),
+        None => (wanted, None),
     };
     let mut candidates = Vec::new();
     for (name, open) in devices.iter().filter(|device| wanted_name.is_none_or(|wanted| wanted == device.0)) {
@@ -88,11 +89,12 @@ fn candidates(choice: &Choice<'_>, reasons: &mut Vec<String>) -> Result<Vec<Cand
     Ok(candidates)
 }
 
-fn objection(choice: &Choice<'_>, port: &sys::Port) -> Option<String> {
+fn objection(choice: &Choice, port: &sys::Port) -> Option<String> {
     if port.state != PortState::Active {
         return Some(format!("is {}", port.state));
     }
-    if let Some(interface) = choice.interface_of_adapter().filter(|interface| !port.interfaces.contains(interface)) {
+    let is_on = |list| grammar::items(list).any(|name| port.interfaces.iter().any(|own| own == name));
+    if let Some(interface) = choice.interfaces_of_adapter().filter(|list| !is_on(list)) {
         return Some(format!("is not on interface {interface:?}"));
     }
     let (peer, source) = choice.peer.zip(choice.source)?;
@@ -104,7 +106,7 @@ fn objection(choice: &Choice<'_>, port: &sys::Port) -> Option<String> {
     (!may_reach).then(|| format!("does not have {source}, from which the route to {peer} leaves"))
 }
 
-fn attach(Candidate { context, adapter, port }: Candidate, choice: &Choice<'_>) -> Result<Domain, String> {
+fn attach(Candidate { context, adapter, port }: Candidate, choice: &Choice) -> Result<Domain, String> {
     let Adapter { name, limits, is_hardware, .. } = adapter;
     let pd = sys::ProtectionDomain::new(&context).map_err(|failure| format!("{name}: {failure}"))?;
     let info = choice.adjust(DeviceInfo {
