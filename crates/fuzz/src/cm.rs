@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use nicless_core::{CmIndication, CmMessage, CmParams};
-use nicless_roce::cm::{Absence, Manager, Output};
+use nicless_roce::cm::{IcmpError, Manager, Output};
 use nicless_roce::wire::mad::{self, Mad, Message, reason};
 use nicless_roce::wire::{Path, decode};
 
@@ -34,7 +34,7 @@ pub fn run(input: &[u8]) {
     Bytes(input).steps().for_each(|(kind, choices)| process.act(kind % (MISS + 1), choices));
 
     // Once the program has let go, nothing that a stranger said is remembered for ever.
-    process.manager.hang_up(process.now);
+    process.manager.close_all(process.now);
     process.ids.iter().for_each(|&id| process.manager.release(process.now, id));
     for _ in 0..10_000 {
         process.advance();
@@ -72,8 +72,8 @@ impl Process {
             (WAIT, _) => self.now += Duration::from_millis(choices.u16().into()),
             (RELEASE, _) => self.manager.release(now, id),
             (MISS, _) => {
-                let absence = choices.pick(&[Absence::NoProcess, Absence::NoRoute(rustix::io::Errno::HOSTUNREACH)]);
-                self.manager.handle_absence(now, id, absence);
+                let absence = choices.pick(&[IcmpError::NoProcess, IcmpError::NoRoute(rustix::io::Errno::HOSTUNREACH)]);
+                self.manager.handle_icmp_error(now, id, error);
             }
             _ => {}
         }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use nicless_core::*;
 use nicless_roce::engine::{Engine, MAX_QP, TidOptions};
 use nicless_roce::wire::tid::Generation;
-use nicless_roce::wire::{Body, Envelope, ICRC, UDP_PORT, bundle, decode, gid_of, icrc};
+use nicless_roce::wire::{Body, Envelope, ICRC, UDP_PORT, coalesced, decode, gid_of, icrc};
 
 use crate::captures;
 use crate::dialogue::{self, FORGE, Medium, POST, RECEIVE, RUN, SPOIL};
@@ -116,7 +116,7 @@ impl<const TID: bool> Medium for Wire<TID> {
         let mut payload = payload.to_vec();
         match &mut header.body {
             _ if mends & 2 == 0 => {}
-            Body::Bundle => payload = aimed_at(place, &payload),
+            Body::Coalesced => payload = aimed_at(place, &payload),
             Body::Write { target, .. } | Body::ReadRequest(target) => target.at = place,
             Body::Atomic { at, .. } => *at = place,
             _ => {}
@@ -125,23 +125,23 @@ impl<const TID: bool> Medium for Wire<TID> {
     }
 }
 
-/// The same bundle, with every WRITE going to `place`.
+/// The same coalesced packet, with every WRITE going to `place`.
 fn aimed_at(place: Remote, entries: &[u8]) -> Vec<u8> {
     let (mut aimed, mut end) = (entries.to_vec(), 0);
-    for (entry, message) in bundle::entries(entries) {
-        let entry = bundle::Entry { target: entry.target.map(|_| place), ..entry };
+    for (entry, message) in coalesced::entries(entries) {
+        let entry = coalesced::Entry { target: entry.target.map(|_| place), ..entry };
         end += entry.write(message.into(), &mut aimed[end..]).expect("it is as long as before");
     }
     aimed
 }
 
-/// A script that forges a bundle of two SENDs and a WRITE. No capture has one.
-fn bundle_seed() -> Vec<u8> {
+/// A script that forges a coalesced packet of two SENDs and a WRITE. No capture has one.
+fn coalesced_seed() -> Vec<u8> {
     let headers = [0xc2, 0x40, 0xff, 0xff, 0, 0, 0, 0, 0x80, 0, 1, 0, 0, 0, 0, 1];
     let (send, send_with_immediate) = ([0, 0, 0, 4, 1, 2, 3, 4], [2, 0, 0, 1, 0, 0, 0, 9, 7, 0, 0, 0]);
     let write = [&[1, 0, 0, 4][..], &[0; 12], &[5, 6, 7, 8]].concat();
     let packet = [&headers[..], &send, &send_with_immediate, &write, &[0; ICRC]].concat();
-    assert!(decode(&packet).is_ok_and(|(header, _)| header.body == Body::Bundle));
+    assert!(decode(&packet).is_ok_and(|(header, _)| header.body == Body::Coalesced));
     let forged = step(FORGE + 1, &[&[3, 0, 16], &packet]);
     [vec![0, 0], step(RECEIVE + 1, &[&[5]]).repeat(2), forged, step(RUN, &[&[0, 2]])].concat()
 }
@@ -169,7 +169,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
         }
         seeds.push(seed);
     }
-    seeds.push(bundle_seed());
+    seeds.push(coalesced_seed());
     seeds
 }
 
@@ -182,5 +182,5 @@ pub fn tid_seeds() -> Vec<Vec<u8>> {
         [vec![link, 0], read.repeat(2), hop.repeat(hops.into()), last_hop, spoil(0), spoil(1), hop].concat()
     };
     let scripts = |link| (0..6).flat_map(move |hops| (0..3).map(move |loses| script(link, hops, loses)));
-    (0..2).flat_map(scripts).chain([bundle_seed()]).collect()
+    (0..2).flat_map(scripts).chain([coalesced_seed()]).collect()
 }

@@ -11,4 +11,4 @@ mod fold;
 mod io;
 pub mod wire;
 
-pub use io::{Roce, StandIn, TidFlows, UdpPort, check_link, describe_link};
+pub use io::{Roce, CaptureTap, TidFlows, UdpPort, check_link, describe_link};

@@ -6,7 +6,7 @@ use std::path::{Path as FilePath, PathBuf};
 use nicless_core::{Atomic, Mtu, PortSpace, Psn, Qpn, Rejection, Remote, Service, Tag};
 use nicless_roce::wire::mad::{self, Mad, Message};
 use nicless_roce::wire::{
-    Aeth, Body, Encoded, Envelope, Header, Marks, Part, Path, Reth, Syndrome, bundle, decode, icrc, tid,
+    Aeth, Body, Encoded, Envelope, Header, Marks, Part, Path, Reth, Syndrome, coalesced, decode, icrc, tid,
 };
 
 struct Frame {
@@ -203,22 +203,22 @@ fn management_datagrams_mean_what_the_sender_meant() {
 }
 
 #[test]
-fn a_bundle_has_its_documented_layout_and_is_whole_or_refused() {
-    let send = bundle::Entry { target: None, immediate: None, solicited: false };
-    let write = bundle::Entry { target: Some(Remote { address: 1, key: 2 }), immediate: Some(3), solicited: true };
+fn a_coalesced_packet_has_its_documented_layout_and_is_whole_or_refused() {
+    let send = coalesced::Entry { target: None, immediate: None, solicited: false };
+    let write = coalesced::Entry { target: Some(Remote { address: 1, key: 2 }), immediate: Some(3), solicited: true };
     let (messages, mut room) = ([(send, &b"abcde"[..]), (write, &[][..])], [0xff; 32]);
     let filled = messages.iter().fold(0, |at, &(entry, data)| at + entry.write(data.into(), &mut room[at..]).unwrap());
     let (destination, psn) = (Qpn::new(5), Psn::new(9));
-    let header = Header { service: Service::Rc, destination, psn, marks: Marks::PLAIN, body: Body::Bundle };
+    let header = Header { service: Service::Rc, destination, psn, marks: Marks::PLAIN, body: Body::Coalesced };
     let encoded = Encoded::new(&header, filled);
     let mut packet = vec![0; encoded.packet_length()];
     encoded.lay_out(&mut packet).copy_from_slice(&room);
     let words: Vec<_> = packet.as_chunks().0.iter().map(|&word| u32::from_be_bytes(word)).collect();
     assert_eq!(words, [0xc240_ffff, 5, 9, 1, 5, 0x6162_6364, 0x6500_0000, 0x0700_0000, 0, 1, 2, 3, 0]);
-    assert!(bundle::entries(decode(&packet).unwrap().1).eq(messages));
+    assert!(coalesced::entries(decode(&packet).unwrap().1).eq(messages));
 
     let whole = (0..=packet.len()).filter(|&length| decode(&packet[..length]).is_ok());
-    assert!(whole.eq([32, 52]), "only the end of an entry ends a bundle");
+    assert!(whole.eq([32, 52]), "only the end of an entry ends a coalesced packet");
     for (what, at, byte) in [("padding", 1, 0x50), ("version", 15, 2), ("flags", 16, 8), ("length", 18, 1)] {
         let mut spoiled = packet.clone();
         spoiled[at] = byte;

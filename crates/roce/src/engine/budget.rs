@@ -1,7 +1,7 @@
 //! How much all the queue pairs of a device may have in flight together.
 //!
 //! A card sends into a lossless fabric; we send into socket buffers, which drop what does not fit.
-//! READ responses land in our own, and requests in a peer's, which is taken to be as large.
+//! READ responses receive_on_flow in our own, and requests in a peer's, which is taken to be as large.
 
 use std::time::Duration;
 
@@ -23,9 +23,9 @@ pub(super) struct Budget {
     /// What has been written off, and how often we have probed, since the device last heard anything.
     written_off: u64,
     probes: u32,
-    /// TID READs land in sockets of their own, and spend nothing.
+    /// TID READs receive_on_flow in sockets of their own, and spend nothing.
     pub(super) flows: Flows,
-    /// Room for a flow's datagram or for a bundle, which a program's stack may not have. Empty without TID READ.
+    /// Room for a flow's datagram or for a coalesced packet, which a program's stack may not have. Empty without TID READ.
     pub(super) buffer: Box<[u8]>,
 }
 

@@ -6,7 +6,7 @@ use nicless_core::Counter;
 use nicless_core::Psn;
 
 use super::segment::{Connection, Peer};
-use super::{Link, Packet, World};
+use super::{PacketIo, Packet, Context};
 use crate::wire::{Body, Header, Marks, Path};
 
 /// DCQCN's least time between two CNPs for one queue pair.
@@ -25,26 +25,26 @@ pub(super) struct Notifier {
 impl Notifier {
     /// Answers a packet that a switch has marked, or that has found our socket nearly full.
     #[inline]
-    pub(super) fn note(&mut self, world: &mut World<'_, impl Link>, at: &Connection, packet: &Packet<'_>) {
+    pub(super) fn note(&mut self, cx: &mut Context<'_, impl PacketIo>, at: &Connection, packet: &Packet<'_>) {
         // Another nicless end learns of a full socket from BECN in the ACK.
-        if packet.envelope.path.is_congested() || world.link.is_overrun() && at.heard != Peer::Negotiates {
-            self.notify(world, at, packet);
+        if packet.envelope.path.is_congested() || cx.io.is_overrun() && at.heard != Peer::Negotiates {
+            self.notify(cx, at, packet);
         }
     }
 
     #[cold]
-    fn notify(&mut self, world: &mut World<'_, impl Link>, at: &Connection, packet: &Packet<'_>) {
+    fn notify(&mut self, cx: &mut Context<'_, impl PacketIo>, at: &Connection, packet: &Packet<'_>) {
         let destination = match packet.header.body {
-            _ if self.quiet_until.is_some_and(|end| world.now < end) => return,
+            _ if self.quiet_until.is_some_and(|end| cx.now < end) => return,
             Body::Acknowledge(_) | Body::Receipt => return,
             Body::Datagram { source, .. } => source,
             _ => at.peer,
         };
-        self.quiet_until = Some(world.now + BETWEEN_CNPS);
+        self.quiet_until = Some(cx.now + BETWEEN_CNPS);
         let path = Path { traffic_class: TRAFFIC_CLASS, ..packet.envelope.path.reversed() };
         let marks = Marks { congested: true, ..Marks::default() };
         let header = Header { service: at.service, destination, psn: Psn::default(), marks, body: Body::Congestion };
-        let _always_filled = world.link.send(&path, &header, 0, |_| Ok(()));
-        world.verbs.count(Counter::CnpsSent);
+        let _always_filled = cx.io.send(&path, &header, 0, |_| Ok(()));
+        cx.verbs.count(Counter::CnpsSent);
     }
 }

@@ -33,7 +33,7 @@ pub struct FlowSocket {
 
 /// What a flow has received: packets of one sender, all `segment` bytes long but the last.
 #[derive(Clone, Copy, Debug)]
-pub struct Landed {
+pub struct FlowDatagram {
     /// Only its source address and port need be known.
     pub envelope: Envelope,
     pub segment: usize,

@@ -140,11 +140,11 @@ impl Sender {
 
     fn believes_step(&mut self, now: Instant, id: u16, risk: Risk) -> bool {
         let distance = |from: u16| id.wrapping_sub(from).cast_signed().unsigned_abs();
-        let (step, habit) = (distance(self.last), self.step.max(self.earlier_step.unwrap_or(0)));
+        let (step, usual) = (distance(self.last), self.step.max(self.earlier_step.unwrap_or(0)));
         let is_likely = match risk {
-            Risk::Damage => step <= habit.saturating_mul(2) && (!self.restarts || id < BLOCK_PACKETS),
+            Risk::Damage => step <= usual.saturating_mul(2) && (!self.restarts || id < BLOCK_PACKETS),
             _ if self.restarts => id < BLOCK_PACKETS,
-            Risk::Repeatable => self.earlier_step.is_none() || step <= habit.saturating_mul(4).max(USUAL_STEP),
+            Risk::Repeatable => self.earlier_step.is_none() || step <= usual.saturating_mul(4).max(USUAL_STEP),
             Risk::Final => true,
         };
         if !is_likely {

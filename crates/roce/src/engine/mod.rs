@@ -8,7 +8,7 @@
 mod assembly;
 mod budget;
 mod congestion;
-mod endpoint;
+mod queue_pair;
 mod flows;
 mod gap;
 mod integrity;
@@ -16,11 +16,11 @@ mod neighbours;
 mod replies;
 mod requester;
 mod responder;
-mod roster;
+mod qp_table;
 mod segment;
 mod streams;
 mod unreliable;
-mod unwanted;
+mod drop_reason;
 mod window;
 
 use std::cmp::Reverse;
@@ -32,15 +32,15 @@ use nicless_host::memory::bytes::{Sink, Source};
 
 use crate::wire::{self, Envelope, Header, Malformed, Path, tid};
 use budget::Budget;
-use endpoint::{Endpoint, Turn};
+use queue_pair::{QueuePair, Quota};
 use flows::Flows;
-pub use flows::{FlowSocket, Landed, MOST_FLOWS, TidOptions};
+pub use flows::{FlowSocket, FlowDatagram, MOST_FLOWS, TidOptions};
 use integrity::Integrity;
 pub use neighbours::{Neighbours, Presence};
-pub use roster::MAX_QP;
-use roster::Roster;
+pub use qp_table::MAX_QP;
+use qp_table::QpTable;
 use segment::Connection;
-pub(crate) use unwanted::Unwanted;
+pub(crate) use drop_reason::DropReason;
 
 /// Packets that one call sends before it lets the caller receive again.
 const PACKETS_PER_CALL: u32 = 256;
@@ -49,7 +49,7 @@ const PACKETS_PER_CALL: u32 = 256;
 const IDLE_TIMERS: usize = 256;
 
 /// Takes the packets that an engine sends, and has the sockets of its flows.
-pub trait Link {
+pub trait PacketIo {
     /// Sends a packet whose `length` bytes of payload `fill` writes; nothing if that fails.
     fn send(
         &mut self,
@@ -59,7 +59,7 @@ pub trait Link {
         fill: impl FnOnce(&mut [u8]) -> Result<(), Fault>,
     ) -> Result<(), Fault>;
 
-    /// The same for a payload that lies in one piece, which a link may have a faster way for.
+    /// The same for a payload that lies in one piece, which a port may have a faster way for.
     fn send_contiguous(&mut self, path: &Path, header: &Header, payload: Source<'_>) {
         let _always_filled = self.send(path, header, payload.len() as u32, |room| {
             Sink::from(room).copy_from(payload);
@@ -78,7 +78,7 @@ pub trait Link {
 
     /// The same, but the payload may be read twice, once for the ICRC. If the program writes it in
     /// between, the packet arrives damaged.
-    fn lend_to_flow(&mut self, path: &Path, port: u16, header: &Header, payload: Source<'_>) {
+    fn send_to_flow_in_place(&mut self, path: &Path, port: u16, header: &Header, payload: Source<'_>) {
         self.send_to_flow(path, port, header, payload);
     }
 
@@ -86,9 +86,9 @@ pub trait Link {
     fn open_flow(&mut self, flow: u8) -> Option<FlowSocket>;
 
     /// Receives the flow's next datagram. What does not fit `buffer` is lost.
-    fn receive_on_flow(&mut self, flow: u8, buffer: &mut [u8]) -> Option<Landed>;
+    fn receive_on_flow(&mut self, flow: u8, buffer: &mut [u8]) -> Option<FlowDatagram>;
 
-    /// Gives what has been sent to the kernel, where it outlives the process, unless the link is backed up.
+    /// Gives what has been sent to the kernel, where it outlives the process, unless the port is backed up.
     fn hand_over(&mut self) {}
 
     /// Whether packets are piling up, so that only acknowledgements should be added.
@@ -102,37 +102,37 @@ pub trait Link {
         false
     }
 
-    /// The other processes on this host's port, if the link knows of any.
+    /// The other processes on this host's port, if it knows of any.
     fn neighbours(&mut self) -> Option<&mut Neighbours> {
         None
     }
 }
 
 /// What an engine works with during one call.
-pub struct World<'a, L> {
+pub struct Context<'a, L> {
     pub verbs: &'a mut Verbs,
-    pub link: &'a mut L,
+    pub io: &'a mut L,
     pub now: Instant,
 }
 
 /// All the queue pairs of one device.
 pub struct Engine {
-    roster: Roster,
+    qps: QpTable,
     budget: Budget,
     lists: Lists,
     integrity: Integrity,
     /// The most that a TID READ response may carry on our link, if we take part.
     tid_payload: Option<u32>,
-    bundles: bool,
+    coalesces: bool,
 }
 
-/// Who needs attention. An endpoint knows which lists it is in, so it is in none twice.
+/// Who needs attention. A queue pair knows which lists it is in, so it is in none twice.
 #[derive(Default)]
 struct Lists {
     /// Those with requests to send, in turn.
     sending: VecDeque<QpId>,
     /// Those whose latest posts wait for more.
-    gathering: Vec<QpId>,
+    batching: Vec<QpId>,
     /// Those that owe their peer a response or an acknowledgement.
     answering: VecDeque<QpId>,
     /// An entry is left in place when its deadline moves back, and renewed when it comes up.
@@ -146,16 +146,16 @@ impl Engine {
     /// with the kernel's overhead, may wait to be read; peers are taken to have as much.
     pub fn new(prefix: u8, receive_buffer: usize) -> Self {
         Self {
-            roster: Roster::new(prefix),
+            qps: QpTable::new(prefix),
             budget: Budget::new(receive_buffer),
             lists: Lists { timers: BinaryHeap::with_capacity(IDLE_TIMERS), ..Lists::default() },
             integrity: Integrity::new(),
             tid_payload: None,
-            bundles: true,
+            coalesces: true,
         }
     }
 
-    /// Lets the queue pairs that are added from now on take part in TID READ, and use bundles.
+    /// Lets the queue pairs that are added from now on take part in TID READ, and use coalesced packets.
     pub fn with_tid(mut self, options: TidOptions) -> Self {
         let room = options.link_mtu.saturating_sub(wire::MOST_OVERHEAD).min(tid::LONGEST_PAYLOAD);
         self.budget.buffer = vec![0; wire::LONGEST_DATAGRAM].into();
@@ -164,29 +164,29 @@ impl Engine {
     }
 
     /// Leaves each message a packet of its own, in both directions.
-    pub fn without_bundles(self) -> Self {
-        Self { bundles: false, ..self }
+    pub fn without_coalescing(self) -> Self {
+        Self { coalesces: false, ..self }
     }
 
     /// Numbers a new queue pair. The device must have fewer than [`MAX_QP`].
     pub fn add_qp(&mut self, id: QpId, service: Service, random: impl FnMut() -> u16) -> Qpn {
-        let connection = |number| Connection::unconnected(id, number, service, self.tid_payload, self.bundles);
-        self.roster.add(|number| Endpoint::new(connection(number)), random)
+        let connection = |number| Connection::unconnected(id, number, service, self.tid_payload, self.coalesces);
+        self.qps.add(|number| QueuePair::new(connection(number)), random)
     }
 
     pub fn is_empty(&self) -> bool {
-        self.roster.is_empty()
+        self.qps.is_empty()
     }
 
-    pub fn handle_notice(&mut self, world: &mut World<'_, impl Link>, notice: Notice) {
+    pub fn handle_notice(&mut self, cx: &mut Context<'_, impl PacketIo>, notice: Notice) {
         match notice {
             Notice::Moved { qp, from, to } => {
-                if let Some(endpoint) = self.roster.get(qp) {
-                    endpoint.moved(world, &mut self.budget, from, to);
-                    self.lists.enter(endpoint, world.verbs);
+                if let Some(qp) = self.qps.get(qp) {
+                    qp.moved(cx, &mut self.budget, from, to);
+                    self.lists.enter(qp, cx.verbs);
                 }
             }
-            Notice::Destroyed { qp, number } => self.roster.remove(qp, number),
+            Notice::Destroyed { qp, number } => self.qps.remove(qp, number),
             // Keys are checked anew for each packet.
             Notice::Revoked { .. } | Notice::Released { .. } | Notice::PollerMayLeave | Notice::Port { .. } => {}
         }
@@ -194,19 +194,19 @@ impl Engine {
 
     /// Sends the new requests of `qp`. Short RC requests behind many others may wait for the next
     /// [`Self::advance`], to leave together; an ACK or the retransmit timer brings that about.
-    pub fn handle_doorbell(&mut self, world: &mut World<'_, impl Link>, qp: QpId) {
-        if let Some(endpoint) = self.roster.get(qp) {
-            endpoint.look_again();
-            if endpoint.may_gather(world.verbs) {
-                if !std::mem::replace(&mut endpoint.listed.gathering, true) {
-                    self.lists.gathering.push(qp);
+    pub fn handle_doorbell(&mut self, cx: &mut Context<'_, impl PacketIo>, qp: QpId) {
+        if let Some(qp) = self.qps.get(qp) {
+            qp.look_again();
+            if qp.may_batch(cx.verbs) {
+                if !std::mem::replace(&mut qp.listed.batching, true) {
+                    self.lists.batching.push(qp);
                 }
                 return;
             }
-            self.lists.enter(endpoint, world.verbs);
+            self.lists.enter(qp, cx.verbs);
         }
-        self.send_requests(world);
-        self.answer(world, Turn::new(PACKETS_PER_CALL));
+        self.send_requests(cx);
+        self.answer(cx, Quota::new(PACKETS_PER_CALL));
     }
 
     /// Checks a packet's length and ICRC, and corrects `envelope.id`. An error names the counter of the drop.
@@ -217,35 +217,35 @@ impl Engine {
 
     /// Takes the payload of one UDP datagram. `envelope.id` need only be a guess.
     #[inline]
-    pub fn handle_packet(&mut self, world: &mut World<'_, impl Link>, mut envelope: Envelope, packet: &[u8]) {
-        if let Err(counter) = self.check_integrity(world.now, &mut envelope, packet) {
-            return world.verbs.count(counter);
+    pub fn handle_packet(&mut self, cx: &mut Context<'_, impl PacketIo>, mut envelope: Envelope, packet: &[u8]) {
+        if let Err(counter) = self.check_integrity(cx.now, &mut envelope, packet) {
+            return cx.verbs.count(counter);
         }
         let decoded = wire::decode(packet);
         let destination = match decoded {
             Ok((header, _)) => header.destination,
             Err(Malformed::Unsupported { destination, .. }) => destination,
-            Err(malformed) => return world.verbs.count(malformed.counter()),
+            Err(malformed) => return cx.verbs.count(malformed.counter()),
         };
-        let Some(endpoint) = self.roster.find(destination) else {
-            return Unwanted::UnknownQp.discard(world, &envelope.path, packet);
+        let Some(qp) = self.qps.find(destination) else {
+            return DropReason::UnknownQp.discard(cx, &envelope.path, packet);
         };
-        if let Err(unwanted) =
-            endpoint.admit(world.verbs, decoded.as_ref().ok().map(|(header, _)| header), &envelope.path)
+        if let Err(reason) =
+            qp.admit(cx.verbs, decoded.as_ref().ok().map(|(header, _)| header), &envelope.path)
         {
-            return unwanted.discard(world, &envelope.path, packet);
+            return reason.discard(cx, &envelope.path, packet);
         }
         self.budget.heard();
         // Until `advance` has sent the ACK.
-        world.verbs.hold_cq_events();
+        cx.verbs.hold_cq_events();
         match decoded {
             Ok((header, payload)) => {
-                endpoint.receive(world, &mut self.budget, &Packet { header, payload, envelope, length: packet.len() })
+                qp.receive(cx, &mut self.budget, &Packet { header, payload, envelope, length: packet.len() })
             }
-            Err(Malformed::Unsupported { opcode, psn, .. }) => endpoint.receive_unsupported(world, opcode, psn),
+            Err(Malformed::Unsupported { opcode, psn, .. }) => qp.receive_unsupported(cx, opcode, psn),
             Err(_) => {}
         }
-        self.lists.enter(endpoint, world.verbs);
+        self.lists.enter(qp, cx.verbs);
     }
 
     /// Bit `n` says that flow `n` is in use, and should be given to [`Self::handle_flow`] when it is readable.
@@ -255,30 +255,30 @@ impl Engine {
     }
 
     /// Takes one datagram from a flow, and returns false if there was none.
-    pub fn handle_flow(&mut self, world: &mut World<'_, impl Link>, flow: u8) -> bool {
-        let Some(endpoint) = self.budget.flows.owner(flow).and_then(|id| self.roster.get(id)) else { return false };
-        let landed = endpoint.land(world, &mut self.budget, flow);
-        self.lists.enter(endpoint, world.verbs);
-        landed
+    pub fn handle_flow(&mut self, cx: &mut Context<'_, impl PacketIo>, flow: u8) -> bool {
+        let Some(qp) = self.budget.flows.owner(flow).and_then(|id| self.qps.get(id)) else { return false };
+        let datagram = qp.receive_on_flow(cx, &mut self.budget, flow);
+        self.lists.enter(qp, cx.verbs);
+        datagram
     }
 
     /// Runs the timers that are due and sends what can be sent. Returns whether anything was.
     ///
     /// A program may exit as soon as it sees a message, so the ACKs leave before anything else is done.
-    pub fn advance(&mut self, world: &mut World<'_, impl Link>) -> bool {
-        let answered = self.answer(world, Turn::new(PACKETS_PER_CALL));
-        world.link.hand_over();
-        world.verbs.release_cq_events();
-        let expired = !world.link.is_behind() && self.expire(world);
-        self.send_requests(world) || answered || expired
+    pub fn advance(&mut self, cx: &mut Context<'_, impl PacketIo>) -> bool {
+        let answered = self.answer(cx, Quota::new(PACKETS_PER_CALL));
+        cx.io.hand_over();
+        cx.verbs.release_cq_events();
+        let expired = !cx.io.is_behind() && self.expire(cx);
+        self.send_requests(cx) || answered || expired
     }
 
     /// Sends the requests that wait for each other, and runs no timer.
-    pub fn release(&mut self, world: &mut World<'_, impl Link>) {
-        self.send_requests(world);
-        self.answer(world, Turn::new(0));
+    pub fn release(&mut self, cx: &mut Context<'_, impl PacketIo>) {
+        self.send_requests(cx);
+        self.answer(cx, Quota::new(0));
         // After a panic, `advance` may not have been reached.
-        world.verbs.release_cq_events();
+        cx.verbs.release_cq_events();
     }
 
     /// Whether a UC or UD receipt waits for the program to poll, so that [`Self::advance`] is soon due again.
@@ -286,7 +286,7 @@ impl Engine {
         !self.lists.answering.is_empty()
     }
 
-    /// Whether [`Self::advance`] has more to send as soon as the link takes it.
+    /// Whether [`Self::advance`] has more to send as soon as the port takes it.
     pub fn has_work(&self) -> bool {
         let may_send = !self.lists.sending.is_empty() && self.budget.has_room();
         may_send || self.lists.answers_left || !self.budget.flows.granted.is_empty()
@@ -296,17 +296,17 @@ impl Engine {
         self.lists.timers.peek().map(|Reverse((deadline, _))| *deadline)
     }
 
-    fn expire(&mut self, world: &mut World<'_, impl Link>) -> bool {
+    fn expire(&mut self, cx: &mut Context<'_, impl PacketIo>) -> bool {
         let mut expired = false;
         while let Some(&Reverse((due, index))) = self.lists.timers.peek()
-            && due <= world.now
+            && due <= cx.now
         {
             self.lists.timers.pop();
-            if let Some(endpoint) = self.roster.at(index)
-                && endpoint.listed.timer.take_if(|listed| *listed == due).is_some()
+            if let Some(qp) = self.qps.at(index)
+                && qp.listed.timer.take_if(|listed| *listed == due).is_some()
             {
-                expired |= endpoint.expire(world, &mut self.budget);
-                self.lists.enter(endpoint, world.verbs);
+                expired |= qp.expire(cx, &mut self.budget);
+                self.lists.enter(qp, cx.verbs);
             }
         }
         if self.lists.timers.is_empty() {
@@ -315,58 +315,58 @@ impl Engine {
         expired
     }
 
-    fn send_requests(&mut self, world: &mut World<'_, impl Link>) -> bool {
-        while let Some(id) = self.budget.flows.granted.pop_front().or_else(|| self.lists.gathering.pop()) {
-            if let Some(endpoint) = self.roster.get(id) {
-                endpoint.listed.gathering = false;
-                endpoint.look_again();
-                self.lists.enter(endpoint, world.verbs);
+    fn send_requests(&mut self, cx: &mut Context<'_, impl PacketIo>) -> bool {
+        while let Some(id) = self.budget.flows.granted.pop_front().or_else(|| self.lists.batching.pop()) {
+            if let Some(qp) = self.qps.get(id) {
+                qp.listed.batching = false;
+                qp.look_again();
+                self.lists.enter(qp, cx.verbs);
             }
         }
-        let mut turn = Turn::new(PACKETS_PER_CALL);
-        while turn.may_send(world.link)
+        let mut quota = Quota::new(PACKETS_PER_CALL);
+        while quota.may_send(cx.io)
             && self.budget.has_room()
             && let Some(id) = self.lists.sending.pop_front()
         {
-            if let Some(endpoint) = self.roster.get(id) {
-                endpoint.listed.sending = false;
-                endpoint.send_requests(world, &mut self.budget, &mut turn);
-                self.lists.enter(endpoint, world.verbs);
+            if let Some(qp) = self.qps.get(id) {
+                qp.listed.sending = false;
+                qp.send_requests(cx, &mut self.budget, &mut quota);
+                self.lists.enter(qp, cx.verbs);
             }
         }
-        turn.was_used()
+        quota.was_used()
     }
 
-    fn answer(&mut self, world: &mut World<'_, impl Link>, mut turn: Turn) -> bool {
+    fn answer(&mut self, cx: &mut Context<'_, impl PacketIo>, mut quota: Quota) -> bool {
         self.lists.answers_left = false;
         for _ in 0..self.lists.answering.len() {
-            if let Some(endpoint) = self.lists.answering.pop_front().and_then(|id| self.roster.get(id)) {
-                endpoint.listed.answering = false;
-                self.lists.answers_left |= endpoint.answer(world, &mut turn);
-                self.lists.enter(endpoint, world.verbs);
+            if let Some(qp) = self.lists.answering.pop_front().and_then(|id| self.qps.get(id)) {
+                qp.listed.answering = false;
+                self.lists.answers_left |= qp.answer(cx, &mut quota);
+                self.lists.enter(qp, cx.verbs);
             }
         }
-        turn.was_used()
+        quota.was_used()
     }
 }
 
 impl Lists {
-    /// Puts an endpoint that may have changed into the lists where it now belongs.
+    /// Puts a queue pair that may have changed into the lists where it now belongs.
     #[inline]
-    fn enter(&mut self, endpoint: &mut Endpoint, verbs: &Verbs) {
-        let id = endpoint.id();
-        if !endpoint.listed.sending && endpoint.wants_to_send(verbs) {
-            endpoint.listed.sending = true;
+    fn enter(&mut self, qp: &mut QueuePair, verbs: &Verbs) {
+        let id = qp.id();
+        if !qp.listed.sending && qp.wants_to_send(verbs) {
+            qp.listed.sending = true;
             self.sending.push_back(id);
         }
-        if !endpoint.listed.answering && endpoint.owes_answer() {
-            endpoint.listed.answering = true;
+        if !qp.listed.answering && qp.owes_answer() {
+            qp.listed.answering = true;
             self.answering.push_back(id);
         }
-        if let Some(deadline) = endpoint.deadline()
-            && endpoint.listed.timer.is_none_or(|listed| deadline < listed)
+        if let Some(deadline) = qp.deadline()
+            && qp.listed.timer.is_none_or(|listed| deadline < listed)
         {
-            endpoint.listed.timer = Some(deadline);
+            qp.listed.timer = Some(deadline);
             self.timers.push(Reverse((deadline, id.index())));
         }
     }

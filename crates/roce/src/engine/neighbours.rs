@@ -1,7 +1,7 @@
 //! What is known of the other processes on this host's port: which run, which are paused and which have gone.
 //!
 //! A card answers for a process that is stopped, so the silence of such a peer must use up no retry.
-//! Whoever waits for a neighbour asks here, and the link carries the question to that process as a
+//! Whoever waits for a neighbour asks here, and the port carries the question to that process as a
 //! ping. A process that answers has read the packets that were sent to it before.
 
 use std::collections::BTreeMap;
@@ -66,7 +66,7 @@ impl Neighbours {
         !self.pings.is_empty()
     }
 
-    /// The slots that the link is to ping.
+    /// The slots that the port is to ping.
     pub fn take_pings(&mut self) -> Vec<u8> {
         std::mem::take(&mut self.pings)
     }

@@ -8,10 +8,10 @@ use std::time::Instant;
 
 use nicless_core::{Fault, Mtu, Piece, Psn, limits};
 
-use super::endpoint::Turn;
+use super::queue_pair::Quota;
 use super::segment::Connection;
 use super::streams::Streams;
-use super::{Link, World};
+use super::{PacketIo, Context};
 use crate::wire::{Aeth, Body, Header, Marks, Part, Reth, Syndrome};
 
 /// The deepest that a requester may go, and as many duplicates.
@@ -112,70 +112,70 @@ impl Replies {
         }
     }
 
-    /// Sends what is owed, and returns whether responses are left that did not fit into `turn`.
-    pub(super) fn send(&mut self, world: &mut World<'_, impl Link>, at: &Connection, turn: &mut Turn) -> bool {
-        self.paused_until.take_if(|end| *end <= world.now);
+    /// Sends what is owed, and returns whether responses are left that did not fit into `quota`.
+    pub(super) fn send(&mut self, cx: &mut Context<'_, impl PacketIo>, at: &Connection, quota: &mut Quota) -> bool {
+        self.paused_until.take_if(|end| *end <= cx.now);
         if self.paused_until.is_none() {
-            self.send_responses(world, at, turn);
+            self.send_responses(cx, at, quota);
         }
         if self.has_responses() {
             return true;
         }
-        if self.acknowledge(world.link, at) {
-            turn.count();
+        if self.acknowledge(cx.io, at) {
+            quota.count();
         }
         false
     }
 
     /// The queue pair stops receiving.
-    pub(super) fn finish(&mut self, world: &mut World<'_, impl Link>, at: &Connection) {
+    pub(super) fn finish(&mut self, cx: &mut Context<'_, impl PacketIo>, at: &Connection) {
         if !self.has_responses() {
-            self.acknowledge(world.link, at);
+            self.acknowledge(cx.io, at);
         }
     }
 
     /// Turns down the request at `psn` for good, which fails the queue pair once those before it are answered.
     #[cold]
-    pub(super) fn reject(&mut self, world: &mut World<'_, impl Link>, at: &Connection, psn: Psn, fault: Fault) {
+    pub(super) fn reject(&mut self, cx: &mut Context<'_, impl PacketIo>, at: &Connection, psn: Psn, fault: Fault) {
         if self.has_responses() {
             self.rejected = Some((psn, fault));
         } else {
-            self.fail(world, at, psn, fault);
+            self.fail(cx, at, psn, fault);
         }
     }
 
     #[cold]
-    fn fail(&mut self, world: &mut World<'_, impl Link>, at: &Connection, psn: Psn, fault: Fault) {
-        self.send_syndrome(world.link, at, psn, Syndrome::Rejected(fault.rejection()));
+    fn fail(&mut self, cx: &mut Context<'_, impl PacketIo>, at: &Connection, psn: Psn, fault: Fault) {
+        self.send_syndrome(cx.io, at, psn, Syndrome::Rejected(fault.rejection()));
         // The program may exit on the event that follows.
-        world.link.hand_over();
+        cx.io.hand_over();
         self.responses.clear();
         self.streams.clear();
         (self.ack, self.nak, self.rejected) = (false, None, None);
-        world.verbs.fail_request(at.id, fault);
+        cx.verbs.fail_request(at.id, fault);
     }
 
-    fn acknowledge(&mut self, link: &mut impl Link, at: &Connection) -> bool {
+    fn acknowledge(&mut self, io: &mut impl PacketIo, at: &Connection) -> bool {
         match (self.nak.take(), std::mem::take(&mut self.ack)) {
-            (Some(syndrome), _) => self.send_syndrome(link, at, self.expected, syndrome),
-            (None, true) => self.send_syndrome(link, at, Psn::new(self.expected.get().wrapping_sub(1)), Syndrome::ACK),
+            (Some(syndrome), _) => self.send_syndrome(io, at, self.expected, syndrome),
+            (None, true) => self.send_syndrome(io, at, Psn::new(self.expected.get().wrapping_sub(1)), Syndrome::ACK),
             (None, false) => return false,
         }
         true
     }
 
-    fn send_syndrome(&self, link: &mut impl Link, at: &Connection, psn: Psn, syndrome: Syndrome) {
-        let header = Self::header(link, at, psn, Aeth { syndrome, messages: self.messages });
-        let _always_filled = link.send(&at.path, &header, 0, |_| Ok(()));
+    fn send_syndrome(&self, io: &mut impl PacketIo, at: &Connection, psn: Psn, syndrome: Syndrome) {
+        let header = Self::header(io, at, psn, Aeth { syndrome, messages: self.messages });
+        let _always_filled = io.send(&at.path, &header, 0, |_| Ok(()));
     }
 
-    fn header(link: &impl Link, at: &Connection, psn: Psn, aeth: Aeth) -> Header {
-        at.header(psn, Marks { congested: link.is_overrun(), ..Marks::PLAIN }, Body::Acknowledge(aeth))
+    fn header(io: &impl PacketIo, at: &Connection, psn: Psn, aeth: Aeth) -> Header {
+        at.header(psn, Marks { congested: io.is_overrun(), ..Marks::PLAIN }, Body::Acknowledge(aeth))
     }
 
     /// The ACK that is due once the expected packet has ended its message.
-    pub(super) fn next_ack(&self, link: &impl Link, at: &Connection) -> Header {
-        Self::header(link, at, self.expected, Aeth { syndrome: Syndrome::ACK, messages: self.messages.wrapping_add(1) })
+    pub(super) fn next_ack(&self, io: &impl PacketIo, at: &Connection) -> Header {
+        Self::header(io, at, self.expected, Aeth { syndrome: Syndrome::ACK, messages: self.messages.wrapping_add(1) })
     }
 
     /// That ACK has been sent.
@@ -183,37 +183,37 @@ impl Replies {
         (self.ack, self.nak) = (false, None);
     }
 
-    pub(super) fn send_responses(&mut self, world: &mut World<'_, impl Link>, at: &Connection, turn: &mut Turn) {
+    pub(super) fn send_responses(&mut self, cx: &mut Context<'_, impl PacketIo>, at: &Connection, quota: &mut Quota) {
         if !self.streams.is_empty()
-            && let Err((psn, fault)) = self.streams.send(world, at, turn)
+            && let Err((psn, fault)) = self.streams.send(cx, at, quota)
         {
-            return self.fail(world, at, psn, fault);
+            return self.fail(cx, at, psn, fault);
         }
         let aeth = Aeth { syndrome: Syndrome::ACK, messages: self.messages };
         while let Some((first, response)) = self.responses.front_mut()
-            && turn.may_send(world.link)
+            && quota.may_send(cx.io)
         {
-            turn.count();
+            quota.count();
             match response {
                 Response::Atomic { original } => {
                     let body = Body::AtomicAcknowledge { aeth, original: *original };
-                    at.send_bare(world.link, *first, Marks::PLAIN, body);
+                    at.send_bare(cx.io, *first, Marks::PLAIN, body);
                 }
                 Response::AtomicWrite => {
-                    at.send_bare(world.link, *first, Marks::PLAIN, Body::ReadResponse { part: Part::ONLY, aeth });
+                    at.send_bare(cx.io, *first, Marks::PLAIN, Body::ReadResponse { part: Part::ONLY, aeth });
                 }
                 Response::Read { source, srq, packets, sent } => {
                     let psn = *first + *sent;
                     let body = Body::ReadResponse { part: Part::of(*sent, *packets), aeth };
                     let (offset, length) = at.slice(source.length, *sent);
-                    let selected = at.select_srq(world.verbs, *srq);
+                    let selected = at.select_srq(cx.verbs, *srq);
                     let send = |part: Piece<'_>| {
-                        world.link.send_contiguous(&at.path, &at.header(psn, Marks::PLAIN, body), part.source())
+                        cx.io.send_contiguous(&at.path, &at.header(psn, Marks::PLAIN, body), part.source())
                     };
                     if let Err(fault) = selected
-                        .and_then(|()| world.verbs.read_part(at.id, source.at, source.length, offset, length, send))
+                        .and_then(|()| cx.verbs.read_part(at.id, source.at, source.length, offset, length, send))
                     {
-                        return self.fail(world, at, psn, fault);
+                        return self.fail(cx, at, psn, fault);
                     }
                     *sent += 1;
                     if sent < packets {
@@ -224,7 +224,7 @@ impl Replies {
             self.responses.pop_front();
         }
         if let Some((psn, fault)) = self.rejected.take_if(|_| self.responses.is_empty() && self.streams.is_empty()) {
-            self.fail(world, at, psn, fault);
+            self.fail(cx, at, psn, fault);
         }
     }
 }

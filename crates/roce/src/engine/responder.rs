@@ -7,13 +7,13 @@ use std::time::Instant;
 use nicless_core::{Arrival, Counter, Fault, Origin, Psn, Verbs, limits};
 
 use super::assembly::{Assembly, Placed, out_of_order};
-use super::endpoint::Turn;
+use super::queue_pair::Quota;
 use super::gap::Gap;
 use super::replies::{Replies, Response};
 use super::segment::{Connection, Peer};
-use super::{Link, Packet, World};
+use super::{PacketIo, Packet, Context};
 use crate::wire::tid::{self, Terms};
-use crate::wire::{Body, Envelope, Header, Marks, Reth, Syndrome, bundle};
+use crate::wire::{Body, Envelope, Header, Marks, Reth, Syndrome, coalesced};
 
 /// A READ this short is answered before the next request is looked at.
 const PACKETS_AT_ONCE: u32 = 256;
@@ -36,19 +36,19 @@ impl Responder {
     }
 
     #[inline]
-    pub(super) fn receive(&mut self, world: &mut World<'_, impl Link>, at: &Connection, packet: &Packet<'_>) {
+    pub(super) fn receive(&mut self, cx: &mut Context<'_, impl PacketIo>, at: &Connection, packet: &Packet<'_>) {
         match packet.header.body {
-            Body::Bundle if at.takes_bundles => self.receive_bundle(world, at, packet),
-            Body::Bundle => world.verbs.count(Counter::DroppedBadHeader),
-            _ => self.receive_one(world, at, packet),
+            Body::Coalesced if at.takes_coalesced => self.receive_coalesced(cx, at, packet),
+            Body::Coalesced => cx.verbs.count(Counter::DroppedBadHeader),
+            _ => self.receive_one(cx, at, packet),
         }
     }
 
     /// Each message is taken as if it had come alone.
     #[inline(never)]
-    fn receive_bundle(&mut self, world: &mut World<'_, impl Link>, at: &Connection, packet: &Packet<'_>) {
+    fn receive_coalesced(&mut self, cx: &mut Context<'_, impl PacketIo>, at: &Connection, packet: &Packet<'_>) {
         let origin = Origin { qp: at.peer, ..Origin::default() };
-        let mut entries = bundle::entries(packet.payload).zip(0..).peekable();
+        let mut entries = coalesced::entries(packet.payload).zip(0..).peekable();
         while let Some(((entry, payload), index)) = entries.next() {
             let is_followed = packet.envelope.is_followed || entries.peek().is_some();
             let (psn, length, solicited) = (packet.header.psn + index, payload.len() as u32, entry.solicited);
@@ -58,72 +58,72 @@ impl Responder {
                 && match entry.target {
                     None => {
                         let arrival = Arrival { written: false, length, tag: entry.tag(), solicited, origin };
-                        world.verbs.receive_short_send(at.id, payload.into(), arrival)
+                        cx.verbs.receive_short_send(at.id, payload.into(), arrival)
                     }
-                    Some(to) => entry.immediate.is_none() && world.verbs.place_short_write(at.id, to, payload.into()),
+                    Some(to) => entry.immediate.is_none() && cx.verbs.place_short_write(at.id, to, payload.into()),
                 };
             if is_placed {
                 self.replies.owe_ack();
                 self.accept(1, true);
-            } else if world.verbs.qp(at.id).state().receives() {
+            } else if cx.verbs.qp(at.id).state().receives() {
                 let marks = Marks { solicited, ..packet.header.marks };
                 let header = Header { psn, marks, body: entry.body(length), ..packet.header };
                 let envelope = Envelope { is_followed, ..packet.envelope };
-                self.receive_one(world, at, &Packet { header, payload, envelope, ..*packet });
+                self.receive_one(cx, at, &Packet { header, payload, envelope, ..*packet });
             }
         }
     }
 
     #[inline]
-    fn receive_one(&mut self, world: &mut World<'_, impl Link>, at: &Connection, packet: &Packet<'_>) {
+    fn receive_one(&mut self, cx: &mut Context<'_, impl PacketIo>, at: &Connection, packet: &Packet<'_>) {
         if self.replies.has_rejected() {
-            return world.verbs.count(Counter::DroppedQpNotReady);
+            return cx.verbs.count(Counter::DroppedQpNotReady);
         }
         let psn = packet.header.psn;
         let served = match (psn.ahead_of(self.replies.expected).cmp(&0), &packet.header.body) {
-            (_, &Body::TidRequest(request)) => self.serve_flow(world.verbs, at, psn, request),
-            (Ordering::Equal, _) => self.serve(world, at, packet),
+            (_, &Body::TidRequest(request)) => self.serve_flow(cx.verbs, at, psn, request),
+            (Ordering::Equal, _) => self.serve(cx, at, packet),
             (Ordering::Less, _) => {
-                self.serve_again(world.verbs, at, packet);
+                self.serve_again(cx.verbs, at, packet);
                 Ok(())
             }
-            (Ordering::Greater, _) => return self.came_too_soon(world, at, psn),
+            (Ordering::Greater, _) => return self.came_too_soon(cx, at, psn),
         };
         match served {
             Ok(()) if self.replies.has_responses() => {
-                self.replies.send_responses(world, at, &mut Turn::new(PACKETS_AT_ONCE));
+                self.replies.send_responses(cx, at, &mut Quota::new(PACKETS_AT_ONCE));
             }
             Ok(()) => {}
-            Err(fault) => self.replies.reject(world, at, psn, fault),
+            Err(fault) => self.replies.reject(cx, at, psn, fault),
         }
     }
 
     pub(super) fn receive_unsupported(
         &mut self,
-        world: &mut World<'_, impl Link>,
+        cx: &mut Context<'_, impl PacketIo>,
         at: &Connection,
         code: u8,
         psn: Psn,
     ) {
         if self.replies.has_rejected() {
-            return world.verbs.count(Counter::DroppedQpNotReady);
+            return cx.verbs.count(Counter::DroppedQpNotReady);
         }
         if psn != self.replies.expected {
-            return world.verbs.count(Counter::DroppedBadHeader);
+            return cx.verbs.count(Counter::DroppedBadHeader);
         }
-        self.replies.reject(world, at, psn, Fault::InvalidRequest(format!("opcode {code:#x} is not supported")));
+        self.replies.reject(cx, at, psn, Fault::InvalidRequest(format!("opcode {code:#x} is not supported")));
     }
 
-    fn came_too_soon(&mut self, world: &mut World<'_, impl Link>, at: &Connection, psn: Psn) {
-        world.verbs.count(Counter::DroppedOutOfSequence);
+    fn came_too_soon(&mut self, cx: &mut Context<'_, impl PacketIo>, at: &Connection, psn: Psn) {
+        cx.verbs.count(Counter::DroppedOutOfSequence);
         // Another nicless end probes by itself, and needs no timer of ours.
-        let is_overrun = world.link.is_overrun() && at.heard != Peer::Negotiates;
+        let is_overrun = cx.io.is_overrun() && at.heard != Peer::Negotiates;
         let Some(gap) = &mut self.gap else {
-            self.gap = Some(Gap::new(world.now, psn, is_overrun));
+            self.gap = Some(Gap::new(cx.now, psn, is_overrun));
             return self.replies.owe_nak(Syndrome::OutOfSequence);
         };
-        if gap.hear(world.now, psn, is_overrun) {
-            self.repeat_nak(world.verbs);
+        if gap.hear(cx.now, psn, is_overrun) {
+            self.repeat_nak(cx.verbs);
         }
     }
 
@@ -137,15 +137,15 @@ impl Responder {
         self.gap.as_ref()?.deadline()
     }
 
-    pub(super) fn expire(&mut self, world: &mut World<'_, impl Link>) {
-        if self.gap.as_mut().is_some_and(|gap| gap.repeat(world.now)) {
-            self.repeat_nak(world.verbs);
+    pub(super) fn expire(&mut self, cx: &mut Context<'_, impl PacketIo>) {
+        if self.gap.as_mut().is_some_and(|gap| gap.repeat(cx.now)) {
+            self.repeat_nak(cx.verbs);
         }
     }
 
     #[inline]
-    fn serve(&mut self, world: &mut World<'_, impl Link>, at: &Connection, packet: &Packet<'_>) -> Result<(), Fault> {
-        let (verbs, psn) = (&mut *world.verbs, packet.header.psn);
+    fn serve(&mut self, cx: &mut Context<'_, impl PacketIo>, at: &Connection, packet: &Packet<'_>) -> Result<(), Fault> {
+        let (verbs, psn) = (&mut *cx.verbs, packet.header.psn);
         verbs.note_request(at.id);
         at.select_srq(verbs, packet.header.marks.xrc)?;
         let (packets, ends_message) = match packet.header.body {
@@ -181,11 +181,11 @@ impl Responder {
                 (1, true)
             }
             _ => {
-                let (placed, is_acked) = self.place(world, at, packet)?;
-                let verbs = &mut *world.verbs;
+                let (placed, is_acked) = self.place(cx, at, packet)?;
+                let verbs = &mut *cx.verbs;
                 if matches!(placed, Placed::NoReceive) {
                     verbs.count(Counter::RnrNaksSent);
-                    self.gap = Some(Gap::new(world.now, psn, false));
+                    self.gap = Some(Gap::new(cx.now, psn, false));
                     self.replies.owe_nak(Syndrome::NotReady { timer: verbs.qp(at.id).attributes().min_rnr_timer });
                     return Ok(());
                 }
@@ -211,17 +211,17 @@ impl Responder {
     #[inline]
     fn place(
         &mut self,
-        world: &mut World<'_, impl Link>,
+        cx: &mut Context<'_, impl PacketIo>,
         at: &Connection,
         packet: &Packet<'_>,
     ) -> Result<(Placed, bool), Fault> {
         let is_last = matches!(packet.header.body, Body::Send { part, .. } | Body::Write { part, .. } if part.last);
         if !is_last || packet.envelope.is_followed || self.replies.has_responses() {
-            return Ok((self.assembly.place(world.verbs, at, packet)?, false));
+            return Ok((self.assembly.place(cx.verbs, at, packet)?, false));
         }
-        let (ack, mut placed) = (self.replies.next_ack(world.link, at), Ok(Placed::Part));
-        let is_acked = world.link.send_after(&at.path, &ack, || {
-            placed = self.assembly.place(world.verbs, at, packet);
+        let (ack, mut placed) = (self.replies.next_ack(cx.io, at), Ok(Placed::Part));
+        let is_acked = cx.io.send_after(&at.path, &ack, || {
+            placed = self.assembly.place(cx.verbs, at, packet);
             matches!(placed, Ok(Placed::Message))
         });
         Ok((placed?, is_acked))

@@ -3,7 +3,7 @@
 use nicless_core::{Address, Fault, Mtu, Operation, Psn, QpId, Qpn, SendFlags, Service, Tag, Verbs, XrcRole};
 use nicless_host::memory::bytes::Sink;
 
-use super::{Link, World};
+use super::{PacketIo, Context};
 use crate::wire::tid::Terms;
 use crate::wire::{Body, Header, Marks, Part, Path, Reth, ip_of};
 
@@ -28,9 +28,9 @@ pub(super) struct Connection {
     pub(super) heard: Peer,
     /// The most that a TID READ response may carry on our link, if we take part.
     pub(super) tid_payload: Option<u32>,
-    /// Whether we take bundles, and whether the far end has said that it does too.
-    pub(super) takes_bundles: bool,
-    pub(super) sends_bundles: bool,
+    /// Whether we take coalesced packets, and whether the far end has said that it does too.
+    pub(super) takes_coalesced: bool,
+    pub(super) sends_coalesced: bool,
 }
 
 impl Connection {
@@ -39,11 +39,11 @@ impl Connection {
         number: Qpn,
         service: Service,
         tid_payload: Option<u32>,
-        bundles: bool,
+        coalesces: bool,
     ) -> Self {
         let (path, peer, mtu) = Default::default();
         let tid_payload = tid_payload.filter(|_| service == Service::Rc);
-        let (heard, takes_bundles) = (Peer::Unheard, bundles && tid_payload.is_some());
+        let (heard, takes_coalesced) = (Peer::Unheard, coalesces && tid_payload.is_some());
         Self {
             id,
             number,
@@ -54,15 +54,15 @@ impl Connection {
             xrc: None,
             heard,
             tid_payload,
-            takes_bundles,
-            sends_bundles: false,
+            takes_coalesced,
+            sends_coalesced: false,
         }
     }
 
-    /// XRC has no TID READ, and no bundles.
+    /// XRC has no TID READ, and no coalesced packets.
     pub(super) fn take_role(&mut self, xrc: Option<XrcRole>) {
         (self.xrc, self.tid_payload) = (xrc, self.tid_payload.filter(|_| xrc.is_none()));
-        self.takes_bundles &= xrc.is_none();
+        self.takes_coalesced &= xrc.is_none();
     }
 
     /// On XRC, the queue that a request names gives the receives and the protection domain.
@@ -91,15 +91,15 @@ impl Connection {
     pub(super) fn header(&self, psn: Psn, marks: Marks, body: Body) -> Header {
         let xrc = self.xrc.map(|_| marks.xrc.unwrap_or(0));
         let negotiates = self.tid_payload.is_some() && (body.is_request() || self.heard == Peer::Negotiates);
-        let takes_bundles = self.takes_bundles && negotiates && !body.is_request();
-        let marks = Marks { negotiates, takes_bundles, xrc, ..marks };
+        let takes_coalesced = self.takes_coalesced && negotiates && !body.is_request();
+        let marks = Marks { negotiates, takes_coalesced, xrc, ..marks };
         Header { service: self.service, destination: self.peer, psn, marks, body }
     }
 
     /// Sends a packet that has no payload.
     #[inline]
-    pub(super) fn send_bare(&self, link: &mut impl Link, psn: Psn, marks: Marks, body: Body) {
-        let _always_filled = link.send(&self.path, &self.header(psn, marks, body), 0, |_| Ok(()));
+    pub(super) fn send_bare(&self, io: &mut impl PacketIo, psn: Psn, marks: Marks, body: Body) {
+        let _always_filled = io.send(&self.path, &self.header(psn, marks, body), 0, |_| Ok(()));
     }
 
     /// Where packet `index` of a message of `length` bytes begins, and how much it carries.
@@ -113,12 +113,12 @@ impl Connection {
     #[inline]
     pub(super) fn send_segment(
         &self,
-        world: &mut World<'_, impl Link>,
+        cx: &mut Context<'_, impl PacketIo>,
         (number, index): (u64, u32),
         psn: Psn,
         mut marks: Marks,
     ) -> Result<(), Fault> {
-        let qp = world.verbs.qp(self.id);
+        let qp = cx.verbs.qp(self.id);
         let wqe = qp.sends().wqe(number);
         let part = Part::of(index, self.mtu.packets(wqe.length));
         let (body, uses_receive) = match wqe.operation {
@@ -135,18 +135,18 @@ impl Connection {
         marks.solicited = part.last && uses_receive && wqe.flags.contains(SendFlags::SOLICITED);
         let (offset, length) = self.slice(wqe.length, index);
         let (header, mut is_sent) = (self.header(psn, marks, body), false);
-        world.verbs.gather(self.id, number, offset, length, |piece| {
+        cx.verbs.gather(self.id, number, offset, length, |piece| {
             if piece.len() == length as usize {
-                world.link.send_contiguous(&self.path, &header, piece);
+                cx.io.send_contiguous(&self.path, &header, piece);
                 is_sent = true;
             }
         })?;
         if is_sent {
             return Ok(());
         }
-        world.link.send(&self.path, &header, length, |payload| {
+        cx.io.send(&self.path, &header, length, |payload| {
             let mut room = Sink::from(payload);
-            world.verbs.gather(self.id, number, offset, length, |piece| room = room.copy_from(piece))
+            cx.verbs.gather(self.id, number, offset, length, |piece| room = room.copy_from(piece))
         })
     }
 }

@@ -4,9 +4,9 @@ use std::collections::VecDeque;
 
 use nicless_core::{Fault, Psn};
 
-use super::endpoint::Turn;
+use super::queue_pair::Quota;
 use super::segment::Connection;
-use super::{Link, World};
+use super::{PacketIo, Context};
 use crate::wire::tid::Request;
 use crate::wire::{Body, Marks};
 
@@ -24,7 +24,7 @@ struct Stream {
 #[derive(Default)]
 pub(super) struct Streams {
     queue: VecDeque<Stream>,
-    /// Data has been asked for twice, perhaps because it changed while it was lent.
+    /// Data has been asked for twice, perhaps because it changed while it was sent in place.
     copies: bool,
 }
 
@@ -56,12 +56,12 @@ impl Streams {
     /// An error names the request whose memory has gone.
     pub(super) fn send(
         &mut self,
-        world: &mut World<'_, impl Link>,
+        cx: &mut Context<'_, impl PacketIo>,
         at: &Connection,
-        turn: &mut Turn,
+        quota: &mut Quota,
     ) -> Result<(), (Psn, Fault)> {
         while let Some(stream) = self.queue.front_mut()
-            && turn.may_send(world.link)
+            && quota.may_send(cx.io)
         {
             let Request { source, generation, port, payload } = stream.request;
             let psn = stream.psn + stream.sent / at.mtu.bytes();
@@ -69,11 +69,11 @@ impl Streams {
             let last = stream.sent + length == source.length;
             let header = at.header(psn, Marks::PLAIN, Body::TidResponse { generation, last });
             self.copies |= stream.is_repeat && length > 0;
-            let sent = world.verbs.read_part(at.id, source.at, source.length, stream.sent, length, |part| {
+            let sent = cx.verbs.read_part(at.id, source.at, source.length, stream.sent, length, |part| {
                 if self.copies {
-                    world.link.send_to_flow(&at.path, port, &header, part.source());
+                    cx.io.send_to_flow(&at.path, port, &header, part.source());
                 } else {
-                    world.link.lend_to_flow(&at.path, port, &header, part.source());
+                    cx.io.send_to_flow_in_place(&at.path, port, &header, part.source());
                 }
             });
             match sent {
@@ -84,7 +84,7 @@ impl Streams {
                     continue;
                 }
             }
-            turn.count_many(length.div_ceil(4096).max(1));
+            quota.count_many(length.div_ceil(4096).max(1));
             stream.sent += length;
             if last {
                 self.queue.pop_front();

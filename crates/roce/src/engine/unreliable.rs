@@ -10,9 +10,9 @@ use std::time::{Duration, Instant};
 use nicless_core::{Arrival, Counter, Origin, Psn, Qp, QpState, Service, Tag, Verbs};
 
 use super::assembly::{Assembly, Placed};
-use super::endpoint::Turn;
+use super::queue_pair::Quota;
 use super::segment::Connection;
-use super::{Link, Packet, World};
+use super::{PacketIo, Packet, Context};
 use crate::wire::{Body, Marks};
 
 /// Fewer than the receives that a streaming program usually keeps posted.
@@ -29,7 +29,7 @@ pub(super) struct Sender {
     psn: Psn,
     /// The request that is partly sent, and its next packet.
     current: Option<(u64, u32)>,
-    /// The link has all packets of the requests before this one. They complete once the kernel has them.
+    /// The port has all packets of the requests before this one. They complete once the kernel has them.
     sent: u64,
     /// Packets sent since the one that the last receipt names.
     lead: u32,
@@ -70,40 +70,40 @@ impl Sender {
         sends.head() < self.sent || self.deadline().is_none() && (may_start || sends.head() < sends.started())
     }
 
-    pub(super) fn send(&mut self, world: &mut World<'_, impl Link>, at: &Connection, turn: &mut Turn) {
-        self.send_packets(world, at, turn);
-        world.link.hand_over();
-        if !world.link.is_backed_up() {
-            world.verbs.finish_sends_before(at.id, self.sent);
+    pub(super) fn send(&mut self, cx: &mut Context<'_, impl PacketIo>, at: &Connection, quota: &mut Quota) {
+        self.send_packets(cx, at, quota);
+        cx.io.hand_over();
+        if !cx.io.is_backed_up() {
+            cx.verbs.finish_sends_before(at.id, self.sent);
         }
     }
 
-    fn send_packets(&mut self, world: &mut World<'_, impl Link>, at: &Connection, turn: &mut Turn) {
+    fn send_packets(&mut self, cx: &mut Context<'_, impl PacketIo>, at: &Connection, quota: &mut Quota) {
         // A request that was flushed half way is not taken up again.
-        self.current.take_if(|(number, _)| *number < world.verbs.qp(at.id).sends().head());
-        while turn.may_send(world.link) && self.deadline().is_none() {
-            let started = self.current.take().or_else(|| Some((world.verbs.start_send(at.id)?, 0)));
+        self.current.take_if(|(number, _)| *number < cx.verbs.qp(at.id).sends().head());
+        while quota.may_send(cx.io) && self.deadline().is_none() {
+            let started = self.current.take().or_else(|| Some((cx.verbs.start_send(at.id)?, 0)));
             let Some((number, index)) = started else { return };
-            let sends = world.verbs.qp(at.id).sends();
+            let sends = cx.verbs.qp(at.id).sends();
             let packets = at.mtu.packets(sends.wqe(number).length);
             let to = match at.service {
-                Service::Ud => at.towards(world.verbs, &sends.datagram(number).address, sends.datagram(number).qp),
+                Service::Ud => at.towards(cx.verbs, &sends.datagram(number).address, sends.datagram(number).qp),
                 _ => *at,
             };
             self.unasked = (self.unasked + 1) % (self.longest_lead / RECEIPTS_PER_LEAD);
             let marks = Marks { wants_receipt: self.unasked == 0, ..Marks::PLAIN };
-            if let Err(fault) = to.send_segment(world, (number, index), self.psn, marks) {
+            if let Err(fault) = to.send_segment(cx, (number, index), self.psn, marks) {
                 // Failing now would flush the requests before it, which have been sent.
-                if world.verbs.qp(at.id).sends().head() < number {
+                if cx.verbs.qp(at.id).sends().head() < number {
                     return self.current = Some((number, index));
                 }
-                return world.verbs.fail_send(at.id, number, fault);
+                return cx.verbs.fail_send(at.id, number, fault);
             }
-            turn.count();
+            quota.count();
             self.psn = self.psn + 1;
             self.lead = (self.lead + 1).min(self.longest_lead);
             if self.lead == self.longest_lead && self.ignored.is_none() {
-                self.paused_until = Some(world.now + LONGEST_PAUSE);
+                self.paused_until = Some(cx.now + LONGEST_PAUSE);
             }
             if index + 1 == packets {
                 self.sent = number + 1;
@@ -152,27 +152,27 @@ pub(super) struct Receiver {
 
 impl Receiver {
     #[inline]
-    pub(super) fn receive(&mut self, world: &mut World<'_, impl Link>, at: &Connection, packet: &Packet<'_>) {
+    pub(super) fn receive(&mut self, cx: &mut Context<'_, impl PacketIo>, at: &Connection, packet: &Packet<'_>) {
         let from = match packet.header.body {
             Body::Datagram { qkey, source, immediate } => {
-                if !world.verbs.admits_qkey(at.id, qkey) {
+                if !cx.verbs.admits_qkey(at.id, qkey) {
                     return;
                 }
                 let from = Connection { path: packet.envelope.path.reversed(), peer: source, ..*at };
-                deliver_datagram(world.verbs, &from, packet, immediate);
+                deliver_datagram(cx.verbs, &from, packet, immediate);
                 from
             }
             Body::Send { part, .. } | Body::Write { part, .. } => {
-                self.assemble(world.verbs, at, packet, part.first);
+                self.assemble(cx.verbs, at, packet, part.first);
                 *at
             }
             _ => return,
         };
         if packet.header.marks.wants_receipt {
             if let Some(other) = self.owed.take_if(|owed| (owed.to.peer, owed.to.path) != (from.peer, from.path)) {
-                other.send(world.link);
+                other.send(cx.io);
             }
-            let due = self.owed.as_ref().map_or(world.now + LONGEST_DELAY, |owed| owed.due);
+            let due = self.owed.as_ref().map_or(cx.now + LONGEST_DELAY, |owed| owed.due);
             self.owed = Some(Receipt { to: from, psn: packet.header.psn, due });
         }
     }
@@ -202,18 +202,18 @@ impl Receiver {
     }
 
     /// The receipt waits until the program has seen its completions, and so can post receives again.
-    pub(super) fn answer(&mut self, world: &mut World<'_, impl Link>, turn: &mut Turn) {
-        let ripe = |owed: &mut Receipt| owed.due <= world.now || !world.verbs.has_unpolled_receives(owed.to.id);
+    pub(super) fn answer(&mut self, cx: &mut Context<'_, impl PacketIo>, quota: &mut Quota) {
+        let ripe = |owed: &mut Receipt| owed.due <= cx.now || !cx.verbs.has_unpolled_receives(owed.to.id);
         if let Some(receipt) = self.owed.take_if(ripe) {
-            receipt.send(world.link);
-            turn.count();
+            receipt.send(cx.io);
+            quota.count();
         }
     }
 }
 
 impl Receipt {
-    fn send(&self, link: &mut impl Link) {
-        self.to.send_bare(link, self.psn, Marks::PLAIN, Body::Receipt);
+    fn send(&self, io: &mut impl PacketIo) {
+        self.to.send_bare(io, self.psn, Marks::PLAIN, Body::Receipt);
     }
 }
 

@@ -9,9 +9,9 @@ const SMALLEST: u32 = 4;
 const INITIAL: u32 = 16;
 const LARGEST: u32 = 2048;
 /// A peer may hold an ACK, or wait for a processor, about this long.
-const SHORTEST_SILENCE: Duration = Duration::from_millis(2);
+const SHORTEST_PROBE_DELAY: Duration = Duration::from_millis(2);
 /// A window that trouble has made small loses its last packet often, and then only a probe helps.
-const SHORTEST_TROUBLED_SILENCE: Duration = Duration::from_micros(250);
+const SHORTEST_LOSSY_PROBE_DELAY: Duration = Duration::from_micros(250);
 
 pub(super) struct Window {
     packets: u32,
@@ -88,8 +88,8 @@ impl Window {
 
     /// How long a silence must last to be suspect.
     #[inline]
-    pub(super) fn patience(&self) -> Duration {
+    pub(super) fn probe_delay(&self) -> Duration {
         let is_troubled = self.shrunk_at > 0 && self.packets <= 2 * INITIAL;
-        (self.round_trip * 3).max(if is_troubled { SHORTEST_TROUBLED_SILENCE } else { SHORTEST_SILENCE })
+        (self.round_trip * 3).max(if is_troubled { SHORTEST_LOSSY_PROBE_DELAY } else { SHORTEST_PROBE_DELAY })
     }
 }

@@ -56,8 +56,8 @@ pub(super) fn find(link: &Link) -> Option<String> {
     entries(DEVICES).into_iter().find(|device| serves(device, &name))
 }
 
-pub(super) fn explain(card: &str, place: &super::Place) {
-    let (interface, port) = (&place.interface, place.port);
+pub(super) fn explain(card: &str, local: &super::LocalPort) {
+    let (interface, port) = (&local.interface, local.port);
     explain!(
         Warn,
         Code::PortTaken,

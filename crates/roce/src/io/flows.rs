@@ -9,8 +9,8 @@ use nicless_host::wait::reactor::{Interest, Reactor};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{self, sockopt};
 
-use super::{Place, inlet, sys};
-use crate::engine::{FlowSocket, Landed, MOST_FLOWS};
+use super::{LocalPort, rx, sys};
+use crate::engine::{FlowSocket, FlowDatagram, MOST_FLOWS};
 use crate::wire::Envelope;
 
 /// Sets of flows are words, with bit `n` for flow `n`.
@@ -37,11 +37,11 @@ impl Default for Flows {
 }
 
 impl Flows {
-    pub(super) fn open(&mut self, place: &Place, flow: u8) -> Option<FlowSocket> {
+    pub(super) fn open(&mut self, local: &LocalPort, flow: u8) -> Option<FlowSocket> {
         let slot = &mut self.sockets[usize::from(flow)];
         // A filter that the program has installed since then may kill it for opening a socket.
         if slot.is_none() && (self.was_filtered || !sys::is_filtered()) {
-            *slot = open(place).inspect_err(|error| log!(Info, "cannot open a socket for TID READ: {error}")).ok();
+            *slot = open(local).inspect_err(|error| log!(Info, "cannot open a socket for TID READ: {error}")).ok();
         }
         slot.as_ref().map(|&(_, socket)| socket)
     }
@@ -51,10 +51,10 @@ impl Flows {
     }
 
     /// Every datagram of a flow is received here.
-    pub(super) fn receive(&self, place: &Place, flow: u8, buffer: &mut [u8]) -> Option<Landed> {
+    pub(super) fn receive(&self, local: &LocalPort, flow: u8, buffer: &mut [u8]) -> Option<FlowDatagram> {
         let (socket, FlowSocket { port, .. }) = self.sockets[usize::from(flow)].as_ref()?;
-        let landed @ Landed { envelope, segment, length } = sys::receive(socket, buffer).ok()?;
-        let is_taken = place.tap.as_ref().is_none_or(|tap| {
+        let landed @ FlowDatagram { envelope, segment, length } = sys::receive(socket, buffer).ok()?;
+        let is_taken = local.tap.as_ref().is_none_or(|tap| {
             let mut packets = (0..).zip(buffer[..length].chunks(segment.max(1)));
             packets.all(|(id, packet)| tap.receives(Envelope { id, destination_port: *port, ..envelope }, packet))
         });
@@ -94,9 +94,9 @@ impl Flows {
     }
 }
 
-fn open(place: &Place) -> rustix::io::Result<(PrivateFd, FlowSocket)> {
-    let (socket, address) = inlet::receiving_socket(place)?;
-    net::bind(&socket, &place.socket_address(address, 0))?;
+fn open(local: &LocalPort) -> rustix::io::Result<(PrivateFd, FlowSocket)> {
+    let (socket, address) = rx::receiving_socket(local)?;
+    net::bind(&socket, &local.socket_address(address, 0))?;
     let port = SocketAddr::try_from(net::getsockname(&socket)?)?.port();
     let capacity = sockopt::socket_recv_buffer_size(&socket)?;
     Ok((socket, FlowSocket { port, capacity }))

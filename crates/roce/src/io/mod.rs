@@ -2,14 +2,14 @@
 
 mod adapters;
 mod cm;
-mod dialogue;
+mod ping_pong;
 mod flows;
 mod group;
-mod inlet;
+mod rx;
 mod interface;
 mod multicast;
-mod outlet;
-mod stand_in;
+mod tx;
+mod capture_tap;
 mod sys;
 mod tap;
 
@@ -28,17 +28,17 @@ use nicless_host::wait::reactor::Reactor;
 use nicless_inject::Injector;
 use nicless_pcap::Capture;
 
-use crate::engine::{Engine, Link, TidOptions, Unwanted, World};
+use crate::engine::{Engine, PacketIo, TidOptions, DropReason, Context};
 use crate::wire::tid::Generation;
 use crate::wire::{self, Body, Envelope, ip_of, mad};
-use cm::{Delivery, Switchboard};
-use dialogue::Dialogue;
+use cm::{Delivery, Agent};
+use ping_pong::PingPong;
 use group::{Group, OtherVersion, Sorted};
-use inlet::Inlet;
+use rx::Rx;
 pub use interface::{TidFlows, UdpPort, check_link, describe_link};
 use multicast::Memberships;
-use outlet::Outlet;
-pub use stand_in::StandIn;
+use tx::Tx;
+pub use capture_tap::CaptureTap;
 use tap::Tap;
 
 /// How soon a receipt that waits for the program to poll is looked at again.
@@ -56,7 +56,7 @@ const UD_SOURCES: usize = 4;
 
 /// Where on the network a device is.
 #[derive(Clone)]
-struct Place {
+struct LocalPort {
     interface: Interface,
     index: u32,
     /// The first of its addresses, or unspecified.
@@ -65,7 +65,7 @@ struct Place {
     tap: Option<Arc<Tap>>,
 }
 
-impl Place {
+impl LocalPort {
     #[inline]
     fn socket_address(&self, address: IpAddr, port: u16) -> SocketAddr {
         match address {
@@ -84,10 +84,10 @@ fn slot_of(number: Qpn) -> u8 {
 /// All that exists from the first queue pair or bound id on.
 struct Port {
     engine: Box<Engine>,
-    switchboard: Box<Switchboard>,
+    cm: Box<Agent>,
     // Dropped before `group`, so that members who see us go find the socket gone.
-    inlet: Inlet,
-    outlet: Box<Outlet>,
+    rx: Rx,
+    tx: Box<Tx>,
     group: Box<Group>,
 }
 
@@ -136,7 +136,7 @@ pub struct Roce {
     tid: Option<TidFlows>,
     surroundings: Surroundings,
     interrupts: InterruptMask,
-    dialogue: Dialogue,
+    ping_pong: PingPong,
     /// Otherwise the progress thread is working, or looks in every tick.
     thread_sleeps: bool,
     port: Option<Port>,
@@ -146,17 +146,17 @@ pub struct Roce {
 
 impl Roce {
     fn stay_for_answer(&mut self, verbs: &mut Verbs) {
-        if !self.dialogue.awaits_answer(verbs) || !self.dialogue.backoff.should_try() {
+        if !self.ping_pong.awaits_answer(verbs) || !self.ping_pong.backoff.should_try() {
             return;
         }
         let began = Instant::now();
-        while self.dialogue.awaits_answer(verbs) {
-            if began.elapsed() > dialogue::LONGEST_STAY {
-                return self.dialogue.backoff.failed();
+        while self.ping_pong.awaits_answer(verbs) {
+            if began.elapsed() > ping_pong::LONGEST_STAY {
+                return self.ping_pong.backoff.failed();
             }
             self.drive(verbs, |port, verbs, now| port.progress(verbs, now));
         }
-        self.dialogue.backoff.succeeded();
+        self.ping_pong.backoff.succeeded();
     }
 
     /// For the device that [`describe_link`] gave for `interface`, with TID READ if `tid` is given. Nothing stays open yet.
@@ -167,7 +167,7 @@ impl Roce {
             udp_port,
             tid,
             interrupts: InterruptMask::new(reactor),
-            dialogue: Dialogue::default(),
+            ping_pong: PingPong::default(),
             thread_sleeps: true,
             port: None,
             memberships: Memberships::default(),
@@ -184,14 +184,14 @@ impl Roce {
     fn open(&self, verbs: &Verbs) -> Result<Port, Refusal> {
         let (interface, index, reactor) =
             (self.interface.clone(), verbs.profile().gids[0].interface_index, self.interrupts.reactor());
-        let place =
-            Place { interface, index, address: first_address(verbs), port: self.udp_port.0, tap: self.tap.clone() };
-        let mut outlet = boxed(|| Outlet::new(place.clone()));
-        let (inlet, group) = Group::join(&place, self.surroundings.other_version, reactor, &mut outlet)?;
-        self.surroundings.card.iter().for_each(|card| adapters::explain(card, &place));
-        let switchboard = boxed(|| Switchboard::new(&place, group.slot(), verbs.profile().guid, reactor));
-        let engine = boxed(|| self.engine(group.slot(), inlet.capacity()));
-        Ok(Port { engine, switchboard, inlet, outlet, group })
+        let local =
+            LocalPort { interface, index, address: first_address(verbs), port: self.udp_port.0, tap: self.tap.clone() };
+        let mut tx = boxed(|| Tx::new(local.clone()));
+        let (rx, group) = Group::join(&local, self.surroundings.other_version, reactor, &mut tx)?;
+        self.surroundings.card.iter().for_each(|card| adapters::explain(card, &local));
+        let cm = boxed(|| Agent::new(&local, group.slot(), verbs.profile().guid, reactor));
+        let engine = boxed(|| self.engine(group.slot(), rx.capacity()));
+        Ok(Port { engine, cm, rx, tx, group })
     }
 
     fn engine(&self, slot: u8, capacity: usize) -> Engine {
@@ -200,8 +200,8 @@ impl Roce {
             let (link_mtu, first_generation) = (self.surroundings.link_mtu, Generation::new(random::u32()));
             engine = engine.with_tid(TidOptions { flows, link_mtu, first_generation });
         }
-        // A dissector could not show the messages in a bundle.
-        if self.tap.as_ref().is_some_and(|tap| tap.captures()) { engine.without_bundles() } else { engine }
+        // A dissector could not show the messages in a coalesced packet.
+        if self.tap.as_ref().is_some_and(|tap| tap.captures()) { engine.without_coalescing() } else { engine }
     }
 
     fn opened(&mut self, verbs: &Verbs) -> Result<&mut Port, Refusal> {
@@ -210,7 +210,7 @@ impl Roce {
             None => self.open(verbs)?,
         };
         let port = self.port.insert(port);
-        self.interrupts.apply(&port.inlet);
+        self.interrupts.apply(&port.rx);
         port.group.deadline().inspect(|&deadline| self.interrupts.wake_by(deadline));
         Ok(port)
     }
@@ -221,11 +221,11 @@ impl Roce {
         let Some(port) = &mut self.port else { return T::default() };
         let now = Instant::now();
         let result = work(port, verbs, now);
-        port.outlet.flush(verbs);
+        port.tx.flush(verbs);
         // Timers run only in a call that has just emptied the socket.
-        let is_behind = std::mem::replace(&mut port.outlet.behind, true);
-        port.switchboard.advance(verbs, now, is_behind, &mut port.outlet.neighbours);
-        port.group.follow_up(&mut port.outlet.neighbours, now, !is_behind);
+        let is_behind = std::mem::replace(&mut port.tx.behind, true);
+        port.cm.advance(verbs, now, is_behind, &mut port.tx.neighbours);
+        port.group.follow_up(&mut port.tx.neighbours, now, !is_behind);
         port.watch(&mut self.interrupts, self.thread_sleeps);
         if let Some(deadline) = port.deadline(now) {
             self.interrupts.wake_by(deadline);
@@ -237,20 +237,20 @@ impl Roce {
 impl Port {
     #[inline]
     fn watch(&mut self, interrupts: &mut InterruptMask, thread_sleeps: bool) {
-        interrupts.apply(&self.inlet);
-        self.outlet.flows.watch(interrupts.reactor(), if thread_sleeps { self.engine.busy_flows() } else { 0 });
+        interrupts.apply(&self.rx);
+        self.tx.flows.watch(interrupts.reactor(), if thread_sleeps { self.engine.busy_flows() } else { 0 });
     }
 
     #[inline]
     fn deadline(&self, now: Instant) -> Option<Instant> {
-        let soon = if self.outlet.is_backed_up() {
+        let soon = if self.tx.is_backed_up() {
             Some(now + SOCKET_FULL)
         } else if self.engine.has_work() {
             Some(now)
         } else {
             self.engine.holds_receipts().then(|| now + LONGEST_HOLD)
         };
-        [soon, self.outlet.deadline(), self.engine.next_deadline(), self.group.deadline(), self.switchboard.deadline()]
+        [soon, self.tx.deadline(), self.engine.next_deadline(), self.group.deadline(), self.cm.deadline()]
             .into_iter()
             .flatten()
             .min()
@@ -260,40 +260,40 @@ impl Port {
     fn progress(&mut self, verbs: &mut Verbs, now: Instant) -> bool {
         if self.group.deadline().is_some_and(|due| due <= now) {
             self.hear_members(verbs, now, Group::catch_up);
-            self.group.repair(&self.inlet, &mut self.outlet, now);
+            self.group.repair(&self.rx, &mut self.tx, now);
         }
-        let Self { engine, switchboard, inlet, outlet, group } = self;
-        let mut world = World { verbs, link: &mut **outlet, now };
+        let Self { engine, cm, rx, tx, group } = self;
+        let mut cx = Context { verbs, io: &mut **tx, now };
         let (mut received, mut bytes) = (false, 0);
         loop {
-            received |= inlet.fill();
-            (world.link.overrun, world.link.behind) = (inlet.is_overrun(), inlet.is_behind());
-            inlet.for_each_packet(|envelope, packet| {
+            received |= rx.fill();
+            (cx.io.overrun, cx.io.behind) = (rx.is_overrun(), rx.is_behind());
+            rx.for_each_packet(|envelope, packet| {
                 bytes += packet.len().max(wire::BTH);
                 match group.sort(&envelope, packet) {
                     Sorted::Ours => {
-                        deliver(&mut world, engine, switchboard, Delivery { envelope, packet, group: Some(group) })
+                        deliver(&mut cx, engine, cm, Delivery { envelope, packet, group: Some(group) })
                     }
-                    Sorted::Forwarded => world.verbs.count(Counter::ForwardedPackets),
-                    Sorted::Overflowed => world.verbs.count(Counter::DroppedNeighbourFull),
-                    Sorted::Vacant(_) if !world.link.takes(&envelope, packet) => {}
-                    Sorted::Vacant(slot) if world.link.neighbours.departure(slot).is_some() => {
-                        world.verbs.count(Counter::DroppedProcessGone)
+                    Sorted::Forwarded => cx.verbs.count(Counter::ForwardedPackets),
+                    Sorted::Overflowed => cx.verbs.count(Counter::DroppedNeighbourFull),
+                    Sorted::Vacant(_) if !cx.io.takes(&envelope, packet) => {}
+                    Sorted::Vacant(slot) if cx.io.neighbours.departure(slot).is_some() => {
+                        cx.verbs.count(Counter::DroppedProcessGone)
                     }
-                    Sorted::Vacant(_) => Unwanted::UnknownQp.discard(&mut world, &envelope.path, packet),
+                    Sorted::Vacant(_) => DropReason::UnknownQp.discard(&mut cx, &envelope.path, packet),
                     Sorted::Probe => {}
                 }
             });
-            if bytes >= RECEIVED_PER_CALL || !(inlet.was_full() && inlet.is_behind()) {
+            if bytes >= RECEIVED_PER_CALL || !(rx.was_full() && rx.is_behind()) {
                 break;
             }
         }
         if engine.busy_flows() != 0 {
-            for flow in flows::members(world.link.flows.ready(engine.busy_flows())) {
-                received |= (0..FLOW_BATCH).take_while(|_| engine.handle_flow(&mut world, flow)).count() > 0;
+            for flow in flows::members(cx.io.flows.ready(engine.busy_flows())) {
+                received |= (0..FLOW_BATCH).take_while(|_| engine.handle_flow(&mut cx, flow)).count() > 0;
             }
         }
-        engine.advance(&mut world) || received
+        engine.advance(&mut cx) || received
     }
 
     /// Runs `hear` on the group, and takes the packets that other processes have forwarded.
@@ -304,12 +304,12 @@ impl Port {
         now: Instant,
         hear: impl FnOnce(&mut Group, &mut dyn FnMut(Envelope, &[u8])),
     ) {
-        let Self { engine, switchboard, outlet, group, .. } = self;
-        let mut world = World { verbs, link: &mut **outlet, now };
+        let Self { engine, cm, tx, group, .. } = self;
+        let mut cx = Context { verbs, io: &mut **tx, now };
         hear(group, &mut |envelope, packet| {
-            deliver(&mut world, engine, switchboard, Delivery { envelope, packet, group: None })
+            deliver(&mut cx, engine, cm, Delivery { envelope, packet, group: None })
         });
-        engine.advance(&mut world);
+        engine.advance(&mut cx);
     }
 
     /// Opens the sockets that a queue pair will send from. Later the process may have no descriptor
@@ -321,39 +321,39 @@ impl Port {
             _ => (0, UD_SOURCES),
         };
         for (_, entry) in device.valid_gids().filter(|&(index, _)| index >= first).take(count) {
-            let _ = self.outlet.source_at(ip_of(entry.gid));
+            let _ = self.tx.source_at(ip_of(entry.gid));
         }
     }
 }
 
 /// Gives a packet to the engine, unless its queue pair is in no process's slot.
 #[inline]
-fn deliver(world: &mut World<'_, Outlet>, engine: &mut Engine, board: &mut Switchboard, delivery: Delivery<'_>) {
+fn deliver(cx: &mut Context<'_, Tx>, engine: &mut Engine, board: &mut Agent, delivery: Delivery<'_>) {
     match delivery.packet.get(wire::DESTINATION_OFFSET) {
-        _ if !world.link.takes(&delivery.envelope, delivery.packet) => world.verbs.count(Counter::DroppedPortDown),
+        _ if !cx.io.takes(&delivery.envelope, delivery.packet) => cx.verbs.count(Counter::DroppedPortDown),
         Some(slot) if !group::SLOTS.contains(slot) => {
-            deliver_to_well_known_qp(world, engine, board, delivery)
-                .unwrap_or_else(|counter| world.verbs.count(counter));
+            deliver_to_well_known_qp(cx, engine, board, delivery)
+                .unwrap_or_else(|counter| cx.verbs.count(counter));
         }
-        _ => engine.handle_packet(world, delivery.envelope, delivery.packet),
+        _ => engine.handle_packet(cx, delivery.envelope, delivery.packet),
     }
 }
 
 /// An error names the counter of the drop.
 fn deliver_to_well_known_qp(
-    world: &mut World<'_, Outlet>,
+    cx: &mut Context<'_, Tx>,
     engine: &mut Engine,
-    board: &mut Switchboard,
+    board: &mut Agent,
     mut delivery: Delivery<'_>,
 ) -> Result<(), Counter> {
     let packet = delivery.packet;
-    engine.check_integrity(world.now, &mut delivery.envelope, packet)?;
+    engine.check_integrity(cx.now, &mut delivery.envelope, packet)?;
     let (header, payload) = wire::decode(packet).map_err(wire::Malformed::counter)?;
     match (header.destination, header.body) {
-        (mad::QP, Body::Datagram { qkey: mad::QKEY, .. }) => board.receive(world.verbs, world.now, payload, delivery),
+        (mad::QP, Body::Datagram { qkey: mad::QKEY, .. }) => board.receive(cx.verbs, cx.now, payload, delivery),
         (mad::QP, _) => return Err(Counter::DroppedBadMad),
-        (Qpn::MULTICAST, _) => multicast::deliver(world.verbs, &delivery.envelope, &header, payload, packet.len()),
-        _ => Unwanted::UnknownQp.discard(world, &delivery.envelope.path, packet),
+        (Qpn::MULTICAST, _) => multicast::deliver(cx.verbs, &delivery.envelope, &header, payload, packet.len()),
+        _ => DropReason::UnknownQp.discard(cx, &delivery.envelope.path, packet),
     }
     Ok(())
 }
@@ -363,7 +363,7 @@ impl Transport for Roce {
         let port = self.opened(verbs)?;
         let service = verbs.qp(qp).service();
         if service == Service::Ud {
-            port.inlet.report_whole_headers();
+            port.rx.report_whole_headers();
         }
         Ok(port.engine.add_qp(qp, service, || random::u32() as u16))
     }
@@ -384,19 +384,19 @@ impl Transport for Roce {
             if let Notice::Moved { qp, to: QpState::Rtr, .. } = notice {
                 port.open_sources(verbs, qp);
             }
-            port.engine.handle_notice(&mut World { verbs, link: &mut *port.outlet, now }, notice);
+            port.engine.handle_notice(&mut Context { verbs, io: &mut *port.tx, now }, notice);
         });
         if matches!(notice, Notice::Destroyed { .. })
             && let Some(port) = self.port.as_mut().filter(|port| port.engine.is_empty())
         {
-            port.outlet.flows.close_all(self.interrupts.reactor());
+            port.tx.flows.close_all(self.interrupts.reactor());
         }
     }
 
     fn transmit(&mut self, verbs: &mut Verbs, qp: QpId) {
-        self.dialogue.note_post(verbs, qp);
+        self.ping_pong.note_post(verbs, qp);
         self.drive(verbs, |port, verbs, now| {
-            port.engine.handle_doorbell(&mut World { verbs, link: &mut *port.outlet, now }, qp);
+            port.engine.handle_doorbell(&mut Context { verbs, io: &mut *port.tx, now }, qp);
         });
     }
 
@@ -408,8 +408,8 @@ impl Transport for Roce {
     }
 
     fn descriptor_ready(&mut self, verbs: &mut Verbs, token: u64) {
-        if token == cm::BOUNCES {
-            self.drive(verbs, |port, _, now| port.switchboard.take_bounces(now));
+        if token == cm::ICMP_ERRORS {
+            self.drive(verbs, |port, _, now| port.cm.take_icmp_errors(now));
         } else if token != interrupt_mask::PACKETS {
             self.drive(verbs, |port, verbs, now| {
                 port.hear_members(verbs, now, |group, deliver| group.serve(token, deliver))
@@ -431,9 +431,9 @@ impl Transport for Roce {
 
     fn flush(&mut self, verbs: &mut Verbs) {
         self.drive(verbs, |port, verbs, now| {
-            port.engine.release(&mut World { verbs, link: &mut *port.outlet, now });
-            port.outlet.release_held();
-            port.switchboard.hang_up(now);
+            port.engine.release(&mut Context { verbs, io: &mut *port.tx, now });
+            port.tx.release_held();
+            port.cm.close_all(now);
         });
     }
 
@@ -442,7 +442,7 @@ impl Transport for Roce {
     }
 
     fn join_group(&mut self, verbs: &Verbs, group: Gid) -> Result<(), Refusal> {
-        self.opened(verbs)?.inlet.take_multicast();
+        self.opened(verbs)?.rx.take_multicast();
         self.memberships.join(verbs, group)
     }
 

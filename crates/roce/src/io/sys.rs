@@ -12,7 +12,7 @@ use rustix::io::{Errno, Result};
 use rustix::net::addr::SocketAddrArg;
 use rustix::net::{AddressFamily, SocketFlags, SocketType};
 
-use crate::engine::Landed;
+use crate::engine::FlowDatagram;
 use crate::wire::{Envelope, LONGEST_DATAGRAM};
 
 /// Datagrams, each perhaps a block of packets, that one call receives.
@@ -151,7 +151,7 @@ pub(super) fn receive_error(socket: impl AsFd, quoted: &mut [u8]) -> Result<Errn
 }
 
 /// Receives one datagram, or as much of it as fits `buffer`.
-pub(super) fn receive(socket: impl AsFd, buffer: &mut [u8]) -> Result<Landed> {
+pub(super) fn receive(socket: impl AsFd, buffer: &mut [u8]) -> Result<FlowDatagram> {
     // SAFETY: all zeros is valid for these C structures.
     let (mut report, mut message): (Report, libc::msghdr) = unsafe { zeroed() };
     report.attach_to(&mut message, buffer);
@@ -159,7 +159,7 @@ pub(super) fn receive(socket: impl AsFd, buffer: &mut [u8]) -> Result<Landed> {
     // SAFETY: the header points to `report` and `buffer`, with their true lengths.
     let length = checked(unsafe { libc::syscall(libc::SYS_recvmsg, fd, &raw mut message, libc::MSG_DONTWAIT) })?;
     let Datagram { envelope, segment, .. } = report.describe(&message, &buffer[..length]);
-    Ok(Landed { envelope, segment, length })
+    Ok(FlowDatagram { envelope, segment, length })
 }
 
 /// What the kernel tells of one received datagram.

@@ -4,7 +4,7 @@ use nicless_core::{Atomic, Counter, Psn, Qpn, Remote, Service, Tag, limits};
 
 use super::encode::RECEIPT_VERSION;
 use super::header::{Aeth, Body, Header, Marks, Part, Reth, Syndrome, opcode};
-use super::{ICRC, bundle, tid};
+use super::{ICRC, coalesced, tid};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Malformed {
@@ -69,7 +69,7 @@ pub fn decode(packet: &[u8]) -> Result<(Header, &[u8]), Malformed> {
         (opcode::CONGESTION, _) => (Service::Rc, Some(fields.take::<16>().map(|_| Body::Congestion)?)),
         (opcode::UC_RECEIPT, _) => (Service::Uc, Some(fields.receipt()?)),
         (opcode::UD_RECEIPT, _) => (Service::Ud, Some(fields.receipt()?)),
-        (opcode::BUNDLE, _) => (Service::Rc, Some(fields.bundle(flags)?)),
+        (opcode::COALESCED, _) => (Service::Rc, Some(fields.coalesced(flags)?)),
         (opcode::TID_REQUEST, _) => (Service::Rc, Some(fields.tid_request()?)),
         (opcode::TID_RESPONSE, _) => (Service::Rc, Some(fields.tid_response()?)),
         _ => return Err(Malformed::Opcode(code)),
@@ -81,7 +81,7 @@ pub fn decode(packet: &[u8]) -> Result<(Header, &[u8]), Malformed> {
             | Body::Write { .. }
             | Body::ReadResponse { .. }
             | Body::Datagram { .. }
-            | Body::Bundle
+            | Body::Coalesced
             | Body::TidResponse { .. }
     );
     let padded = fields.0;
@@ -96,7 +96,7 @@ pub fn decode(packet: &[u8]) -> Result<(Header, &[u8]), Malformed> {
         wants_ack: asks & Marks::WANTS_ACK != 0,
         wants_receipt: asks & Marks::WANTS_RECEIPT != 0,
         negotiates: notices & Marks::negotiation_bit(&body) != 0,
-        takes_bundles: asks & Marks::TAKES_BUNDLES != 0,
+        takes_coalesced: asks & Marks::TAKES_COALESCED != 0,
         xrc,
     };
     Ok((Header { service, destination, psn, marks, body }, &padded[..length]))
@@ -175,10 +175,10 @@ impl Fields<'_> {
     }
 
     /// Its entries stay, as the payload, which has no padding of its own.
-    fn bundle(&mut self, flags: u8) -> Result<Body, Malformed> {
+    fn coalesced(&mut self, flags: u8) -> Result<Body, Malformed> {
         match (self.u32()?, flags >> 4 & 3) {
-            (bundle::VERSION, 0) => bundle::check(self.0).map(|()| Body::Bundle),
-            (bundle::VERSION, _) => Err(Malformed::Length),
+            (coalesced::VERSION, 0) => coalesced::check(self.0).map(|()| Body::Coalesced),
+            (coalesced::VERSION, _) => Err(Malformed::Length),
             _ => Err(Malformed::Version),
         }
     }

@@ -3,7 +3,7 @@
 use nicless_core::{Atomic, Remote, Service, Tag, limits};
 
 use super::header::{Aeth, Body, Header, Marks, Part, Reth, opcode};
-use super::{BTH, ICRC, bundle, tid};
+use super::{BTH, ICRC, coalesced, tid};
 
 /// The BTH, the XRCETH and an atomic's header.
 const LONGEST: usize = BTH + 4 + 28;
@@ -31,7 +31,7 @@ impl Encoded {
         bth[4..8].copy_from_slice(&word(notices, header.destination.get()));
         let asks = bit(marks.wants_ack, Marks::WANTS_ACK)
             | bit(marks.wants_receipt, Marks::WANTS_RECEIPT)
-            | bit(marks.takes_bundles, Marks::TAKES_BUNDLES);
+            | bit(marks.takes_coalesced, Marks::TAKES_COALESCED);
         bth[8..12].copy_from_slice(&word(asks, header.psn.get()));
         encoded
     }
@@ -142,9 +142,9 @@ impl Encoded {
                 }
                 return opcode::TID_RESPONSE;
             }
-            Body::Bundle => {
-                self.put(bundle::VERSION.to_be_bytes());
-                return opcode::BUNDLE;
+            Body::Coalesced => {
+                self.put(coalesced::VERSION.to_be_bytes());
+                return opcode::COALESCED;
             }
             Body::Receipt => {
                 self.put(RECEIPT_VERSION.to_be_bytes());

@@ -39,7 +39,7 @@ pub(super) mod opcode {
     pub const CONGESTION: u8 = 0x81;
     pub const UC_RECEIPT: u8 = 0xc0;
     pub const UD_RECEIPT: u8 = 0xc1;
-    pub const BUNDLE: u8 = 0xc2;
+    pub const COALESCED: u8 = 0xc2;
     pub const TID_REQUEST: u8 = 0xe4;
     pub const TID_RESPONSE: u8 = 0xe5;
 }
@@ -161,8 +161,8 @@ pub enum Body {
     Congestion,
     /// Ours: the UC or UD packet with this PSN, which asked for a receipt, has left the socket.
     Receipt,
-    /// Ours, for a peer that takes them: the payload is [`super::bundle::entries`], which use a PSN each.
-    Bundle,
+    /// Ours, for a peer that takes them: the payload is [`super::coalesced::entries`], which use a PSN each.
+    Coalesced,
     /// Ours, for a peer that has agreed to TID READ.
     TidRequest(tid::Request),
     /// Ours, and sent to a flow.
@@ -200,8 +200,8 @@ pub struct Marks {
     pub wants_receipt: bool,
     /// Ours, in another reserved bit, on RC: the sender would take an offer of [`tid::Terms`].
     pub negotiates: bool,
-    /// Ours, in a third, in responses to a peer that negotiates: the sender takes a [`Body::Bundle`].
-    pub takes_bundles: bool,
+    /// Ours, in a third, in responses to a peer that negotiates: the sender takes a [`Body::Coalesced`].
+    pub takes_coalesced: bool,
     /// An XRC packet, and the shared receive queue that its XRCETH names. Responses have none, and 0 here.
     pub xrc: Option<u32>,
 }
@@ -215,7 +215,7 @@ impl Marks {
         wants_ack: false,
         wants_receipt: false,
         negotiates: false,
-        takes_bundles: false,
+        takes_coalesced: false,
         xrc: None,
     };
 
@@ -224,7 +224,7 @@ impl Marks {
     pub(super) const CONGESTED: u8 = 0x40;
     pub(super) const WANTS_ACK: u8 = 0x80;
     pub(super) const WANTS_RECEIPT: u8 = 0x02;
-    pub(super) const TAKES_BUNDLES: u8 = 0x04;
+    pub(super) const TAKES_COALESCED: u8 = 0x04;
 
     /// Older versions of rxe copy a request's reserved bits into its response, so each direction has its own.
     #[inline]

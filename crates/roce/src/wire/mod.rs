@@ -1,7 +1,7 @@
 //! What RoCEv2 puts in a UDP datagram: transport headers, payload, padding and the invariant CRC.
 #![forbid(unsafe_code)]
 
-pub mod bundle;
+pub mod coalesced;
 mod decode;
 mod encode;
 mod envelope;

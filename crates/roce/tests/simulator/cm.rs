@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use nicless_core::{CmIndication, CmMessage, CmParams, PortSpace};
-use nicless_roce::cm::{Absence, Manager, Output, PATIENCE};
+use nicless_roce::cm::{IcmpError, Manager, Output, HANDSHAKE_TIMEOUT};
 use nicless_roce::wire::Path;
 use nicless_roce::wire::mad::{Mad, Message, Request, ServiceId, Terms, reason};
 
@@ -143,15 +143,15 @@ impl Pair {
                 0 => {
                     let before = self.programs[SERVER].ids.len();
                     self.request(PortSpace::Tcp);
-                    assert!(self.run(PATIENCE, |pair| pair.programs[SERVER].ids.len() > before));
+                    assert!(self.run(HANDSHAKE_TIMEOUT, |pair| pair.programs[SERVER].ids.len() > before));
                 }
                 1 => {
                     self.send_cm(SERVER, CmMessage::Reply(CmParams::default()));
-                    assert!(matches!(self.next_indication(CLIENT, PATIENCE), CmIndication::Reply(_)));
+                    assert!(matches!(self.next_indication(CLIENT, HANDSHAKE_TIMEOUT), CmIndication::Reply(_)));
                 }
                 _ => {
                     self.send_cm(CLIENT, CmMessage::Ready);
-                    assert_eq!(self.next_indication(SERVER, PATIENCE), CmIndication::Ready);
+                    assert_eq!(self.next_indication(SERVER, HANDSHAKE_TIMEOUT), CmIndication::Ready);
                 }
             }
         }
@@ -166,7 +166,7 @@ impl Pair {
         self.wait(SECOND);
         assert_eq!((&self.programs[CLIENT].cm_indications, &self.programs[SERVER].cm_indications), (&vec![], &vec![]));
         (0..2).for_each(|side| self.release(side));
-        self.wait(PATIENCE + SECOND);
+        self.wait(HANDSHAKE_TIMEOUT + SECOND);
         assert_eq!(self.programs[SERVER].ids.len(), 1);
         assert!(self.managers.iter().all(|manager| manager.is_empty() && manager.deadline().is_none()));
     }
@@ -188,7 +188,7 @@ fn each_event_comes_once_whatever_is_lost_or_repeated() {
         }
         let leavers = pair.random.pick::<&[usize]>(&[&[CLIENT], &[SERVER], &[CLIENT, SERVER]]);
         leavers.iter().for_each(|&side| pair.send_cm(side, CmMessage::Disconnect));
-        (0..2).for_each(|side| assert!(ends_it(&pair.next_indication(side, PATIENCE))));
+        (0..2).for_each(|side| assert!(ends_it(&pair.next_indication(side, HANDSHAKE_TIMEOUT))));
         pair.expect_clean_end();
     }
 }
@@ -201,11 +201,11 @@ fn last_words_reach_the_peer_after_their_id_is_released() {
         let (space, accepts) =
             pair.random.pick(&[(PortSpace::Tcp, false), (PortSpace::Udp, false), (PortSpace::Udp, true)]);
         pair.request(space);
-        assert!(pair.run(PATIENCE, |pair| !pair.programs[SERVER].ids.is_empty()));
+        assert!(pair.run(HANDSHAKE_TIMEOUT, |pair| !pair.programs[SERVER].ids.is_empty()));
         let params = CmParams { private_data: vec![9], qkey: 5, ..CmParams::default() };
         pair.send_cm(SERVER, if accepts { CmMessage::Reply(params) } else { CmMessage::Reject(params.private_data) });
         pair.release(SERVER);
-        match pair.next_indication(CLIENT, PATIENCE) {
+        match pair.next_indication(CLIENT, HANDSHAKE_TIMEOUT) {
             CmIndication::Reply(params) => assert!(accepts && (params.private_data[0], params.qkey) == (9, 5)),
             CmIndication::Rejected { status: CmIndication::BY_PROGRAM, private_data, .. } => {
                 assert!(!accepts && private_data[0] == 9)
@@ -237,7 +237,7 @@ fn silence_and_a_missing_listener_end_a_request() {
     ));
     (pair.programs[SERVER].is_stopped, pair.sent) = (true, 0);
     pair.request(PortSpace::Tcp);
-    let indication = pair.next_indication(CLIENT, PATIENCE + SECOND);
+    let indication = pair.next_indication(CLIENT, HANDSHAKE_TIMEOUT + SECOND);
     assert!(matches!(indication, CmIndication::Unreachable { status, .. } if status == -libc::ETIMEDOUT));
     assert_eq!(pair.sent, 1 + 15 + 1, "the REQ, the repeats that it announces, and a REJ");
 }
@@ -274,7 +274,7 @@ fn a_thousand_connections_take_one_probe_a_second_outlast_a_stop_and_end_togethe
         } else {
             let probes = pair.managers[CLIENT].advance(pair.now + SECOND, |()| false);
             let [Output::Send(_, probe)] = &probes[..] else { panic!("{probes:?}") };
-            pair.managers[CLIENT].handle_absence(pair.now, probe.sender, Absence::NoProcess);
+            pair.managers[CLIENT].handle_icmp_error(pair.now, probe.sender, IcmpError::NoProcess);
         }
         assert!(pair.run(2 * SECOND, |pair| pair.programs[CLIENT].cm_indications.len() == 1000));
     }
@@ -357,7 +357,7 @@ fn a_lost_rejection_is_repeated_however_many_came_before() {
     pair.release(SERVER);
     pair.wait(Duration::from_millis(10));
     pair.loses = |_| false;
-    let indication = pair.next_indication(CLIENT, PATIENCE);
+    let indication = pair.next_indication(CLIENT, HANDSHAKE_TIMEOUT);
     assert!(
         matches!(&indication, CmIndication::Rejected { private_data, .. } if private_data[0] == 9),
         "{indication:?}"

@@ -2,7 +2,7 @@
 //!
 //! A run follows from its seed alone. `SEED=N cargo test -p nicless-roce --test simulator` repeats one.
 
-mod bundles;
+mod coalescing;
 mod cm;
 mod congestion;
 mod dialogues;

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use nicless_core::{Address, Caller, Fault, Notice, QpId, Qpn, Refusal, Transport, Verbs};
 use nicless_host::memory::bytes::Source;
-use nicless_roce::engine::{Engine, FlowSocket, Landed, Link, MOST_FLOWS, World};
+use nicless_roce::engine::{Engine, FlowSocket, FlowDatagram, Link, MOST_FLOWS, World};
 use nicless_roce::wire::{Encoded, Envelope, Header, Path, UDP_PORT, icrc};
 
 use crate::random::Random;
@@ -179,7 +179,7 @@ impl Link for Network {
     }
 
     /// Merges packets by Linux's rules, as far as chance has it.
-    fn receive_on_flow(&mut self, flow: u8, buffer: &mut [u8]) -> Option<Landed> {
+    fn receive_on_flow(&mut self, flow: u8, buffer: &mut [u8]) -> Option<FlowDatagram> {
         let port = FIRST_FLOW_PORT + u16::from(flow);
         let (envelope, mut datagram) = self.take(port, |_, _| true)?;
         let segment = datagram.len();
@@ -189,7 +189,7 @@ impl Link for Network {
             datagram.extend(self.take(port, fits).map(|(_, packet)| packet).unwrap_or_default());
         }
         buffer[..datagram.len()].copy_from_slice(&datagram);
-        Some(Landed { envelope, segment, length: datagram.len() })
+        Some(FlowDatagram { envelope, segment, length: datagram.len() })
     }
 
     fn is_backed_up(&self) -> bool {

@@ -5,53 +5,53 @@ use nicless_core::{Counter, Fault, Operation, Rejection};
 use super::{Kind, Requester};
 use crate::engine::budget::Budget;
 use crate::engine::segment::Connection;
-use crate::engine::{Link, Packet, World};
+use crate::engine::{PacketIo, Packet, Context};
 use crate::wire::{Body, Syndrome};
 
 impl Requester {
     #[inline]
     pub(in crate::engine) fn receive(
         &mut self,
-        world: &mut World<'_, impl Link>,
+        cx: &mut Context<'_, impl PacketIo>,
         at: &Connection,
         budget: &mut Budget,
         answer: &Packet<'_>,
     ) {
         let header = &answer.header;
         if self.started.front().is_some_and(|oldest| oldest.kind == Kind::Tid) {
-            return self.hear_beside_flow(world, at, header);
+            return self.hear_beside_flow(cx, at, header);
         }
         let ahead = header.psn.ahead_of(self.psn(self.acked));
         let packet = self.acked.wrapping_add_signed(ahead.into());
         if !(self.acked..self.frontier).contains(&packet) {
-            self.silence.heard_stray(header);
-            return world.verbs.count(Counter::DroppedStaleResponse);
+            self.timer.heard_stray(header);
+            return cx.verbs.count(Counter::DroppedStaleResponse);
         }
         // Our window is all that paces the responses to our READs.
         if header.marks.congested || answer.envelope.path.is_congested() && !answer.payload.is_empty() {
-            self.slow_down(world);
+            self.slow_down(cx);
         }
         let syndrome = if let Body::Acknowledge(aeth) = header.body { Some(aeth.syndrome) } else { None };
         // Whatever names a packet acknowledges all before it, and an ACK that packet too.
         let arrived = packet + u64::from(matches!(syndrome, Some(Syndrome::Ack { .. })));
-        let complete = self.acknowledge(world, at, budget, arrived);
+        let complete = self.acknowledge(cx, at, budget, arrived);
         match syndrome {
             Some(Syndrome::Rejected(rejection)) => {
-                world.verbs.fail_send(at.id, self.request_with(packet).number, rejected(rejection));
+                cx.verbs.fail_send(at.id, self.request_with(packet).number, rejected(rejection));
             }
-            _ if !complete => self.lost(world, budget),
-            Some(Syndrome::OutOfSequence) => self.lost(world, budget),
-            Some(Syndrome::NotReady { timer }) => self.not_ready(world, at, budget, timer),
+            _ if !complete => self.lost(cx, budget),
+            Some(Syndrome::OutOfSequence) => self.lost(cx, budget),
+            Some(Syndrome::NotReady { timer }) => self.not_ready(cx, at, budget, timer),
             Some(Syndrome::Ack { .. }) => {}
-            None => match self.place(world, at, answer) {
-                Ok(()) => self.advance(world, at, budget, packet + 1),
-                Err(fault) => world.verbs.fail_send(at.id, self.started[0].number, fault),
+            None => match self.place(cx, at, answer) {
+                Ok(()) => self.advance(cx, at, budget, packet + 1),
+                Err(fault) => cx.verbs.fail_send(at.id, self.started[0].number, fault),
             },
         }
     }
 
-    pub(in crate::engine) fn slow_down(&mut self, world: &mut World<'_, impl Link>) {
-        world.verbs.count(Counter::CongestionNotices);
+    pub(in crate::engine) fn slow_down(&mut self, cx: &mut Context<'_, impl PacketIo>) {
+        cx.verbs.count(Counter::CongestionNotices);
         self.window.shrink(self.acked..self.frontier);
     }
 
@@ -60,7 +60,7 @@ impl Requester {
     #[inline]
     fn acknowledge(
         &mut self,
-        world: &mut World<'_, impl Link>,
+        cx: &mut Context<'_, impl PacketIo>,
         at: &Connection,
         budget: &mut Budget,
         arrived: u64,
@@ -68,14 +68,14 @@ impl Requester {
         let fetch = self.started.iter().take_while(|request| request.first < arrived).find(|request| request.fetches);
         let certain = fetch.map_or(arrived, |fetch| fetch.first.max(self.acked));
         if certain > self.acked {
-            self.advance(world, at, budget, certain);
+            self.advance(cx, at, budget, certain);
         }
         certain == arrived
     }
 
     /// Moves `acked` up, past no response but the one that has just been placed.
     #[inline]
-    pub(super) fn advance(&mut self, world: &mut World<'_, impl Link>, at: &Connection, budget: &mut Budget, to: u64) {
+    pub(super) fn advance(&mut self, cx: &mut Context<'_, impl PacketIo>, at: &Connection, budget: &mut Budget, to: u64) {
         let (count, flight) = (to - self.acked, self.next - self.acked);
         let oldest = self.started[0];
         if oldest.fetches && oldest.kind != Kind::Tid && flight > 0 && self.span(&oldest, self.acked) == 1 {
@@ -90,27 +90,27 @@ impl Requester {
             let is_ours = matches!(finished.kind, Kind::Greeting | Kind::Offer);
             (self.cursor, end) = (self.cursor.saturating_sub(1), finished.number + u64::from(!is_ours));
         }
-        world.verbs.finish_sends_before(at.id, end);
-        self.window.acknowledged(to, count as u32, world.now);
+        cx.verbs.finish_sends_before(at.id, end);
+        self.window.acknowledged(to, count as u32, cx.now);
         (self.stuck, self.recovering, self.cautious) = (false, false, false);
         (self.resumes, self.rnr_retries) = (None, 0);
-        self.silence.end();
+        self.timer.end();
         if self.acked < self.next {
-            self.silence.begin(world.now);
+            self.timer.begin(cx.now);
         }
     }
 
     /// Stores the response for packet `acked`.
     #[inline]
-    fn place(&mut self, world: &mut World<'_, impl Link>, at: &Connection, answer: &Packet<'_>) -> Result<(), Fault> {
+    fn place(&mut self, cx: &mut Context<'_, impl PacketIo>, at: &Connection, answer: &Packet<'_>) -> Result<(), Fault> {
         let request = self.started[0];
         if request.kind != Kind::Plain {
             return self.conclude(request.kind, at, answer.header.body);
         }
-        let wqe = world.verbs.qp(at.id).sends().wqe(request.number);
+        let wqe = cx.verbs.qp(at.id).sends().wqe(request.number);
         match (answer.header.body, wqe.operation) {
             (Body::AtomicAcknowledge { original, .. }, Operation::Atomic { .. }) => {
-                world.verbs.place_result(at.id, request.number, 0, original.to_ne_bytes()[..].into())
+                cx.verbs.place_result(at.id, request.number, 0, original.to_ne_bytes()[..].into())
             }
             (Body::ReadResponse { .. }, Operation::AtomicWrite { .. }) if answer.payload.is_empty() => Ok(()),
             (Body::ReadResponse { .. }, Operation::Read { .. }) => {
@@ -122,10 +122,10 @@ impl Requester {
                         at.mtu
                     )));
                 }
-                world.verbs.place_result(at.id, request.number, offset, answer.payload.into())?;
+                cx.verbs.place_result(at.id, request.number, offset, answer.payload.into())?;
                 self.copied += u64::from(length);
                 if self.span(&request, self.acked) == 1 {
-                    world.verbs.count_by(Counter::TidBytesCopied, std::mem::take(&mut self.copied));
+                    cx.verbs.count_by(Counter::TidBytesCopied, std::mem::take(&mut self.copied));
                 }
                 Ok(())
             }
@@ -133,28 +133,28 @@ impl Requester {
         }
     }
 
-    fn lost(&mut self, world: &mut World<'_, impl Link>, budget: &mut Budget) {
+    fn lost(&mut self, cx: &mut Context<'_, impl PacketIo>, budget: &mut Budget) {
         // After a probe, the news is fresh even if we have gone back to this packet before.
-        if (!self.recovering || self.silence.take_probe()) && self.resumes.is_none() {
-            world.verbs.count(Counter::SequenceErrors);
+        if (!self.recovering || self.timer.take_probe()) && self.resumes.is_none() {
+            cx.verbs.count(Counter::SequenceErrors);
             self.window.shrink(self.acked..self.frontier);
             self.go_back(budget);
         }
     }
 
-    fn not_ready(&mut self, world: &mut World<'_, impl Link>, at: &Connection, budget: &mut Budget, timer: u8) {
+    fn not_ready(&mut self, cx: &mut Context<'_, impl PacketIo>, at: &Connection, budget: &mut Budget, timer: u8) {
         if self.resumes.is_some() {
             return;
         }
-        world.verbs.count(Counter::RnrNaksReceived);
+        cx.verbs.count(Counter::RnrNaksReceived);
         let request = self.started[0].number;
-        let Some(delay) = world.verbs.stall_for_receive(at.id, request, timer, self.rnr_retries, world.now) else {
+        let Some(delay) = cx.verbs.stall_for_receive(at.id, request, timer, self.rnr_retries, cx.now) else {
             return;
         };
         self.rnr_retries = self.rnr_retries.saturating_add(1);
         self.go_back(budget);
-        self.silence.end();
-        (self.cautious, self.resumes) = (true, Some(world.now + delay));
+        self.timer.end();
+        (self.cautious, self.resumes) = (true, Some(cx.now + delay));
     }
 }
 

@@ -1,14 +1,14 @@
 //! Making short requests cheap: posts that wait for each other, and messages that share a packet.
 //!
-//! A message in a bundle has its own PSN, so after a loss it is sent again as an ordinary packet.
+//! A message in a coalesced packet has its own PSN, so after a loss it is sent again as an ordinary packet.
 
 use nicless_core::{Operation, Qp, SendFlags, Tag, Wqe};
 
 use super::{Kind, Requester, Started};
 use crate::engine::budget::Budget;
 use crate::engine::segment::Connection;
-use crate::engine::{Link, World};
-use crate::wire::bundle::{self, Entry};
+use crate::engine::{PacketIo, Context};
+use crate::wire::coalesced::{self, Entry};
 use crate::wire::{Body, Marks};
 
 /// With this many packets in flight, the peer has work and its answer will wake us.
@@ -20,7 +20,7 @@ const SHORT: u32 = 1024;
 impl Requester {
     /// Whether what has just been posted may wait for more, until the next answer or empty poll.
     #[inline]
-    pub(in crate::engine) fn may_gather(&self, qp: &Qp) -> bool {
+    pub(in crate::engine) fn may_batch(&self, qp: &Qp) -> bool {
         let sends = qp.sends();
         self.next - self.acked >= BUSY
             && (1..WORTH_SENDING).contains(&(sends.tail() - sends.started()))
@@ -29,28 +29,28 @@ impl Requester {
 
     /// Whether at least two new requests are next, and the peer would take them in one packet.
     #[inline]
-    pub(super) fn may_bundle(&self, qp: &Qp, at: &Connection) -> bool {
-        at.sends_bundles
+    pub(super) fn may_coalesce(&self, qp: &Qp, at: &Connection) -> bool {
+        at.sends_coalesced
             && qp.sends().tail() - qp.sends().started() >= 2
             && self.cursor == self.started.len()
             && self.held.is_none()
             && !self.cautious
             && self.fits(2)
             && self.started.back().is_none_or(|request| request.kind == Kind::Plain)
-            && qp.sends().wqe(qp.sends().started()).length <= bundle::LONGEST_MESSAGE
+            && qp.sends().wqe(qp.sends().started()).length <= coalesced::LONGEST_MESSAGE
     }
 
     /// Starts as many short requests as one packet holds, and sends that. Returns false if they
     /// are fewer than two, and so left to go as usual.
-    pub(super) fn send_bundle(
+    pub(super) fn send_coalesced(
         &mut self,
-        world: &mut World<'_, impl Link>,
+        cx: &mut Context<'_, impl PacketIo>,
         at: &Connection,
         budget: &mut Budget,
     ) -> bool {
         let room = &mut budget.buffer[..at.mtu.bytes() as usize];
         let (mut filled, mut end, limit) = (0, self.next, self.acked + u64::from(self.window.packets()));
-        world.verbs.start_short_sends(at.id, bundle::LONGEST_MESSAGE, usize::MAX, |number, wqe, payload| {
+        cx.verbs.start_short_sends(at.id, coalesced::LONGEST_MESSAGE, usize::MAX, |number, wqe, payload| {
             let entry = entry_for(wqe).filter(|_| end < limit);
             let Some(length) = entry.and_then(|entry| entry.write(payload, &mut room[filled..])) else { return false };
             self.started.push_back(Started { number, first: end, packets: 1, fetches: false, kind: Kind::Plain });
@@ -60,14 +60,14 @@ impl Requester {
         if end - self.next < 2 {
             return false;
         }
-        let header = at.header(self.psn(self.next), Marks { wants_ack: true, ..Marks::PLAIN }, Body::Bundle);
-        world.link.send_contiguous(&at.path, &header, room[..filled].into());
+        let header = at.header(self.psn(self.next), Marks { wants_ack: true, ..Marks::PLAIN }, Body::Coalesced);
+        cx.io.send_contiguous(&at.path, &header, room[..filled].into());
         let cost = Budget::cost(1, filled as u32);
         budget.spend(cost);
         self.spent += cost;
         (self.next, self.frontier, self.cursor, self.unasked) = (end, end, self.started.len(), 0);
-        self.window.time(end - 1, world.now);
-        self.silence.begin(world.now);
+        self.window.time(end - 1, cx.now);
+        self.timer.begin(cx.now);
         true
     }
 }

@@ -5,7 +5,7 @@
 
 mod answers;
 mod batching;
-mod silence;
+mod retransmit;
 mod tid;
 
 use std::collections::VecDeque;
@@ -14,12 +14,12 @@ use std::time::Instant;
 use nicless_core::{Counter, Fault, Operation, Psn, Qp, Remote};
 
 use super::budget::Budget;
-use super::endpoint::Turn;
+use super::queue_pair::Quota;
 use super::segment::Connection;
 use super::window::Window;
-use super::{Link, World};
+use super::{PacketIo, Context};
 use crate::wire::{Body, Marks, Reth};
-use silence::Silence;
+use retransmit::RetransmitTimer;
 use tid::Tid;
 
 /// The most packets that one READ request asks for.
@@ -87,7 +87,7 @@ pub(super) struct Requester {
     cautious: bool,
     resumes: Option<Instant>,
     rnr_retries: u8,
-    silence: Silence,
+    timer: RetransmitTimer,
     /// Bytes of READ responses that have been copied, and not yet counted.
     copied: u64,
     tid: Tid,
@@ -114,7 +114,7 @@ impl Requester {
             cautious: false,
             resumes: None,
             rnr_retries: 0,
-            silence: Silence::default(),
+            timer: RetransmitTimer::default(),
             copied: 0,
             tid: Tid::default(),
         }
@@ -134,73 +134,73 @@ impl Requester {
 
     pub(super) fn send(
         &mut self,
-        world: &mut World<'_, impl Link>,
+        cx: &mut Context<'_, impl PacketIo>,
         at: &Connection,
         budget: &mut Budget,
-        turn: &mut Turn,
+        quota: &mut Quota,
     ) {
         let mut goes_on = self.resumes.is_none();
         while goes_on {
-            if self.may_bundle(world.verbs.qp(at.id), at) && self.send_bundle(world, at, budget) {
-                turn.count();
-                goes_on = turn.may_send(world.link) && budget.has_room();
+            if self.may_coalesce(cx.verbs.qp(at.id), at) && self.send_coalesced(cx, at, budget) {
+                quota.count();
+                goes_on = quota.may_send(cx.io) && budget.has_room();
                 continue;
             }
-            let Some(request) = self.request_at_cursor(world, at, budget) else { return self.stuck = true };
+            let Some(request) = self.request_at_cursor(cx, at, budget) else { return self.stuck = true };
             if request.kind == Kind::Tid {
-                if !self.ask(world, at, budget, &request) {
+                if !self.ask(cx, at, budget, &request) {
                     return self.stuck = true;
                 }
-                turn.count();
-                goes_on = turn.may_send(world.link);
+                quota.count();
+                goes_on = quota.may_send(cx.io);
                 continue;
             }
             let packets = self.span(&request, self.next);
-            let depth = world.verbs.qp(at.id).attributes().requester_depth;
+            let depth = cx.verbs.qp(at.id).attributes().requester_depth;
             if !self.fits(packets) || request.fetches && self.fetching >= u32::from(depth).max(1) {
                 return self.stuck = true;
             }
             let (packet, index) = (self.next, (self.next - request.first) as u32);
-            let left = world.verbs.qp(at.id).sends().wqe(request.number).length - index * at.mtu.bytes();
+            let left = cx.verbs.qp(at.id).sends().wqe(request.number).length - index * at.mtu.bytes();
             let cost = Budget::cost(packets, left.min(packets * at.mtu.bytes()));
             budget.spend(cost);
-            turn.count();
+            quota.count();
             self.spent += cost;
             self.next += u64::from(packets);
             self.fetching += u32::from(request.fetches);
             self.unasked += 1;
-            goes_on = turn.may_send(world.link) && budget.has_room();
+            goes_on = quota.may_send(cx.io) && budget.has_room();
             let ends_request = self.next == request.end();
             let ask_every = (self.window.packets() / 2).min(self.longest_unasked);
             let asks = request.fetches || ends_request || !goes_on || !self.fits(1) || self.unasked >= ask_every;
-            if let Err(fault) = self.send_packet(world, at, &request, packet, asks) {
-                return world.verbs.fail_send(at.id, request.number, fault);
+            if let Err(fault) = self.send_packet(cx, at, &request, packet, asks) {
+                return cx.verbs.fail_send(at.id, request.number, fault);
             }
             if packet < self.frontier {
-                world.verbs.count(Counter::RetransmittedPackets);
-                world.verbs.note_retransmit(at.id);
+                cx.verbs.count(Counter::RetransmittedPackets);
+                cx.verbs.note_retransmit(at.id);
             } else if asks {
-                self.window.time(packet, world.now);
+                self.window.time(packet, cx.now);
             }
             self.unasked *= u32::from(!asks);
             self.frontier = self.frontier.max(self.next);
             self.cursor += usize::from(ends_request);
-            self.silence.begin(world.now);
+            self.timer.begin(cx.now);
         }
     }
 
     #[inline]
     fn request_at_cursor(
         &mut self,
-        world: &mut World<'_, impl Link>,
+        cx: &mut Context<'_, impl PacketIo>,
         at: &Connection,
         budget: &mut Budget,
     ) -> Option<Started> {
         if self.cursor == self.started.len() {
-            let number = self.held.or_else(|| world.verbs.start_send(at.id))?;
+            let number = self.held.or_else(|| cx.verbs.start_send(at.id))?;
             self.held = Some(number);
-            let kind = self.choose(world, at, budget, number)?;
-            let wqe = world.verbs.qp(at.id).sends().wqe(number);
+            let kind = self.choose(cx, at, budget, number)?;
+            let wqe = cx.verbs.qp(at.id).sends().wqe(number);
             let mut packets = 1;
             if matches!(kind, Kind::Plain | Kind::Tid) {
                 (packets, self.held) = (at.mtu.packets(wqe.length), None);
@@ -238,16 +238,16 @@ impl Requester {
     #[inline]
     fn send_packet(
         &self,
-        world: &mut World<'_, impl Link>,
+        cx: &mut Context<'_, impl PacketIo>,
         at: &Connection,
         request: &Started,
         packet: u64,
         wants_ack: bool,
     ) -> Result<(), Fault> {
         let (index, psn) = ((packet - request.first) as u32, self.psn(packet));
-        let xrc = at.xrc.and_then(|_| world.verbs.qp(at.id).sends().remote_srq(request.number));
+        let xrc = at.xrc.and_then(|_| cx.verbs.qp(at.id).sends().remote_srq(request.number));
         let marks = Marks { wants_ack, xrc, ..Marks::PLAIN };
-        let wqe = world.verbs.qp(at.id).sends().wqe(request.number);
+        let wqe = cx.verbs.qp(at.id).sends().wqe(request.number);
         let body = match wqe.operation {
             Operation::Read { from } if request.kind != Kind::Plain => Self::preamble(request.kind, at, from),
             Operation::Read { from } => {
@@ -258,9 +258,9 @@ impl Requester {
             }
             Operation::Atomic { at, atomic } => Body::Atomic { at, atomic },
             Operation::AtomicWrite { to, value } => Body::AtomicWrite { target: Reth { at: to, length: 8 }, value },
-            _ => return at.send_segment(world, (request.number, index), psn, marks),
+            _ => return at.send_segment(cx, (request.number, index), psn, marks),
         };
-        at.send_bare(world.link, psn, marks, body);
+        at.send_bare(cx.io, psn, marks, body);
         Ok(())
     }
 

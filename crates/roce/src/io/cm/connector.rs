@@ -10,7 +10,7 @@ use nicless_core::{
 use nicless_host::random;
 
 use super::routes;
-use crate::engine::World;
+use crate::engine::Context;
 use crate::io::Roce;
 use crate::wire::mad::{Request, ServiceId, Terms};
 use crate::wire::{Path, ip_of};
@@ -30,13 +30,13 @@ impl Connector for Roce {
 
     fn bind(&mut self, verbs: &Verbs, id: CmId, address: SocketAddr, implicit: bool) -> Result<u16, Refusal> {
         routes::check_local(verbs.profile(), &self.interface, address.ip())?;
-        self.opened(verbs)?.switchboard.ports.bind(id, verbs.cm_id(id), address, implicit)
+        self.opened(verbs)?.cm.ports.bind(id, verbs.cm_id(id), address, implicit)
     }
 
     fn listen(&mut self, verbs: &Verbs, id: CmId) -> Result<(), Refusal> {
         let port = self.opened(verbs)?;
-        port.switchboard.ports.listen(id, verbs.cm_id(id).space())?;
-        port.group.set_services(port.switchboard.ports.services());
+        port.cm.ports.listen(id, verbs.cm_id(id).space())?;
+        port.group.set_services(port.cm.ports.services());
         self.interrupts.wake_by(Instant::now());
         Ok(())
     }
@@ -48,8 +48,8 @@ impl Connector for Roce {
     fn send_cm(&mut self, verbs: &mut Verbs, owner: CmId, message: CmMessage) {
         self.drive(verbs, |port, verbs, now| {
             // A DREQ must not overtake the requests that were posted before it.
-            port.engine.release(&mut World { verbs, link: &mut *port.outlet, now });
-            let board = &mut port.switchboard;
+            port.engine.release(&mut Context { verbs, io: &mut *port.tx, now });
+            let board = &mut port.cm;
             match (message, board.calls.get(owner)) {
                 (CmMessage::Request(params), refused) => {
                     refused.inspect(|&&id| board.manager.release(now, id));
@@ -66,7 +66,7 @@ impl Connector for Roce {
 
     fn release(&mut self, verbs: &mut Verbs, owner: CmId) {
         self.drive(verbs, |port, _, now| {
-            let board = &mut port.switchboard;
+            let board = &mut port.cm;
             if board.ports.release(owner) {
                 port.group.set_services(board.ports.services());
             }

@@ -1,7 +1,7 @@
 //! The connection manager joined to the port: its datagrams, and which process each is for.
 
 mod connector;
-mod mailer;
+mod gsi;
 mod ports;
 mod routes;
 
@@ -13,27 +13,27 @@ use nicless_core::{CmId, CmIdEntry, CmIndication, CmState, Counter, SideTable, V
 use nicless_host::random;
 use nicless_host::wait::reactor::Reactor;
 
-use super::Place;
+use super::LocalPort;
 use super::group::{Group, Sorted};
-use crate::cm::{Manager, Output, PATIENCE, prefix_of};
+use crate::cm::{Manager, Output, HANDSHAKE_TIMEOUT, prefix_of};
 use crate::engine::{Neighbours, Presence};
 use crate::wire::mad::{Mad, Message, Request, reason};
 use crate::wire::{Envelope, Path};
-pub(super) use mailer::BOUNCES;
-use mailer::Mailer;
+pub(super) use gsi::ICMP_ERRORS;
+use gsi::Gsi;
 use ports::Ports;
 
 /// A process on this host that has left a ping unanswered for this long is taken to be paused.
 const PAUSED_AFTER: Duration = Duration::from_millis(100);
 
-pub(super) struct Switchboard {
-    place: Place,
+pub(super) struct Agent {
+    local: LocalPort,
     slot: u8,
     manager: Manager<CmId>,
     /// Each CM id's communication id.
     calls: SideTable<CmIdEntry, u32>,
     ports: Ports,
-    mailer: Mailer,
+    gsi: Gsi,
 }
 
 /// A datagram as it arrived, and the processes to pass it to; none if it was passed to us.
@@ -55,15 +55,15 @@ impl Delivery<'_> {
     }
 }
 
-impl Switchboard {
-    pub(super) fn new(place: &Place, slot: u8, guid: u64, reactor: &Arc<Reactor>) -> Self {
+impl Agent {
+    pub(super) fn new(local: &LocalPort, slot: u8, guid: u64, reactor: &Arc<Reactor>) -> Self {
         Self {
-            place: place.clone(),
+            local: local.clone(),
             slot,
             manager: Manager::new(slot, guid, random::u32()),
             calls: SideTable::default(),
-            ports: Ports::new(place.clone(), slot),
-            mailer: Mailer::new(place.clone(), Arc::clone(reactor)),
+            ports: Ports::new(local.clone(), slot),
+            gsi: Gsi::new(local.clone(), Arc::clone(reactor)),
         }
     }
 
@@ -135,13 +135,13 @@ impl Switchboard {
     }
 
     /// Reads what ICMP has said of our datagrams.
-    pub(super) fn take_bounces(&mut self, now: Instant) {
-        self.mailer.take_bounces(|id, absence| self.manager.handle_absence(now, id, absence));
+    pub(super) fn take_icmp_errors(&mut self, now: Instant) {
+        self.gsi.take_icmp_errors(|id, error| self.manager.handle_icmp_error(now, id, error));
     }
 
     /// The process is exiting.
-    pub(super) fn hang_up(&mut self, now: Instant) {
-        self.manager.hang_up(now);
+    pub(super) fn close_all(&mut self, now: Instant) {
+        self.manager.close_all(now);
     }
 
     #[inline]
@@ -176,7 +176,7 @@ impl Switchboard {
             if let Some(Presence::Unresponsive(since)) = slot.map(|slot| neighbours.presence(slot, now, now))
                 && now - since >= PAUSED_AFTER
             {
-                self.manager.wait_until(id, now + PATIENCE);
+                self.manager.wait_until(id, now + HANDSHAKE_TIMEOUT);
             }
         }
     }
@@ -188,9 +188,9 @@ impl Switchboard {
         for output in outputs {
             match output {
                 Output::Send(path, mad) => {
-                    if let Err(absence) = self.mailer.send(path, &mad) {
+                    if let Err(error) = self.gsi.send(path, &mad) {
                         verbs.count(Counter::SendErrors);
-                        absence.inspect(|&absence| self.manager.handle_absence(now, mad.sender, absence));
+                        error.inspect(|&error| self.manager.handle_icmp_error(now, mad.sender, error));
                     }
                 }
                 Output::Indication(owner, indication) => {
@@ -211,7 +211,7 @@ impl Switchboard {
             Some(peer),
         ) = (&mut indication, cm_id.state(), cm_id.peer())
         {
-            *reason = format!("{reason}. {}", routes::cure_for_absence(&self.place, peer.ip()));
+            *reason = format!("{reason}. {}", routes::cure_for_absence(&self.local, peer.ip()));
         }
         indication
     }

@@ -11,7 +11,7 @@ use nicless_core::{CmId, CmIdEntry, PortSpace, Refusal, refuse};
 use nicless_host::process::fork::PrivateFd;
 use rustix::io::Errno;
 
-use crate::io::Place;
+use crate::io::LocalPort;
 use crate::io::group::{SLOTS, Service};
 
 type Key = (PortSpace, SocketAddr);
@@ -23,7 +23,7 @@ struct Held {
 }
 
 pub(super) struct Ports {
-    place: Place,
+    place: LocalPort,
     scope: String,
     slot: u8,
     held: HashMap<CmId, Held>,
@@ -37,7 +37,7 @@ fn sign(scope: &str, (space, place): Key, slot: Option<u8>) -> String {
 }
 
 impl Ports {
-    pub(super) fn new(place: Place, slot: u8) -> Self {
+    pub(super) fn new(place: LocalPort, slot: u8) -> Self {
         let scope = format!("nicless/roce/{}/{}", place.index, place.port);
         Self { place, scope, slot, held: HashMap::new(), listeners: BTreeMap::new(), last_found: slot }
     }

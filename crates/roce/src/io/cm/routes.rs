@@ -6,7 +6,7 @@ use nicless_core::{Address, GlobalRoute, Profile, Refusal, RefusalKind, Route, l
 use nicless_host::interface::{Interface, as_ipv6};
 use rustix::io::Errno;
 
-use crate::io::Place;
+use crate::io::LocalPort;
 use crate::wire::{Path, UDP_PORT, gid_of, ip_of};
 
 const HOP_LIMIT: u8 = 64;
@@ -82,8 +82,8 @@ pub(super) fn find(
 }
 
 /// What to check when a request to `peer` has found nobody.
-pub(super) fn cure_for_absence(place: &Place, peer: IpAddr) -> String {
-    let port = place.port;
+pub(super) fn cure_for_absence(local: &LocalPort, peer: IpAddr) -> String {
+    let port = local.port;
     let option = if port == UDP_PORT { String::new() } else { format!(" --udp-port {port}") };
     if peer.to_canonical().is_loopback() {
         format!("Loopback reaches no other container: for one, use its address and `{RUN} NAME{option}` at both ends")

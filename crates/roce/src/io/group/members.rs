@@ -35,7 +35,7 @@ enum Event {
 
 /// What the members have said that concerns the steering.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(super) struct News {
+pub(super) struct Changes {
     pub(super) has_moved: bool,
     pub(super) has_left: bool,
     /// One claims our index, or waits for our answer to a packet.
@@ -61,7 +61,7 @@ pub(super) struct Members {
     is_blind: bool,
     is_pinged: bool,
     events: Vec<(u8, Event)>,
-    pub(super) news: News,
+    pub(super) changes: Changes,
     buffer: Vec<u8>,
 }
 
@@ -82,7 +82,7 @@ impl Members {
             is_blind: false,
             is_pinged: false,
             events: Vec::new(),
-            news: News::default(),
+            changes: Changes::default(),
             buffer: vec![0; LONGEST_MESSAGE],
         }
     }
@@ -114,7 +114,7 @@ impl Members {
     }
 
     /// Whether some process is still to be met, by [`Self::meet_again`].
-    pub(super) fn has_strangers(&self) -> bool {
+    pub(super) fn has_unmet(&self) -> bool {
         self.is_blind || !self.unreached.is_empty()
     }
 
@@ -330,15 +330,15 @@ impl Members {
                 None => return,
                 Some(Message::Position(position)) => {
                     self.events.push((position.slot, Event::Arrival));
-                    self.news.has_moved |= member.position.as_ref() != Some(&position);
-                    self.news.has_left |= position.index.is_none() && member.has_spoken;
-                    self.news.casts_doubt |= position.index.is_some() && position.index == self.ours.index;
+                    self.changes.has_moved |= member.position.as_ref() != Some(&position);
+                    self.changes.has_left |= position.index.is_none() && member.has_spoken;
+                    self.changes.casts_doubt |= position.index.is_some() && position.index == self.ours.index;
                     (member.position, member.has_spoken) = (Some(position), true);
                 }
-                Some(Message::Ping) => (member.has_pinged, self.is_pinged, self.news.casts_doubt) = (true, true, true),
+                Some(Message::Ping) => (member.has_pinged, self.is_pinged, self.changes.casts_doubt) = (true, true, true),
                 Some(Message::Pong) => self.events.extend(member.slot().map(|slot| (slot, Event::Pong))),
                 Some(Message::Packet(envelope, packet)) => {
-                    self.news.casts_doubt |= packet.get(crate::wire::DESTINATION_OFFSET) == Some(&self.ours.slot);
+                    self.changes.casts_doubt |= packet.get(crate::wire::DESTINATION_OFFSET) == Some(&self.ours.slot);
                     deliver(envelope, packet);
                 }
                 Some(Message::OtherVersion(theirs)) => {
@@ -358,7 +358,7 @@ impl Members {
     }
 
     fn note_departure(&mut self, slot: u8) {
-        self.news.has_left = true;
+        self.changes.has_left = true;
         self.events.push((slot, Event::Departure));
         // Its successor may have been heard first.
         if self.knows(slot) {

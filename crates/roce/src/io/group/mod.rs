@@ -24,12 +24,12 @@ use nicless_host::wait::reactor::Reactor;
 use nicless_host::{log, random};
 use zerocopy::IntoBytes;
 
-use super::inlet::Inlet;
-use super::outlet::Outlet;
-use super::{Place, sys};
+use super::rx::Rx;
+use super::tx::Tx;
+use super::{LocalPort, sys};
 use crate::engine::Neighbours;
 use crate::wire::{DESTINATION_OFFSET, Envelope, LONGEST_PACKET};
-use members::{Members, News};
+use members::{Members, Changes};
 use names::Names;
 use steering::Probe;
 pub(super) use steering::Service;
@@ -49,7 +49,7 @@ const UNSEEN: usize = 16;
 const BATCHES_AT_JOINING: usize = 16;
 
 pub(super) struct Group {
-    place: Place,
+    local: LocalPort,
     members: Members,
     /// Marks the latest probes, and whether one of them has come back.
     round: ([u8; 8], bool),
@@ -65,33 +65,33 @@ impl Group {
     /// Claims a slot and opens the port. Once this returns, packets for the slot arrive.
     #[inline(never)]
     pub(super) fn join(
-        place: &Place,
+        local: &LocalPort,
         other_version: Option<OtherVersion>,
         reactor: &Arc<Reactor>,
-        outlet: &mut Outlet,
-    ) -> Result<(Inlet, Box<Self>), Refusal> {
-        let names = Names::new(place.index, place.port);
-        other_version.map_or(Ok(()), |other| other.check(&names, place.port))?;
+        tx: &mut Tx,
+    ) -> Result<(Rx, Box<Self>), Refusal> {
+        let names = Names::new(local.index, local.port);
+        other_version.map_or(Ok(()), |other| other.check(&names, local.port))?;
         // The name comes first, so that whoever has a socket in the group can be found.
-        let claim = names.claim_slot(place.port)?;
-        let members = Members::new(names, place.port, claim, Arc::clone(reactor));
+        let claim = names.claim_slot(local.port)?;
+        let members = Members::new(names, local.port, claim, Arc::clone(reactor));
         let (round, check) = (([0; 8], true), Some((Instant::now(), 0)));
-        let mut group = Box::new(Self { place: place.clone(), members, round, check, rewrite: None, retry: None });
-        let mut inlet = Inlet::open(place)?;
-        let _ = steering::refuse_foreign_probes(&inlet, group.slot());
-        let failed = |error| Refusal::system(format_args!("share UDP port {}", place.port), error);
+        let mut group = Box::new(Self { local: local.clone(), members, round, check, rewrite: None, retry: None });
+        let mut rx = Rx::open(local)?;
+        let _ = steering::refuse_foreign_probes(&rx, group.slot());
+        let failed = |error| Refusal::system(format_args!("share UDP port {}", local.port), error);
         group.members.meet_all().map_err(failed)?;
-        group.repair(&inlet, outlet, Instant::now());
+        group.repair(&rx, tx, Instant::now());
         // A probe has normally arrived by the time that it has been sent.
         for _ in 0..BATCHES_AT_JOINING {
-            if group.members.ours().index.is_some() || !inlet.fill() {
+            if group.members.ours().index.is_some() || !rx.fill() {
                 break;
             }
-            inlet.for_each_packet(|envelope, packet| _ = group.sort(&envelope, packet));
+            rx.for_each_packet(|envelope, packet| _ = group.sort(&envelope, packet));
         }
         group.catch_up(&mut |_, _| ());
-        group.repair(&inlet, outlet, Instant::now());
-        Ok((inlet, group))
+        group.repair(&rx, tx, Instant::now());
+        Ok((rx, group))
     }
 
     /// Our socket is about to close. The member that it moves must not depend on our running after that.
@@ -106,7 +106,7 @@ impl Group {
 
     /// Where probes go from now on.
     pub(super) fn set_address(&mut self, address: IpAddr) {
-        if std::mem::replace(&mut self.place.address, address) != address {
+        if std::mem::replace(&mut self.local.address, address) != address {
             self.check = Some((Instant::now(), 0));
         }
     }
@@ -170,14 +170,14 @@ impl Group {
         if has_read_all {
             self.members.answer_pings();
         }
-        if self.members.news != News::default() || self.retry.is_none() && self.members.has_strangers() {
+        if self.members.changes != Changes::default() || self.retry.is_none() && self.members.has_unmet() {
             self.plan(now);
         }
     }
 
     #[cold]
     fn plan(&mut self, now: Instant) {
-        let News { has_moved, has_left, casts_doubt } = std::mem::take(&mut self.members.news);
+        let Changes { has_moved, has_left, casts_doubt } = std::mem::take(&mut self.members.changes);
         // Only a socket that stood past the group's new end has been moved.
         let is_past_end = |index| usize::from(index) >= self.members.table().slots.len();
         if has_left && self.members.ours().index.is_none_or(is_past_end) || casts_doubt && self.check.is_none() {
@@ -188,7 +188,7 @@ impl Group {
             let due = if has_left || self.check.is_some() { now } else { now + SECOND_OPINION };
             self.rewrite = Some(self.rewrite.map_or(due, |other| other.min(due)));
         }
-        if self.members.has_strangers() {
+        if self.members.has_unmet() {
             self.retry.get_or_insert(now + RECHECKS[2]);
         }
     }
@@ -207,34 +207,34 @@ impl Group {
 
     /// Rewrites the program and probes, as far as either is due.
     #[cold]
-    pub(super) fn repair(&mut self, inlet: &Inlet, outlet: &mut Outlet, now: Instant) {
+    pub(super) fn repair(&mut self, rx: &Rx, tx: &mut Tx, now: Instant) {
         if self.retry.take_if(|due| *due <= now).is_some() {
             self.members.meet_again();
         }
         self.plan(now);
-        self.members.update(&mut outlet.neighbours, now);
+        self.members.update(&mut tx.neighbours, now);
         let (check, others) = (self.check.take_if(|(due, _)| *due <= now), self.members.count());
         if others == 0 {
             self.settle_at(0);
         }
         if (self.rewrite.take().is_some() || check.is_some())
-            && let Err(error) = self.members.table().steer(inlet)
+            && let Err(error) = self.members.table().steer(rx)
         {
             log!(Info, "the kernel does not steer packets ({error}), so processes on one port forward them");
         }
-        if let Some((_, done)) = check.filter(|_| others > 0 && !self.place.address.is_unspecified()) {
+        if let Some((_, done)) = check.filter(|_| others > 0 && !self.local.address.is_unspecified()) {
             // An IPv6 address cannot be used until it has proved to be unique.
-            let pause = if self.probe(outlet, others).is_ok() { RECHECKS.get(done) } else { RECHECKS.last() };
+            let pause = if self.probe(tx, others).is_ok() { RECHECKS.get(done) } else { RECHECKS.last() };
             self.check = pause.map(|&pause| (now + pause, done + 1));
         }
     }
 
-    fn probe(&mut self, outlet: &mut Outlet, others: usize) -> rustix::io::Result<()> {
+    fn probe(&mut self, tx: &mut Tx, others: usize) -> rustix::io::Result<()> {
         if self.round.1 {
             self.round = (random::u64().to_ne_bytes(), false);
         }
         let (source, to) =
-            (outlet.source_at(self.place.address)?, self.place.socket_address(self.place.address, self.place.port));
+            (tx.source_at(self.local.address)?, self.local.socket_address(self.local.address, self.local.port));
         for index in 0..(others + UNSEEN).min(SLOTS.len()) {
             sys::send(&source.socket, to, 0, Probe::new(self.slot(), index as u8, self.round.0).as_bytes(), None)?;
         }

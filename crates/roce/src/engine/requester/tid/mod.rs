@@ -5,9 +5,9 @@
 //! are either all TID READs or none, and a TID READ uses the PSNs of an ordinary one, which it can
 //! become at any packet.
 
-mod choice;
-mod landing;
-mod trouble;
+mod conversion;
+mod receive;
+mod recovery;
 
 use std::collections::VecDeque;
 use std::time::Instant;
@@ -18,10 +18,10 @@ use super::{Requester, Started};
 use crate::engine::budget::Budget;
 use crate::engine::flows::FlowSocket;
 use crate::engine::segment::Connection;
-use crate::engine::{Link, World};
+use crate::engine::{PacketIo, Context};
 use crate::wire::tid::{Generation, Request, SEGMENT};
 use crate::wire::{Body, Marks, Reth};
-use choice::Merging;
+use conversion::Merging;
 
 /// More in flight only pushes the data out of the caches before it is read.
 const MOST_IN_FLIGHT: u32 = 6 * SEGMENT;
@@ -95,7 +95,7 @@ impl Tid {
 impl Requester {
     fn take_flow(
         &mut self,
-        world: &mut World<'_, impl Link>,
+        cx: &mut Context<'_, impl PacketIo>,
         at: &Connection,
         budget: &mut Budget,
     ) -> Result<Flow, NoFlow> {
@@ -103,19 +103,19 @@ impl Requester {
             Claim::Held(flow) => return Ok(flow),
             Claim::Waiting => budget.flows.of(at.id),
             Claim::None => budget.flows.claim(at.id).or_else(|| {
-                world.verbs.count(Counter::TidWaits);
+                cx.verbs.count(Counter::TidWaits);
                 None
             }),
         };
         self.tid.claim = Claim::Waiting;
         let index = given.ok_or(NoFlow::Waiting)?;
-        let (Some(socket), Agreement::Payload(payload)) = (world.link.open_flow(index), self.tid.agreement) else {
+        let (Some(socket), Agreement::Payload(payload)) = (cx.io.open_flow(index), self.tid.agreement) else {
             self.release_flow(at, budget);
             return Err(NoFlow::NoSocket);
         };
         // What the last owner left unread would take the room of our responses.
-        for _ in (0..MOST_LEFT_OVER).map_while(|_| world.link.receive_on_flow(index, &mut budget.buffer)) {
-            world.verbs.count(Counter::TidDroppedStale);
+        for _ in (0..MOST_LEFT_OVER).map_while(|_| cx.io.receive_on_flow(index, &mut budget.buffer)) {
+            cx.verbs.count(Counter::TidDroppedStale);
         }
         let flow = Flow { index, socket, generation: budget.flows.new_generation(), payload, first: self.next };
         self.tid.claim = Claim::Held(flow);
@@ -140,19 +140,19 @@ impl Requester {
     /// Asks for the next part of the TID READ `read`, and returns false if that must wait.
     pub(super) fn ask(
         &mut self,
-        world: &mut World<'_, impl Link>,
+        cx: &mut Context<'_, impl PacketIo>,
         at: &Connection,
         budget: &mut Budget,
         read: &Started,
     ) -> bool {
-        if self.next == self.acked && self.fail_if_rejected(world, at) {
+        if self.next == self.acked && self.fail_if_rejected(cx, at) {
             return false;
         }
-        let flow = match self.take_flow(world, at, budget) {
+        let flow = match self.take_flow(cx, at, budget) {
             Ok(flow) => flow,
             Err(NoFlow::Waiting) => return false,
             Err(NoFlow::NoSocket) => {
-                self.fall_back(world, at, budget, "no socket could be opened for a flow");
+                self.fall_back(cx, at, budget, "no socket could be opened for a flow");
                 return true;
             }
         };
@@ -170,29 +170,29 @@ impl Requester {
         if flight > 0 && (is_full || self.is_turn_over(&flow, at, budget)) {
             return false;
         }
-        let Operation::Read { from } = world.verbs.qp(at.id).sends().wqe(read.number).operation else {
+        let Operation::Read { from } = cx.verbs.qp(at.id).sends().wqe(read.number).operation else {
             unreachable!("only a READ is converted")
         };
         let address = from.address.wrapping_add((index * at.mtu.bytes()).into());
-        self.send_request(world, at, &flow, Reth { at: Remote { address, ..from }, length: packets * at.mtu.bytes() });
+        self.send_request(cx, at, &flow, Reth { at: Remote { address, ..from }, length: packets * at.mtu.bytes() });
         if self.next < self.frontier {
-            world.verbs.count(Counter::RetransmittedPackets);
-            world.verbs.note_retransmit(at.id);
+            cx.verbs.count(Counter::RetransmittedPackets);
+            cx.verbs.note_retransmit(at.id);
         } else {
-            world.verbs.count(Counter::TidRequests);
+            cx.verbs.count(Counter::TidRequests);
         }
-        self.window.time(self.next, world.now);
+        self.window.time(self.next, cx.now);
         self.next += u64::from(packets);
         self.tid.asks.push_back(self.next);
         self.frontier = self.frontier.max(self.next);
         self.cursor += usize::from(self.next == read.end());
-        self.silence.begin(world.now);
+        self.timer.begin(cx.now);
         true
     }
 
-    fn send_request(&self, world: &mut World<'_, impl Link>, at: &Connection, flow: &Flow, source: Reth) {
+    fn send_request(&self, cx: &mut Context<'_, impl PacketIo>, at: &Connection, flow: &Flow, source: Reth) {
         let request =
             Request { source, generation: flow.generation, port: flow.socket.port, payload: flow.payload as u16 };
-        at.send_bare(world.link, self.psn(self.next), Marks::PLAIN, Body::TidRequest(request));
+        at.send_bare(cx.io, self.psn(self.next), Marks::PLAIN, Body::TidRequest(request));
     }
 }

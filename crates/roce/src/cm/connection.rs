@@ -6,15 +6,15 @@ use nicless_core::{CmIndication, CmMessage, CmParams, Counter, Qpn, ack_timeout}
 use nicless_host::report::timeouts;
 use rustix::io::Errno;
 
-use super::{Absence, Output};
+use super::{IcmpError, Output};
 use crate::wire::Path;
 use crate::wire::mad::{About, Mad, Message, Request, ServiceId, reason, status};
 
 /// The pause before a message is repeated doubles from the first of these to the second.
 const PAUSES: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(1)];
 /// How long a REQ or a REP is repeated: the 15 times that a REQ can announce.
-pub const PATIENCE: Duration = Duration::from_secs(13);
-const PATIENCE_TO_DISCONNECT: Duration = Duration::from_secs(3);
+pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(13);
+const DISCONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// How long a finished connection is remembered, so that a late copy of its REQ starts no other.
 const TIME_WAIT: Duration = Duration::from_secs(2);
 /// What our MRAs ask for, and the most that a peer's are granted: 69 s, as on Linux.
@@ -37,14 +37,14 @@ enum State {
     Closed,
 }
 
-/// What a call works with during one step.
+/// What a connection works with during one step.
 pub(super) struct Step<'a, T> {
     pub(super) now: Instant,
     pub(super) guid: u64,
     pub(super) outputs: &'a mut Vec<Output<T>>,
 }
 
-pub(super) struct Call<T> {
+pub(super) struct Connection<T> {
     /// `None` once it has been released.
     pub(super) owner: Option<T>,
     pub(super) path: Path,
@@ -59,7 +59,7 @@ pub(super) struct Call<T> {
     look_up: Option<ServiceId>,
     state: State,
     /// What is repeated: by the timer until it is answered, or once closed, when the peer asks.
-    words: Option<Message>,
+    last_message: Option<Message>,
     pub(super) timer: Option<Instant>,
     pause: Duration,
     pub(super) give_up: Instant,
@@ -74,7 +74,7 @@ pub(super) fn rejection(about: About, reason: u16, private_data: Vec<u8>) -> Mes
     Message::Reject { about, reason, information: Vec::new(), private_data }
 }
 
-impl<T: Copy> Call<T> {
+impl<T: Copy> Connection<T> {
     fn new(now: Instant, owner: T, path: Path, id: u32, request: &Request) -> Self {
         Self {
             owner: Some(owner),
@@ -86,7 +86,7 @@ impl<T: Copy> Call<T> {
             is_passive: false,
             look_up: request.terms.is_none().then_some(request.service),
             state: State::Requested,
-            words: None,
+            last_message: None,
             timer: None,
             pause: PAUSES[0],
             give_up: now,
@@ -97,19 +97,19 @@ impl<T: Copy> Call<T> {
     }
 
     pub(super) fn active(step: &mut Step<'_, T>, owner: T, path: Path, id: u32, serial: u32, request: Request) -> Self {
-        let mut call = Self::new(step.now, owner, path, id, &request);
-        call.transaction = u64::from(serial) << 32 | u64::from(id);
-        call.insist(step, State::Requesting, Message::Request(Box::new(request)), timeouts::effective(PATIENCE));
-        call
+        let mut connection = Self::new(step.now, owner, path, id, &request);
+        connection.transaction = u64::from(serial) << 32 | u64::from(id);
+        connection.send_until_answered(step, State::Requesting, Message::Request(Box::new(request)), timeouts::effective(HANDSHAKE_TIMEOUT));
+        connection
     }
 
     pub(super) fn passive(step: &mut Step<'_, T>, owner: T, path: Path, id: u32, mad: &Mad, request: &Request) -> Self {
-        let mut call = Self::new(step.now, owner, path, id, request);
-        (call.peer, call.peer_qp, call.transaction, call.is_passive) =
+        let mut connection = Self::new(step.now, owner, path, id, request);
+        (connection.peer, connection.peer_qp, connection.transaction, connection.is_passive) =
             (mad.sender, request.params.qp, mad.transaction, true);
         // At once: a repeat of the request would be rejected if the program closed its listener.
-        call.ask_to_wait(step, About::Request);
-        call
+        connection.ask_to_wait(step, About::Request);
+        connection
     }
 
     pub(super) fn is_closed(&self) -> bool {
@@ -133,34 +133,34 @@ impl<T: Copy> Call<T> {
         step.outputs.push(Output::Send(self.path, mad));
     }
 
-    fn tell(&self, step: &mut Step<'_, T>, indication: CmIndication) {
+    fn indicate(&self, step: &mut Step<'_, T>, indication: CmIndication) {
         step.outputs.extend(self.owner.map(|owner| Output::Indication(owner, indication)));
     }
 
     fn repeat(&mut self, step: &mut Step<'_, T>) {
-        self.words.clone().into_iter().for_each(|words| self.send(step, words));
+        self.last_message.clone().into_iter().for_each(|last_message| self.send(step, last_message));
     }
 
-    /// Sends a message until it is answered, or `patience` has run out.
-    fn insist(&mut self, step: &mut Step<'_, T>, state: State, words: Message, patience: Duration) {
-        (self.state, self.words, self.pause) = (state, Some(words), PAUSES[0]);
-        (self.timer, self.give_up) = (Some(step.now + self.pause), step.now + patience);
+    /// Sends a message until it is answered, or `timeout` has run out.
+    fn send_until_answered(&mut self, step: &mut Step<'_, T>, state: State, last_message: Message, timeout: Duration) {
+        (self.state, self.last_message, self.pause) = (state, Some(last_message), PAUSES[0]);
+        (self.timer, self.give_up) = (Some(step.now + self.pause), step.now + timeout);
         self.repeat(step);
     }
 
     fn rest(&mut self, state: State) {
-        (self.state, self.words, self.timer) = (state, None, None);
+        (self.state, self.last_message, self.timer) = (state, None, None);
     }
 
-    /// Nothing acknowledges `last_words`, so they are kept for as long as the peer may ask again.
-    fn close(&mut self, step: &mut Step<'_, T>, last_words: Option<Message>) {
-        let linger = last_words.as_ref().map(|_| PATIENCE).or(self.is_passive.then_some(TIME_WAIT));
-        (self.state, self.words, self.timer) = (State::Closed, last_words, linger.map(|linger| step.now + linger));
+    /// Nothing acknowledges `last_message`, so they are kept for as long as the peer may ask again.
+    fn close(&mut self, step: &mut Step<'_, T>, last_message: Option<Message>) {
+        let linger = last_message.as_ref().map(|_| HANDSHAKE_TIMEOUT).or(self.is_passive.then_some(TIME_WAIT));
+        (self.state, self.last_message, self.timer) = (State::Closed, last_message, linger.map(|linger| step.now + linger));
         self.repeat(step);
     }
 
     fn end(&mut self, step: &mut Step<'_, T>, indication: CmIndication) {
-        self.tell(step, indication);
+        self.indicate(step, indication);
         self.close(step, None);
     }
 
@@ -186,7 +186,7 @@ impl<T: Copy> Call<T> {
             }
             (CmMessage::Reply(params), State::Requested, None) => {
                 let reply = Message::Reply { params, guid: step.guid, ack_delay: ACK_DELAY };
-                self.insist(step, State::Replying, reply, timeouts::effective(PATIENCE));
+                self.send_until_answered(step, State::Replying, reply, timeouts::effective(HANDSHAKE_TIMEOUT));
             }
             (CmMessage::Ready, State::Replied, _) => {
                 self.rest(State::Established);
@@ -194,9 +194,9 @@ impl<T: Copy> Call<T> {
             }
             (CmMessage::Disconnect, State::Replying | State::Established, _) => {
                 let request = Message::Disconnect { qp: self.peer_qp };
-                self.insist(step, State::Disconnecting, request, PATIENCE_TO_DISCONNECT);
+                self.send_until_answered(step, State::Disconnecting, request, DISCONNECT_TIMEOUT);
             }
-            (CmMessage::Disconnect, State::Closed, _) => self.tell(step, CmIndication::Disconnected),
+            (CmMessage::Disconnect, State::Closed, _) => self.indicate(step, CmIndication::Disconnected),
             (CmMessage::Reject(_), State::Established, _) => self.send_cm(step, CmMessage::Disconnect),
             (
                 CmMessage::Reject(private_data),
@@ -210,7 +210,7 @@ impl<T: Copy> Call<T> {
     }
 
     fn reject(&mut self, step: &mut Step<'_, T>, reason: u16, private_data: Vec<u8>) {
-        let words = match self.state {
+        let last_message = match self.state {
             // The peer finds the connection by our GUID and id, as we may not know its own.
             State::Requesting => {
                 let information = step.guid.to_be_bytes().into();
@@ -220,24 +220,24 @@ impl<T: Copy> Call<T> {
             State::Replied => rejection(About::Reply, reason, private_data),
             _ => rejection(About::Other, reason, private_data),
         };
-        self.close(step, self.look_up.is_none().then_some(words));
+        self.close(step, self.look_up.is_none().then_some(last_message));
     }
 
     /// The RTU has come, or something that can only follow it.
     pub(super) fn establish(&mut self, step: &mut Step<'_, T>) {
         if self.state == State::Replying {
             self.rest(State::Established);
-            self.tell(step, CmIndication::Ready);
+            self.indicate(step, CmIndication::Ready);
         }
     }
 
     /// Whether a message that names us comes from our peer. Our id alone does not show that: an earlier
-    /// call may have had it, in this process or in one that had our slot.
+    /// connection may have had it, in this process or in one that had our slot.
     pub(super) fn is_from_peer(&self, mad: &Mad) -> bool {
         if self.peer == 0 { self.transaction == mad.transaction } else { self.peer == mad.sender }
     }
 
-    pub(super) fn hear(&mut self, step: &mut Step<'_, T>, mad: &Mad) {
+    pub(super) fn receive(&mut self, step: &mut Step<'_, T>, mad: &Mad) {
         let is_for_look_ups = matches!(mad.message, Message::LookedUp { .. });
         if is_for_look_ups != self.look_up.is_some() && !matches!(mad.message, Message::Request(_)) {
             return;
@@ -249,13 +249,13 @@ impl<T: Copy> Call<T> {
         match (&mad.message, self.state) {
             (Message::Request(_), State::Requested) => self.ask_to_wait(step, About::Request),
             (Message::Request(_), State::Replying | State::Closed) => self.repeat(step),
-            (Message::Reply { .. } | Message::Ready | Message::Wait { .. }, State::Closed) => match self.words {
+            (Message::Reply { .. } | Message::Ready | Message::Wait { .. }, State::Closed) => match self.last_message {
                 Some(_) => self.repeat(step),
                 None => self.send(step, rejection(About::Other, reason::UNKNOWN_CONNECTION, Vec::new())),
             },
             (&Message::Wait { about: About::Request, timeout }, State::Requesting) => {
                 let until = step.now + granted(timeout);
-                (self.timer, self.give_up) = (Some(until), until + timeouts::effective(PATIENCE));
+                (self.timer, self.give_up) = (Some(until), until + timeouts::effective(HANDSHAKE_TIMEOUT));
             }
             // The REP goes on being repeated, since only that makes up for a lost RTU.
             (&Message::Wait { about: About::Reply, timeout }, State::Replying) => {
@@ -264,7 +264,7 @@ impl<T: Copy> Call<T> {
             (Message::Reply { params, .. }, State::Requesting) => {
                 self.peer_qp = params.qp;
                 self.rest(State::Replied);
-                self.tell(step, CmIndication::Reply(params.clone()));
+                self.indicate(step, CmIndication::Reply(params.clone()));
             }
             (Message::Reply { .. }, State::Replied) => self.ask_to_wait(step, About::Reply),
             (Message::Reply { .. }, State::Established) if !self.is_passive => self.send(step, Message::Ready),
@@ -312,8 +312,8 @@ impl<T: Copy> Call<T> {
                 self.repeat(step);
             }
             State::Requesting | State::Replying => {
-                let reason = format!("no answer came in {} s", PATIENCE.as_secs());
-                self.tell(step, CmIndication::Unreachable { status: -Errno::TIMEDOUT.raw_os_error(), reason });
+                let reason = format!("no answer came in {} s", HANDSHAKE_TIMEOUT.as_secs());
+                self.indicate(step, CmIndication::Unreachable { status: -Errno::TIMEDOUT.raw_os_error(), reason });
                 self.reject(step, reason::TIMEOUT, Vec::new());
             }
             State::Disconnecting => self.end(step, CmIndication::Disconnected),
@@ -322,17 +322,17 @@ impl<T: Copy> Call<T> {
     }
 
     /// The network has said that the peer's address cannot be reached.
-    pub(super) fn miss(&mut self, step: &mut Step<'_, T>, absence: Absence) {
+    pub(super) fn handle_icmp_error(&mut self, step: &mut Step<'_, T>, error: IcmpError) {
         let is_unanswered = self.state == State::Requesting && self.peer == 0;
         match absence {
             _ if self.is_closed() => {}
-            Absence::NoProcess if is_unanswered => self.end(step, rejected(reason::NO_LISTENER, &[])),
-            Absence::NoProcess => self.end(step, rejected(reason::UNKNOWN_CONNECTION, &[])),
-            Absence::NoRoute(errno) if is_unanswered => {
+            IcmpError::NoProcess if is_unanswered => self.end(step, rejected(reason::NO_LISTENER, &[])),
+            IcmpError::NoProcess => self.end(step, rejected(reason::UNKNOWN_CONNECTION, &[])),
+            IcmpError::NoRoute(errno) if is_unanswered => {
                 self.end(step, CmIndication::Unreachable { status: -errno.raw_os_error(), reason: errno.to_string() });
             }
             // A route may come back, and the connection is none the worse.
-            Absence::NoRoute(_) => {}
+            IcmpError::NoRoute(_) => {}
         }
     }
 }

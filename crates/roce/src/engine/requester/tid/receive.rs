@@ -10,7 +10,7 @@ use super::{Claim, Flow};
 use crate::engine::budget::Budget;
 use crate::engine::requester::Requester;
 use crate::engine::segment::Connection;
-use crate::engine::{Link, World};
+use crate::engine::{PacketIo, Context};
 use crate::wire::tid::Label;
 use crate::wire::{BLOCK_PACKETS, Envelope, decode, icrc};
 
@@ -32,55 +32,55 @@ impl Requester {
     }
 
     /// Takes one datagram from the flow that we await, and returns false if there was none.
-    pub(in crate::engine) fn land(
+    pub(in crate::engine) fn receive_on_flow(
         &mut self,
-        world: &mut World<'_, impl Link>,
+        cx: &mut Context<'_, impl PacketIo>,
         at: &Connection,
         budget: &mut Budget,
     ) -> bool {
         let Claim::Held(flow) = self.tid.claim else { return false };
-        let Some(landed) = world.link.receive_on_flow(flow.index, &mut budget.buffer) else { return false };
+        let Some(datagram) = cx.io.receive_on_flow(flow.index, &mut budget.buffer) else { return false };
         // A READ whose sink has been deregistered can only fail, so it need not hold the flow until its data comes.
         let (read, mtu) = (self.started[0], at.mtu.bytes());
         let offset = (self.acked - read.first) as u32 * mtu;
-        if let Err(fault) = world.verbs.scatter_result(at.id, read.number, offset, mtu, |_| ()) {
-            world.verbs.fail_send(at.id, read.number, fault);
+        if let Err(fault) = cx.verbs.scatter_result(at.id, read.number, offset, mtu, |_| ()) {
+            cx.verbs.fail_send(at.id, read.number, fault);
             return false;
         }
-        if landed.envelope.path.source != at.path.destination || landed.length == 0 {
-            world.verbs.count(Counter::TidDroppedForeign);
+        if datagram.envelope.path.source != at.path.destination || datagram.length == 0 {
+            cx.verbs.count(Counter::TidDroppedForeign);
             return true;
         }
-        let envelope = Envelope { path: at.path.reversed(), destination_port: flow.socket.port, ..landed.envelope };
+        let envelope = Envelope { path: at.path.reversed(), destination_port: flow.socket.port, ..datagram.envelope };
         let (mut to, mut miss) = (self.acked, None);
-        for (id, packet) in (0..).zip(budget.buffer[..landed.length].chunks(landed.segment.max(1))) {
+        for (id, packet) in (0..).zip(budget.buffer[..datagram.length].chunks(datagram.segment.max(1))) {
             let placed = self
                 .check(at, &flow, to, Envelope { id, ..envelope }, packet)
-                .and_then(|payload| self.place_payload(world, at, to, payload).map_err(Miss::Unplaced));
+                .and_then(|payload| self.place_payload(cx, at, to, payload).map_err(Miss::Unplaced));
             match placed {
                 Ok(end) => to = end,
                 Err(Miss::Needless) => {}
-                Err(Miss::Foreign) => world.verbs.count(Counter::TidDroppedForeign),
-                Err(Miss::Stale) => world.verbs.count(Counter::TidDroppedStale),
+                Err(Miss::Foreign) => cx.verbs.count(Counter::TidDroppedForeign),
+                Err(Miss::Stale) => cx.verbs.count(Counter::TidDroppedStale),
                 Err(last) => {
                     miss = Some(last);
                     break;
                 }
             }
         }
-        if landed.envelope.path.is_congested() {
-            self.slow_down(world);
+        if datagram.envelope.path.is_congested() {
+            self.slow_down(cx);
         }
         if to > self.acked {
             let placed = (to - self.acked) * u64::from(at.mtu.bytes());
-            world.verbs.count_by(Counter::TidBytesPlaced, placed);
-            self.tid.merging.note(placed as usize, flow.payload, world.now);
-            self.progress(world, at, budget, &flow, to);
+            cx.verbs.count_by(Counter::TidBytesPlaced, placed);
+            self.tid.merging.note(placed as usize, flow.payload, cx.now);
+            self.progress(cx, at, budget, &flow, to);
         }
         match miss {
-            Some(Miss::Unplaced(fault)) => world.verbs.fail_send(at.id, self.started[0].number, fault),
-            Some(Miss::Gap) => self.ask_again(world, at, budget, Counter::SequenceErrors),
-            Some(Miss::Damaged) => self.ask_again(world, at, budget, Counter::DroppedBadIcrc),
+            Some(Miss::Unplaced(fault)) => cx.verbs.fail_send(at.id, self.started[0].number, fault),
+            Some(Miss::Gap) => self.ask_again(cx, at, budget, Counter::SequenceErrors),
+            Some(Miss::Damaged) => self.ask_again(cx, at, budget, Counter::DroppedBadIcrc),
             _ => {}
         }
         true
@@ -118,20 +118,20 @@ impl Requester {
     /// Copies the data that begins at packet `next` into its READ, and returns the packet after it.
     fn place_payload(
         &self,
-        world: &mut World<'_, impl Link>,
+        cx: &mut Context<'_, impl PacketIo>,
         at: &Connection,
         next: u64,
         payload: &[u8],
     ) -> Result<u64, Fault> {
         let (read, mtu) = (self.request_with(next), at.mtu.bytes());
-        world.verbs.place_result(at.id, read.number, (next - read.first) as u32 * mtu, payload.into())?;
+        cx.verbs.place_result(at.id, read.number, (next - read.first) as u32 * mtu, payload.into())?;
         Ok(next + payload.len() as u64 / u64::from(mtu))
     }
 
     /// All before packet `to` is in its place.
     fn progress(
         &mut self,
-        world: &mut World<'_, impl Link>,
+        cx: &mut Context<'_, impl PacketIo>,
         at: &Connection,
         budget: &mut Budget,
         flow: &Flow,
@@ -139,10 +139,10 @@ impl Requester {
     ) {
         while self.tid.asks.pop_front_if(|end| *end <= to).is_some() {}
         (self.tid.is_proven, self.tid.is_echoed, self.tid.strikes, self.tid.fallbacks) = (true, false, 0, 0);
-        self.advance(world, at, budget, to);
+        self.advance(cx, at, budget, to);
         let oldest = self.started.front().map(|read| read.number);
         if self.tid.rejected.as_ref().is_some_and(|rejected| Some(rejected.0) == oldest) {
-            self.fail_if_rejected(world, at);
+            self.fail_if_rejected(cx, at);
         } else if oldest.is_none() || self.acked == self.next && self.is_turn_over(flow, at, budget) {
             self.release_flow(at, budget);
         }

@@ -10,26 +10,26 @@ use super::requester::Requester;
 use super::responder::Responder;
 use super::segment::{Connection, Peer};
 use super::unreliable::{Receiver, Sender};
-use super::{Link, Packet, Unwanted, World};
+use super::{PacketIo, Packet, DropReason, Context};
 use crate::wire::{Body, Header, Path, gid_of};
 
 /// Packets that a queue pair sends before the next one has its turn.
 const PACKETS_PER_TURN: u32 = 128;
 
 /// A bound on the packets sent in one go.
-pub(super) struct Turn {
+pub(super) struct Quota {
     allowed: u32,
     sent: u32,
 }
 
-impl Turn {
+impl Quota {
     pub(super) fn new(allowed: u32) -> Self {
         Self { allowed, sent: 0 }
     }
 
     #[inline]
-    pub(super) fn may_send(&self, link: &impl Link) -> bool {
-        self.sent < self.allowed && !link.is_backed_up()
+    pub(super) fn may_send(&self, io: &impl PacketIo) -> bool {
+        self.sent < self.allowed && !io.is_backed_up()
     }
 
     #[inline]
@@ -46,12 +46,12 @@ impl Turn {
     }
 }
 
-/// Which of the engine's lists an endpoint is in.
+/// Which of the engine's lists a queue pair is in.
 #[derive(Default)]
 pub(super) struct Listed {
     pub(super) sending: bool,
     pub(super) answering: bool,
-    pub(super) gathering: bool,
+    pub(super) batching: bool,
     pub(super) timer: Option<Instant>,
 }
 
@@ -67,7 +67,7 @@ enum Inbound {
     Unreliable(Receiver),
 }
 
-pub(super) struct Endpoint {
+pub(super) struct QueuePair {
     connection: Connection,
     outbound: Option<Outbound>,
     inbound: Option<Inbound>,
@@ -75,7 +75,7 @@ pub(super) struct Endpoint {
     pub(super) listed: Listed,
 }
 
-impl Endpoint {
+impl QueuePair {
     pub(super) fn new(connection: Connection) -> Self {
         Self { connection, outbound: None, inbound: None, notifier: Notifier::default(), listed: Listed::default() }
     }
@@ -85,25 +85,25 @@ impl Endpoint {
         self.connection.id
     }
 
-    pub(super) fn moved(&mut self, world: &mut World<'_, impl Link>, budget: &mut Budget, from: QpState, to: QpState) {
+    pub(super) fn moved(&mut self, cx: &mut Context<'_, impl PacketIo>, budget: &mut Budget, from: QpState, to: QpState) {
         if !to.receives() {
             // What was delivered is acknowledged, as a card would have done at once.
             if let Some(Inbound::Reliable(mut responder)) = self.inbound.take() {
-                responder.replies.finish(world, &self.connection);
+                responder.replies.finish(cx, &self.connection);
             }
             if let Some(Outbound::Reliable(mut requester)) = self.outbound.take() {
                 requester.refund(budget);
                 requester.release_flow(&self.connection, budget);
             }
-            (self.connection.heard, self.connection.sends_bundles) = (Peer::Unheard, false);
+            (self.connection.heard, self.connection.sends_coalesced) = (Peer::Unheard, false);
             return;
         }
-        let attributes = world.verbs.qp(self.id()).attributes();
-        self.connection.take_role(world.verbs.qp(self.id()).xrc());
+        let attributes = cx.verbs.qp(self.id()).attributes();
+        self.connection.take_role(cx.verbs.qp(self.id()).xrc());
         let reliable = self.connection.service == Service::Rc;
-        self.connection = self.connection.towards(world.verbs, &attributes.address, attributes.peer_qp);
+        self.connection = self.connection.towards(cx.verbs, &attributes.address, attributes.peer_qp);
         self.connection.mtu = match self.connection.service {
-            Service::Ud => world.verbs.profile().active_mtu,
+            Service::Ud => cx.verbs.profile().active_mtu,
             _ => attributes.path_mtu,
         };
         let share = budget.share(self.connection.mtu);
@@ -116,7 +116,7 @@ impl Endpoint {
                 self.outbound = Some(Outbound::Reliable(Box::new(Requester::new(attributes.send_psn, share))));
                 // Now, since a program may enter a sandbox once it is connected.
                 if self.connection.tid_payload.is_some() && attributes.requester_depth > 0 {
-                    world.link.open_flow(0);
+                    cx.io.open_flow(0);
                 }
             }
             (QpState::Rtr, _) => {
@@ -129,7 +129,7 @@ impl Endpoint {
 
     /// The checks of 9.6.1 that need the queue pair. An RC request that is not supported has no `header`.
     #[inline]
-    pub(super) fn admit(&self, verbs: &Verbs, header: Option<&Header>, arrived: &Path) -> Result<(), Unwanted> {
+    pub(super) fn admit(&self, verbs: &Verbs, header: Option<&Header>, arrived: &Path) -> Result<(), DropReason> {
         let ours = &self.connection;
         // One opcode serves as the CNP of every service.
         let header = header.map(|header| (header, header.body == Body::Congestion));
@@ -144,69 +144,69 @@ impl Endpoint {
             _ => arrived.source == ours.path.destination && arrived.destination == ours.path.source,
         };
         if service != ours.service || !fits_role {
-            Err(Unwanted::OtherService)
+            Err(DropReason::OtherService)
         } else if !verbs.qp(ours.id).state().receives() {
-            Err(Unwanted::NotReceiving(verbs.qp(ours.id).state()))
+            Err(DropReason::NotReceiving(verbs.qp(ours.id).state()))
         } else if !is_for_us() {
-            Err(Unwanted::OtherPath(ours.path.reversed()))
+            Err(DropReason::OtherPath(ours.path.reversed()))
         } else {
             Ok(())
         }
     }
 
     #[inline]
-    pub(super) fn receive(&mut self, world: &mut World<'_, impl Link>, budget: &mut Budget, packet: &Packet<'_>) {
+    pub(super) fn receive(&mut self, cx: &mut Context<'_, impl PacketIo>, budget: &mut Budget, packet: &Packet<'_>) {
         if packet.header.body == Body::Congestion {
-            return self.slow_down(world);
+            return self.slow_down(cx);
         }
         let shown = if packet.header.marks.negotiates { Peer::Negotiates } else { Peer::Standard };
         self.connection.heard = self.connection.heard.max(shown);
         let marks = packet.header.marks;
-        self.connection.sends_bundles |= self.connection.takes_bundles && marks.negotiates && marks.takes_bundles;
+        self.connection.sends_coalesced |= self.connection.takes_coalesced && marks.negotiates && marks.takes_coalesced;
         let at = &self.connection;
-        self.notifier.note(world, at, packet);
+        self.notifier.note(cx, at, packet);
         match (!packet.header.body.is_request(), &mut self.outbound, &mut self.inbound) {
-            (true, Some(Outbound::Reliable(requester)), _) => requester.receive(world, at, budget, packet),
-            (true, Some(Outbound::Unreliable(sender)), _) => sender.receive_receipt(world.now, packet.header.psn),
-            (false, _, Some(Inbound::Reliable(responder))) => responder.receive(world, at, packet),
-            (false, _, Some(Inbound::Unreliable(receiver))) => receiver.receive(world, at, packet),
-            _ => world.verbs.count(Counter::DroppedQpNotReady),
+            (true, Some(Outbound::Reliable(requester)), _) => requester.receive(cx, at, budget, packet),
+            (true, Some(Outbound::Unreliable(sender)), _) => sender.receive_receipt(cx.now, packet.header.psn),
+            (false, _, Some(Inbound::Reliable(responder))) => responder.receive(cx, at, packet),
+            (false, _, Some(Inbound::Unreliable(receiver))) => receiver.receive(cx, at, packet),
+            _ => cx.verbs.count(Counter::DroppedQpNotReady),
         }
     }
 
     #[cold]
-    fn slow_down(&mut self, world: &mut World<'_, impl Link>) {
+    fn slow_down(&mut self, cx: &mut Context<'_, impl PacketIo>) {
         // A pause is not drawn out, so that no stream of CNPs stops a sender altogether.
-        let end = Some(world.now + congestion::PAUSE);
+        let end = Some(cx.now + congestion::PAUSE);
         if let Some(Inbound::Reliable(responder)) = &mut self.inbound {
             responder.replies.paused_until = responder.replies.paused_until.or(end);
         }
         match &mut self.outbound {
-            Some(Outbound::Reliable(requester)) => return requester.slow_down(world),
+            Some(Outbound::Reliable(requester)) => return requester.slow_down(cx),
             Some(Outbound::Unreliable(sender)) => sender.slowed_until = sender.slowed_until.or(end),
             None => {}
         }
-        world.verbs.count(Counter::CongestionNotices);
+        cx.verbs.count(Counter::CongestionNotices);
     }
 
     /// Takes one datagram from the queue pair's flow, and returns false if there was none.
-    pub(super) fn land(&mut self, world: &mut World<'_, impl Link>, budget: &mut Budget, flow: u8) -> bool {
-        let sends = world.verbs.qp(self.connection.id).state().sends();
+    pub(super) fn receive_on_flow(&mut self, cx: &mut Context<'_, impl PacketIo>, budget: &mut Budget, flow: u8) -> bool {
+        let sends = cx.verbs.qp(self.connection.id).state().sends();
         match &mut self.outbound {
             Some(Outbound::Reliable(requester)) if sends && requester.awaits_flow() => {
-                requester.land(world, &self.connection, budget)
+                requester.receive_on_flow(cx, &self.connection, budget)
             }
-            _ => world
-                .link
+            _ => cx
+                .io
                 .receive_on_flow(flow, &mut budget.buffer)
-                .inspect(|_| world.verbs.count(Counter::TidDroppedStale))
+                .inspect(|_| cx.verbs.count(Counter::TidDroppedStale))
                 .is_some(),
         }
     }
 
-    pub(super) fn receive_unsupported(&mut self, world: &mut World<'_, impl Link>, opcode: u8, psn: Psn) {
+    pub(super) fn receive_unsupported(&mut self, cx: &mut Context<'_, impl PacketIo>, opcode: u8, psn: Psn) {
         if let Some(Inbound::Reliable(responder)) = &mut self.inbound {
-            responder.receive_unsupported(world, &self.connection, opcode, psn);
+            responder.receive_unsupported(cx, &self.connection, opcode, psn);
         }
     }
 
@@ -218,8 +218,8 @@ impl Endpoint {
     }
 
     #[inline]
-    pub(super) fn may_gather(&self, verbs: &Verbs) -> bool {
-        matches!(&self.outbound, Some(Outbound::Reliable(requester)) if requester.may_gather(verbs.qp(self.id())))
+    pub(super) fn may_batch(&self, verbs: &Verbs) -> bool {
+        matches!(&self.outbound, Some(Outbound::Reliable(requester)) if requester.may_batch(verbs.qp(self.id())))
     }
 
     #[inline]
@@ -232,15 +232,15 @@ impl Endpoint {
         }
     }
 
-    pub(super) fn send_requests(&mut self, world: &mut World<'_, impl Link>, budget: &mut Budget, all: &mut Turn) {
-        let mut turn = Turn::new(PACKETS_PER_TURN);
+    pub(super) fn send_requests(&mut self, cx: &mut Context<'_, impl PacketIo>, budget: &mut Budget, all: &mut Quota) {
+        let mut quota = Quota::new(PACKETS_PER_TURN);
         match &mut self.outbound {
-            _ if !world.verbs.qp(self.connection.id).state().sends() => {}
-            Some(Outbound::Reliable(requester)) => requester.send(world, &self.connection, budget, &mut turn),
-            Some(Outbound::Unreliable(sender)) => sender.send(world, &self.connection, &mut turn),
+            _ if !cx.verbs.qp(self.connection.id).state().sends() => {}
+            Some(Outbound::Reliable(requester)) => requester.send(cx, &self.connection, budget, &mut quota),
+            Some(Outbound::Unreliable(sender)) => sender.send(cx, &self.connection, &mut quota),
             None => {}
         }
-        all.sent += turn.sent;
+        all.sent += quota.sent;
     }
 
     #[inline]
@@ -252,13 +252,13 @@ impl Endpoint {
         }
     }
 
-    /// Returns whether responses are left that did not fit into `turn`.
-    pub(super) fn answer(&mut self, world: &mut World<'_, impl Link>, turn: &mut Turn) -> bool {
+    /// Returns whether responses are left that did not fit into `quota`.
+    pub(super) fn answer(&mut self, cx: &mut Context<'_, impl PacketIo>, quota: &mut Quota) -> bool {
         match &mut self.inbound {
             Some(Inbound::Reliable(responder)) => {
-                return responder.replies.send(world, &self.connection, turn);
+                return responder.replies.send(cx, &self.connection, quota);
             }
-            Some(Inbound::Unreliable(receiver)) => receiver.answer(world, turn),
+            Some(Inbound::Unreliable(receiver)) => receiver.answer(cx, quota),
             None => {}
         }
         false
@@ -283,16 +283,16 @@ impl Endpoint {
     }
 
     /// Acts on the deadline, and returns false if it has moved back meanwhile.
-    pub(super) fn expire(&mut self, world: &mut World<'_, impl Link>, budget: &mut Budget) -> bool {
-        let [sends, receives] = self.deadlines().map(|deadline| deadline.is_some_and(|due| due <= world.now));
+    pub(super) fn expire(&mut self, cx: &mut Context<'_, impl PacketIo>, budget: &mut Budget) -> bool {
+        let [sends, receives] = self.deadlines().map(|deadline| deadline.is_some_and(|due| due <= cx.now));
         match &mut self.outbound {
-            Some(Outbound::Reliable(requester)) if sends => requester.expire(world, &self.connection, budget),
-            Some(Outbound::Unreliable(sender)) if sends => sender.expire(world.now),
+            Some(Outbound::Reliable(requester)) if sends => requester.expire(cx, &self.connection, budget),
+            Some(Outbound::Unreliable(sender)) if sends => sender.expire(cx.now),
             _ => {}
         }
         if let (true, Some(Inbound::Reliable(responder))) = (receives, &mut self.inbound) {
-            responder.expire(world);
-            responder.replies.send(world, &self.connection, &mut Turn::new(0));
+            responder.expire(cx);
+            responder.replies.send(cx, &self.connection, &mut Quota::new(0));
         }
         sends || receives
     }

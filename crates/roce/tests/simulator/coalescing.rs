@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use nicless_core::{Operation, Payload, QpAttributes, Remote, SendFlags, SendRequest, Service, Sge, Status, Tag};
-use nicless_roce::wire::bundle::LONGEST_MESSAGE;
+use nicless_roce::wire::coalesced::LONGEST_MESSAGE;
 use nicless_roce::wire::{Body, Header};
 
 use crate::for_seeds;
@@ -94,7 +94,7 @@ fn each_message_arrives_once_and_in_order_in_any_weather() {
         }
         for list in all.chunks(1 + random.below(40) as usize) {
             post(&mut pair, list);
-            // Receives may be late, in the middle of a bundle too.
+            // Receives may be late, in the middle of a coalesced packet too.
             for part in list.chunks(7) {
                 pair.run_for(Duration::from_micros(random.pick(&[0, 0, 0, 15, 100])));
                 post_receives(&mut pair, part);
@@ -107,7 +107,7 @@ fn each_message_arrives_once_and_in_order_in_any_weather() {
         let announced = all.iter().filter_map(|it| Some((it.target.address, it.tag?, it.target.length)));
         assert!(peer.received.iter().map(|done| (done.wr_id, done.tag(), done.length)).eq(announced));
         assert!(all.iter().all(|message| message.has_arrived(&pair)));
-        bundles += requests(&pair).iter().filter(|&&body| body == Body::Bundle).count();
+        bundles += requests(&pair).iter().filter(|&&body| body == Body::Coalesced).count();
     });
     assert!(bundles > 1000 || std::env::var("SEED").is_ok(), "only {bundles} bundles");
 }
@@ -119,7 +119,7 @@ fn a_list_is_one_packet_only_if_both_ends_take_part() {
         let list = short_messages(&mut pair, 10);
         post(&mut pair, &list);
         assert_eq!(pair.finish(10), Status::Success);
-        let is_ours = |sent: &Header| sent.body == Body::Bundle || sent.marks.takes_bundles;
+        let is_ours = |sent: &Header| sent.body == Body::Coalesced || sent.marks.takes_coalesced;
         let expected = if flows.contains(&None) { (10, false) } else { (1, true) };
         let count = requests(&pair).len();
         assert_eq!((count, pair.network().sent.iter().any(is_ours)), expected);
@@ -127,14 +127,14 @@ fn a_list_is_one_packet_only_if_both_ends_take_part() {
 }
 
 #[test]
-fn a_bad_key_in_a_bundle_fails_that_request_and_none_after_it_is_served() {
+fn a_bad_key_in_a_coalesced_packet_fails_that_request_and_none_after_it_is_served() {
     let mut pair = acquainted(1, Devices::default());
     let mut list = short_messages(&mut pair, 5);
     let to = remote(list[2].target);
     list[2].operation = Operation::Write { to: Remote { key: !to.key, ..to }, immediate: None };
     post(&mut pair, &list);
     pair.finish(5);
-    assert_eq!(requests(&pair), [Body::Bundle]);
+    assert_eq!(requests(&pair), [Body::Coalesced]);
     let statuses: Vec<_> = pair.hosts[0].sent.iter().map(|done| done.status).collect();
     assert_eq!(statuses, [Status::Success, Status::Success, Status::RemoteAccess, Status::Flushed, Status::Flushed]);
     assert!(list.iter().map(|message| message.has_arrived(&pair)).eq([true, true, false, false, false]));
@@ -146,6 +146,6 @@ fn single_posts_behind_eight_in_flight_leave_together_at_the_next_poll() {
     short_messages(&mut pair, 14).chunks(1).for_each(|one| post(&mut pair, one));
     assert_eq!(requests(&pair).len(), 8);
     pair.hosts[0].poll();
-    assert_eq!(requests(&pair)[8..], [Body::Bundle]);
+    assert_eq!(requests(&pair)[8..], [Body::Coalesced]);
     assert_eq!(pair.finish(14), Status::Success);
 }

@@ -9,9 +9,9 @@ use nicless_pcap::{Capture, Frames};
 use super::tap::route_of;
 use crate::wire::{Aeth, Body, Encoded, Envelope, Header, Marks, Part, Path, Reth, Syndrome, UDP_PORT, icrc};
 
-pub struct StandIn(pub Arc<Capture>);
+pub struct CaptureTap(pub Arc<Capture>);
 
-impl Witness for StandIn {
+impl Witness for CaptureTap {
     fn record(&self, exchange: &Exchange, scene: Scene<'_>) {
         self.0.record(|frames| Stage { exchange, frames }.play(scene));
     }

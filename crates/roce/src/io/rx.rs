@@ -9,7 +9,7 @@ use nicless_host::process::fork::PrivateFd;
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketType, sockopt};
 
-use super::Place;
+use super::LocalPort;
 use super::sys::{self, Batch};
 use crate::wire::Envelope;
 
@@ -18,7 +18,7 @@ pub(super) const SOCKET_BUFFER: usize = 4 << 20;
 /// The least that the kernel charges a socket for a datagram, besides its bytes.
 const LEAST_OVERHEAD: usize = 512;
 
-pub(super) struct Inlet {
+pub(super) struct Rx {
     socket: PrivateFd,
     port: u16,
     capacity: usize,
@@ -29,20 +29,20 @@ pub(super) struct Inlet {
     arrears: usize,
 }
 
-impl Inlet {
+impl Rx {
     /// One socket takes IPv4 and IPv6 for all the addresses of the interface, and for no other's.
-    pub(super) fn open(place: &Place) -> Result<Self, Refusal> {
-        let port = place.port;
-        let socket = bound_socket(place).map_err(|error| match error {
+    pub(super) fn open(local: &LocalPort) -> Result<Self, Refusal> {
+        let port = local.port;
+        let socket = bound_socket(local).map_err(|error| match error {
             Errno::ADDRINUSE => Refusal::new(
                 RefusalKind::System(error.raw_os_error()),
                 format_args!(
                     "UDP port {port} on {} is held by another program, by the kernel's rdma_rxe or by another user's \
                      nicless (`ss -ulpne sport = :{port}` shows which); stop that, or give both ends another --udp-port",
-                    place.interface
+                    local.interface
                 ),
             ),
-            _ => Refusal::system(format_args!("open UDP port {port} on {} (see --udp-port)", place.interface), error),
+            _ => Refusal::system(format_args!("open UDP port {port} on {} (see --udp-port)", local.interface), error),
         })?;
         let capacity = sockopt::socket_recv_buffer_size(&socket)
             .map_err(|error| Refusal::system("read the size of a socket's buffer", error))?;
@@ -98,8 +98,8 @@ impl Inlet {
     /// Visits the packets of the batch.
     #[inline]
     pub(super) fn for_each_packet(&self, mut visit: impl FnMut(Envelope, &[u8])) {
-        for place in 0..self.received {
-            let (datagram, is_last) = (self.batch.datagram(place), place + 1 == self.received && !self.was_full());
+        for number in 0..self.received {
+            let (datagram, is_last) = (self.batch.datagram(number), number + 1 == self.received && !self.was_full());
             let envelope = Envelope { destination_port: self.port, ..datagram.envelope };
             if datagram.bytes.is_empty() {
                 visit(envelope, &[]);
@@ -112,21 +112,21 @@ impl Inlet {
     }
 }
 
-impl AsFd for Inlet {
+impl AsFd for Rx {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()
     }
 }
 
-fn bound_socket(place: &Place) -> rustix::io::Result<PrivateFd> {
-    let (socket, address) = receiving_socket(place)?;
+fn bound_socket(local: &LocalPort) -> rustix::io::Result<PrivateFd> {
+    let (socket, address) = receiving_socket(local)?;
     sockopt::set_socket_reuseport(&socket, true)?;
-    net::bind(&socket, &SocketAddr::new(address, place.port))?;
+    net::bind(&socket, &SocketAddr::new(address, local.port))?;
     Ok(socket)
 }
 
 /// A socket for what arrives on the interface, and the address to bind it to.
-pub(super) fn receiving_socket(place: &Place) -> rustix::io::Result<(PrivateFd, IpAddr)> {
+pub(super) fn receiving_socket(local: &LocalPort) -> rustix::io::Result<(PrivateFd, IpAddr)> {
     let (socket, mut address) = match sys::socket(AddressFamily::INET6, SocketType::DGRAM) {
         Err(Errno::AFNOSUPPORT) => {
             let socket = sys::socket(AddressFamily::INET, SocketType::DGRAM)?;
@@ -142,9 +142,9 @@ pub(super) fn receiving_socket(place: &Place) -> rustix::io::Result<(PrivateFd, 
             (socket, IpAddr::from(Ipv6Addr::UNSPECIFIED))
         }
     };
-    if let Err(error) = sys::set_option(&socket, libc::SOL_SOCKET, libc::SO_BINDTOIFINDEX, place.index.cast_signed()) {
-        log!(Info, "cannot tie a socket to {} ({error}; Linux 5.7 can), so only GID 0 receives", place.interface);
-        address = match (address, place.address) {
+    if let Err(error) = sys::set_option(&socket, libc::SOL_SOCKET, libc::SO_BINDTOIFINDEX, local.index.cast_signed()) {
+        log!(Info, "cannot tie a socket to {} ({error}; Linux 5.7 can), so only GID 0 receives", local.interface);
+        address = match (address, local.address) {
             (IpAddr::V6(_), IpAddr::V4(first)) => first.to_ipv6_mapped().into(),
             (_, first) => first,
         };

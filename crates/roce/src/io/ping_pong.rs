@@ -12,7 +12,7 @@ use nicless_host::wait::backoff::Backoff;
 pub(super) const LONGEST_STAY: Duration = Duration::from_micros(40);
 
 #[derive(Default)]
-pub(super) struct Dialogue {
+pub(super) struct PingPong {
     /// The queue pair that was last posted to, with the one-sided requests that it had served by then.
     last_post: Option<(QpId, u64)>,
     /// It had served exactly one since the post before.
@@ -20,7 +20,7 @@ pub(super) struct Dialogue {
     pub(super) backoff: Backoff,
 }
 
-impl Dialogue {
+impl PingPong {
     #[inline]
     pub(super) fn note_post(&mut self, verbs: &Verbs, qp: QpId) {
         let served = verbs.qp(qp).served_one_sided();

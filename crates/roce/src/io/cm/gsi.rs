@@ -9,34 +9,34 @@ use nicless_host::wait::reactor::{Interest, Reactor};
 use rustix::io::{Errno, Result};
 use rustix::net::sockopt;
 
-use crate::cm::Absence;
-use crate::io::outlet::Source;
-use crate::io::{Place, sys};
+use crate::cm::IcmpError;
+use crate::io::tx::TxSocket;
+use crate::io::{LocalPort, sys};
 use crate::wire::mad::{self, Mad};
 use crate::wire::{Body, Encoded, Envelope, Header, Marks, Path, icrc};
 
 /// The reactor's token for these sockets.
-pub(in crate::io) const BOUNCES: u64 = 1 << 34;
-const BOUNCES_PER_CALL: usize = 256;
-const ROOM_FOR_BOUNCES: usize = 1 << 16;
+pub(in crate::io) const ICMP_ERRORS: u64 = 1 << 34;
+const ERRORS_PER_CALL: usize = 256;
+const ROOM_FOR_ERRORS: usize = 1 << 16;
 
-pub(super) struct Mailer {
-    place: Place,
+pub(super) struct Gsi {
+    local: LocalPort,
     reactor: Arc<Reactor>,
-    sources: Vec<Source>,
+    sources: Vec<TxSocket>,
     psn: Psn,
 }
 
-impl Mailer {
-    pub(super) fn new(place: Place, reactor: Arc<Reactor>) -> Self {
-        Self { place, reactor, sources: Vec::new(), psn: Psn::default() }
+impl Gsi {
+    pub(super) fn new(local: LocalPort, reactor: Arc<Reactor>) -> Self {
+        Self { local, reactor, sources: Vec::new(), psn: Psn::default() }
     }
 
     /// An error says what it shows of the destination, if anything.
-    pub(super) fn send(&mut self, path: Path, mad: &Mad) -> std::result::Result<(), Option<Absence>> {
+    pub(super) fn send(&mut self, path: Path, mad: &Mad) -> std::result::Result<(), Option<IcmpError>> {
         // The first failure may be the news of an earlier datagram.
         self.try_send(path, mad).or_else(|_| self.try_send(path, mad)).map_err(|error| {
-            matches!(error, Errno::NETUNREACH | Errno::ADDRNOTAVAIL | Errno::ACCESS).then_some(Absence::NoRoute(error))
+            matches!(error, Errno::NETUNREACH | Errno::ADDRNOTAVAIL | Errno::ACCESS).then_some(IcmpError::NoRoute(error))
         })
     }
 
@@ -45,7 +45,7 @@ impl Mailer {
         if index == self.sources.len() {
             self.sources.push(self.open(path)?);
         }
-        let (source, destination_port) = (&self.sources[index], self.place.port);
+        let (source, destination_port) = (&self.sources[index], self.local.port);
         self.psn = self.psn + 1;
         let body = Body::Datagram { qkey: mad::QKEY, source: mad::QP, immediate: None };
         let header = Header { service: Service::Ud, destination: mad::QP, psn: self.psn, marks: Marks::PLAIN, body };
@@ -54,48 +54,48 @@ impl Mailer {
         encoded.lay_out(&mut packet).copy_from_slice(&mad.encode());
         let envelope = Envelope { path, source_port: source.port, destination_port, ..Envelope::default() };
         icrc::seal(&envelope, &mut packet);
-        let to = self.place.socket_address(path.destination, destination_port);
+        let to = self.local.socket_address(path.destination, destination_port);
         let send = |packet: &[u8]| sys::send(&source.socket, to, path.traffic_class, packet, None);
-        match &self.place.tap {
+        match &self.local.tap {
             Some(tap) => tap.send_one(&envelope, &mut packet, tap.draw(false), send),
             None => send(&packet),
         }
     }
 
-    fn open(&self, path: Path) -> Result<Source> {
-        let source = Source::open(&self.place, path.source)?;
+    fn open(&self, path: Path) -> Result<TxSocket> {
+        let source = TxSocket::open(&self.local, path.source)?;
         let (level, name) =
             if path.source.is_ipv4() { (libc::SOL_IP, libc::IP_RECVERR) } else { (libc::SOL_IPV6, libc::IPV6_RECVERR) };
         // Without these an absent peer is only noticed later, by its silence.
         let _ = sys::set_option(&source.socket, level, name, 1);
-        let _ = sockopt::set_socket_recv_buffer_size(&source.socket, ROOM_FOR_BOUNCES);
-        let _ = self.reactor.add(&source.socket, BOUNCES, Interest::IN);
+        let _ = sockopt::set_socket_recv_buffer_size(&source.socket, ROOM_FOR_ERRORS);
+        let _ = self.reactor.add(&source.socket, ICMP_ERRORS, Interest::IN);
         Ok(source)
     }
 
     /// Reports each datagram that came back, by the communication id of its sender.
-    pub(super) fn take_bounces(&self, mut report: impl FnMut(u32, Absence)) {
-        for Source { socket, .. } in &self.sources {
-            for _ in 0..BOUNCES_PER_CALL {
+    pub(super) fn take_icmp_errors(&self, mut report: impl FnMut(u32, IcmpError)) {
+        for TxSocket { socket, .. } in &self.sources {
+            for _ in 0..ERRORS_PER_CALL {
                 let mut quoted = [0; mad::IDS_OFFSET + 4];
                 let Ok(error) = sys::receive_error(socket, &mut quoted) else { break };
                 let [.., a, b, c, d] = quoted;
                 let id = u32::from_be_bytes([a, b, c, d]);
                 match error {
-                    Errno::CONNREFUSED => report(id, Absence::NoProcess),
-                    Errno::HOSTUNREACH | Errno::NETUNREACH | Errno::ACCESS => report(id, Absence::NoRoute(error)),
+                    Errno::CONNREFUSED => report(id, IcmpError::NoProcess),
+                    Errno::HOSTUNREACH | Errno::NETUNREACH | Errno::ACCESS => report(id, IcmpError::NoRoute(error)),
                     _ => {}
                 }
             }
             // Strangers' datagrams would leave no room for errors, and an error that found no room
             // would keep the socket ready. Reading clears both.
             let read = || rustix::io::read(socket, &mut [0; 1]);
-            (0..BOUNCES_PER_CALL).take_while(|_| read() != Err(Errno::AGAIN)).for_each(drop);
+            (0..ERRORS_PER_CALL).take_while(|_| read() != Err(Errno::AGAIN)).for_each(drop);
         }
     }
 }
 
-impl Drop for Mailer {
+impl Drop for Gsi {
     fn drop(&mut self) {
         self.sources.iter().for_each(|source| self.reactor.remove(&source.socket));
     }

@@ -3,11 +3,11 @@
 use nicless_core::{Code, Counter, QpState, Service, Unheard};
 use nicless_host::report::log;
 
-use super::World;
+use super::Context;
 use crate::wire::{self, Body, Path};
 
 #[derive(Clone, Copy)]
-pub(crate) enum Unwanted {
+pub(crate) enum DropReason {
     UnknownQp,
     OtherService,
     NotReceiving(QpState),
@@ -15,10 +15,10 @@ pub(crate) enum Unwanted {
     OtherPath(Path),
 }
 
-impl Unwanted {
+impl DropReason {
     #[cold]
-    pub(crate) fn discard<L>(self, world: &mut World<'_, L>, arrived: &Path, packet: &[u8]) {
-        world.verbs.count(match self {
+    pub(crate) fn discard<L>(self, cx: &mut Context<'_, L>, arrived: &Path, packet: &[u8]) {
+        cx.verbs.count(match self {
             Self::UnknownQp => Counter::DroppedUnknownQp,
             Self::OtherService => Counter::DroppedWrongService,
             Self::NotReceiving(_) => Counter::DroppedQpNotReady,
@@ -48,7 +48,7 @@ impl Unwanted {
             _ if matches!(header.service, Service::Uc | Service::Ud) => {
                 log::suspect(reason.code, format_args!("a message from {} was dropped: {reason}", arrived.source));
             }
-            _ => world.verbs.note_stray(&arrived.source, to, header.psn, world.now, reason),
+            _ => cx.verbs.note_stray(&arrived.source, to, header.psn, cx.now, reason),
         }
     }
 }

@@ -16,10 +16,10 @@ use rustix::io::{Errno, Result};
 use rustix::net::{self, AddressFamily, SocketType, sockopt};
 
 use super::flows::Flows;
-use super::inlet::SOCKET_BUFFER;
+use super::rx::SOCKET_BUFFER;
 use super::tap::Held;
-use super::{Place, slot_of, sys};
-use crate::engine::{FlowSocket, Landed, Link, Neighbours};
+use super::{LocalPort, slot_of, sys};
+use crate::engine::{FlowSocket, FlowDatagram, PacketIo, Neighbours};
 use crate::fold;
 use crate::wire::{BLOCK_PACKETS, BTH, Body, Encoded, Envelope, Header, ICRC, Path, icrc};
 
@@ -28,7 +28,7 @@ const BLOCK_BYTES: usize = 65_507;
 /// A shorter payload is checksummed faster after a plain copy.
 const WORTH_FOLDING: usize = 1024;
 /// A payload this long is worth a system call of its own, so it need not be copied into a block.
-const WORTH_LENDING: usize = 16 << 10;
+const WORTH_SENDING_IN_PLACE: usize = 16 << 10;
 /// Blocks kept while the socket is full. Past this they are lost, as in any other queue.
 const MOST_WAITING: usize = 16;
 /// The most of a socket's buffer that is kept for ACKs.
@@ -85,7 +85,7 @@ impl Block {
 }
 
 /// The socket that sends from one of the interface's addresses.
-pub(super) struct Source {
+pub(super) struct TxSocket {
     pub(super) address: IpAddr,
     pub(super) port: u16,
     pub(super) socket: PrivateFd,
@@ -94,9 +94,9 @@ pub(super) struct Source {
     usual_buffer: usize,
 }
 
-pub(super) struct Outlet {
-    place: Place,
-    sources: Vec<Source>,
+pub(super) struct Tx {
+    local: LocalPort,
+    sources: Vec<TxSocket>,
     block: Block,
     waiting: VecDeque<Block>,
     spare: Vec<Block>,
@@ -109,11 +109,11 @@ pub(super) struct Outlet {
     pub(super) neighbours: Neighbours,
 }
 
-impl Outlet {
-    pub(super) fn new(place: Place) -> Self {
+impl Tx {
+    pub(super) fn new(local: LocalPort) -> Self {
         let (sources, waiting, spare, flows, neighbours) = Default::default();
         Self {
-            place,
+            local,
             sources,
             block: Block::new(),
             waiting,
@@ -138,7 +138,7 @@ impl Outlet {
             self.spare.push(block);
         }
         self.close_block();
-        if self.place.tap.is_some() {
+        if self.local.tap.is_some() {
             self.send_held(Some(Instant::now()));
         }
         for _ in 0..std::mem::take(&mut self.failures) {
@@ -149,13 +149,13 @@ impl Outlet {
     /// Whether the port takes a packet that has arrived. A capture sees it here.
     #[inline]
     pub(super) fn takes(&self, envelope: &Envelope, packet: &[u8]) -> bool {
-        self.place.tap.as_ref().is_none_or(|tap| tap.receives(*envelope, packet))
+        self.local.tap.as_ref().is_none_or(|tap| tap.receives(*envelope, packet))
     }
 
     /// When a packet that a fault has kept back is due.
     #[inline]
     pub(super) fn deadline(&self) -> Option<Instant> {
-        self.place.tap.as_ref()?.deadline()
+        self.local.tap.as_ref()?.deadline()
     }
 
     /// Sends those packets now, since nobody will be there later.
@@ -167,10 +167,10 @@ impl Outlet {
     /// A full socket loses them.
     #[cold]
     fn send_held(&mut self, due_by: Option<Instant>) {
-        let Some(tap) = self.place.tap.clone() else { return };
+        let Some(tap) = self.local.tap.clone() else { return };
         while let Some(Held { path, port, mut packet, fate }) = tap.take_due(due_by) {
-            let to = self.place.socket_address(path.destination, port);
-            let sent = source(&mut self.sources, &self.place, path.source).and_then(|source| {
+            let to = self.local.socket_address(path.destination, port);
+            let sent = source(&mut self.sources, &self.local, path.source).and_then(|source| {
                 let envelope =
                     Envelope { path, source_port: source.port, destination_port: port, ..Envelope::default() };
                 tap.send_one(&envelope, &mut packet, fate, |packet| {
@@ -187,7 +187,7 @@ impl Outlet {
             return;
         }
         if self.waiting.is_empty() {
-            let sent = transmit(&mut self.sources, &self.place, &mut self.block);
+            let sent = transmit(&mut self.sources, &self.local, &mut self.block);
             if self.settle(sent, self.block.envelope) {
                 return self.block.filled = 0;
             }
@@ -212,18 +212,18 @@ impl Outlet {
             return false;
         }
         let address = self.block.envelope.path.source;
-        let resize = |outlet: &mut Self, size: fn(&Source) -> usize| {
-            source(&mut outlet.sources, &outlet.place, address)
+        let resize = |tx: &mut Self, size: fn(&TxSocket) -> usize| {
+            source(&mut tx.sources, &tx.local, address)
                 .and_then(|source| sockopt::set_socket_send_buffer_size(&source.socket, size(source)))
         };
         let _ = resize(self, |_| SOCKET_BUFFER);
-        let sent = transmit(&mut self.sources, &self.place, &mut self.block);
+        let sent = transmit(&mut self.sources, &self.local, &mut self.block);
         let _ = resize(self, |source| source.usual_buffer);
         self.settle(sent, self.block.envelope)
     }
 
     fn dispose_of(&mut self, block: &mut Block) -> bool {
-        let sent = transmit(&mut self.sources, &self.place, block);
+        let sent = transmit(&mut self.sources, &self.local, block);
         self.settle(sent, block.envelope)
     }
 
@@ -234,7 +234,7 @@ impl Outlet {
             Ok(()) => {}
             Err(Errno::AGAIN) => return false,
             // The requester finds out, and does without the flow.
-            Err(_) if envelope.destination_port != self.place.port => self.failures += 1,
+            Err(_) if envelope.destination_port != self.local.port => self.failures += 1,
             Err(error) => self.fail(error, envelope.path),
         }
         true
@@ -279,13 +279,13 @@ impl Outlet {
     /// Sends one packet straight from where its payload lies, which needs no padding.
     fn send_in_place(&mut self, path: &Path, port: u16, header: &Header, payload: bytes::Source<'_>) -> Result<()> {
         let (encoded, source) =
-            (Encoded::new(header, payload.len()), source(&mut self.sources, &self.place, path.source)?);
+            (Encoded::new(header, payload.len()), source(&mut self.sources, &self.local, path.source)?);
         let envelope =
             Envelope { path: *path, source_port: source.port, destination_port: port, ..Envelope::default() };
         let mut crc = icrc::begin(&envelope, encoded.headers(), encoded.packet_length());
         crc.update(&encoded.headers()[BTH..]);
         fold::update(&mut crc, payload).ok_or(Errno::FAULT)?;
-        let (to, icrc) = (self.place.socket_address(path.destination, port), crc.finalize().to_le_bytes());
+        let (to, icrc) = (self.local.socket_address(path.destination, port), crc.finalize().to_le_bytes());
         sys::send_parts(
             &source.socket,
             to,
@@ -296,8 +296,8 @@ impl Outlet {
     }
 
     /// The socket that sends from `address`, which is opened if need be.
-    pub(super) fn source_at(&mut self, address: IpAddr) -> Result<&Source> {
-        source(&mut self.sources, &self.place, address).map(|source| &*source)
+    pub(super) fn source_at(&mut self, address: IpAddr) -> Result<&TxSocket> {
+        source(&mut self.sources, &self.local, address).map(|source| &*source)
     }
 
     /// Starts an empty block, and returns false if nothing can be sent along `path`.
@@ -308,7 +308,7 @@ impl Outlet {
             self.fail(Errno::ADDRNOTAVAIL, *path);
             return false;
         }
-        let source_port = match source(&mut self.sources, &self.place, path.source) {
+        let source_port = match source(&mut self.sources, &self.local, path.source) {
             Ok(source) => source.port,
             Err(error) => {
                 self.fail(error, *path);
@@ -322,13 +322,13 @@ impl Outlet {
     }
 }
 
-impl Drop for Outlet {
+impl Drop for Tx {
     fn drop(&mut self) {
         self.send_held(None);
     }
 }
 
-impl Link for Outlet {
+impl PacketIo for Tx {
     #[inline]
     fn send(
         &mut self,
@@ -338,7 +338,7 @@ impl Link for Outlet {
         fill: impl FnOnce(&mut [u8]) -> std::result::Result<(), Fault>,
     ) -> std::result::Result<(), Fault> {
         let encoded = Encoded::new(header, length as usize);
-        self.append((path, self.place.port), header, &encoded, |envelope, packet| {
+        self.append((path, self.local.port), header, &encoded, |envelope, packet| {
             fill(encoded.lay_out(packet))?;
             icrc::seal(envelope, packet);
             Ok(())
@@ -347,21 +347,21 @@ impl Link for Outlet {
 
     #[inline]
     fn send_contiguous(&mut self, path: &Path, header: &Header, payload: bytes::Source<'_>) {
-        self.send_to_flow(path, self.place.port, header, payload);
+        self.send_to_flow(path, self.local.port, header, payload);
     }
 
     fn send_after(&mut self, path: &Path, header: &Header, act: impl FnOnce() -> bool) -> bool {
         self.close_block();
-        let is_direct = !self.is_backed_up() && self.place.tap.is_none() && !path.source.is_unspecified();
-        let Some(Ok(source)) = is_direct.then(|| source(&mut self.sources, &self.place, path.source)) else {
+        let is_direct = !self.is_backed_up() && self.local.tap.is_none() && !path.source.is_unspecified();
+        let Some(Ok(source)) = is_direct.then(|| source(&mut self.sources, &self.local, path.source)) else {
             act();
             return false;
         };
-        let (encoded, destination_port) = (Encoded::new(header, 0), self.place.port);
+        let (encoded, destination_port) = (Encoded::new(header, 0), self.local.port);
         let envelope = Envelope { path: *path, source_port: source.port, destination_port, ..Envelope::default() };
         let mut crc = icrc::begin(&envelope, encoded.headers(), encoded.packet_length());
         crc.update(&encoded.headers()[BTH..]);
-        let (to, icrc) = (self.place.socket_address(path.destination, destination_port), crc.finalize().to_le_bytes());
+        let (to, icrc) = (self.local.socket_address(path.destination, destination_port), crc.finalize().to_le_bytes());
         let parts = [encoded.headers().into(), icrc[..].into()];
         sys::send_if(&source.socket, to, path.traffic_class, parts, None, act) == Ok(true)
     }
@@ -388,8 +388,8 @@ impl Link for Outlet {
         });
     }
 
-    fn lend_to_flow(&mut self, path: &Path, port: u16, header: &Header, payload: bytes::Source<'_>) {
-        if payload.len() >= WORTH_LENDING && self.place.tap.is_none() {
+    fn send_to_flow_in_place(&mut self, path: &Path, port: u16, header: &Header, payload: bytes::Source<'_>) {
+        if payload.len() >= WORTH_SENDING_IN_PLACE && self.local.tap.is_none() {
             self.close_block();
             if !self.is_backed_up() && self.send_in_place(path, port, header, payload).is_ok() {
                 return;
@@ -399,11 +399,11 @@ impl Link for Outlet {
     }
 
     fn open_flow(&mut self, flow: u8) -> Option<FlowSocket> {
-        self.flows.open(&self.place, flow)
+        self.flows.open(&self.local, flow)
     }
 
-    fn receive_on_flow(&mut self, flow: u8, buffer: &mut [u8]) -> Option<Landed> {
-        self.flows.receive(&self.place, flow, buffer)
+    fn receive_on_flow(&mut self, flow: u8, buffer: &mut [u8]) -> Option<FlowDatagram> {
+        self.flows.receive(&self.local, flow, buffer)
     }
 
     #[inline]
@@ -432,18 +432,18 @@ impl Link for Outlet {
 }
 
 /// Sends a block, packet by packet if the kernel or the interface cannot cut it.
-fn transmit(sources: &mut Vec<Source>, place: &Place, block: &mut Block) -> Result<()> {
+fn transmit(sources: &mut Vec<TxSocket>, local: &LocalPort, block: &mut Block) -> Result<()> {
     let path = block.envelope.path;
-    if let Some(tap) = place.tap.as_ref().filter(|tap| tap.harms()) {
+    if let Some(tap) = local.tap.as_ref().filter(|tap| tap.harms()) {
         let (port, now) = (block.envelope.destination_port, Instant::now());
         block.bytes[..block.filled].chunks(block.segment).for_each(|packet| tap.admit(path, port, packet, now));
         return Ok(());
     }
-    let source = source(sources, place, path.source)?;
-    let to = place.socket_address(path.destination, block.envelope.destination_port);
+    let source = source(sources, local, path.source)?;
+    let to = local.socket_address(path.destination, block.envelope.destination_port);
     let send = |bytes: &[u8], segment: Option<u16>| {
         let send = || sys::send(&source.socket, to, path.traffic_class, bytes, segment);
-        place.tap.as_ref().map_or_else(send, |tap| tap.sending(&block.envelope, bytes, block.segment, send))
+        local.tap.as_ref().map_or_else(send, |tap| tap.sending(&block.envelope, bytes, block.segment, send))
     };
     if source.segments {
         let segment = (block.filled > block.segment).then_some(block.segment as u16);
@@ -461,24 +461,24 @@ fn transmit(sources: &mut Vec<Source>, place: &Place, block: &mut Block) -> Resu
             return Err(error);
         }
         if std::mem::take(&mut source.segments) {
-            log!(Info, "{} refuses UDP segmentation, so each packet takes a system call", place.interface);
+            log!(Info, "{} refuses UDP segmentation, so each packet takes a system call", local.interface);
         }
     }
     Ok(())
 }
 
 #[inline]
-fn source<'a>(sources: &'a mut Vec<Source>, place: &Place, address: IpAddr) -> Result<&'a mut Source> {
+fn source<'a>(sources: &'a mut Vec<TxSocket>, local: &LocalPort, address: IpAddr) -> Result<&'a mut TxSocket> {
     let index = sources.iter().position(|source| source.address == address).unwrap_or(sources.len());
     if index == sources.len() {
-        sources.push(Source::open(place, address)?);
+        sources.push(TxSocket::open(local, address)?);
     }
     Ok(&mut sources[index])
 }
 
-impl Source {
+impl TxSocket {
     #[cold]
-    pub(super) fn open(place: &Place, address: IpAddr) -> Result<Self> {
+    pub(super) fn open(local: &LocalPort, address: IpAddr) -> Result<Self> {
         let (family, level, name) = match address {
             IpAddr::V4(_) => (AddressFamily::INET, libc::SOL_IP, libc::IP_MTU_DISCOVER),
             IpAddr::V6(_) => (AddressFamily::INET6, libc::SOL_IPV6, libc::IPV6_MTU_DISCOVER),
@@ -494,9 +494,9 @@ impl Source {
         sockopt::set_socket_recv_buffer_size(&socket, 0)?;
         if address.is_ipv6() {
             // IPv4 takes a group's interface from the source address.
-            let _ = sys::set_option(&socket, level, libc::IPV6_MULTICAST_IF, place.index.cast_signed());
+            let _ = sys::set_option(&socket, level, libc::IPV6_MULTICAST_IF, local.index.cast_signed());
         }
-        net::bind(&socket, &place.socket_address(address, 0))?;
+        net::bind(&socket, &local.socket_address(address, 0))?;
         let port = SocketAddr::try_from(net::getsockname(&socket)?)?.port();
         let segments = sys::set_option(&socket, libc::SOL_UDP, libc::UDP_SEGMENT, 0).is_ok();
         Ok(Self { address, port, socket, segments, usual_buffer })
@@ -518,18 +518,18 @@ mod tests {
         let receiver = UdpSocket::bind((address, 0)).unwrap();
         receiver.set_read_timeout(Some(std::time::Duration::from_secs(20))).unwrap();
         let port = receiver.local_addr().unwrap().port();
-        let mut outlet = Outlet::new(Place { interface: Default::default(), index: 1, address, port, tap: None });
+        let mut tx = Tx::new(LocalPort { interface: Default::default(), index: 1, address, port, tap: None });
         let path = Path { source: address, destination: address, traffic_class: 0 };
         let body = Body::Send { part: Part::ONLY, tag: Tag::None };
         let header =
             Header { service: Service::Rc, destination: Qpn::new(2), psn: Psn::new(0), marks: Marks::PLAIN, body };
-        (0..3).for_each(|_| outlet.send_contiguous(&path, &header, [7; 1001][..].into()));
+        (0..3).for_each(|_| tx.send_contiguous(&path, &header, [7; 1001][..].into()));
         // Linux refuses to segment for a socket that sends no checksums.
-        sys::set_option(&outlet.sources[0].socket, libc::SOL_SOCKET, libc::SO_NO_CHECK, 1).unwrap();
-        outlet.close_block();
-        assert!(!outlet.sources[0].segments);
+        sys::set_option(&tx.sources[0].socket, libc::SOL_SOCKET, libc::SO_NO_CHECK, 1).unwrap();
+        tx.close_block();
+        assert!(!tx.sources[0].segments);
         for _ in 0..3 {
-            let (mut packet, mut envelope) = ([0; 2000], Envelope { id: 0, ..outlet.block.envelope });
+            let (mut packet, mut envelope) = ([0; 2000], Envelope { id: 0, ..tx.block.envelope });
             let length = receiver.recv(&mut packet).unwrap();
             assert!(icrc::verify(&mut envelope, &packet[..length]) && (envelope.id, length) == (0, 1020));
         }

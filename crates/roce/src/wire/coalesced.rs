@@ -1,4 +1,4 @@
-//! Bundles: several short SENDs and WRITEs under one BTH and one ICRC. docs/roce.md has the layout.
+//! Coalesced packets: several short SENDs and WRITEs under one BTH and one ICRC. docs/roce.md has the layout.
 
 use nicless_core::{Remote, Tag};
 use nicless_host::memory::bytes::{Sink, Source};
@@ -6,7 +6,7 @@ use nicless_host::memory::bytes::{Sink, Source};
 use super::decode::{Fields, Malformed};
 use super::header::{Body, Part, Reth};
 
-/// The one word that follows a bundle's BTH.
+/// The one word that follows a coalesced packet's BTH.
 pub(super) const VERSION: u32 = 1;
 /// Each message would fit one packet at any path MTU.
 pub const LONGEST_MESSAGE: u32 = 256;
@@ -15,7 +15,7 @@ const WRITE: u8 = 0x01;
 const IMMEDIATE: u8 = 0x02;
 const SOLICITED: u8 = 0x04;
 
-/// What a bundle says of one message.
+/// What a coalesced packet says of one message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Entry {
     /// `None` for a SEND.
@@ -67,7 +67,7 @@ pub fn entries(payload: &[u8]) -> impl Iterator<Item = (Entry, &[u8])> {
     std::iter::from_fn(move || read(&mut fields).ok())
 }
 
-/// A bundle is one or more whole entries, and nothing else.
+/// A coalesced packet is one or more whole entries, and nothing else.
 #[inline]
 pub(super) fn check(payload: &[u8]) -> Result<(), Malformed> {
     let mut fields = Fields(payload);

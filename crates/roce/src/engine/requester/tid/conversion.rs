@@ -8,7 +8,7 @@ use super::{Agreement, NoFlow};
 use crate::engine::budget::Budget;
 use crate::engine::requester::{Kind, Requester};
 use crate::engine::segment::{Connection, Peer};
-use crate::engine::{Link, World};
+use crate::engine::{PacketIo, Context};
 use crate::wire::tid::{SEGMENT, Terms};
 use crate::wire::{Body, Reth};
 
@@ -61,13 +61,13 @@ impl Requester {
     #[inline]
     pub(in crate::engine::requester) fn choose(
         &mut self,
-        world: &mut World<'_, impl Link>,
+        cx: &mut Context<'_, impl PacketIo>,
         at: &Connection,
         budget: &mut Budget,
         number: u64,
     ) -> Option<Kind> {
         let follows_tid = self.started.back().is_some_and(|request| request.kind == Kind::Tid);
-        let wqe = world.verbs.qp(at.id).sends().wqe(number);
+        let wqe = cx.verbs.qp(at.id).sends().wqe(number);
         let length = wqe.length;
         if !matches!(wqe.operation, Operation::Read { .. }) {
             return (!follows_tid).then_some(Kind::Plain);
@@ -77,16 +77,16 @@ impl Requester {
             _ if !(length as usize).is_multiple_of(PAGE) => Counter::TidUnconvertedLength,
             _ if at.terms().is_none() => Counter::TidUnconvertedOff,
             (Peer::Standard, _) | (_, Agreement::Declined) => Counter::TidUnconvertedPeer,
-            _ if !self.is_in_whole_pages(world.verbs, at, number, length) => Counter::TidUnconvertedAlignment,
-            _ if self.tid.rests_until.is_some_and(|end| world.now < end) => Counter::TidUnconvertedUnreachable,
-            _ if self.tid.merging.lacking_until.is_some_and(|end| world.now < end) => Counter::TidUnconvertedUnmerged,
+            _ if !self.is_in_whole_pages(cx.verbs, at, number, length) => Counter::TidUnconvertedAlignment,
+            _ if self.tid.rests_until.is_some_and(|end| cx.now < end) => Counter::TidUnconvertedUnreachable,
+            _ if self.tid.merging.lacking_until.is_some_and(|end| cx.now < end) => Counter::TidUnconvertedUnmerged,
             _ if !follows_tid && !self.started.is_empty() => return None,
             (Peer::Unheard, _) => return Some(Kind::Greeting),
             (_, Agreement::Unasked) => return Some(Kind::Offer),
-            _ => match self.take_flow(world, at, budget) {
+            _ => match self.take_flow(cx, at, budget) {
                 Ok(flow) if follows_tid && self.is_turn_over(&flow, at, budget) => return None,
                 Ok(_) => {
-                    world.verbs.count(Counter::TidReads);
+                    cx.verbs.count(Counter::TidReads);
                     return Some(Kind::Tid);
                 }
                 Err(NoFlow::Waiting) => return None,
@@ -98,7 +98,7 @@ impl Requester {
         }
         // It may have been given a flow before the verdict changed.
         self.release_flow(at, budget);
-        world.verbs.count(reason);
+        cx.verbs.count(reason);
         Some(Kind::Plain)
     }
 
