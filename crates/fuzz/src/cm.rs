@@ -33,7 +33,7 @@ pub fn run(input: &[u8]) {
         Process { manager: Manager::new(1, 7, 0), now: Instant::now(), path, ids: vec![], last_sent: None };
     Bytes(input).steps().for_each(|(kind, choices)| process.act(kind % (MISS + 1), choices));
 
-    // Once the program has let go, nothing that a stranger said is remembered for ever.
+    // Once the program has let go, nothing that a peer said is remembered for ever.
     process.manager.close_all(process.now);
     process.ids.iter().for_each(|&id| process.manager.release(process.now, id));
     for _ in 0..10_000 {
@@ -41,7 +41,7 @@ pub fn run(input: &[u8]) {
         let Some(deadline) = process.manager.deadline() else { break };
         process.now = process.now.max(deadline);
     }
-    assert!(process.manager.is_empty(), "a call is never forgotten");
+    assert!(process.manager.is_empty(), "a connection is never forgotten");
 }
 
 impl Process {
@@ -98,7 +98,7 @@ impl Process {
     }
 
     fn advance(&mut self) {
-        for output in self.manager.advance(self.now, |()| false) {
+        for output in self.manager.advance(self.now, |()| false, |(), _, _| false) {
             match output {
                 Output::Send(_, mad) => self.last_sent = Some(Mad::decode(&mad.encode()).expect("we sent nonsense")),
                 Output::Indication(

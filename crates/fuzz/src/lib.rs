@@ -17,13 +17,6 @@ mod script;
 mod shm;
 mod shm_calls;
 
-#[allow(dead_code)]
-#[path = "../../roce/tests/simulator/network.rs"]
-mod network;
-#[allow(dead_code, clippy::should_implement_trait)]
-#[path = "../../roce/tests/simulator/random.rs"]
-pub mod random;
-
 use nicless_host::report::log::{self, Level};
 use nicless_transfer::fuzzing as transfer;
 

@@ -1,51 +1,41 @@
 //! RoCE's packets, with or without TID READ: the formats alone, and then in the engine, on the
 //! simulator's network.
 
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use nicless_core::*;
-use nicless_roce::engine::{Engine, MAX_QP, TidOptions};
-use nicless_roce::wire::tid::Generation;
-use nicless_roce::wire::{Body, Envelope, ICRC, UDP_PORT, coalesced, decode, gid_of, icrc};
+use nicless_roce::wire::{Body, Envelope, ICRC, UDP_PORT, coalesced, decode, icrc};
+use nicless_sim::roce::{FIRST_FLOW_PORT, Roce};
+use nicless_sim::{Backend, Cluster, Conditions, LATENCY, World};
 
 use crate::captures;
 use crate::dialogue::{self, FORGE, Medium, POST, RECEIVE, RUN, SPOIL};
 use crate::end::{End, PAST_A_SEGMENT, REGION, tail};
-use crate::network::{FIRST_FLOW_PORT, Network, Simulated, Weather, encode};
 use crate::script::{Bytes, step};
 
-struct Wire<const TID: bool>(Arc<Mutex<Network>>);
+/// The ends have taken its hosts.
+struct Wire<const TID: bool>(Cluster<Roce>);
 
 pub fn run<const TID: bool>(input: &[u8]) {
     let mut script = Bytes(input);
     let kind = usize::from(script.u8());
     let service = if TID { Service::Rc } else { [Service::Rc, Service::Uc, Service::Ud][kind % 3] };
-    let mut wire = Wire::<TID>(Arc::new(Mutex::new(Network::new(script.u8().into(), Weather::default()))));
-    let gids = wire.0.lock().unwrap().addresses.map(gid_of);
-    let mut ends = [0, 1].map(|side| {
-        let gids = vec![GidEntry { gid: gids[side], kind: GidKind::RoceV2, interface_index: 0 }];
-        let device = Profile {
-            link_layer: LinkLayer::Ethernet,
-            gids,
-            limits: nicless_core::Limits::with_max_qp(MAX_QP),
-            ..nicless_shm::describe()
-        };
-        let mut engine = Engine::new(1 + side as u8, 425_984);
-        if TID {
-            let (link_mtu, first_generation) = ([65_536, 9000][kind % 2], Generation::new(u32::MAX - 1));
-            engine = engine.with_tid(TidOptions { flows: 1, link_mtu, first_generation });
-        }
-        End::new(device, Simulated { engine, side, network: Arc::clone(&wire.0) }, service)
-    });
+    let world = World::new(script.u8().into(), Conditions::default());
+    let backend = Roce::new(&world);
+    let mut network = backend.network();
+    (network.link_mtu, network.receive_buffer) = ([65_536, 9000][kind % 2], 425_984);
+    (0..2).for_each(|side| network.machine(side).flows = TID.then_some(1));
+    drop(network);
+    let mut wire = Wire::<TID>(Cluster::with_backend(backend, world, 2));
+    let mut ends = [(); 2].map(|()| End::of(wire.0.hosts.remove(0), service));
     for side in [0, 1] {
-        let (route, peer) = (Some(GlobalRoute { gid: gids[1 - side], ..Default::default() }), ends[1 - side].number());
-        ends[side].connect(Address { route, ..Address::default() }, peer);
+        let (path, peer) = (ends[1 - side].host.path(), ends[1 - side].number());
+        ends[side].connect(path, peer);
     }
     dialogue::play(&mut wire, &mut ends, script);
 
     // Whatever was said, each request succeeds or fails once the network is left alone.
-    wire.0.lock().unwrap().weather = Weather::default();
+    wire.0.world.change_conditions(|network| *network = Conditions::default());
     let done = (0..100_000).any(|_| {
         wire.advance(&mut ends, Duration::from_secs(1));
         !ends.iter().any(End::is_sending)
@@ -56,14 +46,16 @@ pub fn run<const TID: bool>(input: &[u8]) {
 
 impl<const TID: bool> Wire<TID> {
     fn advance(&self, ends: &mut [End; 2], most: Duration) {
-        let mut network = self.0.lock().unwrap();
-        let limit = network.now + most;
-        network.jump(limit);
-        drop(network);
-        ends.iter_mut().for_each(|end| _ = end.host.device().worker().progress(Caller::Poller));
+        let world = &self.0.world;
+        world.next_moment(world.now() + most);
+        for End { host, .. } in ends {
+            if host.device().worker().progress(Caller::Poller) {
+                world.wake_at(host.index, world.now() + LATENCY);
+            }
+        }
     }
 
-    /// Sends a packet with a good ICRC, which no weather harms.
+    /// Sends a packet with a good ICRC, which the network does not harm.
     fn inject(&self, side: usize, port: u16, mut packet: Vec<u8>) {
         check_formats(&packet);
         if let Ok((mut header, _)) = decode(&packet)
@@ -72,13 +64,14 @@ impl<const TID: bool> Wire<TID> {
         {
             // The simulated hosts have no other ports.
             request.port = FIRST_FLOW_PORT + request.port.wrapping_sub(FIRST_FLOW_PORT) % 2;
-            packet = encode(&header, &[]);
+            packet = header.to_packet(&[]);
         }
         packet.resize(packet.len().max(nicless_roce::wire::BTH + ICRC), 0);
-        let mut network = self.0.lock().unwrap();
-        let (path, weather) = (network.path_to(side), std::mem::take(&mut network.weather));
+        let (world, mut network) = (&self.0.world, self.0.backend.network());
+        let (path, conditions) = (network.path(1 - side, side), world.conditions());
+        world.change_conditions(|faults| *faults = Conditions::default());
         network.carry_to(path, port, packet, |_| ());
-        network.weather = weather;
+        world.change_conditions(|faults| *faults = conditions);
     }
 }
 
@@ -88,18 +81,20 @@ impl<const TID: bool> Medium for Wire<TID> {
     fn run(&mut self, ends: &mut [End; 2], mut choices: Bytes<'_>) {
         let (most, rounds) = (choices.pick(&[10, 10, 1000, 1_000_000]), choices.u8() % 8);
         let mut chance = || choices.pick(&[0, 10, 100]);
-        let weather = Weather { loss: chance(), duplication: chance(), reordering: chance(), back_pressure: chance() };
-        self.0.lock().unwrap().weather = weather;
+        self.0.world.change_conditions(|faults| {
+            (faults.loss, faults.duplication, faults.reordering, faults.back_pressure) =
+                (chance(), chance(), chance(), chance());
+        });
         (0..rounds).for_each(|_| self.advance(ends, Duration::from_micros(most)));
     }
 
     fn spoil(&mut self, ends: &mut [End; 2], side: usize, mut choices: Bytes<'_>) {
-        let sent = self.0.lock().unwrap().sent.clone();
+        let sent = self.0.backend.network().sent.clone();
         let mut to_side = sent.iter().rev().filter(|header| header.destination == ends[side].number());
         let Some(header) = to_side.nth(choices.u8().into()) else { return };
         let is_for_flow = matches!(header.body, Body::TidResponse { .. });
         let (port, longest) = if is_for_flow { (FIRST_FLOW_PORT, 65_000) } else { (UDP_PORT, 4200) };
-        let mut packet = encode(header, &vec![0xee; usize::from(choices.u16() % longest)]);
+        let mut packet = header.to_packet(&vec![0xee; usize::from(choices.u16() % longest)]);
         choices.spoil(&mut packet);
         self.inject(side, port, packet);
     }
@@ -121,7 +116,7 @@ impl<const TID: bool> Medium for Wire<TID> {
             Body::Atomic { at, .. } => *at = place,
             _ => {}
         }
-        self.inject(side, port, encode(&header, &payload));
+        self.inject(side, port, header.to_packet(&payload));
     }
 }
 
@@ -151,7 +146,7 @@ fn check_formats(packet: &[u8]) {
     let path = nicless_roce::wire::Path { source: address, destination: address, traffic_class: 0 };
     if let Ok((header, payload)) = decode(packet) {
         icrc::verify(&mut Envelope { path, ..Envelope::default() }, packet);
-        assert_eq!(decode(&encode(&header, payload)), Ok((header, payload)));
+        assert_eq!(decode(&header.to_packet(payload)), Ok((header, payload)));
     }
 }
 

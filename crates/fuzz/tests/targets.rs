@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use nicless_fuzz::TARGETS;
-use nicless_fuzz::random::Random;
+use nicless_sim::Random;
 
 const MUTANTS: u64 = 500;
 

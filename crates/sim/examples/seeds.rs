@@ -9,7 +9,10 @@ use std::time::Instant;
 /// Runs so many seeds unless `SEED` is set, and returns how many ran and how many gave up.
 type Check = fn(u64) -> (u64, u64);
 
-const TRANSPORTS: &[(&str, Check)] = &[("shm", nicless_sim::workload::check_seeds::<nicless_sim::shm::Shm>)];
+const TRANSPORTS: &[(&str, Check)] = &[
+    ("roce", nicless_sim::workload::check_seeds::<nicless_sim::roce::Roce>),
+    ("shm", nicless_sim::workload::check_seeds::<nicless_sim::shm::Shm>),
+];
 
 fn main() {
     for name in std::env::args().skip(1) {

@@ -54,9 +54,18 @@ impl<B: Backend> Cluster<B> {
     }
 
     pub fn add_host(&mut self) {
-        let index = self.hosts.len();
+        let host = self.create_host(self.hosts.len());
+        self.hosts.push(host);
+    }
+
+    /// Replaces a host's program and device, as if its process had been killed and another started.
+    pub fn restart(&mut self, index: usize) {
+        self.hosts[index] = self.create_host(index);
+    }
+
+    fn create_host(&mut self, index: usize) -> Host {
         let (profile, transport) = self.backend.create_device(index);
-        self.hosts.push(Host::new(&self.world, index, self.backend.address(index), profile, transport));
+        Host::new(&self.world, index, self.backend.address(index), profile, transport)
     }
 
     /// Joins two new queue pairs, each given with its host, without the connection manager.

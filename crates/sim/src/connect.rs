@@ -24,9 +24,9 @@ fn options() -> ConnectOptions {
 }
 
 impl Host {
-    fn create_id(&self) -> CmId {
+    fn create_id(&self, space: PortSpace) -> CmId {
         let mut manager = self.device().connections();
-        let id = manager.create_cm_id(PortSpace::Tcp, self.channel.clone()).unwrap();
+        let id = manager.create_cm_id(space, self.channel.clone()).unwrap();
         manager.set_cm_options(id, CmOptions { min_rnr_timer: 12, ..CmOptions::default() }).unwrap();
         id
     }
@@ -38,19 +38,28 @@ impl Host {
     }
 
     pub fn listen(&self, port: u16) -> CmId {
-        let id = self.create_id();
+        self.listen_in(PortSpace::Tcp, port)
+    }
+
+    pub fn listen_in(&self, space: PortSpace, port: u16) -> CmId {
+        let id = self.create_id(space);
         self.device().connections().bind(id, (self.address, port).into()).unwrap();
         self.device().connections().listen(id).unwrap();
         id
     }
 
-    /// Sends a request. The outcome comes as an event.
-    pub fn connect(&self, to: SocketAddr) -> Connection {
-        let id = self.create_id();
+    /// A new id with a route to `to`.
+    pub fn resolve(&self, space: PortSpace, to: SocketAddr) -> CmId {
+        let id = self.create_id(space);
         self.device().connections().resolve_address(id, None, to).unwrap();
         self.device().connections().resolve_route(id).unwrap();
-        let connection = self.add_qp_to(id);
-        self.device().connections().connect(id, options()).unwrap();
+        id
+    }
+
+    /// Sends a request. The outcome comes as an event.
+    pub fn connect(&self, to: SocketAddr) -> Connection {
+        let connection = self.add_qp_to(self.resolve(PortSpace::Tcp, to));
+        self.device().connections().connect(connection.id, options()).unwrap();
         connection
     }
 

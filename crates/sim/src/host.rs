@@ -40,14 +40,13 @@ pub struct Host {
 impl Host {
     pub fn new(world: &World, index: usize, address: IpAddr, profile: Profile, transport: Box<dyn Transport>) -> Self {
         let device = Device::new(profile, transport, world.environment());
-        let context = device.control().open_context(EventQueue::new().unwrap());
+        let context = device.control().open_context(Arc::default());
         let pd = device.control().allocate_pd(context).unwrap();
         let create_cq = || device.control().create_cq(context, CqOptions { capacity: DEPTH, ..Default::default() });
         let (send_cq, receive_cq) = (create_cq().unwrap(), create_cq().unwrap());
         // SAFETY: both fields are private, and `device` is declared first.
         let memory = unsafe { Memory::new(&device, pd) };
-        let ((sent, received, cm_events), channel, world) =
-            (Default::default(), EventQueue::new().unwrap(), world.clone());
+        let ((sent, received, cm_events), channel, world) = (Default::default(), Arc::default(), world.clone());
         let is_paused = false;
         Self {
             device,
@@ -159,8 +158,7 @@ impl Host {
                 list.push(completion);
             });
         }
-        while !self.channel.is_empty() {
-            let mut event = self.channel.take().unwrap();
+        while let Some(mut event) = self.channel.pop() {
             self.device.connections().note_taken(&mut event);
             self.world.trace(self.index, format_args!("{:?}, status {}", event.kind, event.status));
             self.cm_events.push(event);

@@ -13,6 +13,8 @@ mod host;
 mod memory;
 mod network;
 mod random;
+#[cfg(feature = "roce")]
+pub mod roce;
 mod seeds;
 #[cfg(feature = "shm")]
 pub mod shm;

@@ -19,6 +19,8 @@ pub struct Conditions {
     pub back_pressure: u32,
     /// Added to [`LATENCY`].
     pub delay: Duration,
+    /// The most that is added at random besides.
+    pub jitter: Duration,
 }
 
 impl Conditions {
@@ -26,12 +28,20 @@ impl Conditions {
     pub fn draw(random: &mut Random) -> Self {
         let delay = Duration::from_micros(random.pick(&[0, 0, 0, 7, 200]));
         let mut chance = || if random.percent(25) { 0 } else { random.below(21) };
-        Self { loss: chance(), duplication: chance(), reordering: chance(), back_pressure: chance(), delay }
+        Self {
+            loss: chance(),
+            duplication: chance(),
+            reordering: chance(),
+            back_pressure: chance(),
+            delay,
+            jitter: Duration::ZERO,
+        }
     }
 
     pub(crate) fn transit_time(&self, random: &mut Random) -> Duration {
         let late = if random.percent(self.reordering) { random.pick(&[1, 3, 20, 500]) } else { 0 };
-        self.delay + LATENCY * (1 + late)
+        let jitter = if self.jitter.is_zero() { Duration::ZERO } else { self.jitter * random.below(1001) / 1000 };
+        self.delay + jitter + LATENCY * (1 + late)
     }
 }
 

@@ -64,6 +64,11 @@ impl World {
         self.state().random.fork()
     }
 
+    /// Makes the draws that follow those that followed the last call with this seed.
+    pub fn reseed(&self, seed: u64) {
+        self.state().random = Random::new(seed);
+    }
+
     pub fn conditions(&self) -> Conditions {
         self.state().conditions
     }
@@ -134,6 +139,17 @@ impl World {
         } else {
             alarms.pop_due(now)
         }
+    }
+
+    /// Jumps to the next event, or to `limit`, and takes all that is due then. The caller runs every host.
+    pub fn next_moment(&self, limit: Instant) {
+        self.next_event(limit);
+        while self.next_event(self.now()).is_some() {}
+    }
+
+    /// Lets time pass in which no host runs.
+    pub fn skip(&self, span: Duration) {
+        self.0.nanoseconds.fetch_add(span.as_nanos() as u64, Ordering::Relaxed);
     }
 
     pub fn record_trace(&self) {

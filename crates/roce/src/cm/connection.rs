@@ -99,7 +99,12 @@ impl<T: Copy> Connection<T> {
     pub(super) fn active(step: &mut Step<'_, T>, owner: T, path: Path, id: u32, serial: u32, request: Request) -> Self {
         let mut connection = Self::new(step.now, owner, path, id, &request);
         connection.transaction = u64::from(serial) << 32 | u64::from(id);
-        connection.send_until_answered(step, State::Requesting, Message::Request(Box::new(request)), timeouts::effective(HANDSHAKE_TIMEOUT));
+        connection.send_until_answered(
+            step,
+            State::Requesting,
+            Message::Request(Box::new(request)),
+            timeouts::effective(HANDSHAKE_TIMEOUT),
+        );
         connection
     }
 
@@ -155,7 +160,8 @@ impl<T: Copy> Connection<T> {
     /// Nothing acknowledges `last_message`, so they are kept for as long as the peer may ask again.
     fn close(&mut self, step: &mut Step<'_, T>, last_message: Option<Message>) {
         let linger = last_message.as_ref().map(|_| HANDSHAKE_TIMEOUT).or(self.is_passive.then_some(TIME_WAIT));
-        (self.state, self.last_message, self.timer) = (State::Closed, last_message, linger.map(|linger| step.now + linger));
+        (self.state, self.last_message, self.timer) =
+            (State::Closed, last_message, linger.map(|linger| step.now + linger));
         self.repeat(step);
     }
 

@@ -2,22 +2,25 @@
 //!
 //! After any input, and at [`Manager::deadline`], call [`Manager::advance`] and act on what it returns.
 //!
-//! A dead process has no kernel to say its last words. So once a second each peer process is sent
+//! A dead process has no kernel to send its DREQ. So once a second each peer process is sent
 //! a probe that a live connection ignores. Another process on its host rejects that, and if there
 //! is none, ICMP does. Silence proves nothing: the peer may only be stopped.
 #![forbid(unsafe_code)]
 
+mod agent;
 mod connection;
+pub mod routes;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
-use nicless_core::{CmIndication, CmMessage, CmParams, Counter};
-use rustix::io::Errno;
+use nicless_core::{CmIndication, CmMessage, CmParams, Counter, Timers};
+pub use rustix::io::Errno;
 
 use crate::wire::Path;
 use crate::wire::mad::{About, Mad, Message, Request, reason, status};
+pub use agent::{Agent, CmIo, Delivery, Forwarder};
 pub use connection::HANDSHAKE_TIMEOUT;
 use connection::{Connection, Step, rejection};
 
@@ -59,7 +62,8 @@ pub struct Manager<T> {
     connections: BTreeMap<u32, Connection<T>>,
     /// The connections that peers began.
     requests: BTreeMap<Origin, u32>,
-    timers: BTreeSet<(Instant, u32)>,
+    timers: Timers<u32>,
+    /// Those that are closed and released, oldest first.
     lingering: BTreeSet<(Instant, u32)>,
     next_probes: Option<Instant>,
     suspects: BTreeSet<Process>,
@@ -81,7 +85,10 @@ impl<T: Copy> Manager<T> {
 
     /// Whether it remembers no connection at all.
     pub fn is_empty(&self) -> bool {
-        self.connections.is_empty() && self.requests.is_empty() && self.timers.is_empty() && self.lingering.is_empty()
+        self.connections.is_empty()
+            && self.requests.is_empty()
+            && self.timers.next().is_none()
+            && self.lingering.is_empty()
     }
 
     /// An id for [`Self::request`] or [`Self::admit`]. It is random, so that no stranger ends the connection.
@@ -153,8 +160,11 @@ impl<T: Copy> Manager<T> {
     pub fn handle_icmp_error(&mut self, now: Instant, id: u32, error: IcmpError) {
         let Some(connection) = self.connections.get(&id).filter(|connection| !connection.is_closed()) else { return };
         let (address, sent) = (connection.path.destination, connection.last_sent);
-        let concerned = self.ids_where(|connection| connection.path.destination == address && connection.last_heard <= sent);
-        concerned.into_iter().for_each(|id| self.step(now, id, |connection, step| connection.handle_icmp_error(step, error)));
+        let concerned =
+            self.ids_where(|connection| connection.path.destination == address && connection.last_heard <= sent);
+        concerned
+            .into_iter()
+            .for_each(|id| self.step(now, id, |connection, step| connection.handle_icmp_error(step, error)));
     }
 
     /// Anything but a request. What does not fit the connection's state is ignored.
@@ -195,28 +205,24 @@ impl<T: Copy> Manager<T> {
 
     #[inline]
     pub fn deadline(&self) -> Option<Instant> {
-        self.timers.first().map(|&(due, _)| due).into_iter().chain(self.next_probes).min()
+        self.timers.next().into_iter().chain(self.next_probes).min()
     }
 
-    /// The connections whose answer is late: the id of each, its owner, and its peer's address and id (0 if unknown).
-    pub fn overdue(&self, now: Instant) -> Vec<(u32, Option<T>, IpAddr, u32)> {
-        let due = self.timers.range(..=(now, u32::MAX)).filter_map(|(_, id)| self.connections.get_key_value(id));
-        let late = due.filter(|(_, connection)| connection.awaits_answer());
-        late.map(|(&id, connection)| (id, connection.owner, connection.path.destination, connection.peer)).collect()
-    }
-
-    /// The connection does not give up before `until`.
-    pub fn wait_until(&mut self, id: u32, until: Instant) {
-        if let Some(connection) = self.connections.get_mut(&id) {
-            connection.give_up = connection.give_up.max(until);
-        }
-    }
-
-    /// Runs the timers that are due. `is_in_use` says whether data has come on an owner's
-    /// connection, which stands in for a lost RTU.
-    pub fn advance(&mut self, now: Instant, is_in_use: impl Fn(T) -> bool) -> Vec<Output<T>> {
-        while let Some(&(_, id)) = self.timers.first().filter(|(due, _)| *due <= now) {
+    /// Runs the timers that are due. `is_in_use` says whether data has come on an owner's connection,
+    /// which stands in for a lost RTU. `is_paused` says whether the peer at an address, with an id (0 if
+    /// unknown), is a paused process on this host, whose answer is then awaited for longer.
+    pub fn advance(
+        &mut self,
+        now: Instant,
+        is_in_use: impl Fn(T) -> bool,
+        mut is_paused: impl FnMut(T, IpAddr, u32) -> bool,
+    ) -> Vec<Output<T>> {
+        while let Some(id) = self.timers.pop_due(now) {
             self.step(now, id, |connection, step| {
+                let owner = connection.owner.filter(|_| connection.awaits_answer());
+                if owner.is_some_and(|owner| is_paused(owner, connection.path.destination, connection.peer)) {
+                    connection.give_up = connection.give_up.max(now + HANDSHAKE_TIMEOUT);
+                }
                 if connection.owner.is_some_and(&is_in_use) {
                     connection.establish(step);
                 }
@@ -251,12 +257,11 @@ impl<T: Copy> Manager<T> {
     /// Lets a connection act, and brings the tables up to date.
     fn step(&mut self, now: Instant, id: u32, act: impl FnOnce(&mut Connection<T>, &mut Step<'_, T>)) {
         let Some(connection) = self.connections.get_mut(&id) else { return };
-        connection.timer.inspect(|&due| _ = self.timers.remove(&(due, id)));
         act(connection, &mut Step { now, guid: self.guid, outputs: &mut self.outputs });
         if connection.needs_probes() {
             self.next_probes.get_or_insert(now + BETWEEN_PROBES);
         }
-        self.timers.extend(connection.timer.map(|due| (due, id)));
+        self.timers.set(id, connection.timer);
         if connection.is_closed() && connection.owner.is_none() {
             self.lingering.insert((*connection.lingers_since.get_or_insert(now), id));
             if connection.timer.is_none() {
@@ -270,10 +275,15 @@ impl<T: Copy> Manager<T> {
 
     fn forget(&mut self, id: u32) {
         let Some(connection) = self.connections.remove(&id) else { return };
-        connection.timer.inspect(|&due| _ = self.timers.remove(&(due, id)));
+        self.timers.set(id, None);
         connection.lingers_since.inspect(|&since| _ = self.lingering.remove(&(since, id)));
         if connection.is_passive {
-            self.requests.remove(&(connection.path.destination, connection.peer, connection.transaction, connection.peer_qp.get()));
+            self.requests.remove(&(
+                connection.path.destination,
+                connection.peer,
+                connection.transaction,
+                connection.peer_qp.get(),
+            ));
         }
     }
 }

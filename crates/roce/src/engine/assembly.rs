@@ -1,6 +1,6 @@
 //! Putting the packets of a SEND or WRITE in their place, for RC and UC.
 
-use nicless_core::{Arrival, Fault, Mtu, Origin, Tag, Verbs, limits};
+use nicless_core::{Arrival, Fault, Mtu, Origin, Tag, Verbs};
 
 use super::Packet;
 use super::segment::Connection;
@@ -64,7 +64,10 @@ impl Assembly {
         let (next, total, written) = match next {
             Self::Write { target, placed } => {
                 let end = placed + length;
-                if target.length > limits::MAX_MESSAGE || end > target.length || part.last != (end == target.length) {
+                if target.length > verbs.profile().limits.max_message
+                    || end > target.length
+                    || part.last != (end == target.length)
+                {
                     let announced = target.length;
                     return Err(Fault::InvalidRequest(format!("a WRITE of {announced} bytes has carried {end}")));
                 }
@@ -76,7 +79,7 @@ impl Assembly {
                 })?;
                 (Self::Write { target, placed: end }, end, true)
             }
-            Self::Send { placed } if placed + length <= limits::MAX_MESSAGE => {
+            Self::Send { placed } if placed + length <= verbs.profile().limits.max_message => {
                 if !verbs.claim_receive(at.id) {
                     return Ok(Placed::NoReceive);
                 }

@@ -6,7 +6,7 @@ use nicless_core::Counter;
 use nicless_core::Psn;
 
 use super::segment::{Connection, Peer};
-use super::{PacketIo, Packet, Context};
+use super::{Context, Packet, PacketIo};
 use crate::wire::{Body, Header, Marks, Path};
 
 /// DCQCN's least time between two CNPs for one queue pair.

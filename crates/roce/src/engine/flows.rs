@@ -13,6 +13,16 @@ use crate::wire::tid::Generation;
 /// The most flows that a device can have.
 pub const MOST_FLOWS: u8 = 32;
 
+/// The members of a set of flows, which is a word with bit `n` for flow `n`.
+#[inline]
+pub fn flows_in(mut set: u32) -> impl Iterator<Item = u8> {
+    std::iter::from_fn(move || {
+        let lowest = (set != 0).then(|| set.trailing_zeros() as u8);
+        set &= set.wrapping_sub(1);
+        lowest
+    })
+}
+
 /// How a device takes part in TID READ.
 #[derive(Clone, Copy, Debug)]
 pub struct TidOptions {

@@ -8,47 +8,43 @@
 mod assembly;
 mod budget;
 mod congestion;
-mod queue_pair;
+mod drop_reason;
 mod flows;
 mod gap;
 mod integrity;
 mod neighbours;
+mod qp_table;
+mod queue_pair;
 mod replies;
 mod requester;
 mod responder;
-mod qp_table;
 mod segment;
 mod streams;
 mod unreliable;
-mod drop_reason;
 mod window;
 
-use std::cmp::Reverse;
-use std::collections::{BinaryHeap, VecDeque};
+use std::collections::VecDeque;
 use std::time::Instant;
 
-use nicless_core::{Counter, Fault, Notice, QpId, Qpn, Service, Verbs};
+use nicless_core::{Counter, Fault, Notice, QpId, Qpn, Service, Timers, Verbs};
 use nicless_host::memory::bytes::{Sink, Source};
 
 use crate::wire::{self, Envelope, Header, Malformed, Path, tid};
 use budget::Budget;
-use queue_pair::{QueuePair, Quota};
+pub(crate) use drop_reason::DropReason;
 use flows::Flows;
-pub use flows::{FlowSocket, FlowDatagram, MOST_FLOWS, TidOptions};
+pub use flows::{FlowDatagram, FlowSocket, MOST_FLOWS, TidOptions, flows_in};
 use integrity::Integrity;
 pub use neighbours::{Neighbours, Presence};
 pub use qp_table::MAX_QP;
 use qp_table::QpTable;
+use queue_pair::{QueuePair, Quota};
 use segment::Connection;
-pub(crate) use drop_reason::DropReason;
 
 /// Packets that one call sends before it lets the caller receive again.
 const PACKETS_PER_CALL: u32 = 256;
-/// The room for timers that a device starts with, and keeps when idle. Even one queue pair leaves
-/// dozens behind while its round trip falls, since each brings its deadline forward.
-const IDLE_TIMERS: usize = 256;
 
-/// Takes the packets that an engine sends, and has the sockets of its flows.
+/// The sockets as an engine sees them: they take the packets that it sends, and receive for its flows.
 pub trait PacketIo {
     /// Sends a packet whose `length` bytes of payload `fill` writes; nothing if that fails.
     fn send(
@@ -109,13 +105,13 @@ pub trait PacketIo {
 }
 
 /// What an engine works with during one call.
-pub struct Context<'a, L> {
+pub struct Context<'a, Io> {
     pub verbs: &'a mut Verbs,
-    pub io: &'a mut L,
+    pub io: &'a mut Io,
     pub now: Instant,
 }
 
-/// All the queue pairs of one device.
+/// All the queue pairs of one port.
 pub struct Engine {
     qps: QpTable,
     budget: Budget,
@@ -135,8 +131,8 @@ struct Lists {
     batching: Vec<QpId>,
     /// Those that owe their peer a response or an acknowledgement.
     answering: VecDeque<QpId>,
-    /// An entry is left in place when its deadline moves back, and renewed when it comes up.
-    timers: BinaryHeap<Reverse<(Instant, u32)>>,
+    /// A deadline that moves back is left as it is, and renewed when it comes up. So most packets change none.
+    timers: Timers<QpId>,
     /// Some responses did not fit into the last call.
     answers_left: bool,
 }
@@ -148,7 +144,7 @@ impl Engine {
         Self {
             qps: QpTable::new(prefix),
             budget: Budget::new(receive_buffer),
-            lists: Lists { timers: BinaryHeap::with_capacity(IDLE_TIMERS), ..Lists::default() },
+            lists: Lists::default(),
             integrity: Integrity::new(),
             tid_payload: None,
             coalesces: true,
@@ -186,7 +182,10 @@ impl Engine {
                     self.lists.enter(qp, cx.verbs);
                 }
             }
-            Notice::Destroyed { qp, number } => self.qps.remove(qp, number),
+            Notice::Destroyed { qp, number } => {
+                self.qps.remove(qp, number);
+                self.lists.timers.set(qp, None);
+            }
             // Keys are checked anew for each packet.
             Notice::Revoked { .. } | Notice::Released { .. } | Notice::PollerMayLeave | Notice::Port { .. } => {}
         }
@@ -230,9 +229,7 @@ impl Engine {
         let Some(qp) = self.qps.find(destination) else {
             return DropReason::UnknownQp.discard(cx, &envelope.path, packet);
         };
-        if let Err(reason) =
-            qp.admit(cx.verbs, decoded.as_ref().ok().map(|(header, _)| header), &envelope.path)
-        {
+        if let Err(reason) = qp.admit(cx.verbs, decoded.as_ref().ok().map(|(header, _)| header), &envelope.path) {
             return reason.discard(cx, &envelope.path, packet);
         }
         self.budget.heard();
@@ -293,24 +290,17 @@ impl Engine {
     }
 
     pub fn next_deadline(&self) -> Option<Instant> {
-        self.lists.timers.peek().map(|Reverse((deadline, _))| *deadline)
+        self.lists.timers.next()
     }
 
     fn expire(&mut self, cx: &mut Context<'_, impl PacketIo>) -> bool {
         let mut expired = false;
-        while let Some(&Reverse((due, index))) = self.lists.timers.peek()
-            && due <= cx.now
-        {
-            self.lists.timers.pop();
-            if let Some(qp) = self.qps.at(index)
-                && qp.listed.timer.take_if(|listed| *listed == due).is_some()
-            {
+        while let Some(id) = self.lists.timers.pop_due(cx.now) {
+            if let Some(qp) = self.qps.get(id) {
+                qp.listed.timer = None;
                 expired |= qp.expire(cx, &mut self.budget);
                 self.lists.enter(qp, cx.verbs);
             }
-        }
-        if self.lists.timers.is_empty() {
-            self.lists.timers.shrink_to(IDLE_TIMERS);
         }
         expired
     }
@@ -367,7 +357,7 @@ impl Lists {
             && qp.listed.timer.is_none_or(|listed| deadline < listed)
         {
             qp.listed.timer = Some(deadline);
-            self.timers.push(Reverse((deadline, id.index())));
+            self.timers.set(id, Some(deadline));
         }
     }
 }

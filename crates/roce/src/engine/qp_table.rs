@@ -1,4 +1,4 @@
-//! A device's queue pairs, by id and by number.
+//! A port's queue pairs, by id and by number.
 
 use nicless_core::{QpId, Qpn};
 
@@ -9,7 +9,7 @@ pub const MAX_QP: usize = 1 << 15;
 
 pub(super) struct QpTable {
     prefix: u8,
-    /// By [`QpId::index`].
+    /// By [`QpId::index`], which is below [`MAX_QP`]. Other workers' queue pairs leave gaps.
     queue_pairs: Vec<Option<Box<QueuePair>>>,
     /// By the low half of a number: one more than the index, or 0.
     places: Vec<u16>,
@@ -54,7 +54,7 @@ impl QpTable {
     }
 
     #[inline]
-    pub(super) fn at(&mut self, index: u32) -> Option<&mut QueuePair> {
+    fn at(&mut self, index: u32) -> Option<&mut QueuePair> {
         self.queue_pairs.get_mut(index as usize)?.as_deref_mut()
     }
 

@@ -10,7 +10,7 @@ use super::requester::Requester;
 use super::responder::Responder;
 use super::segment::{Connection, Peer};
 use super::unreliable::{Receiver, Sender};
-use super::{PacketIo, Packet, DropReason, Context};
+use super::{Context, DropReason, Packet, PacketIo};
 use crate::wire::{Body, Header, Path, gid_of};
 
 /// Packets that a queue pair sends before the next one has its turn.
@@ -85,7 +85,13 @@ impl QueuePair {
         self.connection.id
     }
 
-    pub(super) fn moved(&mut self, cx: &mut Context<'_, impl PacketIo>, budget: &mut Budget, from: QpState, to: QpState) {
+    pub(super) fn moved(
+        &mut self,
+        cx: &mut Context<'_, impl PacketIo>,
+        budget: &mut Budget,
+        from: QpState,
+        to: QpState,
+    ) {
         if !to.receives() {
             // What was delivered is acknowledged, as a card would have done at once.
             if let Some(Inbound::Reliable(mut responder)) = self.inbound.take() {
@@ -190,7 +196,12 @@ impl QueuePair {
     }
 
     /// Takes one datagram from the queue pair's flow, and returns false if there was none.
-    pub(super) fn receive_on_flow(&mut self, cx: &mut Context<'_, impl PacketIo>, budget: &mut Budget, flow: u8) -> bool {
+    pub(super) fn receive_on_flow(
+        &mut self,
+        cx: &mut Context<'_, impl PacketIo>,
+        budget: &mut Budget,
+        flow: u8,
+    ) -> bool {
         let sends = cx.verbs.qp(self.connection.id).state().sends();
         match &mut self.outbound {
             Some(Outbound::Reliable(requester)) if sends && requester.awaits_flow() => {

@@ -11,7 +11,7 @@ use nicless_core::{Fault, Mtu, Piece, Psn, limits};
 use super::queue_pair::Quota;
 use super::segment::Connection;
 use super::streams::Streams;
-use super::{PacketIo, Context};
+use super::{Context, PacketIo};
 use crate::wire::{Aeth, Body, Header, Marks, Part, Reth, Syndrome};
 
 /// The deepest that a requester may go, and as many duplicates.

@@ -7,11 +7,11 @@ use std::time::Instant;
 use nicless_core::{Arrival, Counter, Fault, Origin, Psn, Verbs, limits};
 
 use super::assembly::{Assembly, Placed, out_of_order};
-use super::queue_pair::Quota;
 use super::gap::Gap;
+use super::queue_pair::Quota;
 use super::replies::{Replies, Response};
 use super::segment::{Connection, Peer};
-use super::{PacketIo, Packet, Context};
+use super::{Context, Packet, PacketIo};
 use crate::wire::tid::{self, Terms};
 use crate::wire::{Body, Envelope, Header, Marks, Reth, Syndrome, coalesced};
 
@@ -144,7 +144,12 @@ impl Responder {
     }
 
     #[inline]
-    fn serve(&mut self, cx: &mut Context<'_, impl PacketIo>, at: &Connection, packet: &Packet<'_>) -> Result<(), Fault> {
+    fn serve(
+        &mut self,
+        cx: &mut Context<'_, impl PacketIo>,
+        at: &Connection,
+        packet: &Packet<'_>,
+    ) -> Result<(), Fault> {
         let (verbs, psn) = (&mut *cx.verbs, packet.header.psn);
         verbs.note_request(at.id);
         at.select_srq(verbs, packet.header.marks.xrc)?;
@@ -310,7 +315,7 @@ impl Responder {
 }
 
 fn check_read(verbs: &Verbs, at: &Connection, source: Reth) -> Result<(), Fault> {
-    if source.length > limits::MAX_MESSAGE {
+    if source.length > verbs.profile().limits.max_message {
         return Err(Fault::InvalidRequest(format!("a READ of {} bytes is longer than any message", source.length)));
     }
     verbs.read_part(at.id, source.at, source.length, 0, 0, drop)

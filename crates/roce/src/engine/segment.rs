@@ -3,7 +3,7 @@
 use nicless_core::{Address, Fault, Mtu, Operation, Psn, QpId, Qpn, SendFlags, Service, Tag, Verbs, XrcRole};
 use nicless_host::memory::bytes::Sink;
 
-use super::{PacketIo, Context};
+use super::{Context, PacketIo};
 use crate::wire::tid::Terms;
 use crate::wire::{Body, Header, Marks, Part, Path, Reth, ip_of};
 

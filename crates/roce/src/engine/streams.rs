@@ -6,7 +6,7 @@ use nicless_core::{Fault, Psn};
 
 use super::queue_pair::Quota;
 use super::segment::Connection;
-use super::{PacketIo, Context};
+use super::{Context, PacketIo};
 use crate::wire::tid::Request;
 use crate::wire::{Body, Marks};
 

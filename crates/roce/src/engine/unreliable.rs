@@ -12,7 +12,7 @@ use nicless_core::{Arrival, Counter, Origin, Psn, Qp, QpState, Service, Tag, Ver
 use super::assembly::{Assembly, Placed};
 use super::queue_pair::Quota;
 use super::segment::Connection;
-use super::{PacketIo, Packet, Context};
+use super::{Context, Packet, PacketIo};
 use crate::wire::{Body, Marks};
 
 /// Fewer than the receives that a streaming program usually keeps posted.

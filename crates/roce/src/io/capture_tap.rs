@@ -7,13 +7,13 @@ use nicless_core::{Exchange, Operation, Remote, Scene, Service, Tag, Witness};
 use nicless_pcap::{Capture, Frames};
 
 use super::tap::route_of;
-use crate::wire::{Aeth, Body, Encoded, Envelope, Header, Marks, Part, Path, Reth, Syndrome, UDP_PORT, icrc};
+use crate::wire::{Aeth, Body, Envelope, Header, Marks, Part, Path, Reth, Syndrome, UDP_PORT, icrc};
 
 pub struct CaptureTap(pub Arc<Capture>);
 
 impl Witness for CaptureTap {
     fn record(&self, exchange: &Exchange, scene: Scene<'_>) {
-        self.0.record(|frames| Stage { exchange, frames }.play(scene));
+        self.0.record(|frames| Packetizer { exchange, frames }.add_packets(scene));
     }
 
     fn announce(&self, name: &str) {
@@ -25,13 +25,13 @@ impl Witness for CaptureTap {
     }
 }
 
-struct Stage<'a> {
+struct Packetizer<'a> {
     exchange: &'a Exchange,
     frames: &'a mut Frames,
 }
 
-impl Stage<'_> {
-    fn play(&mut self, scene: Scene<'_>) {
+impl Packetizer<'_> {
+    fn add_packets(&mut self, scene: Scene<'_>) {
         let Exchange { operation, length, mtu, psn, .. } = *self.exchange;
         let aeth = |syndrome| Aeth { syndrome, messages: 0 };
         let answer = |syndrome| Body::Acknowledge(aeth(syndrome));
@@ -119,9 +119,7 @@ impl Stage<'_> {
         };
         let destination = if is_request { responder } else { requester };
         let payload = if matches!(body, Body::AtomicWrite { .. }) { &[] } else { payload };
-        let encoded = Encoded::new(&Header { service, destination, psn: psn + index, marks, body }, payload.len());
-        let mut packet = vec![0; encoded.packet_length()];
-        encoded.lay_out(&mut packet).copy_from_slice(payload);
+        let mut packet = Header { service, destination, psn: psn + index, marks, body }.to_packet(payload);
         icrc::seal(&envelope, &mut packet);
         self.frames.udp(&route_of(&envelope), &packet);
     }

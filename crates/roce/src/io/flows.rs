@@ -10,17 +10,8 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{self, sockopt};
 
 use super::{LocalPort, rx, sys};
-use crate::engine::{FlowSocket, FlowDatagram, MOST_FLOWS};
+use crate::engine::{FlowDatagram, FlowSocket, MOST_FLOWS, flows_in};
 use crate::wire::Envelope;
-
-/// Sets of flows are words, with bit `n` for flow `n`.
-pub(super) fn members(mut set: u32) -> impl Iterator<Item = u8> {
-    std::iter::from_fn(move || {
-        let lowest = (set != 0).then(|| set.trailing_zeros() as u8);
-        set &= set.wrapping_sub(1);
-        lowest
-    })
-}
 
 pub(super) struct Flows {
     sockets: [Option<(PrivateFd, FlowSocket)>; MOST_FLOWS as usize],
@@ -63,7 +54,7 @@ impl Flows {
 
     /// Those of `busy` that are worth reading.
     pub(super) fn ready(&self, busy: u32) -> u32 {
-        let open = || members(busy).filter_map(|flow| Some((flow, self.socket(flow)?)));
+        let open = || flows_in(busy).filter_map(|flow| Some((flow, self.socket(flow)?)));
         let Some((_, first)) = open().next().filter(|_| busy.count_ones() > 1) else { return busy };
         let mut polled: [_; MOST_FLOWS as usize] = std::array::from_fn(|_| PollFd::new(first, PollFlags::IN));
         let count = polled.iter_mut().zip(open()).map(|(entry, (_, socket))| entry.set_fd(socket)).count();
@@ -77,7 +68,7 @@ impl Flows {
     /// Makes the flows in `wanted`, and no others, wake the progress thread.
     #[inline]
     pub(super) fn watch(&mut self, reactor: &Reactor, wanted: u32) {
-        for flow in members(self.watched ^ wanted) {
+        for flow in flows_in(self.watched ^ wanted) {
             let Some(socket) = self.socket(flow) else { continue };
             if wanted >> flow & 1 == 0 {
                 reactor.remove(socket);

@@ -67,9 +67,14 @@ pub fn describe_link(link: &Link) -> Profile {
     let entry = |gid| GidEntry { gid, kind: GidKind::RoceV2, interface_index: link.index };
     let mut gids: Vec<_> = link.addresses.iter().map(|&address| entry(gid_of(address))).collect();
     gids.resize(gids.len().max(1), entry(Gid::default()));
+    Profile { port_active: link.running, ..describe(link.guid(), gids, largest_mtu(link).unwrap_or(Mtu::B256)) }
+}
+
+/// A device whose port is active.
+pub fn describe(guid: u64, gids: Vec<GidEntry>, active_mtu: Mtu) -> Profile {
     Profile {
         name: "nicless_roce".into(),
-        guid: link.guid(),
+        guid,
         protocol: Protocol::InfiniBand,
         link_layer: LinkLayer::Ethernet,
         capabilities: Capabilities::UNRELIABLE_CONNECTED
@@ -83,8 +88,8 @@ pub fn describe_link(link: &Link) -> Profile {
             | Capabilities::RNR_RETRY,
         lid: 0,
         gids,
-        active_mtu: largest_mtu(link).unwrap_or(Mtu::B256),
-        port_active: link.running,
+        active_mtu,
+        port_active: true,
         limits: nicless_core::Limits::with_max_qp(MAX_QP),
     }
 }

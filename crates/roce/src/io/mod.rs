@@ -1,52 +1,48 @@
-//! The engine joined to sockets and the clock.
+//! A [`Port`] joined to the kernel's sockets and to the progress thread.
 
 mod adapters;
-mod cm;
-mod ping_pong;
+mod capture_tap;
+mod cm_ports;
+mod connector;
+mod factory;
 mod flows;
 mod group;
-mod rx;
+mod gsi;
 mod interface;
 mod multicast;
-mod tx;
-mod capture_tap;
+mod ping_pong;
+mod rx;
 mod sys;
 mod tap;
+mod tx;
 
 use std::net::{IpAddr, Ipv6Addr, SocketAddr, SocketAddrV6};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use nicless_core::{
     Address, Caller, Connector, Counter, Gid, Notice, QpId, QpState, Qpn, Refusal, Service, Transport, Verbs,
 };
 use nicless_host::interface::Interface;
-use nicless_host::random;
 use nicless_host::wait::interrupt_mask::{self, InterruptMask};
 use nicless_host::wait::reactor::Reactor;
 
-use nicless_inject::Injector;
-use nicless_pcap::Capture;
-
-use crate::engine::{Engine, PacketIo, TidOptions, DropReason, Context};
+use crate::cm::{Agent, Delivery};
+use crate::engine::{Context, DropReason, Engine, TidOptions};
+use crate::port::Port;
 use crate::wire::tid::Generation;
-use crate::wire::{self, Body, Envelope, ip_of, mad};
-use cm::{Delivery, Agent};
-use ping_pong::PingPong;
-use group::{Group, OtherVersion, Sorted};
-use rx::Rx;
-pub use interface::{TidFlows, UdpPort, check_link, describe_link};
-use multicast::Memberships;
-use tx::Tx;
+use crate::wire::{self, Envelope, ip_of};
 pub use capture_tap::CaptureTap;
+pub use factory::Factory;
+use group::{Group, Sorted};
+use gsi::Gsi;
+pub use interface::{TidFlows, UdpPort, check_link, describe, describe_link};
+use multicast::Memberships;
+use ping_pong::PingPong;
+use rx::Rx;
 use tap::Tap;
+use tx::Tx;
 
-/// How soon a receipt that waits for the program to poll is looked at again.
-const LONGEST_HOLD: Duration = Duration::from_millis(1);
-/// How soon a full socket is tried again.
-const SOCKET_FULL: Duration = Duration::from_micros(50);
-/// The most datagrams that a flow gives before more is asked for, and others are heard.
-const FLOW_BATCH: usize = 5;
 /// Bytes that are read before more is sent. A call must be able to read more small packets than it
 /// sends, or the answers overflow the socket.
 const RECEIVED_PER_CALL: usize = 64 << 10;
@@ -82,40 +78,17 @@ fn slot_of(number: Qpn) -> u8 {
 }
 
 /// All that exists from the first queue pair or bound id on.
-struct Port {
-    engine: Box<Engine>,
-    cm: Box<Agent>,
+struct OpenPort {
+    port: Port<Gsi>,
     // Dropped before `group`, so that members who see us go find the socket gone.
     rx: Rx,
     tx: Box<Tx>,
     group: Box<Group>,
 }
 
-impl Drop for Port {
+impl Drop for OpenPort {
     fn drop(&mut self) {
         self.group.leave();
-    }
-}
-
-/// What is found out when the device opens, because finding it may wait, which a verb must not.
-#[derive(Default)]
-struct Surroundings {
-    link_mtu: u32,
-    other_version: Option<OtherVersion>,
-    /// The hardware adapter that takes our port's packets.
-    card: Option<String>,
-}
-
-impl Surroundings {
-    fn of(interface: &Interface, UdpPort(port): UdpPort) -> Self {
-        interface.look_up().map_or_else(
-            |_| Self::default(),
-            |link| Self {
-                link_mtu: link.mtu,
-                other_version: OtherVersion::find(link.index, port),
-                card: (port == wire::UDP_PORT).then(|| adapters::find(&link)).flatten(),
-            },
-        )
     }
 }
 
@@ -129,131 +102,128 @@ fn first_address(verbs: &Verbs) -> IpAddr {
     verbs.profile().addresses().next().unwrap_or(Ipv6Addr::UNSPECIFIED.into())
 }
 
-/// The RoCEv2 transport.
+/// The RoCEv2 transport of one worker, which a [`Factory`] makes.
 pub struct Roce {
-    interface: Interface,
-    udp_port: UdpPort,
-    tid: Option<TidFlows>,
-    surroundings: Surroundings,
+    factory: Arc<Factory>,
     interrupts: InterruptMask,
     ping_pong: PingPong,
     /// Otherwise the progress thread is working, or looks in every tick.
     thread_sleeps: bool,
-    port: Option<Port>,
+    open: Option<OpenPort>,
     memberships: Memberships,
-    tap: Option<Arc<Tap>>,
 }
 
 impl Roce {
+    /// The transport of a device that has one worker.
+    pub fn new(interface: Interface, udp_port: UdpPort, tid: Option<TidFlows>, reactor: Arc<Reactor>) -> Self {
+        Factory::new(interface, udp_port, tid, None, None).create(reactor)
+    }
+
+    /// With `--pcap`, `--fault` or both.
+    pub fn tapped(
+        mut self,
+        capture: Option<Arc<nicless_pcap::Capture>>,
+        injector: Option<Arc<nicless_inject::Injector>>,
+    ) -> Self {
+        if let Some(factory) = Arc::get_mut(&mut self.factory) {
+            factory.tap = Tap::new(capture, injector, factory.udp_port);
+        }
+        self
+    }
+
+    fn of(factory: Arc<Factory>, reactor: Arc<Reactor>) -> Self {
+        let (interrupts, (ping_pong, memberships)) = (InterruptMask::new(reactor), Default::default());
+        Self { factory, interrupts, ping_pong, thread_sleeps: true, open: None, memberships }
+    }
+
     fn stay_for_answer(&mut self, verbs: &mut Verbs) {
         if !self.ping_pong.awaits_answer(verbs) || !self.ping_pong.backoff.should_try() {
             return;
         }
-        let began = Instant::now();
+        let end = verbs.now() + ping_pong::LONGEST_STAY;
         while self.ping_pong.awaits_answer(verbs) {
-            if began.elapsed() > ping_pong::LONGEST_STAY {
+            if verbs.now() > end {
                 return self.ping_pong.backoff.failed();
             }
-            self.drive(verbs, |port, verbs, now| port.progress(verbs, now));
+            self.drive(verbs, OpenPort::progress);
         }
         self.ping_pong.backoff.succeeded();
     }
 
-    /// For the device that [`describe_link`] gave for `interface`, with TID READ if `tid` is given. Nothing stays open yet.
-    pub fn new(interface: Interface, udp_port: UdpPort, tid: Option<TidFlows>, reactor: Arc<Reactor>) -> Self {
-        Self {
-            surroundings: Surroundings::of(&interface, udp_port),
-            interface,
-            udp_port,
-            tid,
-            interrupts: InterruptMask::new(reactor),
-            ping_pong: PingPong::default(),
-            thread_sleeps: true,
-            port: None,
-            memberships: Memberships::default(),
-            tap: None,
-        }
-    }
-
-    /// With `--pcap`, `--fault` or both.
-    pub fn tapped(self, capture: Option<Arc<Capture>>, injector: Option<Arc<Injector>>) -> Self {
-        Self { tap: Tap::new(capture, injector, self.udp_port.0), ..self }
-    }
-
     #[inline(never)]
-    fn open(&self, verbs: &Verbs) -> Result<Port, Refusal> {
-        let (interface, index, reactor) =
-            (self.interface.clone(), verbs.profile().gids[0].interface_index, self.interrupts.reactor());
-        let local =
-            LocalPort { interface, index, address: first_address(verbs), port: self.udp_port.0, tap: self.tap.clone() };
+    fn open_port(&self, verbs: &Verbs) -> Result<OpenPort, Refusal> {
+        let (factory, reactor) = (&*self.factory, self.interrupts.reactor());
+        let local = LocalPort {
+            interface: factory.interface.clone(),
+            index: verbs.profile().gids[0].interface_index,
+            address: first_address(verbs),
+            port: factory.udp_port,
+            tap: factory.tap.as_ref().map(Tap::for_worker),
+        };
         let mut tx = boxed(|| Tx::new(local.clone()));
-        let (rx, group) = Group::join(&local, self.surroundings.other_version, reactor, &mut tx)?;
-        self.surroundings.card.iter().for_each(|card| adapters::explain(card, &local));
-        let cm = boxed(|| Agent::new(&local, group.slot(), verbs.profile().guid, reactor));
-        let engine = boxed(|| self.engine(group.slot(), rx.capacity()));
-        Ok(Port { engine, cm, rx, tx, group })
+        let (rx, group) = Group::join(&local, factory.other_version, reactor, &mut tx)?;
+        let slot = group.slot();
+        if factory.note_port(slot) {
+            factory.card.iter().for_each(|card| adapters::explain(card, &local));
+        }
+        let cm = boxed(|| {
+            let gsi = Gsi::new(local, slot, Arc::clone(reactor));
+            Agent::new(gsi, factory.udp_port, slot, verbs.profile().guid, verbs.random() as u32)
+        });
+        let engine = boxed(|| self.engine(verbs, slot, rx.capacity()));
+        Ok(OpenPort { port: Port { engine, cm, takes_multicast: false }, rx, tx, group })
     }
 
-    fn engine(&self, slot: u8, capacity: usize) -> Engine {
+    fn engine(&self, verbs: &Verbs, slot: u8, capacity: usize) -> Engine {
         let mut engine = Engine::new(slot, capacity);
-        if let Some(TidFlows(flows)) = self.tid {
-            let (link_mtu, first_generation) = (self.surroundings.link_mtu, Generation::new(random::u32()));
+        if let Some(TidFlows(flows)) = self.factory.tid {
+            let (link_mtu, first_generation) = (self.factory.link_mtu, Generation::new(verbs.random() as u32));
             engine = engine.with_tid(TidOptions { flows, link_mtu, first_generation });
         }
         // A dissector could not show the messages in a coalesced packet.
-        if self.tap.as_ref().is_some_and(|tap| tap.captures()) { engine.without_coalescing() } else { engine }
+        if self.factory.tap.as_ref().is_some_and(Tap::captures) { engine.without_coalescing() } else { engine }
     }
 
-    fn opened(&mut self, verbs: &Verbs) -> Result<&mut Port, Refusal> {
-        let port = match self.port.take() {
-            Some(port) => port,
-            None => self.open(verbs)?,
+    fn opened(&mut self, verbs: &Verbs) -> Result<&mut OpenPort, Refusal> {
+        let open = match self.open.take() {
+            Some(open) => open,
+            None => self.open_port(verbs)?,
         };
-        let port = self.port.insert(port);
-        self.interrupts.apply(&port.rx);
-        port.group.deadline().inspect(|&deadline| self.interrupts.wake_by(deadline));
-        Ok(port)
+        let open = self.open.insert(open);
+        self.interrupts.apply(&open.rx);
+        open.group.deadline().inspect(|&deadline| self.interrupts.wake_by(deadline));
+        Ok(open)
     }
 
     /// Runs `work` on the open port, then sends what it has made and sees to the next wake-up.
     #[inline]
-    fn drive<T: Default>(&mut self, verbs: &mut Verbs, work: impl FnOnce(&mut Port, &mut Verbs, Instant) -> T) -> T {
-        let Some(port) = &mut self.port else { return T::default() };
-        let now = Instant::now();
-        let result = work(port, verbs, now);
-        port.tx.flush(verbs);
+    fn drive<T: Default>(
+        &mut self,
+        verbs: &mut Verbs,
+        work: impl FnOnce(&mut OpenPort, &mut Verbs, Instant) -> T,
+    ) -> T {
+        let Some(open) = &mut self.open else { return T::default() };
+        let now = verbs.now();
+        let result = work(open, verbs, now);
+        open.tx.flush(verbs);
+        open.port.cm.advance(&mut Context { verbs, io: &mut *open.tx, now });
         // Timers run only in a call that has just emptied the socket.
-        let is_behind = std::mem::replace(&mut port.tx.behind, true);
-        port.cm.advance(verbs, now, is_behind, &mut port.tx.neighbours);
-        port.group.follow_up(&mut port.tx.neighbours, now, !is_behind);
-        port.watch(&mut self.interrupts, self.thread_sleeps);
-        if let Some(deadline) = port.deadline(now) {
+        let is_behind = std::mem::replace(&mut open.tx.behind, true);
+        open.group.follow_up(&mut open.tx.neighbours, now, !is_behind);
+        open.watch(&mut self.interrupts, self.thread_sleeps);
+        let deadlines = [open.port.deadline(&*open.tx, now), open.tx.deadline(), open.group.deadline()];
+        if let Some(deadline) = deadlines.into_iter().flatten().min() {
             self.interrupts.wake_by(deadline);
         }
         result
     }
 }
 
-impl Port {
+impl OpenPort {
     #[inline]
     fn watch(&mut self, interrupts: &mut InterruptMask, thread_sleeps: bool) {
         interrupts.apply(&self.rx);
-        self.tx.flows.watch(interrupts.reactor(), if thread_sleeps { self.engine.busy_flows() } else { 0 });
-    }
-
-    #[inline]
-    fn deadline(&self, now: Instant) -> Option<Instant> {
-        let soon = if self.tx.is_backed_up() {
-            Some(now + SOCKET_FULL)
-        } else if self.engine.has_work() {
-            Some(now)
-        } else {
-            self.engine.holds_receipts().then(|| now + LONGEST_HOLD)
-        };
-        [soon, self.tx.deadline(), self.engine.next_deadline(), self.group.deadline(), self.cm.deadline()]
-            .into_iter()
-            .flatten()
-            .min()
+        self.tx.flows.watch(interrupts.reactor(), if thread_sleeps { self.port.engine.busy_flows() } else { 0 });
     }
 
     #[inline]
@@ -262,8 +232,8 @@ impl Port {
             self.hear_members(verbs, now, Group::catch_up);
             self.group.repair(&self.rx, &mut self.tx, now);
         }
-        let Self { engine, cm, rx, tx, group } = self;
-        let mut cx = Context { verbs, io: &mut **tx, now };
+        let Self { port, rx, tx, group } = self;
+        let cx = &mut Context { verbs, io: &mut **tx, now };
         let (mut received, mut bytes) = (false, 0);
         loop {
             received |= rx.fill();
@@ -271,16 +241,14 @@ impl Port {
             rx.for_each_packet(|envelope, packet| {
                 bytes += packet.len().max(wire::BTH);
                 match group.sort(&envelope, packet) {
-                    Sorted::Ours => {
-                        deliver(&mut cx, engine, cm, Delivery { envelope, packet, group: Some(group) })
-                    }
+                    Sorted::Ours => deliver(port, cx, Delivery { envelope, packet, group: Some(&mut **group) }),
                     Sorted::Forwarded => cx.verbs.count(Counter::ForwardedPackets),
                     Sorted::Overflowed => cx.verbs.count(Counter::DroppedNeighbourFull),
                     Sorted::Vacant(_) if !cx.io.takes(&envelope, packet) => {}
                     Sorted::Vacant(slot) if cx.io.neighbours.departure(slot).is_some() => {
                         cx.verbs.count(Counter::DroppedProcessGone)
                     }
-                    Sorted::Vacant(_) => DropReason::UnknownQp.discard(&mut cx, &envelope.path, packet),
+                    Sorted::Vacant(_) => DropReason::UnknownQp.discard(cx, &envelope.path, packet),
                     Sorted::Probe => {}
                 }
             });
@@ -288,12 +256,9 @@ impl Port {
                 break;
             }
         }
-        if engine.busy_flows() != 0 {
-            for flow in flows::members(cx.io.flows.ready(engine.busy_flows())) {
-                received |= (0..FLOW_BATCH).take_while(|_| engine.handle_flow(&mut cx, flow)).count() > 0;
-            }
-        }
-        engine.advance(&mut cx) || received
+        let busy = port.engine.busy_flows();
+        let readable = if busy == 0 { 0 } else { cx.io.flows.ready(busy) };
+        port.advance(cx, readable) || received
     }
 
     /// Runs `hear` on the group, and takes the packets that other processes have forwarded.
@@ -304,12 +269,10 @@ impl Port {
         now: Instant,
         hear: impl FnOnce(&mut Group, &mut dyn FnMut(Envelope, &[u8])),
     ) {
-        let Self { engine, cm, tx, group, .. } = self;
-        let mut cx = Context { verbs, io: &mut **tx, now };
-        hear(group, &mut |envelope, packet| {
-            deliver(&mut cx, engine, cm, Delivery { envelope, packet, group: None })
-        });
-        engine.advance(&mut cx);
+        let Self { port, tx, group, .. } = self;
+        let cx = &mut Context { verbs, io: &mut **tx, now };
+        hear(group, &mut |envelope, packet| deliver(port, cx, Delivery { envelope, packet, group: None }));
+        port.advance(cx, 0);
     }
 
     /// Opens the sockets that a queue pair will send from. Later the process may have no descriptor
@@ -326,77 +289,59 @@ impl Port {
     }
 }
 
-/// Gives a packet to the engine, unless its queue pair is in no process's slot.
 #[inline]
-fn deliver(cx: &mut Context<'_, Tx>, engine: &mut Engine, board: &mut Agent, delivery: Delivery<'_>) {
-    match delivery.packet.get(wire::DESTINATION_OFFSET) {
-        _ if !cx.io.takes(&delivery.envelope, delivery.packet) => cx.verbs.count(Counter::DroppedPortDown),
-        Some(slot) if !group::SLOTS.contains(slot) => {
-            deliver_to_well_known_qp(cx, engine, board, delivery)
-                .unwrap_or_else(|counter| cx.verbs.count(counter));
-        }
-        _ => engine.handle_packet(cx, delivery.envelope, delivery.packet),
+fn deliver(port: &mut Port<Gsi>, cx: &mut Context<'_, Tx>, delivery: Delivery<'_>) {
+    if cx.io.takes(&delivery.envelope, delivery.packet) {
+        port.deliver(cx, delivery);
+    } else {
+        cx.verbs.count(Counter::DroppedPortDown);
     }
-}
-
-/// An error names the counter of the drop.
-fn deliver_to_well_known_qp(
-    cx: &mut Context<'_, Tx>,
-    engine: &mut Engine,
-    board: &mut Agent,
-    mut delivery: Delivery<'_>,
-) -> Result<(), Counter> {
-    let packet = delivery.packet;
-    engine.check_integrity(cx.now, &mut delivery.envelope, packet)?;
-    let (header, payload) = wire::decode(packet).map_err(wire::Malformed::counter)?;
-    match (header.destination, header.body) {
-        (mad::QP, Body::Datagram { qkey: mad::QKEY, .. }) => board.receive(cx.verbs, cx.now, payload, delivery),
-        (mad::QP, _) => return Err(Counter::DroppedBadMad),
-        (Qpn::MULTICAST, _) => multicast::deliver(cx.verbs, &delivery.envelope, &header, payload, packet.len()),
-        _ => DropReason::UnknownQp.discard(cx, &delivery.envelope.path, packet),
-    }
-    Ok(())
 }
 
 impl Transport for Roce {
     fn add_qp(&mut self, verbs: &Verbs, qp: QpId) -> Result<Qpn, Refusal> {
-        let port = self.opened(verbs)?;
+        let open = self.opened(verbs)?;
         let service = verbs.qp(qp).service();
         if service == Service::Ud {
-            port.rx.report_whole_headers();
+            open.rx.report_whole_headers();
         }
-        Ok(port.engine.add_qp(qp, service, || random::u32() as u16))
+        Ok(open.port.engine.add_qp(qp, service, || verbs.random() as u16))
+    }
+
+    fn open_further_port(&mut self, verbs: &Verbs) -> bool {
+        let (factory, interface) = (Arc::clone(&self.factory), verbs.profile().gids[0].interface_index);
+        self.open.is_some() || factory.open_if_room(interface, verbs.now(), || self.opened(verbs).is_ok())
     }
 
     fn check_address(&self, verbs: &Verbs, address: &Address) -> Result<(), Refusal> {
-        interface::check_address(verbs.profile(), &self.interface, address)
+        interface::check_address(verbs.profile(), &self.factory.interface, address)
     }
 
     fn notice(&mut self, verbs: &mut Verbs, notice: Notice) {
-        if let (Notice::Port { active }, Some(tap)) = (notice, &self.tap) {
+        if let (Notice::Port { active }, Some(tap)) = (notice, &self.factory.tap) {
             tap.set_port_down(!active);
         }
         if notice == Notice::PollerMayLeave {
             self.stay_for_answer(verbs);
             self.interrupts.poller_may_leave();
         }
-        self.drive(verbs, |port, verbs, now| {
+        self.drive(verbs, |open, verbs, now| {
             if let Notice::Moved { qp, to: QpState::Rtr, .. } = notice {
-                port.open_sources(verbs, qp);
+                open.open_sources(verbs, qp);
             }
-            port.engine.handle_notice(&mut Context { verbs, io: &mut *port.tx, now }, notice);
+            open.port.engine.handle_notice(&mut Context { verbs, io: &mut *open.tx, now }, notice);
         });
         if matches!(notice, Notice::Destroyed { .. })
-            && let Some(port) = self.port.as_mut().filter(|port| port.engine.is_empty())
+            && let Some(open) = self.open.as_mut().filter(|open| open.port.engine.is_empty())
         {
-            port.tx.flows.close_all(self.interrupts.reactor());
+            open.tx.flows.close_all(self.interrupts.reactor());
         }
     }
 
     fn transmit(&mut self, verbs: &mut Verbs, qp: QpId) {
         self.ping_pong.note_post(verbs, qp);
-        self.drive(verbs, |port, verbs, now| {
-            port.engine.handle_doorbell(&mut Context { verbs, io: &mut *port.tx, now }, qp);
+        self.drive(verbs, |open, verbs, now| {
+            open.port.engine.handle_doorbell(&mut Context { verbs, io: &mut *open.tx, now }, qp);
         });
     }
 
@@ -404,36 +349,35 @@ impl Transport for Roce {
         if caller == Caller::Poller {
             self.interrupts.polled();
         }
-        self.drive(verbs, |port, verbs, now| port.progress(verbs, now))
+        self.drive(verbs, OpenPort::progress)
     }
 
     fn descriptor_ready(&mut self, verbs: &mut Verbs, token: u64) {
-        if token == cm::ICMP_ERRORS {
-            self.drive(verbs, |port, _, now| port.cm.take_icmp_errors(now));
+        if token == gsi::ICMP_ERRORS {
+            self.drive(verbs, |open, _, now| open.port.cm.take_icmp_errors(now));
         } else if token != interrupt_mask::PACKETS {
-            self.drive(verbs, |port, verbs, now| {
-                port.hear_members(verbs, now, |group, deliver| group.serve(token, deliver))
+            self.drive(verbs, |open, verbs, now| {
+                open.hear_members(verbs, now, |group, deliver| group.serve(token, deliver))
             });
         }
     }
 
     fn addresses_changed(&mut self, verbs: &mut Verbs) {
-        self.drive(verbs, |port, verbs, _| port.group.set_address(first_address(verbs)));
+        self.drive(verbs, |open, verbs, now| open.group.set_address(first_address(verbs), now));
     }
 
     fn watch(&mut self, on: bool) {
         self.interrupts.set_thread_sleeps(on);
         self.thread_sleeps = on;
-        if let Some(port) = &mut self.port {
-            port.watch(&mut self.interrupts, on);
+        if let Some(open) = &mut self.open {
+            open.watch(&mut self.interrupts, on);
         }
     }
 
     fn flush(&mut self, verbs: &mut Verbs) {
-        self.drive(verbs, |port, verbs, now| {
-            port.engine.release(&mut Context { verbs, io: &mut *port.tx, now });
-            port.tx.release_held();
-            port.cm.close_all(now);
+        self.drive(verbs, |open, verbs, now| {
+            open.port.close(&mut Context { verbs, io: &mut *open.tx, now });
+            open.tx.release_held();
         });
     }
 
@@ -442,7 +386,9 @@ impl Transport for Roce {
     }
 
     fn join_group(&mut self, verbs: &Verbs, group: Gid) -> Result<(), Refusal> {
-        self.opened(verbs)?.rx.take_multicast();
+        let open = self.opened(verbs)?;
+        open.rx.take_multicast();
+        open.port.takes_multicast = true;
         self.memberships.join(verbs, group)
     }
 

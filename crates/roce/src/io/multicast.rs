@@ -6,12 +6,12 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
-use nicless_core::{Arrival, Counter, Gid, Origin, Refusal, Tag, Verbs};
+use nicless_core::{Gid, Refusal, Verbs};
 use nicless_host::process::fork::PrivateFd;
 use rustix::net::{AddressFamily, SocketType, sockopt};
 
 use super::sys;
-use crate::wire::{Body, Envelope, Header, gid_of, ip_of};
+use crate::wire::ip_of;
 
 /// A socket for each group, since one socket may join only 20.
 #[derive(Default)]
@@ -36,22 +36,5 @@ impl Memberships {
 
     pub(super) fn leave(&mut self, group: Gid) {
         self.0.remove(&group);
-    }
-}
-
-/// Delivers a datagram for the multicast queue pair, whose whole packet had `length` bytes.
-pub(super) fn deliver(verbs: &mut Verbs, envelope: &Envelope, header: &Header, payload: &[u8], length: usize) {
-    let group = gid_of(envelope.path.destination);
-    match header.body {
-        _ if payload.len() > verbs.profile().active_mtu.bytes() as usize => verbs.count(Counter::DroppedBadLength),
-        Body::Datagram { qkey, source, immediate } if !verbs.members(group).is_empty() => {
-            let (tag, origin) = (
-                immediate.map_or(Tag::None, Tag::Immediate),
-                Origin { qp: source, service_level: envelope.path.header_type(), ..Origin::default() },
-            );
-            let arrival = Arrival { written: false, length: 0, tag, solicited: header.marks.solicited, origin };
-            verbs.receive_multicast(group, qkey, &envelope.grh(length), payload.into(), arrival);
-        }
-        _ => verbs.count(Counter::DroppedUnknownQp),
     }
 }

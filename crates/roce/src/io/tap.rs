@@ -23,10 +23,15 @@ pub(super) struct Held {
     pub(super) fate: Fate,
 }
 
-#[derive(Default)]
-struct State {
+/// What all the workers of a device share, so that one seed decides the fates of all their packets.
+struct Faults {
     fates: Option<Fates>,
     port_down: bool,
+}
+
+/// Each worker has its own, since another that took a packet from it could send that out of order.
+#[derive(Default)]
+struct Queue {
     /// By when each is due, and then in order of arrival.
     held: BTreeMap<(Instant, u64), Held>,
     arrivals: u64,
@@ -38,26 +43,29 @@ pub(super) struct Tap {
     capture: Option<Arc<Capture>>,
     /// The port that stands for RoCE's own.
     udp_port: u16,
-    state: Mutex<State>,
+    faults: Arc<Mutex<Faults>>,
+    queue: Mutex<Queue>,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Tap {
-    pub(super) fn new(
-        capture: Option<Arc<Capture>>,
-        injector: Option<Arc<Injector>>,
-        udp_port: u16,
-    ) -> Option<Arc<Self>> {
-        let wanted = capture.is_some() || injector.is_some();
-        let state = Mutex::new(State { fates: injector.map(Fates::new), ..State::default() });
-        wanted.then(|| Arc::new(Self { capture, udp_port, state }))
+    pub(super) fn new(capture: Option<Arc<Capture>>, injector: Option<Arc<Injector>>, udp_port: u16) -> Option<Self> {
+        (capture.is_some() || injector.is_some()).then(|| {
+            let faults = Arc::new(Mutex::new(Faults { fates: injector.map(Fates::new), port_down: false }));
+            Self { capture, udp_port, faults, queue: Mutex::default() }
+        })
     }
 
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    pub(super) fn for_worker(&self) -> Arc<Self> {
+        let (capture, faults) = (self.capture.clone(), Arc::clone(&self.faults));
+        Arc::new(Self { capture, udp_port: self.udp_port, faults, queue: Mutex::default() })
     }
 
     pub(super) fn set_port_down(&self, down: bool) {
-        self.state().port_down = down;
+        lock(&self.faults).port_down = down;
     }
 
     pub(super) fn captures(&self) -> bool {
@@ -65,40 +73,40 @@ impl Tap {
     }
 
     pub(super) fn harms(&self) -> bool {
-        self.state().fates.is_some()
+        lock(&self.faults).fates.is_some()
     }
 
     pub(super) fn draw(&self, can_keep: bool) -> Fate {
-        let mut state = self.state();
-        let lost = state.port_down.then_some(Fate { copies: 0, ..Fate::UNHARMED });
-        lost.or_else(|| Some(state.fates.as_mut()?.draw(can_keep))).unwrap_or(Fate::UNHARMED)
+        let mut faults = lock(&self.faults);
+        let lost = faults.port_down.then_some(Fate { copies: 0, ..Fate::UNHARMED });
+        lost.or_else(|| Some(faults.fates.as_mut()?.draw(can_keep))).unwrap_or(Fate::UNHARMED)
     }
 
     /// Draws a packet's fate, and queues it for [`Self::take_due`] unless it is lost.
     pub(super) fn admit(&self, path: Path, port: u16, packet: &[u8], now: Instant) {
         let fate = self.draw(true);
-        let mut state = self.state();
-        if fate.copies == 0 || state.held.len() == MOST_HELD {
+        let mut queue = lock(&self.queue);
+        if fate.copies == 0 || queue.held.len() == MOST_HELD {
             return;
         }
-        let (mut due, arrival) = (now + fate.hold.delay, state.arrivals);
-        state.arrivals += 2;
-        if let Some(overtaken) = state.swapping.take().and_then(|key| state.held.remove(&key)) {
-            state.held.insert((due, arrival + 1), overtaken);
+        let (mut due, arrival) = (now + fate.hold.delay, queue.arrivals);
+        queue.arrivals += 2;
+        if let Some(overtaken) = queue.swapping.take().and_then(|key| queue.held.remove(&key)) {
+            queue.held.insert((due, arrival + 1), overtaken);
         } else if fate.hold.reordered {
             due += LONGEST_SWAP;
-            state.swapping = Some((due, arrival));
+            queue.swapping = Some((due, arrival));
         }
-        state.held.insert((due, arrival), Held { path, port, packet: packet.to_vec(), fate });
+        queue.held.insert((due, arrival), Held { path, port, packet: packet.to_vec(), fate });
     }
 
     pub(super) fn deadline(&self) -> Option<Instant> {
-        self.state().held.first_key_value().map(|((due, _), _)| *due)
+        lock(&self.queue).held.first_key_value().map(|((due, _), _)| *due)
     }
 
     /// With no time given, whatever is held.
     pub(super) fn take_due(&self, now: Option<Instant>) -> Option<Held> {
-        self.state()
+        lock(&self.queue)
             .held
             .first_entry()
             .filter(|first| now.is_none_or(|now| first.key().0 <= now))
@@ -141,7 +149,7 @@ impl Tap {
 
     /// Records a packet that has arrived, and returns whether the port takes it.
     pub(super) fn receives(&self, mut envelope: Envelope, packet: &[u8]) -> bool {
-        if self.state().port_down {
+        if lock(&self.faults).port_down {
             return false;
         }
         if let Some(capture) = self.capture.as_ref().filter(|capture| !capture.covers(sender_of(&envelope))) {

@@ -19,7 +19,7 @@ use super::flows::Flows;
 use super::rx::SOCKET_BUFFER;
 use super::tap::Held;
 use super::{LocalPort, slot_of, sys};
-use crate::engine::{FlowSocket, FlowDatagram, PacketIo, Neighbours};
+use crate::engine::{FlowDatagram, FlowSocket, Neighbours, PacketIo};
 use crate::fold;
 use crate::wire::{BLOCK_PACKETS, BTH, Body, Encoded, Envelope, Header, ICRC, Path, icrc};
 
@@ -139,7 +139,7 @@ impl Tx {
         }
         self.close_block();
         if self.local.tap.is_some() {
-            self.send_held(Some(Instant::now()));
+            self.send_held(Some(verbs.now()));
         }
         for _ in 0..std::mem::take(&mut self.failures) {
             verbs.count(Counter::SendErrors);

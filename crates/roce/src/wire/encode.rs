@@ -202,3 +202,13 @@ pub(super) const RECEIPT_VERSION: u32 = 1;
 fn word(top: u8, low_24: u32) -> [u8; 4] {
     (u32::from(top) << 24 | low_24 & 0x00ff_ffff).to_be_bytes()
 }
+
+impl Header {
+    /// A packet of its own with this payload, and with room for the ICRC.
+    pub fn to_packet(&self, payload: &[u8]) -> Vec<u8> {
+        let encoded = Encoded::new(self, payload.len());
+        let mut packet = vec![0; encoded.packet_length()];
+        encoded.lay_out(&mut packet).copy_from_slice(payload);
+        packet
+    }
+}

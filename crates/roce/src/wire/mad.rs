@@ -3,9 +3,9 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use nicless_core::{CmParams, Gid, Mtu, PortSpace, Psn, Qpn, limits};
+use nicless_core::{CmParams, Gid, Mtu, PortSpace, Psn, Qpn, Service, limits};
 
-use super::BTH;
+use super::{BTH, Body, Header, Marks};
 
 /// The queue pair that sends and receives them, and its Q_Key.
 pub const QP: Qpn = Qpn::new(1);
@@ -161,6 +161,12 @@ impl Data {
 }
 
 impl Mad {
+    /// The UD packet that carries it, with room for the ICRC.
+    pub fn to_packet(&self, psn: Psn) -> Vec<u8> {
+        let body = Body::Datagram { qkey: QKEY, source: QP, immediate: None };
+        Header { service: Service::Ud, destination: QP, psn, marks: Marks::PLAIN, body }.to_packet(&self.encode())
+    }
+
     /// `None` for anything but a well-formed message of the kinds above.
     pub fn decode(bytes: &[u8]) -> Option<Self> {
         let (header, data) = bytes.split_first_chunk::<COMMON_HEADER>().filter(|_| bytes.starts_with(&START))?;

@@ -1,365 +1,339 @@
-//! Two connection managers, on a link that loses, repeats and reorders.
+//! The connection manager's datagrams, on a network that loses, repeats and reorders them. Most ids have no
+//! queue pair, so that their programs take each step themselves.
 
-use std::net::IpAddr;
-use std::time::{Duration, Instant};
+use std::ops::Range;
+use std::time::Duration;
 
-use nicless_core::{CmIndication, CmMessage, CmParams, PortSpace};
-use nicless_roce::cm::{IcmpError, Manager, Output, HANDSHAKE_TIMEOUT};
-use nicless_roce::wire::Path;
-use nicless_roce::wire::mad::{Mad, Message, Request, ServiceId, Terms, reason};
-
-use crate::random::Random;
+use nicless_core::{
+    CM_QKEY, CmEvent, CmEventKind as Kind, CmId, CmIndication, ConnectOptions, Operation, PortSpace, Psn,
+};
+use nicless_roce::cm::HANDSHAKE_TIMEOUT;
+use nicless_roce::wire::mad::{Mad, Message};
+use nicless_sim::roce::Roce;
+use nicless_sim::{Cluster, Conditions, Random, World, for_seeds, remote};
 
 const CLIENT: usize = 0;
 const SERVER: usize = 1;
+const PORT: u16 = 1;
 const SECOND: Duration = Duration::from_secs(1);
 
-#[derive(Default)]
-struct Program {
-    ids: Vec<u32>,
-    cm_indications: Vec<CmIndication>,
-    is_stopped: bool,
-    has_data: bool,
+struct Programs {
+    cluster: Cluster<Roce>,
+    ids: [Vec<CmId>; 2],
 }
 
-struct Pair {
-    now: Instant,
-    random: Random,
-    /// The chance, in percent, of a loss and of a copy.
-    trouble: u32,
-    loses: fn(&Message) -> bool,
-    listens: bool,
-    managers: [Manager<()>; 2],
-    programs: [Program; 2],
-    in_flight: Vec<(Instant, usize, Mad)>,
-    sent: usize,
+fn with_data(byte: u8) -> ConnectOptions {
+    ConnectOptions { private_data: vec![byte], ..ConnectOptions::default() }
 }
 
-fn address(side: usize) -> IpAddr {
-    [10, 0, 0, 1 + side as u8].into()
-}
-
-fn path_from(side: usize) -> Path {
-    Path { source: address(side), destination: address(1 - side), traffic_class: 0 }
-}
-
-impl Pair {
+impl Programs {
+    /// `trouble` is the chance, in percent, of a loss and of a copy.
     fn new(seed: u64, trouble: u32) -> Self {
-        let (managers, (programs, in_flight)) = ([1, 2].map(|prefix| Manager::new(prefix, 7, 0)), Default::default());
-        let (now, random) = (Instant::now(), Random::new(seed));
-        Self { now, random, trouble, loses: |_| false, listens: true, managers, programs, in_flight, sent: 0 }
+        let jitter = Duration::from_millis(10) * trouble;
+        let conditions = Conditions { loss: trouble, duplication: trouble, jitter, ..Conditions::default() };
+        let programs = Self { cluster: Cluster::new(World::new(seed, conditions), 2), ids: Default::default() };
+        [PortSpace::Tcp, PortSpace::Udp]
+            .into_iter()
+            .for_each(|it| _ = programs.cluster.hosts[SERVER].listen_in(it, PORT));
+        programs
     }
 
-    fn new_id(&mut self, side: usize) -> u32 {
-        let id = self.managers[side].free_id(|| self.random.next() as u32);
-        self.programs[side].ids.push(id);
-        id
+    fn last(&self, side: usize) -> CmId {
+        *self.ids[side].last().unwrap()
     }
 
+    fn request_to(&mut self, space: PortSpace, port: u16) {
+        let to = (self.cluster.hosts[SERVER].address, port).into();
+        let client = &self.cluster.hosts[CLIENT];
+        let id = client.resolve(space, to);
+        client.device().connections().connect(id, ConnectOptions::default()).unwrap();
+        self.ids[CLIENT].push(id);
+    }
+
+    /// Returns once the server's program has it.
     fn request(&mut self, space: PortSpace) {
-        let (gids, timeouts) = Default::default();
-        let terms = Terms {
-            guid: 7,
-            is_reliable: true,
-            timeouts,
-            retries: 15,
-            gids,
-            flow_label: 0,
-            traffic_class: 0,
-            hop_limit: 1,
-        };
-        let terms = (space == PortSpace::Tcp).then_some(terms);
-        let request =
-            Request { service: ServiceId::new(space, 1), addresses: None, params: CmParams::default(), terms };
-        let id = self.new_id(CLIENT);
-        self.managers[CLIENT].request(self.now, id, (), path_from(CLIENT), request);
-    }
-
-    fn send_cm(&mut self, side: usize, message: CmMessage) {
-        self.managers[side].send_cm(self.now, *self.programs[side].ids.last().unwrap(), message);
-    }
-
-    fn deliver(&mut self, side: usize, mad: &Mad) {
-        if self.programs[side].is_stopped || self.managers[side].handle(self.now, address(1 - side), mad) {
-            return;
-        }
-        if self.listens && matches!(mad.message, Message::Request(_)) {
-            let id = self.new_id(side);
-            self.managers[side].admit(self.now, id, (), path_from(side), mad);
-        } else {
-            self.managers[side].refuse(path_from(side), mad, reason::NO_LISTENER);
-        }
-    }
-
-    fn advance(&mut self, side: usize) {
-        let has_data = self.programs[side].has_data;
-        for output in self.managers[side].advance(self.now, |()| has_data) {
-            match output {
-                Output::Send(_, mad) if !(self.loses)(&mad.message) => {
-                    self.sent += 1;
-                    let copies = [!self.random.percent(self.trouble), self.random.percent(self.trouble)];
-                    for _ in copies.into_iter().filter(|&goes| goes) {
-                        let delay = Duration::from_millis((1 + self.random.below(1 + 10 * self.trouble)).into());
-                        self.in_flight.push((self.now + delay, 1 - side, Mad::decode(&mad.encode()).unwrap()));
-                    }
-                }
-                Output::Indication((), indication) => self.programs[side].cm_indications.push(indication),
-                _ => {}
-            }
-        }
-    }
-
-    /// Runs until `done` or for `limit`, and returns which.
-    fn run(&mut self, limit: Duration, done: impl Fn(&Self) -> bool) -> bool {
-        let end = self.now + limit;
-        loop {
-            let running: Vec<_> = (0..2).filter(|&side| !self.programs[side].is_stopped).collect();
-            running.iter().for_each(|&side| self.advance(side));
-            if done(self) || self.now >= end {
-                return done(self);
-            }
-            let timers = running.iter().filter_map(|&side| self.managers[side].deadline());
-            let now = timers.chain(self.in_flight.iter().map(|flight| flight.0)).fold(end, Instant::min);
-            self.now = now;
-            let arrived: Vec<_> = self.in_flight.extract_if(.., |flight| flight.0 <= now).collect();
-            arrived.into_iter().for_each(|(_, side, mad)| self.deliver(side, &mad));
-        }
-    }
-
-    fn wait(&mut self, time: Duration) {
-        self.run(time, |_| false);
+        self.request_to(space, PORT);
+        self.take_request();
     }
 
     #[track_caller]
-    fn next_indication(&mut self, side: usize, limit: Duration) -> CmIndication {
-        assert!(self.run(limit, |pair| !pair.programs[side].cm_indications.is_empty()), "side {side} heard nothing");
-        self.programs[side].cm_indications.remove(0)
+    fn take_request(&mut self) {
+        let request = self.expect(SERVER, Kind::ConnectRequest);
+        self.ids[SERVER].push(request.id);
+    }
+
+    fn accept(&self, byte: u8) {
+        self.cluster.hosts[SERVER].device().connections().accept(self.last(SERVER), with_data(byte)).unwrap();
+    }
+
+    fn reject(&self, byte: u8) {
+        self.cluster.hosts[SERVER].device().connections().reject(self.last(SERVER), vec![byte]).unwrap();
+    }
+
+    /// The events that wait, but for those that the peer has no part in.
+    fn events(&mut self, side: usize) -> &mut Vec<CmEvent> {
+        let events = &mut self.cluster.hosts[side].cm_events;
+        events.retain(is_news);
+        events
+    }
+
+    #[track_caller]
+    fn next_event(&mut self, side: usize, limit: Duration) -> CmEvent {
+        let has_come = self.cluster.run_until(limit, |hosts| hosts[side].cm_events.iter().any(is_news));
+        assert!(has_come, "side {side} heard nothing");
+        self.events(side).remove(0)
+    }
+
+    #[track_caller]
+    fn expect(&mut self, side: usize, kind: Kind) -> CmEvent {
+        let event = self.next_event(side, HANDSHAKE_TIMEOUT);
+        assert_eq!(event.kind, kind, "{event:?}");
+        event
     }
 
     /// Takes a connection through the request (step 0), the reply (1) and the RTU (2).
-    fn shake_hands(&mut self, steps: std::ops::Range<usize>) {
+    fn shake_hands(&mut self, steps: Range<usize>) {
         for step in steps {
             match step {
-                0 => {
-                    let before = self.programs[SERVER].ids.len();
-                    self.request(PortSpace::Tcp);
-                    assert!(self.run(HANDSHAKE_TIMEOUT, |pair| pair.programs[SERVER].ids.len() > before));
-                }
+                0 => self.request(PortSpace::Tcp),
                 1 => {
-                    self.send_cm(SERVER, CmMessage::Reply(CmParams::default()));
-                    assert!(matches!(self.next_indication(CLIENT, HANDSHAKE_TIMEOUT), CmIndication::Reply(_)));
+                    self.accept(0);
+                    self.expect(CLIENT, Kind::ConnectResponse);
                 }
                 _ => {
-                    self.send_cm(CLIENT, CmMessage::Ready);
-                    assert_eq!(self.next_indication(SERVER, HANDSHAKE_TIMEOUT), CmIndication::Ready);
+                    self.cluster.hosts[CLIENT].device().connections().establish(self.last(CLIENT)).unwrap();
+                    self.expect(SERVER, Kind::Established);
                 }
             }
         }
     }
 
     fn release(&mut self, side: usize) {
-        self.programs[side].ids.iter().for_each(|&id| self.managers[side].release(self.now, id));
+        for id in self.ids[side].drain(..) {
+            self.cluster.hosts[side].device().connections().destroy_cm_id(id).unwrap();
+        }
     }
 
-    /// No news is left over, the server saw one request, and everything is forgotten in time.
+    /// Kills a side's process, and starts another in `slot`.
+    fn restart(&mut self, side: usize, slot: u8) {
+        self.cluster.backend.network().machine(side).slot = slot;
+        self.cluster.restart(side);
+        self.ids[side].clear();
+    }
+
+    fn take_mads(&self) -> Vec<Mad> {
+        std::mem::take(&mut self.cluster.backend.network().mads)
+    }
+
+    /// Sends a request under the same communication id as each other one that is sent this way.
+    fn request_under_one_id(&mut self, space: PortSpace) -> u32 {
+        self.cluster.world.reseed(1);
+        self.request_to(space, PORT);
+        self.take_mads().pop().unwrap().sender
+    }
+
+    /// No event is left over, such as a second request, and everything is forgotten in time.
     fn expect_clean_end(&mut self) {
-        self.wait(SECOND);
-        assert_eq!((&self.programs[CLIENT].cm_indications, &self.programs[SERVER].cm_indications), (&vec![], &vec![]));
+        self.cluster.run_for(SECOND);
         (0..2).for_each(|side| self.release(side));
-        self.wait(HANDSHAKE_TIMEOUT + SECOND);
-        assert_eq!(self.programs[SERVER].ids.len(), 1);
-        assert!(self.managers.iter().all(|manager| manager.is_empty() && manager.deadline().is_none()));
+        self.cluster.run_for(HANDSHAKE_TIMEOUT + SECOND);
+        for side in 0..2 {
+            assert_eq!(self.events(side), &[]);
+            assert!(self.cluster.backend.network().machine(side).is_cm_empty);
+        }
     }
 }
 
-fn ends_it(indication: &CmIndication) -> bool {
-    matches!(indication, CmIndication::Disconnected | CmIndication::Rejected { .. })
+fn is_news(event: &CmEvent) -> bool {
+    !matches!(event.kind, Kind::AddressResolved | Kind::RouteResolved | Kind::TimeWaitExit)
+}
+
+fn ends_it(event: &CmEvent) -> bool {
+    matches!(event.kind, Kind::Disconnected | Kind::Rejected)
 }
 
 #[test]
 fn each_event_comes_once_whatever_is_lost_or_repeated() {
-    for seed in 0..2000 {
-        println!("seed {seed}");
-        let mut pair = Pair::new(seed, 15);
+    for_seeds(2000, |seed| {
+        let (mut programs, mut random) = (Programs::new(seed, 15), Random::new(seed));
         for step in 0..3 {
-            pair.shake_hands(step..step + 1);
-            let hesitation = pair.random.pick(&[0, 1, 5]);
-            pair.wait(hesitation * SECOND);
+            programs.shake_hands(step..step + 1);
+            programs.cluster.run_for(random.pick(&[0, 1, 5]) * SECOND);
         }
-        let leavers = pair.random.pick::<&[usize]>(&[&[CLIENT], &[SERVER], &[CLIENT, SERVER]]);
-        leavers.iter().for_each(|&side| pair.send_cm(side, CmMessage::Disconnect));
-        (0..2).for_each(|side| assert!(ends_it(&pair.next_indication(side, HANDSHAKE_TIMEOUT))));
-        pair.expect_clean_end();
-    }
+        let leavers = random.pick::<&[usize]>(&[&[CLIENT], &[SERVER], &[CLIENT, SERVER]]);
+        leavers.iter().for_each(|&side| programs.cluster.hosts[side].disconnect(programs.last(side)));
+        (0..2).for_each(|side| _ = programs.expect(side, Kind::Disconnected));
+        programs.expect_clean_end();
+    });
 }
 
 #[test]
-fn last_words_reach_the_peer_after_their_id_is_released() {
-    for seed in 0..600 {
-        println!("seed {seed}");
-        let mut pair = Pair::new(seed, 15);
-        let (space, accepts) =
-            pair.random.pick(&[(PortSpace::Tcp, false), (PortSpace::Udp, false), (PortSpace::Udp, true)]);
-        pair.request(space);
-        assert!(pair.run(HANDSHAKE_TIMEOUT, |pair| !pair.programs[SERVER].ids.is_empty()));
-        let params = CmParams { private_data: vec![9], qkey: 5, ..CmParams::default() };
-        pair.send_cm(SERVER, if accepts { CmMessage::Reply(params) } else { CmMessage::Reject(params.private_data) });
-        pair.release(SERVER);
-        match pair.next_indication(CLIENT, HANDSHAKE_TIMEOUT) {
-            CmIndication::Reply(params) => assert!(accepts && (params.private_data[0], params.qkey) == (9, 5)),
-            CmIndication::Rejected { status: CmIndication::BY_PROGRAM, private_data, .. } => {
-                assert!(!accepts && private_data[0] == 9)
-            }
-            other => panic!("{other:?}"),
+fn the_last_message_reaches_the_peer_after_its_id_is_released() {
+    for_seeds(600, |seed| {
+        let mut programs = Programs::new(seed, 15);
+        let cases = [
+            (PortSpace::Tcp, Kind::Rejected, 28),
+            (PortSpace::Udp, Kind::Unreachable, 2),
+            (PortSpace::Udp, Kind::Established, 0),
+        ];
+        let (space, outcome, status) = Random::new(seed).pick(&cases);
+        programs.request(space);
+        if outcome == Kind::Established {
+            programs.accept(9)
+        } else {
+            programs.reject(9)
         }
-        pair.expect_clean_end();
-    }
+        programs.release(SERVER);
+        let event = programs.expect(CLIENT, outcome);
+        assert_eq!((event.status, event.params.private_data[0]), (status, 9));
+        assert!(outcome != Kind::Established || event.params.qkey == CM_QKEY);
+        programs.expect_clean_end();
+    });
 }
 
 #[test]
 fn a_program_may_take_minutes_over_each_step() {
-    let mut pair = Pair::new(1, 0);
+    let mut programs = Programs::new(1, 0);
     for step in 0..3 {
-        pair.shake_hands(step..step + 1);
-        pair.wait(300 * SECOND);
+        programs.shake_hands(step..step + 1);
+        programs.cluster.run_for(300 * SECOND);
     }
-    assert!(pair.programs.iter().all(|program| program.cm_indications.is_empty()));
+    assert!((0..2).all(|side| programs.events(side).is_empty()));
 }
 
 #[test]
 fn silence_and_a_missing_listener_end_a_request() {
-    let mut pair = Pair::new(1, 0);
-    pair.listens = false;
-    pair.request(PortSpace::Tcp);
-    assert!(matches!(
-        pair.next_indication(CLIENT, SECOND),
-        CmIndication::NoListener { status: CmIndication::NO_LISTENER, .. }
-    ));
-    (pair.programs[SERVER].is_stopped, pair.sent) = (true, 0);
-    pair.request(PortSpace::Tcp);
-    let indication = pair.next_indication(CLIENT, HANDSHAKE_TIMEOUT + SECOND);
-    assert!(matches!(indication, CmIndication::Unreachable { status, .. } if status == -libc::ETIMEDOUT));
-    assert_eq!(pair.sent, 1 + 15 + 1, "the REQ, the repeats that it announces, and a REJ");
+    let mut programs = Programs::new(1, 0);
+    programs.request_to(PortSpace::Tcp, PORT + 1);
+    let event = programs.next_event(CLIENT, SECOND);
+    assert_eq!((event.kind, event.status), (Kind::Rejected, CmIndication::NO_LISTENER));
+    programs.cluster.set_paused(SERVER, true);
+    programs.take_mads();
+    programs.request_to(PortSpace::Tcp, PORT);
+    let event = programs.next_event(CLIENT, HANDSHAKE_TIMEOUT + SECOND);
+    assert_eq!((event.kind, event.status), (Kind::Unreachable, -libc::ETIMEDOUT));
+    assert_eq!(programs.take_mads().len(), 1 + 15 + 1, "the REQ, the repeats that it announces, and a REJ");
 }
 
 #[test]
 fn data_stands_in_for_a_lost_rtu() {
-    let mut pair = Pair::new(1, 0);
-    pair.loses = |message| *message == Message::Ready;
-    pair.programs[SERVER].has_data = true;
-    pair.shake_hands(0..3);
+    let mut programs = Programs::new(1, 0);
+    programs.cluster.backend.network().loses_mad = |message| *message == Message::Ready;
+    let client = programs.cluster.hosts[CLIENT].connect((programs.cluster.hosts[SERVER].address, PORT).into());
+    programs.take_request();
+    programs.cluster.hosts[SERVER].accept(programs.last(SERVER));
+    programs.expect(CLIENT, Kind::Established);
+    programs.cluster.run_for(SECOND);
+    assert_eq!(programs.events(SERVER), &[]);
+    let to = remote(programs.cluster.hosts[SERVER].blank(0));
+    programs.cluster.hosts[CLIENT].post(client.qp, 0, Operation::Write { to, immediate: None }, &[]);
+    programs.expect(SERVER, Kind::Established);
 }
 
 #[test]
 fn a_peer_that_has_forgotten_everything_is_noticed_at_any_step() {
     for (steps, dead) in (1..=3).flat_map(|steps| [(steps, CLIENT), (steps, SERVER)]) {
-        let mut pair = Pair::new(1, 0);
-        pair.shake_hands(0..steps);
-        pair.wait(SECOND);
-        pair.managers[dead] = Manager::new(3, 7, 0);
-        assert!(ends_it(&pair.next_indication(1 - dead, 2 * SECOND)));
+        let mut programs = Programs::new(1, 0);
+        programs.shake_hands(0..steps);
+        programs.cluster.run_for(SECOND);
+        programs.restart(dead, 3);
+        if (steps, dead) == (1, CLIENT) {
+            // An id has no events until it is accepted.
+            programs.cluster.run_for(2 * SECOND);
+            let server = &programs.cluster.hosts[SERVER];
+            assert!(server.device().connections().accept(programs.last(SERVER), with_data(0)).is_err());
+        } else {
+            assert!(ends_it(&programs.next_event(1 - dead, 2 * SECOND)));
+        }
     }
 }
 
 #[test]
 fn a_thousand_connections_take_one_probe_a_second_outlast_a_stop_and_end_together() {
     for has_successor in [false, true] {
-        let mut pair = Pair::new(1, 0);
-        (0..1000).for_each(|_| pair.shake_hands(0..3));
-        (pair.programs[SERVER].is_stopped, pair.sent) = (true, 0);
-        pair.wait(100 * SECOND);
-        assert_eq!((pair.sent, pair.programs[CLIENT].cm_indications.len()), (100, 0));
+        let mut programs = Programs::new(1, 0);
+        (0..1000).for_each(|_| programs.shake_hands(0..3));
+        programs.cluster.set_paused(SERVER, true);
+        programs.take_mads();
+        programs.cluster.run_for(100 * SECOND);
+        assert_eq!((programs.take_mads().len(), programs.events(CLIENT).len()), (100, 0));
         if has_successor {
-            (pair.managers[SERVER], pair.programs[SERVER].is_stopped) = (Manager::new(2, 7, 0), false);
+            programs.restart(SERVER, 2);
         } else {
-            let probes = pair.managers[CLIENT].advance(pair.now + SECOND, |()| false);
-            let [Output::Send(_, probe)] = &probes[..] else { panic!("{probes:?}") };
-            pair.managers[CLIENT].handle_icmp_error(pair.now, probe.sender, IcmpError::NoProcess);
+            programs.cluster.backend.network().machine(SERVER).is_closed = true;
         }
-        assert!(pair.run(2 * SECOND, |pair| pair.programs[CLIENT].cm_indications.len() == 1000));
+        programs.cluster.run_for(2 * SECOND);
+        assert_eq!(programs.events(CLIENT).iter().filter(|event| ends_it(event)).count(), 1000);
     }
 }
 
 #[test]
-fn a_stranger_needs_the_address_and_both_ids() {
-    let mut pair = Pair::new(1, 0);
-    pair.shake_hands(0..3);
-    let [sender, receiver] = [CLIENT, SERVER].map(|side| pair.programs[side].ids[0]);
-    let mut end = |source, sender, receiver| {
+fn a_third_host_needs_the_address_and_both_ids() {
+    let mut programs = Programs::new(1, 0);
+    programs.cluster.add_host();
+    programs.shake_hands(0..3);
+    let Mad { sender, receiver, .. } = programs.take_mads().pop().unwrap();
+    let mut ends = |from, sender, receiver| {
         let mad = Mad { transaction: 0, sender, receiver, message: Message::Disconnect { qp: Default::default() } };
-        pair.managers[SERVER].handle(pair.now, address(source), &mad)
+        let path = programs.cluster.backend.network().path(from, SERVER);
+        programs.cluster.backend.network().carry(path, mad.to_packet(Psn::new(0)));
+        programs.cluster.run_for(Duration::from_millis(1));
+        !programs.events(SERVER).is_empty()
     };
-    assert!(!end(5, sender, receiver) && !end(CLIENT, sender ^ 1, receiver) && !end(CLIENT, sender, receiver ^ 1));
-    assert!(!end(CLIENT, sender, 0) && end(CLIENT, sender, receiver));
-}
-
-/// Makes the client draw the id that it drew first.
-fn rewind_ids(pair: &mut Pair) {
-    pair.random = Random::new(1);
+    assert!(!ends(2, sender, receiver) && !ends(CLIENT, sender ^ 1, receiver) && !ends(CLIENT, sender, receiver ^ 1));
+    assert!(!ends(CLIENT, sender, 0) && ends(CLIENT, sender, receiver));
 }
 
 #[test]
 fn a_request_under_an_id_that_the_server_remembers_is_a_new_one() {
     for (space, restarts) in [PortSpace::Tcp, PortSpace::Udp].into_iter().flat_map(|it| [(it, false), (it, true)]) {
-        let mut pair = Pair::new(1, 0);
-        for round in 0..3 {
-            rewind_ids(&mut pair);
-            pair.request(space);
-            assert_eq!(pair.programs[CLIENT].ids[0], pair.programs[CLIENT].ids[round]);
-            pair.random = Random::new(2 + round as u64);
-            assert!(
-                pair.run(SECOND, |pair| pair.programs[SERVER].ids.len() > round),
-                "{:?}",
-                pair.programs[0].cm_indications
-            );
-            pair.send_cm(SERVER, CmMessage::Reject(vec![round as u8]));
-            let indication = pair.next_indication(CLIENT, SECOND);
-            assert!(
-                matches!(&indication, CmIndication::Rejected { private_data, .. } if private_data[0] == round as u8)
-            );
-            (0..2).for_each(|side| pair.release(side));
+        let mut programs = Programs::new(1, 0);
+        let ids = [0, 1, 2].map(|round| {
+            let id = programs.request_under_one_id(space);
+            programs.take_request();
+            programs.reject(round);
+            assert_eq!(programs.next_event(CLIENT, SECOND).params.private_data[0], round);
+            (0..2).for_each(|side| programs.release(side));
             if restarts {
-                pair.managers[CLIENT] = Manager::new(1, 7, 1000 << round);
+                programs.restart(CLIENT, 1);
             }
-        }
+            id
+        });
+        assert_eq!(ids, [ids[0]; 3]);
     }
 }
 
 #[test]
 fn a_successor_with_the_same_id_does_not_get_the_reply_to_the_dead() {
-    let mut pair = Pair::new(1, 0);
-    pair.shake_hands(0..1);
-    pair.send_cm(SERVER, CmMessage::Reply(CmParams { private_data: vec![1], ..CmParams::default() }));
-    pair.managers[CLIENT] = Manager::new(1, 7, 1000);
-    rewind_ids(&mut pair);
-    pair.request(PortSpace::Tcp);
-    pair.random = Random::new(2);
-    assert!(ends_it(&pair.next_indication(SERVER, SECOND)));
-    assert_eq!((pair.programs[SERVER].ids.len(), &pair.programs[CLIENT].cm_indications), (2, &vec![]));
-    pair.send_cm(SERVER, CmMessage::Reply(CmParams { private_data: vec![2], ..CmParams::default() }));
-    assert!(matches!(pair.next_indication(CLIENT, SECOND), CmIndication::Reply(params) if params.private_data[0] == 2));
+    let mut programs = Programs::new(1, 0);
+    let id = programs.request_under_one_id(PortSpace::Tcp);
+    programs.take_request();
+    programs.accept(1);
+    programs.restart(CLIENT, 1);
+    assert_eq!(programs.request_under_one_id(PortSpace::Tcp), id);
+    programs.take_request();
+    assert!(ends_it(&programs.next_event(SERVER, SECOND)));
+    assert_eq!(programs.events(CLIENT), &[]);
+    programs.accept(2);
+    assert_eq!(programs.expect(CLIENT, Kind::ConnectResponse).params.private_data[0], 2);
 }
 
 #[test]
 fn a_lost_rejection_is_repeated_however_many_came_before() {
-    let mut pair = Pair::new(1, 0);
-    for _ in 0..100 {
-        (0..100).for_each(|_| pair.request(PortSpace::Tcp));
-        pair.wait(Duration::from_millis(2));
-        pair.release(SERVER);
-        pair.programs[SERVER].ids.clear();
+    let mut programs = Programs::new(1, 0);
+    for _ in 0..10_000 {
+        programs.request(PortSpace::Tcp);
+        programs.release(SERVER);
+        programs.expect(CLIENT, Kind::Rejected);
+        programs.release(CLIENT);
     }
-    pair.wait(SECOND);
-    pair.programs[CLIENT].cm_indications.clear();
-    pair.shake_hands(0..1);
-    pair.loses = |message| matches!(message, Message::Reject { .. });
-    pair.send_cm(SERVER, CmMessage::Reject(vec![9]));
-    pair.release(SERVER);
-    pair.wait(Duration::from_millis(10));
-    pair.loses = |_| false;
-    let indication = pair.next_indication(CLIENT, HANDSHAKE_TIMEOUT);
-    assert!(
-        matches!(&indication, CmIndication::Rejected { private_data, .. } if private_data[0] == 9),
-        "{indication:?}"
-    );
+    programs.request(PortSpace::Tcp);
+    // The MRA has come, so the client does not repeat its request.
+    programs.cluster.run_for(Duration::from_millis(1));
+    programs.cluster.backend.network().loses_mad = |message| matches!(message, Message::Reject { .. });
+    programs.reject(9);
+    programs.release(SERVER);
+    programs.cluster.run_for(Duration::from_millis(10));
+    programs.cluster.backend.network().loses_mad = |_| false;
+    assert_eq!(programs.expect(CLIENT, Kind::Rejected).params.private_data[0], 9);
 }

@@ -2,14 +2,14 @@
 
 use std::time::Duration;
 
-use nicless_core::{Operation, Payload, QpAttributes, Remote, SendFlags, SendRequest, Service, Sge, Status, Tag};
+use nicless_core::{
+    Caller, Operation, Payload, QpAttributes, Remote, SendFlags, SendRequest, Service, Sge, Status, Tag,
+};
 use nicless_roce::wire::coalesced::LONGEST_MESSAGE;
 use nicless_roce::wire::{Body, Header};
+use nicless_sim::{Conditions, Random, attributes, for_seeds, remote};
 
-use crate::for_seeds;
-use crate::host::{Devices, Pair, attributes, remote};
-use crate::network::Weather;
-use crate::random::Random;
+use crate::pair::{Devices, Pair};
 
 /// A SEND or WRITE by the first host.
 struct Message {
@@ -23,7 +23,7 @@ struct Message {
 impl Message {
     fn draw(pair: &mut Pair, random: &mut Random, length: u32) -> Self {
         let (local, target) = (pair.hosts[0].store(&random.bytes(length)), pair.hosts[1].blank(length));
-        let immediate = random.percent(30).then(|| random.next() as u32);
+        let immediate = random.percent(30).then(|| random.u64() as u32);
         let tag = immediate.map(Tag::Immediate);
         if random.percent(50) {
             let tag = tag.unwrap_or(Tag::None);
@@ -40,8 +40,8 @@ impl Message {
 
 /// With one doorbell.
 fn post(pair: &mut Pair, list: &[Message]) {
-    let us = &mut pair.hosts[0];
-    let mut batch = us.nic.send_batch(us.qp).unwrap();
+    let mut worker = pair.hosts[0].device().worker();
+    let mut batch = worker.send_batch(pair.qps[0]).unwrap();
     for Message { operation, local, .. } in list {
         let (payload, flags) = (Payload::Registered(std::slice::from_ref(local)), SendFlags::empty());
         batch
@@ -52,7 +52,7 @@ fn post(pair: &mut Pair, list: &[Message]) {
 
 fn post_receives(pair: &mut Pair, list: &[Message]) {
     for message in list.iter().filter(|message| message.tag.is_some()) {
-        pair.hosts[1].post_receive(message.target.address, message.target);
+        pair.post_receive(1, message.target.address, message.target);
     }
 }
 
@@ -62,11 +62,10 @@ fn short_messages(pair: &mut Pair, count: u64) -> Vec<Message> {
     list
 }
 
-/// A pair that has exchanged one message, and so knows whether it may bundle.
+/// A pair that has exchanged one message, and so knows whether it may coalesce.
 fn acquainted(seed: u64, devices: Devices) -> Pair {
-    nicless_host::report::log::set_level(nicless_host::report::log::Level::Off);
     let both = [QpAttributes { min_rnr_timer: 1, ..attributes() }; 2];
-    let mut pair = Pair::with(seed, Weather::default(), Service::Rc, both, devices);
+    let mut pair = Pair::with(seed, Conditions::default(), Service::Rc, both, devices);
     let first = short_messages(&mut pair, 1);
     post(&mut pair, &first);
     assert_eq!(pair.finish(1), Status::Success);
@@ -81,11 +80,11 @@ fn requests(pair: &Pair) -> Vec<Body> {
 }
 
 #[test]
-fn each_message_arrives_once_and_in_order_in_any_weather() {
-    let mut bundles = 0;
+fn each_message_arrives_once_and_in_order_in_any_conditions() {
+    let mut coalesced = 0;
     for_seeds(1000, |seed| {
         let (mut random, mut pair) = (Random::new(seed), acquainted(seed, Devices::default()));
-        pair.network().weather = Weather::draw(&mut random);
+        pair.world.change_conditions(|network| *network = Conditions::draw(&mut random));
         let mut all = Vec::new();
         for _ in 0..1 + random.below(120) {
             let any = random.below(LONGEST_MESSAGE);
@@ -102,14 +101,14 @@ fn each_message_arrives_once_and_in_order_in_any_weather() {
         }
         assert_eq!(pair.finish(all.len()), Status::Success);
         pair.run_for(Duration::from_millis(10));
-        let [us, peer] = &pair.hosts;
+        let [us, peer] = pair.both();
         assert!(us.sent.iter().map(|done| done.wr_id).eq(all.iter().map(|message| message.local.address)));
         let announced = all.iter().filter_map(|it| Some((it.target.address, it.tag?, it.target.length)));
         assert!(peer.received.iter().map(|done| (done.wr_id, done.tag(), done.length)).eq(announced));
         assert!(all.iter().all(|message| message.has_arrived(&pair)));
-        bundles += requests(&pair).iter().filter(|&&body| body == Body::Coalesced).count();
+        coalesced += requests(&pair).iter().filter(|&&body| body == Body::Coalesced).count();
     });
-    assert!(bundles > 1000 || std::env::var("SEED").is_ok(), "only {bundles} bundles");
+    assert!(coalesced > 1000 || std::env::var("SEED").is_ok(), "only {coalesced} coalesced");
 }
 
 #[test]
@@ -145,7 +144,7 @@ fn single_posts_behind_eight_in_flight_leave_together_at_the_next_poll() {
     let mut pair = acquainted(1, Devices::default());
     short_messages(&mut pair, 14).chunks(1).for_each(|one| post(&mut pair, one));
     assert_eq!(requests(&pair).len(), 8);
-    pair.hosts[0].poll();
+    pair.hosts[0].poll(Caller::Poller);
     assert_eq!(requests(&pair)[8..], [Body::Coalesced]);
     assert_eq!(pair.finish(14), Status::Success);
 }

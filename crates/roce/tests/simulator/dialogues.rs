@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use nicless_core::{Atomic, Mtu, Operation, QpState, Rejection, Remote, Status, Tag};
 use nicless_roce::wire::{Body, Header, Part, Reth, Syndrome};
+use nicless_sim::{attributes, remote};
 
-use crate::host::{Pair, attributes, remote};
+use crate::pair::Pair;
 
 const SEND: Operation = Operation::Send { tag: Tag::None };
 
@@ -20,7 +21,7 @@ fn syndromes(answers: &[Header]) -> Vec<(Syndrome, i32)> {
 
 fn write(pair: &mut Pair, length: u32) {
     let (local, target) = (pair.hosts[0].blank(length), pair.hosts[1].blank(length));
-    pair.hosts[0].post(0, Operation::Write { to: remote(target), immediate: None }, local);
+    pair.post(0, 0, Operation::Write { to: remote(target), immediate: None }, local);
 }
 
 #[test]
@@ -78,11 +79,11 @@ fn read_is_resumed_from_the_middle() {
 fn ack_waits_behind_a_long_read() {
     let mut pair = Pair::calm(|_| ());
     let at = remote(pair.hosts[1].blank(1 << 20));
-    pair.network().weather.back_pressure = 100;
+    pair.world.change_conditions(|network| network.back_pressure = 100);
     pair.inject(pair.header(0, Body::ReadRequest(Reth { at, length: 1 << 20 })), &[]);
     let empty_write = Body::Write { part: Part::ONLY, target: Reth::default(), immediate: None };
     assert_eq!(pair.inject(pair.header(1024, empty_write), &[]), []);
-    pair.network().weather.back_pressure = 0;
+    pair.world.change_conditions(|network| network.back_pressure = 0);
     pair.run_for(Duration::from_millis(10));
     assert!(pair.network().sent.iter().map(|answer| answer.psn.ahead_of(attributes().send_psn)).eq(0..=1024));
 }
@@ -92,17 +93,17 @@ fn fatal_nak_waits_behind_a_long_read_and_nothing_after_it_is_served() {
     let mut pair = Pair::calm(|_| ());
     let [source, target] = [1 << 20, 4].map(|length| remote(pair.hosts[1].blank(length)));
     let write = |at| Body::Write { part: Part::ONLY, target: Reth { at, length: 4 }, immediate: None };
-    pair.network().weather.back_pressure = 100;
+    pair.world.change_conditions(|network| network.back_pressure = 100);
     pair.inject(pair.header(0, Body::ReadRequest(Reth { at: source, length: 1 << 20 })), &[]);
     for at in [Remote { key: !target.key, ..target }, target] {
         assert_eq!(pair.inject(pair.header(1024, write(at)), b"late"), []);
     }
-    pair.network().weather.back_pressure = 0;
+    pair.world.change_conditions(|network| network.back_pressure = 0);
     pair.run_for(Duration::from_millis(10));
     let sent = pair.network().sent.clone();
     assert!(sent.iter().map(|answer| answer.psn.ahead_of(attributes().send_psn)).eq(0..=1024));
     assert_eq!(syndromes(&sent), [(Syndrome::Rejected(Rejection::Access), 1024)]);
-    assert_eq!(pair.hosts[1].nic.query_qp(pair.hosts[1].qp).unwrap().state(), QpState::Error);
+    assert_eq!(pair.hosts[1].inspect(pair.qps[1], |qp| qp.state()), QpState::Error);
 }
 
 #[test]
@@ -164,9 +165,9 @@ fn acks_are_coalesced_and_nothing_is_sent_twice_without_loss() {
 #[test]
 fn no_more_reads_are_in_flight_than_max_rd_atomic() {
     let mut pair = Pair::calm(|ours| ours.requester_depth = 2);
-    pair.network().weather.loss = 100;
+    pair.world.change_conditions(|network| network.loss = 100);
     let (local, source) = (pair.hosts[0].blank(8), pair.hosts[1].blank(8));
-    (0..5).for_each(|id| pair.hosts[0].post(id, Operation::Read { from: remote(source) }, local));
+    (0..5).for_each(|id| pair.post(0, id, Operation::Read { from: remote(source) }, local));
     pair.run_for(Duration::from_millis(50));
     assert_eq!(pair.network().sent.len(), 2);
 }
@@ -177,23 +178,23 @@ fn silence_fails_after_retry_cnt_timeouts_and_no_sooner() {
         let mut pair = Pair::calm(|ours| ours.retry_count = 2);
         (0..answered_before).for_each(|_| write(&mut pair, 8));
         pair.run_for(Duration::from_millis(1));
-        pair.network().weather.loss = 100;
-        let began = pair.network().now;
+        pair.world.change_conditions(|network| network.loss = 100);
+        let began = pair.world.now();
         write(&mut pair, 8);
         assert_eq!(pair.finish(answered_before + 1), Status::RetryExceeded);
-        assert_eq!(pair.network().now - began, 3 * Duration::from_nanos(4096 << 14));
-        assert_eq!(pair.hosts[0].cause().contains("never answered"), answered_before == 0);
+        assert_eq!(pair.world.now() - began, 3 * Duration::from_nanos(4096 << 14));
+        assert_eq!(pair.cause(0).contains("never answered"), answered_before == 0);
     }
 }
 
 #[test]
 fn rnr_fails_after_rnr_retry_waits() {
     let mut pair = Pair::calm(|ours| ours.rnr_retry = 3);
-    let (local, began) = (pair.hosts[0].blank(8), pair.network().now);
-    pair.hosts[0].post(0, SEND, local);
+    let (local, began) = (pair.hosts[0].blank(8), pair.world.now());
+    pair.post(0, 0, SEND, local);
     assert_eq!(pair.finish(1), Status::RnrRetryExceeded);
     assert_eq!(syndromes(&pair.network().sent), [(Syndrome::NotReady { timer: 12 }, 0); 4]);
-    assert!(pair.network().now - began >= 3 * Duration::from_micros(640));
+    assert!(pair.world.now() - began >= 3 * Duration::from_micros(640));
 }
 
 #[test]
@@ -202,7 +203,7 @@ fn wrong_psn_in_either_direction_names_the_one_expected() {
         let mut pair = Pair::calm(|ours| ours.send_psn = ours.send_psn + offset);
         write(&mut pair, 8);
         assert_eq!(pair.finish(1), Status::RetryExceeded);
-        assert!(pair.hosts[0].cause().contains("expects PSN 0xfffffe"), "{}", pair.hosts[0].cause());
+        assert!(pair.cause(0).contains("expects PSN 0xfffffe"), "{}", pair.cause(0));
     }
 }
 
@@ -212,21 +213,21 @@ fn unequal_mtus_are_explained_at_both_ends() {
         let mut pair = Pair::calm(|ours| ours.path_mtu = mtu);
         write(&mut pair, 5000);
         assert_eq!(pair.finish(1), Status::RemoteInvalidRequest);
-        assert!(pair.hosts[0].cause().contains("MTU") && pair.hosts[1].cause().contains(&format!("is {mtu} and")));
+        assert!(pair.cause(0).contains("MTU") && pair.cause(1).contains(&format!("is {mtu} and")));
     }
 }
 
 #[test]
 fn the_ack_has_left_when_a_receive_completes_however_promptly_the_program_replies() {
     let mut pair = Pair::calm(|_| ());
-    let (buffers, pinger) = ([0, 1].map(|side| pair.hosts[side].blank(8)), pair.hosts[0].number);
+    let (buffers, pinger) = ([0, 1].map(|side| pair.hosts[side].blank(8)), pair.number(0));
     for round in 1..100 {
-        (0..2).for_each(|side| pair.hosts[side].post_receive(0, buffers[side]));
-        pair.hosts[0].post(0, SEND, buffers[0]);
+        (0..2).for_each(|side| pair.post_receive(side, 0, buffers[side]));
+        pair.post(0, 0, SEND, buffers[0]);
         pair.run_until(Duration::from_secs(1), |hosts| hosts[1].received.len() == round);
         let last = pair.network().sent.iter().rfind(|sent| sent.destination == pinger).copied();
         assert_eq!(syndromes(last.as_slice()), [(Syndrome::ACK, round as i32 - 1)]);
-        pair.hosts[1].post(0, SEND, buffers[1]);
+        pair.post(1, 0, SEND, buffers[1]);
         pair.run_until(Duration::from_secs(1), |hosts| hosts[0].received.len() == round);
     }
 }

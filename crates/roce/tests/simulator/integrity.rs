@@ -5,8 +5,7 @@ use std::time::{Duration, Instant};
 
 use nicless_roce::engine::Engine;
 use nicless_roce::wire::{Envelope, LONGEST_PACKET, Path, UDP_PORT, icrc};
-
-use crate::random::Random;
+use nicless_sim::Random;
 
 const RC: u8 = 0x04;
 const UD: u8 = 0x64;
@@ -70,7 +69,7 @@ fn random_damage_does_not_pass_and_costs_no_whole_packet() {
             assert!(receiver.takes(id));
             for _ in 0..between.min(300_000) {
                 id = id.wrapping_add(stride);
-                let noise = random.next().to_le_bytes();
+                let noise = random.u64().to_le_bytes();
                 assert!(!receiver.takes_spoiled(id, |packet| packet[20..28].copy_from_slice(&noise)));
                 damaged += 1;
             }
@@ -122,7 +121,7 @@ fn a_sender_without_any_order_gets_through_whether_or_not_there_is_damage() {
             if has_damage && count % 100 == 0 {
                 receiver.meets_damage(0);
             }
-            lost += u32::from(!receiver.takes(random.next() as u16));
+            lost += u32::from(!receiver.takes(random.u64() as u16));
         }
         assert!(lost <= if has_damage { 5 } else { 0 }, "{lost} lost");
     }

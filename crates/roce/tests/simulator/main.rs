@@ -1,35 +1,26 @@
-//! Two whole devices, core and engine, on a simulated network with a virtual clock.
-//!
-//! A run follows from its seed alone. `SEED=N cargo test -p nicless-roce --test simulator` repeats one.
+//! Whole devices on the simulator's network. `SEED=N cargo test -p nicless-roce --test simulator` repeats a seed.
 
-mod coalescing;
 mod cm;
+mod coalescing;
 mod congestion;
 mod dialogues;
-mod host;
 mod hostile;
 mod integrity;
-mod network;
-mod random;
+mod pair;
 mod reliable;
 mod starved;
 mod tid;
 mod unreliable;
 
-/// Runs `scenario` for each seed below `count`, and names the one that fails.
-fn for_seeds(count: u64, mut scenario: impl FnMut(u64)) {
-    struct Current(u64);
-    impl Drop for Current {
-        fn drop(&mut self) {
-            if std::thread::panicking() {
-                eprintln!("SEED={}", self.0);
-            }
-        }
-    }
-    nicless_host::report::log::set_level(nicless_host::report::log::Level::Off);
-    let chosen = std::env::var("SEED").ok().map(|seed| seed.parse::<u64>().expect("SEED is a number"));
-    for seed in chosen.map_or(0..count, |seed| seed..seed + 1) {
-        let _current = Current(seed);
-        scenario(seed);
-    }
+use nicless_sim::roce::Roce;
+use nicless_sim::workload;
+
+#[test]
+fn the_workload_meets_no_wrong_byte_and_no_hang() {
+    workload::check_seeds::<Roce>(2000);
+}
+
+#[test]
+fn a_seed_gives_the_same_trace_again() {
+    workload::check_replay::<Roce>(30);
 }

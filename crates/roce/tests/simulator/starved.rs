@@ -2,11 +2,10 @@
 
 use std::time::Duration;
 
-use nicless_core::{Operation, QpAttributes, QpId, Service, Status};
+use nicless_core::{Caller, Operation, QpAttributes, QpId, Service, Status};
+use nicless_sim::{attributes, remote};
 
-use crate::host::{Pair, attributes, remote};
-use crate::network::Weather;
-use crate::random::Random;
+use crate::pair::{Devices, Pair};
 
 const SMALL_SOCKET: usize = 20_000;
 /// How many short packets the budget for such a socket holds.
@@ -15,8 +14,7 @@ const BUDGET: usize = 15;
 /// `count` queue pairs that have each been answered once, on a device with a socket of this size.
 fn connections(count: usize, socket: usize, timeout: u8) -> (Pair, Vec<QpId>) {
     let both = [QpAttributes { timeout, ..attributes() }; 2];
-    let seed = (0..).find(|&seed| Random::new(seed).pick(&Pair::SOCKETS) == socket).unwrap();
-    let mut pair = Pair::new(seed, Weather::default(), Service::Rc, both);
+    let mut pair = Pair::calm_with(Service::Rc, both, Devices { receive_buffer: Some(socket), ..Devices::default() });
     let all: Vec<_> = (0..count).map(|_| pair.add_connection(both)).collect();
     write_on(&mut pair, &all);
     assert_eq!(pair.finish(count), Status::Success);
@@ -28,21 +26,21 @@ fn connections(count: usize, socket: usize, timeout: u8) -> (Pair, Vec<QpId>) {
 fn write_on(pair: &mut Pair, all: &[QpId]) {
     let (local, to) = (pair.hosts[0].blank(8), remote(pair.hosts[1].blank(8)));
     for &qp in all {
-        pair.hosts[0].qp = qp;
-        pair.hosts[0].post(0, Operation::Write { to, immediate: None }, local);
+        pair.qps[0] = qp;
+        pair.post(0, 0, Operation::Write { to, immediate: None }, local);
     }
 }
 
 #[test]
 fn a_silent_peer_is_sent_ever_less_and_all_goes_on_when_it_is_back() {
     let (mut pair, all) = connections(400, SMALL_SOCKET, 18);
-    pair.network().weather.loss = 100;
+    pair.world.change_conditions(|network| network.loss = 100);
     write_on(&mut pair, &all);
     pair.run_for(Duration::from_millis(900));
     // One budget at once, and one more after 32, 96, 224 and 480 ms.
     let probes = pair.hosts[0].counter("probes") as usize;
     assert_eq!(((pair.network().sent.len() - probes).div_ceil(BUDGET), probes), (5, 64));
-    pair.network().weather.loss = 0;
+    pair.world.change_conditions(|network| network.loss = 0);
     pair.finish(all.len());
     assert!(pair.hosts[0].sent.iter().all(|done| done.status == Status::Success));
 }
@@ -50,22 +48,22 @@ fn a_silent_peer_is_sent_ever_less_and_all_goes_on_when_it_is_back() {
 #[test]
 fn queue_pairs_without_a_timeout_recover_although_probes_are_rationed() {
     let (mut pair, all) = connections(200, 8 << 20, 0);
-    pair.network().weather.loss = 100;
+    pair.world.change_conditions(|network| network.loss = 100);
     write_on(&mut pair, &all);
     pair.run_for(Duration::from_secs(5));
-    pair.network().weather.loss = 0;
+    pair.world.change_conditions(|network| network.loss = 0);
     assert_eq!(pair.finish(all.len()), Status::Success);
 }
 
 #[test]
 fn no_timeout_counts_while_answers_may_lie_unread() {
     let (mut pair, all) = connections(1, SMALL_SOCKET, 14);
-    pair.network().weather.loss = 100;
+    pair.world.change_conditions(|network| network.loss = 100);
     write_on(&mut pair, &all);
-    pair.network().now += Duration::from_secs(1);
+    pair.world.skip(Duration::from_secs(1));
     for behind in [true, false] {
         pair.network().behind = behind;
-        pair.hosts[0].poll();
+        pair.hosts[0].poll(Caller::Poller);
         assert_eq!(pair.hosts[0].counter("timeouts"), u64::from(!behind));
     }
 }

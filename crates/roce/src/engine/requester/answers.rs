@@ -5,7 +5,7 @@ use nicless_core::{Counter, Fault, Operation, Rejection};
 use super::{Kind, Requester};
 use crate::engine::budget::Budget;
 use crate::engine::segment::Connection;
-use crate::engine::{PacketIo, Packet, Context};
+use crate::engine::{Context, Packet, PacketIo};
 use crate::wire::{Body, Syndrome};
 
 impl Requester {
@@ -75,7 +75,13 @@ impl Requester {
 
     /// Moves `acked` up, past no response but the one that has just been placed.
     #[inline]
-    pub(super) fn advance(&mut self, cx: &mut Context<'_, impl PacketIo>, at: &Connection, budget: &mut Budget, to: u64) {
+    pub(super) fn advance(
+        &mut self,
+        cx: &mut Context<'_, impl PacketIo>,
+        at: &Connection,
+        budget: &mut Budget,
+        to: u64,
+    ) {
         let (count, flight) = (to - self.acked, self.next - self.acked);
         let oldest = self.started[0];
         if oldest.fetches && oldest.kind != Kind::Tid && flight > 0 && self.span(&oldest, self.acked) == 1 {
@@ -102,7 +108,12 @@ impl Requester {
 
     /// Stores the response for packet `acked`.
     #[inline]
-    fn place(&mut self, cx: &mut Context<'_, impl PacketIo>, at: &Connection, answer: &Packet<'_>) -> Result<(), Fault> {
+    fn place(
+        &mut self,
+        cx: &mut Context<'_, impl PacketIo>,
+        at: &Connection,
+        answer: &Packet<'_>,
+    ) -> Result<(), Fault> {
         let request = self.started[0];
         if request.kind != Kind::Plain {
             return self.conclude(request.kind, at, answer.header.body);

@@ -7,7 +7,7 @@ use nicless_core::{Operation, Qp, SendFlags, Tag, Wqe};
 use super::{Kind, Requester, Started};
 use crate::engine::budget::Budget;
 use crate::engine::segment::Connection;
-use crate::engine::{PacketIo, Context};
+use crate::engine::{Context, PacketIo};
 use crate::wire::coalesced::{self, Entry};
 use crate::wire::{Body, Marks};
 

@@ -17,7 +17,7 @@ use super::budget::Budget;
 use super::queue_pair::Quota;
 use super::segment::Connection;
 use super::window::Window;
-use super::{PacketIo, Context};
+use super::{Context, PacketIo};
 use crate::wire::{Body, Marks, Reth};
 use retransmit::RetransmitTimer;
 use tid::Tid;

@@ -14,7 +14,7 @@ use nicless_core::{Code, Counter, Fault, Psn, Unheard, ack_timeout};
 use super::Requester;
 use crate::engine::budget::Budget;
 use crate::engine::segment::Connection;
-use crate::engine::{PacketIo, Presence, Context};
+use crate::engine::{Context, PacketIo, Presence};
 use crate::wire::{Body, Header, Syndrome};
 
 /// A peer in software may wait this long for a processor. Cards have such a floor too.
@@ -100,7 +100,12 @@ impl Requester {
         self.window.probe_delay() * if self.fetching > 0 { READ_PROBE_FACTOR } else { 1 }
     }
 
-    pub(in crate::engine) fn expire(&mut self, cx: &mut Context<'_, impl PacketIo>, at: &Connection, budget: &mut Budget) {
+    pub(in crate::engine) fn expire(
+        &mut self,
+        cx: &mut Context<'_, impl PacketIo>,
+        at: &Connection,
+        budget: &mut Budget,
+    ) {
         let qp = cx.verbs.qp(at.id);
         let (None, Some(since), true) = (self.resumes.take(), self.timer.since, qp.state().sends()) else {
             return (self.timer.since, self.timer.next_look) = (None, None);

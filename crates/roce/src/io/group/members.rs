@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use nicless_core::Code;
-use nicless_core::ports::name_finder;
 use nicless_host::explain;
+use nicless_host::ports::name_finder;
 use nicless_host::process::fork::PrivateFd;
 use nicless_host::wait::reactor::{Interest, Reactor};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -335,7 +335,9 @@ impl Members {
                     self.changes.casts_doubt |= position.index.is_some() && position.index == self.ours.index;
                     (member.position, member.has_spoken) = (Some(position), true);
                 }
-                Some(Message::Ping) => (member.has_pinged, self.is_pinged, self.changes.casts_doubt) = (true, true, true),
+                Some(Message::Ping) => {
+                    (member.has_pinged, self.is_pinged, self.changes.casts_doubt) = (true, true, true)
+                }
                 Some(Message::Pong) => self.events.extend(member.slot().map(|slot| (slot, Event::Pong))),
                 Some(Message::Packet(envelope, packet)) => {
                     self.changes.casts_doubt |= packet.get(crate::wire::DESTINATION_OFFSET) == Some(&self.ours.slot);

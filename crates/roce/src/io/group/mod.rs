@@ -7,6 +7,8 @@
 //! index by probing, publish it, and any of them rewrites the program. A packet that reaches
 //! the wrong member meanwhile is forwarded. No step waits for an answer, so a stopped member holds
 //! up nobody, and what was queued for a dead one dies with its socket.
+//!
+//! Each worker of a device is a member of its own, so "process" here also means such a worker.
 
 mod member;
 mod members;
@@ -15,11 +17,10 @@ mod steering;
 mod version;
 
 use std::net::IpAddr;
-use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use nicless_core::Refusal;
+use nicless_core::{Counter, Refusal, Verbs};
 use nicless_host::wait::reactor::Reactor;
 use nicless_host::{log, random};
 use zerocopy::IntoBytes;
@@ -27,16 +28,16 @@ use zerocopy::IntoBytes;
 use super::rx::Rx;
 use super::tx::Tx;
 use super::{LocalPort, sys};
+use crate::cm::Forwarder;
 use crate::engine::Neighbours;
+use crate::port::SLOTS;
 use crate::wire::{DESTINATION_OFFSET, Envelope, LONGEST_PACKET};
-use members::{Members, Changes};
+use members::{Changes, Members};
 use names::Names;
 use steering::Probe;
 pub(super) use steering::Service;
 pub(super) use version::OtherVersion;
 
-/// Slot 0 has the management queue pairs, and 255 the multicast one.
-pub(super) const SLOTS: RangeInclusive<u8> = 1..=254;
 /// After a change the index is checked at once, and again after each of these: a dying process
 /// closes its sockets one by one, and a probe can be lost.
 const RECHECKS: [Duration; 3] = [Duration::from_millis(2), Duration::from_millis(20), Duration::from_millis(400)];
@@ -105,9 +106,9 @@ impl Group {
     }
 
     /// Where probes go from now on.
-    pub(super) fn set_address(&mut self, address: IpAddr) {
+    pub(super) fn set_address(&mut self, address: IpAddr, now: Instant) {
         if std::mem::replace(&mut self.local.address, address) != address {
-            self.check = Some((Instant::now(), 0));
+            self.check = Some((now, 0));
         }
     }
 
@@ -139,7 +140,7 @@ impl Group {
     }
 
     /// Hands a packet to the process in `slot`.
-    pub(super) fn forward(&mut self, slot: u8, envelope: &Envelope, packet: &[u8]) -> Sorted {
+    fn forward(&mut self, slot: u8, envelope: &Envelope, packet: &[u8]) -> Sorted {
         if !self.members.has(slot) {
             Sorted::Vacant(slot)
         } else if self.members.forward(slot, envelope, packet) {
@@ -147,10 +148,6 @@ impl Group {
         } else {
             Sorted::Overflowed
         }
-    }
-
-    pub(super) fn other_slots(&self) -> Vec<u8> {
-        self.members.slots()
     }
 
     /// Serves the descriptor that has `token`, and passes on the packets that were forwarded to us.
@@ -240,6 +237,25 @@ impl Group {
         }
         Ok(())
     }
+}
+
+impl Forwarder for Group {
+    fn forward_mad(&mut self, verbs: &mut Verbs, slot: u8, envelope: &Envelope, packet: &[u8]) -> bool {
+        let sorted = self.forward(slot, envelope, packet);
+        if sorted == Sorted::Forwarded {
+            verbs.count(Counter::ForwardedPackets);
+        }
+        sorted != Sorted::Vacant(slot)
+    }
+
+    fn other_slots(&self) -> Vec<u8> {
+        self.members.slots()
+    }
+}
+
+/// Up to `most` of the slots that are taken on a port, without joining it.
+pub(super) fn taken_slots(interface: u32, port: u16, most: usize) -> rustix::io::Result<Vec<u8>> {
+    Names::new(interface, port).call(SLOTS).take(most).map(|called| Ok(called?.0)).collect()
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

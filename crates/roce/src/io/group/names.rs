@@ -3,8 +3,8 @@
 //! They belong to the network namespace, as the port does, and vanish with their owner. Trying one
 //! needs no answer, so they tell as much of a stopped process as of a running one.
 
-use nicless_core::ports::hold_name;
 use nicless_core::{Refusal, refuse};
+use nicless_host::ports::hold_name;
 use nicless_host::process::fork::PrivateFd;
 use nicless_host::random;
 use rustix::io::{Errno, Result};

@@ -1,7 +1,7 @@
 //! Keeping out of a port that another version of nicless shares in another way.
 
-use nicless_core::ports::name_finder;
 use nicless_core::{Code, Refusal, RefusalKind};
+use nicless_host::ports::name_finder;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 

@@ -1,18 +1,17 @@
 //! TID READ, and what its tests share.
 
-mod choice;
+mod conversion;
 mod pool;
-mod trouble;
+mod recovery;
 
 use std::sync::LazyLock;
 
 use nicless_core::{Mtu, Operation, QpAttributes, Service, Sge, Status};
 use nicless_roce::wire::Body;
 use nicless_roce::wire::tid::{Request, SEGMENT};
+use nicless_sim::{Conditions, Random, attributes, remote};
 
-use crate::host::{Devices, Pair, attributes, remote};
-use crate::network::Weather;
-use crate::random::Random;
+use crate::pair::{Devices, Pair};
 
 const PAGE: u32 = 4096;
 /// The shortest READ that is converted.
@@ -26,8 +25,7 @@ fn large_packets() -> [QpAttributes; 2] {
 }
 
 fn calm(attributes: [QpAttributes; 2], devices: Devices) -> Pair {
-    nicless_host::report::log::set_level(nicless_host::report::log::Level::Off);
-    Pair::with(1, Weather::default(), Service::Rc, attributes, devices)
+    Pair::calm_with(Service::Rc, attributes, devices)
 }
 
 /// A READ by the first host, whose source differs from that of any other.
@@ -40,14 +38,14 @@ struct Read {
 impl Read {
     /// Into fresh SGEs, each with its offset in a page and its length.
     fn prepare(pair: &mut Pair, id: u64, shape: &[(u64, u32)]) -> Self {
-        let [us, peer] = &mut pair.hosts;
-        let sink: Vec<_> = shape.iter().map(|&(skew, size)| us.store_in_pages(skew, &vec![0; size as usize])).collect();
+        let [us, peer] = pair.both();
+        let sink: Vec<_> = shape.iter().map(|&(skew, size)| us.blank_in_pages(skew, size)).collect();
         let length = sink.iter().map(|sge| sge.length as usize).sum();
         Self { id, source: peer.store(&NOISE[id as usize * 13..][..length]), sink }
     }
 
     fn post(self, pair: &mut Pair) -> Self {
-        pair.hosts[0].post_list(self.id, Operation::Read { from: remote(self.source) }, &self.sink);
+        pair.hosts[0].post(pair.qps[0], self.id, Operation::Read { from: remote(self.source) }, &self.sink);
         self
     }
 
@@ -58,7 +56,9 @@ impl Read {
     /// The start of each page of the sink is blank or right. Looking at every byte after every step would take minutes.
     #[track_caller]
     fn check_so_far(&self, pair: &Pair) {
-        let pages = self.sink.iter().flat_map(|&sge| pair.hosts[0].load(sge).chunks(PAGE as usize));
+        let starts = |sge: &Sge| (sge.address..sge.address + u64::from(sge.length)).step_by(PAGE as usize);
+        let start_of = |address| pair.hosts[0].bytes(Sge { address, length: 8, key: 0 }).as_source().to_vec();
+        let pages = self.sink.iter().flat_map(starts).map(start_of);
         for (page, expected) in pages.zip(NOISE[self.id as usize * 13..].chunks(PAGE as usize)) {
             assert!(page[..8] == [0; 8] || page[..8] == expected[..8], "READ {} shows foreign bytes", self.id);
         }
@@ -68,7 +68,7 @@ impl Read {
     fn check(&self, pair: &Pair) {
         let us = &pair.hosts[0];
         let done = us.sent.iter().find(|done| done.wr_id == self.id).expect("it has not completed");
-        assert_eq!((done.status, done.length), (Status::Success, self.source.length), "{}", us.cause());
+        assert_eq!((done.status, done.length), (Status::Success, self.source.length), "{}", pair.cause(0));
         let mut expected = &NOISE[self.id as usize * 13..];
         for &sge in &self.sink {
             assert!(us.load(sge) == expected.split_off(..sge.length as usize).unwrap(), "READ {} is wrong", self.id);

@@ -19,22 +19,22 @@ fn two_hundred_queue_pairs_take_four_flows_in_turn() {
         // They negotiate first, so that they then join the queue in the order of posting.
         let scrap = Read::prepare(&mut pair, 0, &[(0, SHORTEST)]);
         for &qp in &qps {
-            pair.hosts[0].qp = qp;
-            pair.hosts[0].post_list(0, Operation::Read { from: remote(scrap.source) }, &scrap.sink);
+            pair.qps[0] = qp;
+            pair.hosts[0].post(pair.qps[0], 0, Operation::Read { from: remote(scrap.source) }, &scrap.sink);
         }
         pair.finish(200);
         pair.hosts[0].sent.clear();
         let reads: Vec<_> = (0..)
             .zip(qps)
             .map(|(id, qp)| {
-                pair.hosts[0].qp = qp;
+                pair.qps[0] = qp;
                 Read::aligned(&mut pair, id, SHORTEST)
             })
             .collect();
         pair.finish(200);
         reads.iter().for_each(|read| read.check(&pair));
         assert_eq!(counters(&pair, ["tid_reads", "tid_bytes_copied"]), [400, 0]);
-        assert!(pair.hosts[0].counter("tid_waits") >= 196 && pair.network().busy_flows(0) == 0);
+        assert!(pair.hosts[0].counter("tid_waits") >= 196 && pair.busy_flows() == 0);
         let (requests, is_first) = (requests(&pair), |at| reads.iter().position(|read| remote(read.source) == at));
         assert!(requests.iter().filter_map(|request| is_first(request.source.at)).eq(0..200), "somebody overtook");
         assert!(requests.iter().all(|request| request.source.length as usize <= capacity / 2));
@@ -68,36 +68,37 @@ fn a_flow_or_a_place_in_the_queue_is_freed_by_error_reset_destroy_and_deregistra
             (qp, region, read.post(&mut pair))
         });
         assert!(pair.run_until(Duration::from_secs(1), |hosts| hosts[0].counter("tid_bytes_placed") > 0));
-        let ((qp, region, read), us) = (&all[victim], &mut pair.hosts[0]);
+        let ((qp, region, read), us) = (&all[victim], &pair.hosts[0]);
         let state = if ending == "error" { QpState::Error } else { QpState::Reset };
         match ending {
-            "destroy" => drop(us.nic.destroy_qp(*qp).unwrap()),
-            "deregister" => us.nic.deregister(*region).unwrap(),
-            _ => us.nic.modify_qp(*qp, &QpAttributes { state, ..attributes() }, QpMask::STATE).unwrap(),
+            "destroy" => drop(us.device().control().destroy_qp(*qp).unwrap()),
+            "deregister" => us.device().control().deregister(*region).unwrap(),
+            _ => us.device().control().modify_qp(*qp, &QpAttributes { state, ..attributes() }, QpMask::STATE).unwrap(),
         }
-        let left = us.load(read.sink[0]).to_vec();
+        let left = us.load(read.sink[0]);
         pair.run_for(Duration::from_millis(20));
         all.iter().filter(|(other, ..)| other != qp).for_each(|(.., read)| read.check(&pair));
         assert!(pair.hosts[0].load(read.sink[0]) == left, "written after {ending}");
         let status = pair.hosts[0].sent.iter().find(|done| done.wr_id == read.id).map(|done| done.status);
         let expected = [("error", Status::Flushed), ("deregister", Status::LocalProtection)];
         assert_eq!(status, expected.into_iter().find(|case| case.0 == ending).map(|case| case.1));
-        assert_eq!((pair.network().busy_flows(0), pair.hosts[0].counter("tid_bytes_copied")), (0, 0));
+        assert_eq!((pair.busy_flows(), pair.hosts[0].counter("tid_bytes_copied")), (0, 0));
     }
 }
 
 #[test]
 fn what_one_queue_pair_left_in_a_flow_stays_out_of_the_next_ones_sink() {
     let mut pair = one_flow();
-    let next = pair.hosts[0].qp;
+    let next = pair.qps[0];
     Read::aligned(&mut pair, 0, MIB);
     pair.finish(1);
     let first = pair.add_connection(large_packets());
     Read::aligned(&mut pair, 1, 4 * MIB);
     assert!(pair.run_until(Duration::from_secs(1), |hosts| hosts[0].counter("tid_bytes_placed") > MIB.into()));
-    pair.hosts[0].nic.destroy_qp(first).unwrap();
+    pair.hosts[0].device().control().destroy_qp(first).unwrap();
     pair.run_for(Duration::from_millis(1));
-    (pair.network().weather.loss, pair.hosts[0].qp) = (100, next);
+    pair.world.set_isolated(1, true);
+    pair.qps[0] = next;
     let read = Read::aligned(&mut pair, 2, MIB);
     assert_eq!(pair.finish(2), Status::RetryExceeded);
     assert!(pair.hosts[0].counter("tid_dropped_stale") > 0);
@@ -111,7 +112,7 @@ fn a_silent_peer_loses_its_flow_to_those_that_wait() {
         pair.add_connection(large_packets().map(|both| QpAttributes { timeout, ..both }));
         Read::aligned(&mut pair, 0, MIB);
         pair.finish(1);
-        pair.hosts[1].nic.destroy_qp(pair.hosts[1].qp).unwrap();
+        pair.hosts[1].device().control().destroy_qp(pair.qps[1]).unwrap();
         Read::aligned(&mut pair, 1, MIB);
         pair.add_connection(large_packets());
         let read = Read::aligned(&mut pair, 2, MIB);
@@ -128,8 +129,5 @@ fn without_a_socket_the_read_is_an_ordinary_one() {
     let read = Read::aligned(&mut pair, 0, MIB);
     pair.finish(1);
     read.check(&pair);
-    assert_eq!(
-        (counters(&pair, ["tid_unconverted_no_socket", "tid_reads"]), pair.network().busy_flows(0)),
-        ([1, 0], 0)
-    );
+    assert_eq!((counters(&pair, ["tid_unconverted_no_socket", "tid_reads"]), pair.busy_flows()), ([1, 0], 0));
 }

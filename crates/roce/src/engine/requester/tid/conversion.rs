@@ -8,7 +8,7 @@ use super::{Agreement, NoFlow};
 use crate::engine::budget::Budget;
 use crate::engine::requester::{Kind, Requester};
 use crate::engine::segment::{Connection, Peer};
-use crate::engine::{PacketIo, Context};
+use crate::engine::{Context, PacketIo};
 use crate::wire::tid::{SEGMENT, Terms};
 use crate::wire::{Body, Reth};
 

@@ -18,7 +18,7 @@ use super::{Requester, Started};
 use crate::engine::budget::Budget;
 use crate::engine::flows::FlowSocket;
 use crate::engine::segment::Connection;
-use crate::engine::{PacketIo, Context};
+use crate::engine::{Context, PacketIo};
 use crate::wire::tid::{Generation, Request, SEGMENT};
 use crate::wire::{Body, Marks, Reth};
 use conversion::Merging;

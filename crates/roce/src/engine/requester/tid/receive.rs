@@ -10,7 +10,7 @@ use super::{Claim, Flow};
 use crate::engine::budget::Budget;
 use crate::engine::requester::Requester;
 use crate::engine::segment::Connection;
-use crate::engine::{PacketIo, Context};
+use crate::engine::{Context, PacketIo};
 use crate::wire::tid::Label;
 use crate::wire::{BLOCK_PACKETS, Envelope, decode, icrc};
 

@@ -14,7 +14,7 @@ use crate::engine::budget::Budget;
 use crate::engine::requester::answers::rejected;
 use crate::engine::requester::{Kind, Requester};
 use crate::engine::segment::Connection;
-use crate::engine::{PacketIo, Context};
+use crate::engine::{Context, PacketIo};
 use crate::wire::{Aeth, Body, Header, Reth, Syndrome};
 
 /// Tries in a row that bring nothing, before smaller packets or the ordinary path are tried.

@@ -1,22 +1,24 @@
-//! Sending management datagrams, and hearing from ICMP of those that found nobody.
+//! The general services interface (QP 1): sending management datagrams, and hearing from ICMP of those that found nobody.
 //!
 //! They have sockets of their own, since a socket that is told of errors fails its next send.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 
-use nicless_core::{Psn, Service};
+use nicless_core::{CmId, PortSpace};
 use nicless_host::wait::reactor::{Interest, Reactor};
 use rustix::io::{Errno, Result};
 use rustix::net::sockopt;
 
-use crate::cm::IcmpError;
+use crate::cm::{CmIo, IcmpError};
+use crate::io::cm_ports::Ports;
 use crate::io::tx::TxSocket;
 use crate::io::{LocalPort, sys};
-use crate::wire::mad::{self, Mad};
-use crate::wire::{Body, Encoded, Envelope, Header, Marks, Path, icrc};
+use crate::wire::mad;
+use crate::wire::{Envelope, Path, icrc};
 
 /// The reactor's token for these sockets.
-pub(in crate::io) const ICMP_ERRORS: u64 = 1 << 34;
+pub(super) const ICMP_ERRORS: u64 = 1 << 34;
 const ERRORS_PER_CALL: usize = 256;
 const ROOM_FOR_ERRORS: usize = 1 << 16;
 
@@ -24,41 +26,27 @@ pub(super) struct Gsi {
     local: LocalPort,
     reactor: Arc<Reactor>,
     sources: Vec<TxSocket>,
-    psn: Psn,
+    pub(super) ports: Ports,
 }
 
 impl Gsi {
-    pub(super) fn new(local: LocalPort, reactor: Arc<Reactor>) -> Self {
-        Self { local, reactor, sources: Vec::new(), psn: Psn::default() }
+    pub(super) fn new(local: LocalPort, slot: u8, reactor: Arc<Reactor>) -> Self {
+        Self { ports: Ports::new(local.clone(), slot), local, reactor, sources: Vec::new() }
     }
 
-    /// An error says what it shows of the destination, if anything.
-    pub(super) fn send(&mut self, path: Path, mad: &Mad) -> std::result::Result<(), Option<IcmpError>> {
-        // The first failure may be the news of an earlier datagram.
-        self.try_send(path, mad).or_else(|_| self.try_send(path, mad)).map_err(|error| {
-            matches!(error, Errno::NETUNREACH | Errno::ADDRNOTAVAIL | Errno::ACCESS).then_some(IcmpError::NoRoute(error))
-        })
-    }
-
-    fn try_send(&mut self, path: Path, mad: &Mad) -> Result<()> {
+    fn try_send(&mut self, path: Path, packet: &mut [u8]) -> Result<()> {
         let index = self.sources.iter().position(|source| source.address == path.source).unwrap_or(self.sources.len());
         if index == self.sources.len() {
             self.sources.push(self.open(path)?);
         }
         let (source, destination_port) = (&self.sources[index], self.local.port);
-        self.psn = self.psn + 1;
-        let body = Body::Datagram { qkey: mad::QKEY, source: mad::QP, immediate: None };
-        let header = Header { service: Service::Ud, destination: mad::QP, psn: self.psn, marks: Marks::PLAIN, body };
-        let encoded = Encoded::new(&header, mad::LENGTH);
-        let mut packet = vec![0; encoded.packet_length()];
-        encoded.lay_out(&mut packet).copy_from_slice(&mad.encode());
         let envelope = Envelope { path, source_port: source.port, destination_port, ..Envelope::default() };
-        icrc::seal(&envelope, &mut packet);
+        icrc::seal(&envelope, packet);
         let to = self.local.socket_address(path.destination, destination_port);
         let send = |packet: &[u8]| sys::send(&source.socket, to, path.traffic_class, packet, None);
         match &self.local.tap {
-            Some(tap) => tap.send_one(&envelope, &mut packet, tap.draw(false), send),
-            None => send(&packet),
+            Some(tap) => tap.send_one(&envelope, packet, tap.draw(false), send),
+            None => send(packet),
         }
     }
 
@@ -72,9 +60,26 @@ impl Gsi {
         let _ = self.reactor.add(&source.socket, ICMP_ERRORS, Interest::IN);
         Ok(source)
     }
+}
 
-    /// Reports each datagram that came back, by the communication id of its sender.
-    pub(super) fn take_icmp_errors(&self, mut report: impl FnMut(u32, IcmpError)) {
+impl CmIo for Gsi {
+    fn send(&mut self, path: Path, packet: &mut [u8]) -> std::result::Result<(), Option<IcmpError>> {
+        // The first failure may be the news of an earlier datagram.
+        self.try_send(path, packet).or_else(|_| self.try_send(path, packet)).map_err(|error| {
+            matches!(error, Errno::NETUNREACH | Errno::ADDRNOTAVAIL | Errno::ACCESS)
+                .then_some(IcmpError::NoRoute(error))
+        })
+    }
+
+    fn listener(&self, space: PortSpace, address: SocketAddr) -> Option<CmId> {
+        self.ports.listener(space, address)
+    }
+
+    fn find_listener(&mut self, space: PortSpace, address: SocketAddr) -> Result<Option<u8>> {
+        self.ports.find_listener(space, address)
+    }
+
+    fn take_icmp_errors(&mut self, mut report: impl FnMut(u32, IcmpError)) {
         for TxSocket { socket, .. } in &self.sources {
             for _ in 0..ERRORS_PER_CALL {
                 let mut quoted = [0; mad::IDS_OFFSET + 4];
@@ -87,7 +92,7 @@ impl Gsi {
                     _ => {}
                 }
             }
-            // Strangers' datagrams would leave no room for errors, and an error that found no room
+            // Unsolicited datagrams would leave no room for errors, and an error that found no room
             // would keep the socket ready. Reading clears both.
             let read = || rustix::io::read(socket, &mut [0; 1]);
             (0..ERRORS_PER_CALL).take_while(|_| read() != Err(Errno::AGAIN)).for_each(drop);

@@ -3,47 +3,48 @@
 //! A listener holds two abstract Unix names beside its claim: one for its address, and one that
 //! also ends with its slot. Others find those by trying names, and need no answer.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 
-use nicless_core::ports::{self, PortClaim, hold_name, listening_places, name_finder};
-use nicless_core::{CmId, CmIdEntry, PortSpace, Refusal, refuse};
+use nicless_core::{CmId, CmIdEntry, PortSpace, Refusal, ports, refuse};
+use nicless_host::ports::{PortClaim, hold_name, listening_places, name_finder};
 use nicless_host::process::fork::PrivateFd;
 use rustix::io::Errno;
 
 use crate::io::LocalPort;
-use crate::io::group::{SLOTS, Service};
+use crate::io::group::Service;
+use crate::port::SLOTS;
 
 type Key = (PortSpace, SocketAddr);
 
 struct Held {
     claim: PortClaim,
     listens_at: Vec<Key>,
-    signs: Vec<PrivateFd>,
+    names: Vec<PrivateFd>,
 }
 
 pub(super) struct Ports {
-    place: LocalPort,
+    local: LocalPort,
     scope: String,
     slot: u8,
-    held: HashMap<CmId, Held>,
+    held: BTreeMap<CmId, Held>,
     listeners: BTreeMap<Key, CmId>,
     last_found: u8,
 }
 
-fn sign(scope: &str, (space, place): Key, slot: Option<u8>) -> String {
+fn listener_name(scope: &str, (space, place): Key, slot: Option<u8>) -> String {
     let slot = slot.map(|slot| slot.to_string()).unwrap_or_default();
     format!("{scope}/{space:?}/{}/{}/{slot}", place.ip(), place.port())
 }
 
 impl Ports {
-    pub(super) fn new(place: LocalPort, slot: u8) -> Self {
-        let scope = format!("nicless/roce/{}/{}", place.index, place.port);
-        Self { place, scope, slot, held: HashMap::new(), listeners: BTreeMap::new(), last_found: slot }
+    pub(super) fn new(local: LocalPort, slot: u8) -> Self {
+        let scope = format!("nicless/roce/{}/{}", local.index, local.port);
+        Self { local, scope, slot, held: BTreeMap::new(), listeners: BTreeMap::new(), last_found: slot }
     }
 
     fn explain(&self, port: u16, error: Errno) -> Refusal {
-        let interface = &self.place.interface;
+        let interface = &self.local.interface;
         ports::explain(port, error, format_args!("on {interface}; choose another, or another --udp-port"))
     }
 
@@ -51,7 +52,7 @@ impl Ports {
         let claim = PortClaim::new(&self.scope, cm_id, at, implicit).map_err(|error| self.explain(at.port(), error))?;
         let port = claim.port();
         if !implicit {
-            self.held.insert(id, Held { claim, listens_at: Vec::new(), signs: Vec::new() });
+            self.held.insert(id, Held { claim, listens_at: Vec::new(), names: Vec::new() });
         }
         Ok(port)
     }
@@ -61,22 +62,23 @@ impl Ports {
             refuse!(Invalid, "the id was bound to connect, and not to listen");
         };
         let port = held.claim.port();
-        let signed = held.claim.keep_to_itself().and_then(|places| {
+        let named = held.claim.keep_to_itself().and_then(|places| {
             let keys: Vec<_> = places.into_iter().map(|place| (space, place)).collect();
-            let names = keys.iter().flat_map(|&key| [Some(self.slot), None].map(|slot| sign(&self.scope, key, slot)));
-            held.signs = names.map(|name| hold_name(&name)).collect::<Result<_, _>>()?;
+            let names =
+                keys.iter().flat_map(|&key| [Some(self.slot), None].map(|slot| listener_name(&self.scope, key, slot)));
+            held.names = names.map(|name| hold_name(&name)).collect::<Result<_, _>>()?;
             self.listeners.extend(keys.iter().map(|&key| (key, id)));
             held.listens_at = keys;
             Ok(())
         });
-        signed.map_err(|error| self.explain(port, error))
+        named.map_err(|error| self.explain(port, error))
     }
 
     /// Returns whether the id was listening.
     pub(super) fn release(&mut self, id: CmId) -> bool {
-        let Some(Held { claim, listens_at, signs }) = self.held.remove(&id) else { return false };
-        // The next owner of the port will want the signs' names.
-        drop(signs);
+        let Some(Held { claim, listens_at, names }) = self.held.remove(&id) else { return false };
+        // The next owner of the port will want these names.
+        drop(names);
         drop(claim);
         listens_at.iter().for_each(|key| _ = self.listeners.remove(key));
         !listens_at.is_empty()
@@ -95,7 +97,7 @@ impl Ports {
     /// The slot of the process that listens for `address`.
     pub(super) fn find_listener(&mut self, space: PortSpace, address: SocketAddr) -> Result<Option<u8>, Errno> {
         let finder = name_finder()?;
-        let exists = |place, slot| finder(&sign(&self.scope, (space, place), slot));
+        let exists = |place, slot| finder(&listener_name(&self.scope, (space, place), slot));
         let Some(place) = listening_places(address).into_iter().find(|&place| exists(place, None)) else {
             return Ok(None);
         };

@@ -6,13 +6,12 @@ use nicless_core::{Address, GlobalRoute, Profile, Refusal, RefusalKind, Route, l
 use nicless_host::interface::{Interface, as_ipv6};
 use rustix::io::Errno;
 
-use crate::io::LocalPort;
 use crate::wire::{Path, UDP_PORT, gid_of, ip_of};
 
 const HOP_LIMIT: u8 = 64;
 const RUN: &str = "nicless run --transport roce --interface";
 
-pub(super) fn refusal(errno: Errno, reason: String) -> Refusal {
+fn refusal(errno: Errno, reason: String) -> Refusal {
     Refusal::new(RefusalKind::System(errno.raw_os_error()), reason)
 }
 
@@ -23,7 +22,8 @@ pub(super) fn own_address(device: &Profile, address: IpAddr) -> Option<IpAddr> {
     device.addresses().find(|&ours| ours == address).or_else(|| device.addresses().find(stands_in))
 }
 
-pub(super) fn check_local(device: &Profile, interface: &Interface, address: IpAddr) -> Result<(), Refusal> {
+/// Refuses an address that the device does not have.
+pub fn check_local(device: &Profile, interface: &Interface, address: IpAddr) -> Result<(), Refusal> {
     if address.to_canonical().is_unspecified() || own_address(device, address).is_some() {
         return Ok(());
     }
@@ -47,12 +47,8 @@ pub(super) fn along(device: &Profile, local: IpAddr, path: Path) -> Route {
     Route { local, local_gid: gid_of(path.source), peer_gid: global.gid, address, mtu: device.active_mtu }
 }
 
-pub(super) fn find(
-    device: &Profile,
-    interface: &Interface,
-    local: Option<IpAddr>,
-    peer: IpAddr,
-) -> Result<Route, Refusal> {
+/// The way to `peer`, from `local` if that is given.
+pub fn find(device: &Profile, interface: &Interface, local: Option<IpAddr>, peer: IpAddr) -> Result<Route, Refusal> {
     let own = own_address(device, peer);
     let destination = own.unwrap_or(peer.to_canonical());
     // The longest common prefix also pairs link-local addresses. Of equals, the first GID wins.
@@ -82,8 +78,7 @@ pub(super) fn find(
 }
 
 /// What to check when a request to `peer` has found nobody.
-pub(super) fn cure_for_absence(local: &LocalPort, peer: IpAddr) -> String {
-    let port = local.port;
+pub(super) fn cure_for_absence(port: u16, peer: IpAddr) -> String {
     let option = if port == UDP_PORT { String::new() } else { format!(" --udp-port {port}") };
     if peer.to_canonical().is_loopback() {
         format!("Loopback reaches no other container: for one, use its address and `{RUN} NAME{option}` at both ends")

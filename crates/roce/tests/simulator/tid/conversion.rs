@@ -74,7 +74,7 @@ fn an_end_without_it_sees_only_standard_packets() {
         assert_eq!(counters(&pair, [reason, "tid_reads"]), [2, 0]);
         for header in &pair.network().sent {
             assert!(matches!(header.body, Body::ReadRequest(_) | Body::ReadResponse { .. }), "{header:?}");
-            let sender = usize::from(header.destination == pair.hosts[0].number);
+            let sender = usize::from(header.destination == pair.number(0));
             assert_eq!(
                 (header.marks.negotiates, header.marks.wants_receipt),
                 (sender == 0 && flows[0].is_some(), false)
@@ -112,7 +112,7 @@ fn path_mtus_that_differ_are_not_hidden() {
     let mut pair = calm([attributes(), large_packets()[1]], Devices::default());
     Read::aligned(&mut pair, 0, MIB);
     assert_ne!(pair.finish(1), Status::Success);
-    assert!(pair.hosts[0].cause().contains("path MTU"), "{}", pair.hosts[0].cause());
+    assert!(pair.cause(0).contains("path MTU"), "{}", pair.cause(0));
 }
 
 #[test]
@@ -120,7 +120,7 @@ fn a_programs_own_atomic_at_the_last_address_is_no_offer() {
     let mut pair = calm(large_packets(), Devices::default());
     let (at, atomic) = (Remote { address: u64::MAX, key: 0 }, Atomic::CompareSwap { compare: 0, swap: 1 });
     let result = pair.hosts[0].blank(8);
-    pair.hosts[0].post(0, Operation::Atomic { at, atomic }, result);
+    pair.post(0, 0, Operation::Atomic { at, atomic }, result);
     assert_eq!(pair.finish(1), Status::RemoteInvalidRequest);
 }
 
@@ -129,13 +129,13 @@ fn it_sees_the_write_before_it_and_completes_between_its_neighbours() {
     let mut pair = calm(large_packets(), Devices::default());
     let first = Read::aligned(&mut pair, 0, MIB);
     let mut second = Read::prepare(&mut pair, 2, &[(0, MIB)]);
-    let [us, peer] = &mut pair.hosts;
-    let (data, note, mailbox) = (us.store(peer.load(second.source)), us.store(b"done"), peer.blank(4));
+    let [us, peer] = pair.both();
+    let (data, note, mailbox) = (us.store(&peer.load(second.source)), us.store(b"done"), peer.blank(4));
     second.source = peer.blank(MIB);
-    peer.post_receive(0, mailbox);
-    us.post(1, Operation::Write { to: remote(second.source), immediate: None }, data);
+    pair.post_receive(1, 0, mailbox);
+    pair.post(0, 1, Operation::Write { to: remote(second.source), immediate: None }, data);
     let reads = [first, second.post(&mut pair), Read::aligned(&mut pair, 3, PAGE), Read::aligned(&mut pair, 4, MIB)];
-    pair.hosts[0].post(5, Operation::Send { tag: Tag::None }, note);
+    pair.post(0, 5, Operation::Send { tag: Tag::None }, note);
     assert_eq!(pair.finish(6), Status::Success);
     reads.iter().for_each(|read| read.check(&pair));
     assert!(pair.hosts[0].sent.iter().map(|done| done.wr_id).eq(0..6));
@@ -164,5 +164,5 @@ fn sges_that_overlap_leave_the_last_ones_bytes() {
     read.sink[2] = read.sink[1];
     let read = read.post(&mut pair);
     assert_eq!(pair.finish(1), Status::Success);
-    assert!(pair.hosts[0].load(read.sink[2]) == &NOISE[(SHORTEST + PAGE) as usize..][..PAGE as usize]);
+    assert!(pair.hosts[0].load(read.sink[2]) == NOISE[(SHORTEST + PAGE) as usize..][..PAGE as usize]);
 }

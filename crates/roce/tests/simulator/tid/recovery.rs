@@ -1,30 +1,26 @@
-//! Bad weather, strangers and firewalls on a flow.
+//! Loss, foreign packets and firewalls on a flow.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use nicless_core::{Psn, QpMask, QpState};
+use nicless_core::{Caller, Psn, QpMask, QpState};
 use nicless_roce::wire::tid::Generation;
 use nicless_roce::wire::{Header, Marks, Path, Reth};
+use nicless_sim::for_seeds;
 
 use super::*;
-use crate::for_seeds;
-use crate::host::Host;
-use crate::network::encode;
 
 /// Sends the flow something that it must not take: junk, or a response that is right but for one thing.
 fn intrude(pair: &mut Pair, random: &mut Random) {
     let is_request = |header: &&Header| matches!(header.body, Body::TidRequest(_));
     let latest = pair.network().sent.iter().rev().filter(is_request).nth(random.below(3) as usize).copied();
     let Some(Header { psn, body: Body::TidRequest(request), .. }) = latest else { return };
-    let (path, destination) = (pair.network().path_to(0), pair.hosts[0].number);
+    let (path, destination) = (pair.path_to(0), pair.number(0));
     let length = request.source.length.min(request.payload.into());
     let response = |generation| {
         let body = Body::TidResponse { generation, last: length == request.source.length };
-        encode(
-            &Header { service: Service::Rc, destination, psn, marks: Marks::PLAIN, body },
-            &vec![0xee; length as usize],
-        )
+        Header { service: Service::Rc, destination, psn, marks: Marks::PLAIN, body }
+            .to_packet(&vec![0xee; length as usize])
     };
     let (right, stale) = (request.generation, Generation::new(request.generation.get().wrapping_sub(1 << 20)));
     let (mut network, port) = (pair.network(), request.port);
@@ -43,48 +39,50 @@ fn scenario(seed: u64, totals: &mut BTreeMap<&'static str, u64>) {
         random.pick(&[(1500, Mtu::B1024), (9000, Mtu::B4096), (65_536, Mtu::B1024), (65_536, Mtu::B4096)]);
     let (psn, depth) = (Psn::new(random.below(600).wrapping_neg()), random.pick(&[1, 2, 16]));
     let both = QpAttributes { path_mtu, send_psn: psn, receive_psn: psn, requester_depth: depth, ..attributes() };
-    let (devices, weather) = (Devices { flows: [Some(2); 2], link_mtu }, Weather::draw(&mut random));
-    let mut pair = Pair::with(seed, weather, Service::Rc, [both; 2], devices);
+    let (devices, conditions) =
+        (Devices { flows: [Some(2); 2], link_mtu, receive_buffer: None }, Conditions::draw(&mut random));
+    let mut pair = Pair::with(seed, conditions, Service::Rc, [both; 2], devices);
     pair.network().flow_capacity = Some(random.pick(&[212_992, 8 << 20]));
     let mut reads = Vec::new();
     // The timeout is long, so that probes leave bad luck no chance.
     let qps: Vec<_> =
         (0..1 + random.below(3)).map(|_| pair.add_connection([QpAttributes { timeout: 18, ..both }; 2])).collect();
     for id in 0..qps.len() as u64 + u64::from(random.below(4)) {
-        pair.hosts[0].qp = qps[id as usize % qps.len()];
+        pair.qps[0] = qps[id as usize % qps.len()];
         let (head, tail) = (PAGE * (1 + random.below(40)), PAGE * (64 + random.below(30)));
         let skew = if random.percent(15) { 8 } else { 0 };
         reads.push(Read::prepare(&mut pair, id, &[(skew, head), (0, tail)]).post(&mut pair));
     }
-    let (mut checked, intrusions, began) = (0, random.pick(&[0, 10, 60]), pair.network().now);
+    let (mut checked, intrusions, began) = (0, random.pick(&[0, 10, 60]), pair.world.now());
     while checked < reads.len() {
-        assert!(pair.network().now < began + Duration::from_secs(600), "stuck in {weather:?}");
-        let limit = pair.network().now + Duration::from_secs(1);
-        pair.network().jump(limit);
+        assert!(pair.world.now() < began + Duration::from_secs(600), "stuck in {conditions:?}");
+        let limit = pair.world.now() + Duration::from_secs(1);
+        pair.world.next_moment(limit);
         if random.percent(intrusions) {
             intrude(&mut pair, &mut random);
         }
-        pair.hosts.iter_mut().for_each(Host::poll);
+        pair.run_for(Duration::ZERO);
         reads.iter().for_each(|read| read.check_so_far(&pair));
         // A queue pair that has never been answered sends no probes, and has only its eight tries.
-        if pair.network().now > began + Duration::from_secs(6) {
-            pair.network().weather.loss = 0;
+        if pair.world.now() > began + Duration::from_secs(6) {
+            pair.world.change_conditions(|network| network.loss = 0);
         }
         // Right at the completion, and the sink is then the program's again.
         while let Some(done) = pair.hosts[0].sent.get(checked) {
             let read = &reads[done.wr_id as usize];
             read.check(&pair);
-            read.sink.iter().for_each(|&sge| pair.hosts[0].clear(sge));
+            read.sink.iter().for_each(|&sge| _ = pair.hosts[0].fill(sge, &vec![0; sge.length as usize]));
             checked += 1;
         }
     }
     intrude(&mut pair, &mut random);
     pair.run_for(Duration::from_millis(10));
     let (us, blank) = (&pair.hosts[0], vec![0; MIB as usize]);
-    let is_blank = |&sge: &Sge| us.load(sge) == &blank[..sge.length as usize];
+    let is_blank = |&sge: &Sge| us.load(sge) == blank[..sge.length as usize];
     assert!(reads.iter().flat_map(|read| &read.sink).all(is_blank), "written after the completion");
-    assert_eq!(pair.network().busy_flows(0), 0);
-    us.nic.verbs().counters().by_name().for_each(|(name, count)| *totals.entry(name).or_default() += count);
+    assert_eq!(pair.busy_flows(), 0);
+    let worker = us.device().worker();
+    worker.verbs().counters().by_name().for_each(|(name, count)| *totals.entry(name).or_default() += count);
 }
 
 #[test]
@@ -102,9 +100,9 @@ fn data_is_right_and_stays_in_its_sink_whatever_else_arrives() {
 #[test]
 fn light_loss_is_repaired_on_the_flow() {
     for_seeds(20, |seed| {
-        let (weather, devices) =
-            (Weather { loss: 1, ..Weather::default() }, Devices { link_mtu: 1500, ..Devices::default() });
-        let mut pair = Pair::with(seed, weather, Service::Rc, [attributes(); 2], devices);
+        let (conditions, devices) =
+            (Conditions { loss: 1, ..Conditions::default() }, Devices { link_mtu: 1500, ..Devices::default() });
+        let mut pair = Pair::with(seed, conditions, Service::Rc, [attributes(); 2], devices);
         let read = Read::aligned(&mut pair, 0, MIB);
         pair.finish(1);
         read.check(&pair);
@@ -166,10 +164,10 @@ fn a_dead_peer_or_a_source_that_goes_fails_the_read_as_it_would_any_other() {
         read.post(&mut pair);
         assert!(pair.run_until(Duration::from_secs(1), |hosts| hosts[0].counter("tid_bytes_placed") > 0));
         match status {
-            Status::RetryExceeded => pair.network().weather.loss = 100,
-            _ => pair.hosts[1].nic.deregister(region).unwrap(),
+            Status::RetryExceeded => pair.network().conditions.loss = 100,
+            _ => pair.hosts[1].device().control().deregister(region).unwrap(),
         }
-        assert_eq!((pair.finish(1), pair.network().busy_flows(0)), (status, 0));
+        assert_eq!((pair.finish(1), pair.busy_flows()), (status, 0));
     }
 }
 
@@ -179,8 +177,8 @@ fn a_peer_that_is_slower_than_the_timeout_is_asked_for_nothing_twice() {
     let read = Read::aligned(&mut pair, 0, 4 * MIB);
     assert!(pair.run_until(Duration::from_secs(1), |hosts| hosts[0].counter("tid_bytes_placed") > 0));
     for _ in 0..200 {
-        pair.network().now += Duration::from_millis(1);
-        pair.hosts[0].poll();
+        pair.world.skip(Duration::from_millis(1));
+        pair.hosts[0].poll(Caller::Poller);
     }
     pair.finish(1);
     read.check(&pair);
@@ -190,14 +188,14 @@ fn a_peer_that_is_slower_than_the_timeout_is_asked_for_nothing_twice() {
 #[test]
 fn a_bad_key_amid_loss_never_hangs() {
     for_seeds(100, |seed| {
-        let weather = Weather { loss: 5, reordering: 5, back_pressure: 40, ..Weather::default() };
-        let mut pair = Pair::new(seed, weather, Service::Rc, large_packets());
+        let conditions = Conditions { loss: 5, reordering: 5, back_pressure: 40, ..Conditions::default() };
+        let mut pair = Pair::new(seed, conditions, Service::Rc, large_packets());
         for id in 0..4 {
             let mut read = Read::prepare(&mut pair, id, &[(0, SHORTEST)]);
             read.source.key ^= u32::from(id == 2);
             read.post(&mut pair);
         }
-        assert_eq!((pair.finish(4), pair.network().busy_flows(0)), (Status::Flushed, 0));
+        assert_eq!((pair.finish(4), pair.busy_flows()), (Status::Flushed, 0));
     });
 }
 
@@ -220,16 +218,16 @@ fn a_request_of_an_unsound_shape_is_dropped() {
 fn a_read_that_is_flushed_leaves_nothing_foreign_in_its_sink() {
     for_seeds(50, |seed| {
         let mut random = Random::new(seed);
-        let weather = Weather { loss: 10, reordering: 10, ..Weather::default() };
-        let mut pair = Pair::new(seed, weather, Service::Rc, large_packets());
+        let conditions = Conditions { loss: 10, reordering: 10, ..Conditions::default() };
+        let mut pair = Pair::new(seed, conditions, Service::Rc, large_packets());
         let reads = [0, 1].map(|id| Read::aligned(&mut pair, id, 2 * MIB));
         pair.run_until(Duration::from_secs(1), |hosts| hosts[0].counter("tid_requests") > 0);
         for _ in 0..1 + random.below(10) {
             intrude(&mut pair, &mut random);
             pair.run_for(Duration::from_micros(10));
         }
-        let (qp, error) = (pair.hosts[0].qp, QpAttributes { state: QpState::Error, ..attributes() });
-        pair.hosts[0].nic.modify_qp(qp, &error, QpMask::STATE).unwrap();
+        let (qp, error) = (pair.qps[0], QpAttributes { state: QpState::Error, ..attributes() });
+        pair.hosts[0].device().control().modify_qp(qp, &error, QpMask::STATE).unwrap();
         assert_eq!(pair.finish(2), Status::Flushed);
         reads.iter().for_each(|read| read.check_so_far(&pair));
     });
