@@ -92,16 +92,14 @@ pub(crate) fn opener(settings: &Settings, Aids { capture, injector, .. }: Aids) 
     let (interface, udp_port) = (settings.interface.clone(), settings.udp_port);
     match settings.transport {
         TransportKind::Shm => {
-            let witness = capture.map(|capture| Arc::new(nicless_roce::StandIn(capture)) as _);
+            let witness = capture.map(|capture| Arc::new(nicless_roce::CaptureTap(capture)) as _);
             let ports = nicless_shm::Ports::new(settings.fabric.clone(), settings.shm_copy, witness);
             Box::new(move |reactor| Box::new(ports.open(reactor)))
         }
         TransportKind::Roce => {
             let tid = (!settings.no_tid).then_some(settings.tid_flows);
-            Box::new(move |reactor| {
-                let roce = nicless_roce::Roce::new(interface.clone(), udp_port, tid, reactor);
-                Box::new(roce.tapped(capture.clone(), injector.clone()))
-            })
+            let factory = nicless_roce::Factory::new(interface, udp_port, tid, capture, injector);
+            Box::new(move |reactor| Box::new(factory.create(reactor)))
         }
         TransportKind::Iwarp => Box::new(move |reactor| {
             Box::new(nicless_iwarp::Iwarp::new(interface.clone(), reactor).tapped(capture.clone()))

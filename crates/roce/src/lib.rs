@@ -13,6 +13,4 @@ mod io;
 pub mod port;
 pub mod wire;
 
-pub use io::{
-    CaptureTap, CaptureTap as StandIn, Factory, Roce, TidFlows, UdpPort, check_link, describe, describe_link,
-};
+pub use io::{CaptureTap, Factory, Roce, TidFlows, UdpPort, check_link, describe, describe_link};

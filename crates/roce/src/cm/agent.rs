@@ -56,6 +56,12 @@ impl Delivery<'_> {
     }
 }
 
+/// Is forwarded to the port of a queue pair whose connection has ended. If that is not the port in the slot
+/// `heard_at`, the DREQ may have overtaken the peer's last ACKs, so the port first reads all that has arrived.
+pub struct Disconnection {
+    pub heard_at: u8,
+}
+
 /// Only that of a device's first worker has connections. The others pass on or refuse what reaches them.
 pub struct Agent<I> {
     pub io: I,
@@ -237,6 +243,9 @@ impl<I: CmIo> Agent<I> {
                     }
                 }
                 Output::Indication(owner, indication) => {
+                    if let (CmIndication::Disconnected, Some(qp)) = (&indication, verbs.cm_id(owner).qp()) {
+                        verbs.forward(owner, qp, Box::new(Disconnection { heard_at: self.slot }));
+                    }
                     verbs.indicate(owner, self.with_cure(verbs.cm_id(owner), indication))
                 }
                 Output::Count(counter) => verbs.count(counter),

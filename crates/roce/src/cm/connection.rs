@@ -330,7 +330,7 @@ impl<T: Copy> Connection<T> {
     /// The network has said that the peer's address cannot be reached.
     pub(super) fn handle_icmp_error(&mut self, step: &mut Step<'_, T>, error: IcmpError) {
         let is_unanswered = self.state == State::Requesting && self.peer == 0;
-        match absence {
+        match error {
             _ if self.is_closed() => {}
             IcmpError::NoProcess if is_unanswered => self.end(step, rejected(reason::NO_LISTENER, &[])),
             IcmpError::NoProcess => self.end(step, rejected(reason::UNKNOWN_CONNECTION, &[])),

@@ -20,7 +20,7 @@ pub use rustix::io::Errno;
 
 use crate::wire::Path;
 use crate::wire::mad::{About, Mad, Message, Request, reason, status};
-pub use agent::{Agent, CmIo, Delivery, Forwarder};
+pub use agent::{Agent, CmIo, Delivery, Disconnection, Forwarder};
 pub use connection::HANDSHAKE_TIMEOUT;
 use connection::{Connection, Step, rejection};
 

@@ -198,7 +198,7 @@ impl Engine {
             qp.look_again();
             if qp.may_batch(cx.verbs) {
                 if !std::mem::replace(&mut qp.listed.batching, true) {
-                    self.lists.batching.push(qp);
+                    self.lists.batching.push(qp.id());
                 }
                 return;
             }

@@ -71,7 +71,7 @@ impl Factory {
 
     /// The transport of one worker. This never waits, and opens nothing yet.
     pub fn create(self: &Arc<Self>, reactor: Arc<Reactor>) -> Roce {
-        Roce::of(Arc::clone(self), reactor)
+        Roce::new(Arc::clone(self), reactor)
     }
 
     fn opened(&self) -> MutexGuard<'_, Opened> {

@@ -16,18 +16,19 @@ mod sys;
 mod tap;
 mod tx;
 
+use std::any::Any;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr, SocketAddrV6};
 use std::sync::Arc;
 use std::time::Instant;
 
 use nicless_core::{
-    Address, Caller, Connector, Counter, Gid, Notice, QpId, QpState, Qpn, Refusal, Service, Transport, Verbs,
+    Address, Caller, CmId, Connector, Counter, Gid, Notice, QpId, QpState, Qpn, Refusal, Service, Transport, Verbs,
 };
 use nicless_host::interface::Interface;
 use nicless_host::wait::interrupt_mask::{self, InterruptMask};
 use nicless_host::wait::reactor::Reactor;
 
-use crate::cm::{Agent, Delivery};
+use crate::cm::{Agent, Delivery, Disconnection};
 use crate::engine::{Context, DropReason, Engine, TidOptions};
 use crate::port::Port;
 use crate::wire::tid::Generation;
@@ -114,24 +115,7 @@ pub struct Roce {
 }
 
 impl Roce {
-    /// The transport of a device that has one worker.
-    pub fn new(interface: Interface, udp_port: UdpPort, tid: Option<TidFlows>, reactor: Arc<Reactor>) -> Self {
-        Factory::new(interface, udp_port, tid, None, None).create(reactor)
-    }
-
-    /// With `--pcap`, `--fault` or both.
-    pub fn tapped(
-        mut self,
-        capture: Option<Arc<nicless_pcap::Capture>>,
-        injector: Option<Arc<nicless_inject::Injector>>,
-    ) -> Self {
-        if let Some(factory) = Arc::get_mut(&mut self.factory) {
-            factory.tap = Tap::new(capture, injector, factory.udp_port);
-        }
-        self
-    }
-
-    fn of(factory: Arc<Factory>, reactor: Arc<Reactor>) -> Self {
+    fn new(factory: Arc<Factory>, reactor: Arc<Reactor>) -> Self {
         let (interrupts, (ping_pong, memberships)) = (InterruptMask::new(reactor), Default::default());
         Self { factory, interrupts, ping_pong, thread_sleeps: true, open: None, memberships }
     }
@@ -379,6 +363,14 @@ impl Transport for Roce {
             open.port.close(&mut Context { verbs, io: &mut *open.tx, now });
             open.tx.release_held();
         });
+    }
+
+    fn take_forwarded(&mut self, verbs: &mut Verbs, _: QpId, _: CmId, message: Box<dyn Any + Send>) {
+        let Some(&Disconnection { heard_at }) = message.downcast_ref() else { return };
+        let read_on = |open: &mut OpenPort, verbs: &mut Verbs, now| {
+            open.group.slot() != heard_at && open.progress(verbs, now) && open.rx.is_behind()
+        };
+        while self.drive(verbs, read_on) {}
     }
 
     fn connector(&mut self) -> Option<&mut dyn Connector> {

@@ -28,9 +28,8 @@ impl Default for Devices {
 pub struct Pair {
     cluster: Cluster<Roce>,
     service: Service,
-    /// The queue pairs that are in use, and on UD where each sends to.
+    /// The queue pairs that are in use.
     pub qps: [QpId; 2],
-    destinations: [Destination; 2],
 }
 
 impl Pair {
@@ -54,13 +53,7 @@ impl Pair {
         drop(network);
         let cluster = Cluster::with_backend(backend, world, 2);
         let qps = connect(&cluster, service, attributes);
-        let destinations = [0, 1].map(|side| {
-            let (us, peer) = (&cluster.hosts[side], &cluster.hosts[1 - side]);
-            let path = peer.path();
-            let ah = us.device().control().create_ah(us.pd, path).unwrap();
-            Destination { ah, qp: peer.number(qps[1 - side]), qkey: QKEY }
-        });
-        Self { cluster, service, qps, destinations }
+        Self { cluster, service, qps }
     }
 
     /// On a perfect network, with large sockets.
@@ -112,7 +105,8 @@ impl Pair {
 
     /// Posts `local` as two pieces, so that packets straddle them.
     pub fn post(&self, side: usize, wr_id: u64, operation: Operation, local: Sge) {
-        let (list, destination) = (split(local), Some(self.destinations[side]));
+        let peer = || Destination { address: self.hosts[1 - side].path(), qp: self.number(1 - side), qkey: QKEY };
+        let (list, destination) = (split(local), (self.service == Service::Ud).then(peer));
         let (flags, payload) = (SendFlags::empty(), Payload::Registered(&list));
         self.hosts[side]
             .try_post(self.qps[side], &SendRequest { wr_id, operation, flags, payload, destination })

@@ -73,7 +73,7 @@ fn a_flow_or_a_place_in_the_queue_is_freed_by_error_reset_destroy_and_deregistra
         match ending {
             "destroy" => drop(us.device().control().destroy_qp(*qp).unwrap()),
             "deregister" => us.device().control().deregister(*region).unwrap(),
-            _ => us.device().control().modify_qp(*qp, &QpAttributes { state, ..attributes() }, QpMask::STATE).unwrap(),
+            _ => us.device().worker().modify_qp(*qp, &QpAttributes { state, ..attributes() }, QpMask::STATE).unwrap(),
         }
         let left = us.load(read.sink[0]);
         pair.run_for(Duration::from_millis(20));

@@ -164,7 +164,7 @@ fn a_dead_peer_or_a_source_that_goes_fails_the_read_as_it_would_any_other() {
         read.post(&mut pair);
         assert!(pair.run_until(Duration::from_secs(1), |hosts| hosts[0].counter("tid_bytes_placed") > 0));
         match status {
-            Status::RetryExceeded => pair.network().conditions.loss = 100,
+            Status::RetryExceeded => pair.world.set_isolated(1, true),
             _ => pair.hosts[1].device().control().deregister(region).unwrap(),
         }
         assert_eq!((pair.finish(1), pair.busy_flows()), (status, 0));
@@ -227,7 +227,7 @@ fn a_read_that_is_flushed_leaves_nothing_foreign_in_its_sink() {
             pair.run_for(Duration::from_micros(10));
         }
         let (qp, error) = (pair.qps[0], QpAttributes { state: QpState::Error, ..attributes() });
-        pair.hosts[0].device().control().modify_qp(qp, &error, QpMask::STATE).unwrap();
+        pair.hosts[0].device().worker().modify_qp(qp, &error, QpMask::STATE).unwrap();
         assert_eq!(pair.finish(2), Status::Flushed);
         reads.iter().for_each(|read| read.check_so_far(&pair));
     });
