@@ -8,11 +8,11 @@
 use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
-use nicless_core::{Arrival, CmId, CmMessage, Counter, Origin, Qpn, Tag, Verbs};
+use nicless_core::{CmId, CmMessage, Counter, Qpn};
 
 use crate::cm::{Agent, CmIo, Delivery};
-use crate::engine::{Context, DropReason, Engine, PacketIo, flows_in};
-use crate::wire::{self, Body, Envelope, Header, gid_of, mad};
+use crate::engine::{Context, DropReason, Engine, Packet, PacketIo, flows_in};
+use crate::wire::{self, Body, gid_of, mad};
 
 /// The top bytes of queue pair numbers that ports can have. 0 has the management queue pairs, and 255 the multicast one.
 pub(crate) const SLOTS: RangeInclusive<u8> = 1..=254;
@@ -48,14 +48,17 @@ impl<I: CmIo> Port<I> {
         cx: &mut Context<'_, impl PacketIo>,
         mut delivery: Delivery<'_>,
     ) -> Result<(), Counter> {
-        let packet = delivery.packet;
+        let (packet, group) = (delivery.packet, gid_of(delivery.envelope.path.destination));
         self.engine.check_integrity(cx.now, &mut delivery.envelope, packet)?;
         let (header, payload) = wire::decode(packet).map_err(wire::Malformed::counter)?;
         match (header.destination, header.body) {
             (mad::QP, Body::Datagram { qkey: mad::QKEY, .. }) => self.cm.receive(cx.verbs, cx.now, payload, delivery),
             (mad::QP, _) => return Err(Counter::DroppedBadMad),
-            (Qpn::MULTICAST, _) if !self.takes_multicast => return Err(Counter::DroppedUnknownQp),
-            (Qpn::MULTICAST, _) => deliver_multicast(cx.verbs, &delivery.envelope, &header, payload, packet.len()),
+            (Qpn::MULTICAST, Body::Datagram { .. }) if self.takes_multicast && !cx.verbs.members(group).is_empty() => {
+                let packet = Packet { header, payload, envelope: delivery.envelope, length: packet.len() };
+                packet.with_datagram(cx.verbs, |verbs, datagram| verbs.serve_multicast(group, datagram));
+            }
+            (Qpn::MULTICAST, _) => return Err(Counter::DroppedUnknownQp),
             _ => DropReason::UnknownQp.discard(cx, &delivery.envelope.path, packet),
         }
         Ok(())
@@ -93,22 +96,5 @@ impl<I: CmIo> Port<I> {
             self.engine.holds_receipts().then(|| now + LONGEST_HOLD)
         };
         [soon, self.engine.next_deadline(), self.cm.deadline()].into_iter().flatten().min()
-    }
-}
-
-/// Delivers a datagram for the multicast queue pair, whose whole packet had `length` bytes.
-fn deliver_multicast(verbs: &mut Verbs, envelope: &Envelope, header: &Header, payload: &[u8], length: usize) {
-    let group = gid_of(envelope.path.destination);
-    match header.body {
-        _ if payload.len() > verbs.profile().active_mtu.bytes() as usize => verbs.count(Counter::DroppedBadLength),
-        Body::Datagram { qkey, source, immediate } if !verbs.members(group).is_empty() => {
-            let (tag, origin) = (
-                immediate.map_or(Tag::None, Tag::Immediate),
-                Origin { qp: source, service_level: envelope.path.header_type(), ..Origin::default() },
-            );
-            let arrival = Arrival { written: false, length: 0, tag, solicited: header.marks.solicited, origin };
-            verbs.receive_multicast(group, qkey, &envelope.grh(length), payload.into(), arrival);
-        }
-        _ => verbs.count(Counter::DroppedUnknownQp),
     }
 }

@@ -1,6 +1,6 @@
 //! Putting the packets of a SEND or WRITE in their place, for RC and UC.
 
-use nicless_core::{Arrival, Fault, Mtu, Origin, Tag, Verbs};
+use nicless_core::{Data, Declined, Fault, MessageEnd, Mtu, Tag, Verbs};
 
 use super::Packet;
 use super::segment::Connection;
@@ -37,69 +37,62 @@ impl Assembly {
     #[inline]
     pub(super) fn place(&mut self, verbs: &mut Verbs, at: &Connection, packet: &Packet<'_>) -> Result<Placed, Fault> {
         let length = packet.payload.len() as u32;
-        let (next, part, tag) = match (packet.header.body, *self) {
-            (Body::Send { part, tag }, Self::Idle) if part.first => (Self::Send { placed: 0 }, part, tag),
-            (Body::Send { part, tag }, Self::Send { .. }) if !part.first => (*self, part, tag),
+        let tag_of = |immediate: Option<u32>| immediate.map_or(Tag::None, Tag::Immediate);
+        let (target, placed, part, tag) = match (packet.header.body, *self) {
+            (Body::Send { part, tag }, Self::Idle) if part.first => (None, 0, part, tag),
+            (Body::Send { part, tag }, Self::Send { placed }) if !part.first => (None, placed, part, tag),
             (Body::Write { part, target, immediate }, Self::Idle) if part.first => {
-                (Self::Write { target, placed: 0 }, part, immediate.map_or(Tag::None, Tag::Immediate))
+                (Some(target), 0, part, tag_of(immediate))
             }
-            (Body::Write { part, immediate, .. }, Self::Write { .. }) if !part.first => {
-                (*self, part, immediate.map_or(Tag::None, Tag::Immediate))
+            (Body::Write { part, immediate, .. }, Self::Write { target, placed }) if !part.first => {
+                (Some(target), placed, part, tag_of(immediate))
             }
             _ => return Err(out_of_order()),
         };
         check_length(part, length, at.mtu)?;
-        let (solicited, origin) = (packet.header.marks.solicited, Origin { qp: at.peer, ..Origin::default() });
-        if part.first
-            && part.last
-            && matches!(next, Self::Send { .. })
-            && verbs.receive_short_send(
-                at.id,
-                packet.payload.into(),
-                Arrival { written: false, length, tag, solicited, origin },
-            )
-        {
-            return Ok(Placed::Message);
+        let total = placed + length;
+        check_total(target, part, total, verbs.profile().limits.max_message)?;
+        let end = part.last.then(|| at.message_end(total, tag, packet.header.marks.solicited));
+        match serve_segment(verbs, at, target, placed, packet.payload, end) {
+            Ok(()) => {}
+            Err(Declined::Failed(fault)) => return Err(*fault),
+            Err(_) => return Ok(Placed::NoReceive),
         }
-        let (next, total, written) = match next {
-            Self::Write { target, placed } => {
-                let end = placed + length;
-                if target.length > verbs.profile().limits.max_message
-                    || end > target.length
-                    || part.last != (end == target.length)
-                {
-                    let announced = target.length;
-                    return Err(Fault::InvalidRequest(format!("a WRITE of {announced} bytes has carried {end}")));
-                }
-                if tag != Tag::None && !verbs.claim_receive_for_write(at.id, target.at, target.length)? {
-                    return Ok(Placed::NoReceive);
-                }
-                verbs.write_part(at.id, target.at, target.length, placed, length, |room| {
-                    _ = room.copy_in_order_from(packet.payload.into())
-                })?;
-                (Self::Write { target, placed: end }, end, true)
-            }
-            Self::Send { placed } if placed + length <= verbs.profile().limits.max_message => {
-                if !verbs.claim_receive(at.id) {
-                    return Ok(Placed::NoReceive);
-                }
-                verbs.place_receive(at.id, placed, packet.payload.into())?;
-                (Self::Send { placed: placed + length }, placed + length, false)
-            }
-            _ => return Err(Fault::InvalidRequest("a SEND is longer than the largest message".into())),
+        *self = match target {
+            _ if part.last => Self::Idle,
+            Some(target) => Self::Write { target, placed: total },
+            None => Self::Send { placed: total },
         };
-        *self = if part.last { Self::Idle } else { next };
-        if !part.last {
-            return Ok(Placed::Part);
+        Ok(if part.last { Placed::Message } else { Placed::Part })
+    }
+}
+
+/// Gives the core the segment at `offset` of a WRITE to `target`, or else of a SEND.
+#[inline(always)]
+pub(super) fn serve_segment(
+    verbs: &mut Verbs,
+    at: &Connection,
+    target: Option<Reth>,
+    offset: u32,
+    payload: &[u8],
+    end: Option<MessageEnd>,
+) -> Result<(), Declined> {
+    let data = Data::Bytes(payload.into());
+    match target {
+        Some(target) => verbs.serve_write(at.id, (target.at, target.length), offset, data, end),
+        None => verbs.serve_send(at.id, offset, data, end),
+    }
+}
+
+/// With this packet, the message has carried `total` bytes.
+#[inline]
+fn check_total(target: Option<Reth>, part: Part, total: u32, longest: u32) -> Result<(), Fault> {
+    match target.map(|target| target.length) {
+        Some(announced) if announced > longest || total > announced || part.last != (total == announced) => {
+            Err(Fault::InvalidRequest(format!("a WRITE of {announced} bytes has carried {total}")))
         }
-        if written {
-            verbs.note_served(at.id, total);
-        }
-        if written && tag == Tag::None {
-            return Ok(Placed::Message);
-        }
-        verbs.finish_receive(at.id, Arrival { written, length: total, tag, solicited, origin })?;
-        Ok(Placed::Message)
+        None if total > longest => Err(Fault::InvalidRequest("a SEND is longer than the largest message".into())),
+        _ => Ok(()),
     }
 }
 

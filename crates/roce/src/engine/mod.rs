@@ -363,10 +363,10 @@ impl Lists {
 }
 
 /// A packet that has passed every check that needs no state.
-struct Packet<'a> {
-    header: Header,
-    payload: &'a [u8],
-    envelope: Envelope,
+pub(crate) struct Packet<'a> {
+    pub(crate) header: Header,
+    pub(crate) payload: &'a [u8],
+    pub(crate) envelope: Envelope,
     /// With headers, padding and ICRC.
-    length: usize,
+    pub(crate) length: usize,
 }

@@ -4,9 +4,9 @@ use std::cmp::Ordering;
 use std::collections::VecDeque;
 use std::time::Instant;
 
-use nicless_core::{Arrival, Counter, Fault, Origin, Psn, Verbs, limits};
+use nicless_core::{Counter, Fault, Psn, Verbs, limits};
 
-use super::assembly::{Assembly, Placed, out_of_order};
+use super::assembly::{Assembly, Placed, out_of_order, serve_segment};
 use super::gap::Gap;
 use super::queue_pair::Quota;
 use super::replies::{Replies, Response};
@@ -47,25 +47,20 @@ impl Responder {
     /// Each message is taken as if it had come alone.
     #[inline(never)]
     fn receive_coalesced(&mut self, cx: &mut Context<'_, impl PacketIo>, at: &Connection, packet: &Packet<'_>) {
-        let origin = Origin { qp: at.peer, ..Origin::default() };
         let mut entries = coalesced::entries(packet.payload).zip(0..).peekable();
-        while let Some(((entry, payload), index)) = entries.next() {
+        while let Some(((entry, payload), index)) = entries.next()
+            && cx.verbs.qp(at.id).state().receives()
+        {
             let is_followed = packet.envelope.is_followed || entries.peek().is_some();
             let (psn, length, solicited) = (packet.header.psn + index, payload.len() as u32, entry.solicited);
             let is_next = psn == self.replies.expected && self.assembly.is_idle() && !self.replies.has_rejected();
-            let is_placed = is_next
-                && is_followed
-                && match entry.target {
-                    None => {
-                        let arrival = Arrival { written: false, length, tag: entry.tag(), solicited, origin };
-                        cx.verbs.receive_short_send(at.id, payload.into(), arrival)
-                    }
-                    Some(to) => entry.immediate.is_none() && cx.verbs.place_short_write(at.id, to, payload.into()),
-                };
-            if is_placed {
+            let (target, end) =
+                (entry.target.map(|at| Reth { at, length }), at.message_end(length, entry.tag(), solicited));
+            if is_next && is_followed && serve_segment(cx.verbs, at, target, 0, payload, Some(end)).is_ok() {
                 self.replies.owe_ack();
                 self.accept(1, true);
-            } else if cx.verbs.qp(at.id).state().receives() {
+            } else {
+                // What is out of sequence, is declined or needs its ACK at once becomes a packet of its own.
                 let marks = Marks { solicited, ..packet.header.marks };
                 let header = Header { psn, marks, body: entry.body(length), ..packet.header };
                 let envelope = Envelope { is_followed, ..packet.envelope };
@@ -151,13 +146,12 @@ impl Responder {
         packet: &Packet<'_>,
     ) -> Result<(), Fault> {
         let (verbs, psn) = (&mut *cx.verbs, packet.header.psn);
-        verbs.note_request(at.id);
         at.select_srq(verbs, packet.header.marks.xrc)?;
         let (packets, ends_message) = match packet.header.body {
             Body::ReadRequest(source) => {
                 self.check_fetch()?;
-                check_read(verbs, at, source)?;
-                verbs.note_served(at.id, source.length);
+                check_length(verbs, source)?;
+                verbs.serve_read(at.id, source.at, source.length)?;
                 self.replies.queue(psn, Response::read(source, packet.header.marks.xrc, at.mtu));
                 (at.mtu.packets(source.length), true)
             }
@@ -165,12 +159,11 @@ impl Responder {
                 self.check_fetch()?;
                 let original = match at.terms() {
                     Some(terms) if packet.header.marks.negotiates && Terms::is_offer(word, atomic) => terms.word(),
-                    _ => verbs.perform_atomic(at.id, word, atomic)?,
+                    _ => verbs.serve_atomic(at.id, word, atomic)?,
                 };
                 if self.atomics.len() == limits::MAX_READ_DEPTH.into() {
                     self.atomics.pop_front();
                 }
-                verbs.note_served(at.id, 8);
                 self.atomics.push_back((psn, original));
                 self.replies.queue(psn, Response::Atomic { original });
                 (1, true)
@@ -180,8 +173,7 @@ impl Responder {
                 if target.length != 8 {
                     return Err(Fault::InvalidRequest(format!("an ATOMIC WRITE announces {} bytes", target.length)));
                 }
-                verbs.perform_atomic_write(at.id, target.at, value)?;
-                verbs.note_served(at.id, 8);
+                verbs.serve_atomic_write(at.id, target.at, value)?;
                 self.replies.queue(psn, Response::AtomicWrite);
                 (1, true)
             }
@@ -262,11 +254,10 @@ impl Responder {
                 self.replies.streams.queue(psn, request, true);
             }
             Some(new) => {
-                verbs.note_request(at.id);
                 self.check_fetch()?;
                 check_read(verbs, at, request.source)?;
                 if self.replies.streams.queue(psn, request, false) {
-                    verbs.note_served(at.id, new * mtu);
+                    verbs.serve_read(at.id, request.source.at, new * mtu)?;
                     self.accept(new, true);
                 }
             }
@@ -314,9 +305,15 @@ impl Responder {
     }
 }
 
-fn check_read(verbs: &Verbs, at: &Connection, source: Reth) -> Result<(), Fault> {
+fn check_length(verbs: &Verbs, source: Reth) -> Result<(), Fault> {
     if source.length > verbs.profile().limits.max_message {
         return Err(Fault::InvalidRequest(format!("a READ of {} bytes is longer than any message", source.length)));
     }
+    Ok(())
+}
+
+/// Checks a READ without counting it as served.
+fn check_read(verbs: &Verbs, at: &Connection, source: Reth) -> Result<(), Fault> {
+    check_length(verbs, source)?;
     verbs.read_part(at.id, source.at, source.length, 0, 0, drop)
 }

@@ -1,6 +1,8 @@
 //! Cutting a SEND or WRITE into packets, for every service.
 
-use nicless_core::{Address, Fault, Mtu, Operation, Psn, QpId, Qpn, SendFlags, Service, Tag, Verbs, XrcRole};
+use nicless_core::{
+    Address, Fault, MessageEnd, Mtu, Operation, Origin, Psn, QpId, Qpn, SendFlags, Service, Tag, Verbs, XrcRole,
+};
 use nicless_host::memory::bytes::Sink;
 
 use super::{Context, PacketIo};
@@ -69,6 +71,12 @@ impl Connection {
     #[inline]
     pub(super) fn select_srq(&self, verbs: &mut Verbs, srq: Option<u32>) -> Result<(), Fault> {
         srq.map_or(Ok(()), |srq| verbs.select_srq(self.id, srq))
+    }
+
+    /// The end of a message of `length` bytes from the far end.
+    #[inline]
+    pub(super) fn message_end(&self, length: u32, tag: Tag, solicited: bool) -> MessageEnd {
+        MessageEnd { length, tag, solicited, origin: Origin { qp: self.peer, ..Origin::default() } }
     }
 
     /// What we offer for TID READ.

@@ -7,7 +7,7 @@
 
 use std::time::{Duration, Instant};
 
-use nicless_core::{Arrival, Counter, Origin, Psn, Qp, QpState, Service, Tag, Verbs};
+use nicless_core::{Counter, Delivery, Origin, Psn, Qp, QpState, ReceivedDatagram, Service, Tag, Verbs};
 
 use super::assembly::{Assembly, Placed};
 use super::queue_pair::Quota;
@@ -154,13 +154,13 @@ impl Receiver {
     #[inline]
     pub(super) fn receive(&mut self, cx: &mut Context<'_, impl PacketIo>, at: &Connection, packet: &Packet<'_>) {
         let from = match packet.header.body {
-            Body::Datagram { qkey, source, immediate } => {
-                if !cx.verbs.admits_qkey(at.id, qkey) {
-                    return;
+            Body::Datagram { source, .. } => {
+                match packet.with_datagram(cx.verbs, |verbs, datagram| verbs.serve_datagram(at.id, datagram)) {
+                    Some(Delivery::WrongQkey) => return,
+                    Some(Delivery::NoReceive) => cx.verbs.drop_for_no_receive(at.id),
+                    Some(Delivery::Done) | None => {}
                 }
-                let from = Connection { path: packet.envelope.path.reversed(), peer: source, ..*at };
-                deliver_datagram(cx.verbs, &from, packet, immediate);
-                from
+                Connection { path: packet.envelope.path.reversed(), peer: source, ..*at }
             }
             Body::Send { part, .. } | Body::Write { part, .. } => {
                 self.assemble(cx.verbs, at, packet, part.first);
@@ -187,7 +187,6 @@ impl Receiver {
         if !first && self.assembly.is_idle() {
             return verbs.count(Counter::DroppedOutOfSequence);
         }
-        verbs.note_request(at.id);
         match self.assembly.place(verbs, at, packet) {
             Ok(Placed::NoReceive) => verbs.drop_for_no_receive(at.id),
             Ok(_) => return,
@@ -217,19 +216,27 @@ impl Receipt {
     }
 }
 
-fn deliver_datagram(verbs: &mut Verbs, from: &Connection, packet: &Packet<'_>, immediate: Option<u32>) {
-    if packet.payload.len() > from.mtu.bytes() as usize {
-        return verbs.count(Counter::DroppedBadLength);
+impl Packet<'_> {
+    /// Gives `serve` the datagram in this packet, unless it has none or is longer than the port's MTU.
+    #[inline]
+    pub(crate) fn with_datagram<T>(
+        &self,
+        verbs: &mut Verbs,
+        serve: impl FnOnce(&mut Verbs, &ReceivedDatagram<'_>) -> T,
+    ) -> Option<T> {
+        let Body::Datagram { qkey, source, immediate } = self.header.body else { return None };
+        if self.payload.len() > verbs.profile().active_mtu.bytes() as usize {
+            verbs.count(Counter::DroppedBadLength);
+            return None;
+        }
+        let datagram = ReceivedDatagram {
+            qkey,
+            grh: Some(&self.envelope.grh(self.length)),
+            payload: self.payload.into(),
+            tag: immediate.map_or(Tag::None, Tag::Immediate),
+            solicited: self.header.marks.solicited,
+            origin: Origin { qp: source, service_level: self.envelope.path.header_type(), ..Origin::default() },
+        };
+        Some(serve(verbs, &datagram))
     }
-    if !verbs.claim_receive(from.id) {
-        return verbs.drop_for_no_receive(from.id);
-    }
-    let arrival = Arrival {
-        written: false,
-        length: 0,
-        tag: immediate.map_or(Tag::None, Tag::Immediate),
-        solicited: packet.header.marks.solicited,
-        origin: Origin { qp: from.peer, service_level: from.path.header_type(), ..Origin::default() },
-    };
-    verbs.receive_datagram(from.id, Some(&packet.envelope.grh(packet.length)), packet.payload.into(), arrival);
 }

@@ -40,14 +40,13 @@ impl Message {
 
 /// With one doorbell.
 fn post(pair: &mut Pair, list: &[Message]) {
-    let mut worker = pair.hosts[0].device().worker();
-    let mut batch = worker.send_batch(pair.qps[0]).unwrap();
-    for Message { operation, local, .. } in list {
-        let (payload, flags) = (Payload::Registered(std::slice::from_ref(local)), SendFlags::empty());
-        batch
-            .push(&SendRequest { wr_id: local.address, operation: *operation, flags, payload, destination: None })
-            .unwrap();
-    }
+    let posted = pair.hosts[0].device().worker().post_sends(pair.qps[0], |poster| {
+        list.iter().try_for_each(|&Message { operation, local, .. }| {
+            let (payload, flags) = (Payload::Registered(&[local]), SendFlags::empty());
+            poster.push(&SendRequest { wr_id: local.address, operation, flags, payload, destination: None })
+        })
+    });
+    posted.unwrap();
 }
 
 fn post_receives(pair: &mut Pair, list: &[Message]) {

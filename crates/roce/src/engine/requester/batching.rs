@@ -50,13 +50,17 @@ impl Requester {
     ) -> bool {
         let room = &mut budget.buffer[..at.mtu.bytes() as usize];
         let (mut filled, mut end, limit) = (0, self.next, self.acked + u64::from(self.window.packets()));
-        cx.verbs.start_short_sends(at.id, coalesced::LONGEST_MESSAGE, usize::MAX, |number, wqe, payload| {
-            let entry = entry_for(wqe).filter(|_| end < limit);
-            let Some(length) = entry.and_then(|entry| entry.write(payload, &mut room[filled..])) else { return false };
+        let qp = cx.verbs.qp(at.id);
+        while end < limit
+            && let Some(next) = cx.verbs.next_send(qp)
+            && let Some((payload, entry)) = next.payload.zip(entry_for(next.wqe))
+            && let Some(length) = entry.write(payload, &mut room[filled..])
+        {
+            let number = next.number;
+            next.start();
             self.started.push_back(Started { number, first: end, packets: 1, fetches: false, kind: Kind::Plain });
             (filled, end) = (filled + length, end + 1);
-            true
-        });
+        }
         if end - self.next < 2 {
             return false;
         }
@@ -75,6 +79,7 @@ impl Requester {
 #[inline]
 fn entry_for(wqe: &Wqe) -> Option<Entry> {
     let (target, immediate) = match wqe.operation {
+        _ if wqe.length > coalesced::LONGEST_MESSAGE || wqe.flags.contains(SendFlags::FENCE) => return None,
         Operation::Send { tag: Tag::None } => (None, None),
         Operation::Send { tag: Tag::Immediate(value) } => (None, Some(value)),
         Operation::Write { to, immediate } => (Some(to), immediate),
