@@ -142,7 +142,7 @@ impl Host {
 
     pub fn try_post(&self, qp: QpId, request: &SendRequest<'_>) -> Result<(), Refusal> {
         self.world.trace(self.index, format_args!("posts {} {:?}", request.wr_id, request.operation));
-        self.device.worker().send_batch(qp)?.push(request)
+        self.device.worker().post_sends(qp, |poster| poster.push(*request))
     }
 
     pub fn post_receive(&self, qp: QpId, wr_id: u64, list: &[Sge]) {

@@ -43,7 +43,7 @@ fn post(pair: &mut Pair, list: &[Message]) {
     let posted = pair.hosts[0].device().worker().post_sends(pair.qps[0], |poster| {
         list.iter().try_for_each(|&Message { operation, local, .. }| {
             let (payload, flags) = (Payload::Registered(&[local]), SendFlags::empty());
-            poster.push(&SendRequest { wr_id: local.address, operation, flags, payload, destination: None })
+            poster.push(SendRequest { wr_id: local.address, operation, flags, payload, destination: None })
         })
     });
     posted.unwrap();
