@@ -157,7 +157,7 @@ impl<T: Copy> Connection<T> {
         (self.state, self.last_message, self.timer) = (state, None, None);
     }
 
-    /// Nothing acknowledges `last_message`, so they are kept for as long as the peer may ask again.
+    /// Nothing acknowledges `last_message`, so it is kept for as long as the peer may ask again.
     fn close(&mut self, step: &mut Step<'_, T>, last_message: Option<Message>) {
         let linger = last_message.as_ref().map(|_| HANDSHAKE_TIMEOUT).or(self.is_passive.then_some(TIME_WAIT));
         (self.state, self.last_message, self.timer) =
