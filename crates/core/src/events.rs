@@ -10,7 +10,6 @@ use nicless_host::wait::semaphore::Semaphore;
 use crate::cq::CqId;
 use crate::qp::QpId;
 use crate::receive_queue::SrqId;
-use crate::refusal::Refusal;
 
 /// The values are those of `enum ibv_event_type`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -102,11 +101,6 @@ pub(crate) struct Tickets {
 }
 
 impl<T> EventQueue<T> {
-    pub fn new() -> Result<Arc<Self>, Refusal> {
-        let semaphore = Semaphore::new().map_err(|error| Refusal::system("create an event descriptor", error))?;
-        Ok(Arc::new(Self::with_semaphore(semaphore)))
-    }
-
     pub fn with_semaphore(semaphore: Semaphore) -> Self {
         Self { semaphore: Some(semaphore), ..Self::default() }
     }

@@ -2,7 +2,6 @@
 
 use std::fmt::Display;
 
-pub use nicless_host::ports::{PortClaim, hold_name, listening_places, name_finder, take_turn};
 use nicless_host::ports::{PortRules, is_clash};
 use nicless_host::report::code::Code;
 use rustix::io::Errno;
@@ -17,7 +16,7 @@ impl From<&CmIdEntry> for PortRules {
     }
 }
 
-/// Explains an error of a [`PortClaim`]. `advice` follows "port N is in use", and says where and what to do.
+/// Explains an error of a [`nicless_host::ports::PortClaim`]. `advice` follows "port N is in use", and says where and what to do.
 pub fn explain(port: u16, error: Errno, advice: impl Display) -> Refusal {
     if !is_clash(error) {
         return Refusal::system(format_args!("take port {port}"), error);
