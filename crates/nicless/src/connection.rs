@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::error::fail;
-use crate::provider::{History, Link, Qp, Terms};
+use crate::provider::{ConnParams, Connection, History, Qp};
 use crate::watch::lock;
 use crate::{Capability, Error, ErrorKind, QueuePair, Result, Service};
 
@@ -58,7 +58,7 @@ impl QueuePair {
 
     /// The peer's address, if it was connected by one.
     pub fn peer_addr(&self) -> Option<SocketAddr> {
-        lock(&self.link).as_ref().map(|link| link.peer)
+        lock(&self.connection).as_ref().map(|connection| connection.peer)
     }
 
     /// [`flush`](Self::flush)es the queue pair, and tells a peer that is connected by address, as
@@ -74,33 +74,33 @@ impl QueuePair {
     /// its completion queue. A peer that vanishes without a word, as a lost host does, shows only
     /// when a request fails; and a failed request does not end this wait, so disconnect after one.
     pub fn wait_disconnected(&self, timeout: Duration) -> Result<()> {
-        let link = self.link()?;
-        match link.history.wait(timeout, has_ended) {
+        let connection = self.connection()?;
+        match connection.history.wait(timeout, has_ended) {
             Some(()) => Ok(()),
-            None => fail!(TimedOut, "the connection with {} did not end within {timeout:?}", link.peer),
+            None => fail!(TimedOut, "the connection with {} did not end within {timeout:?}", connection.peer),
         }
     }
 
     /// [`wait_disconnected`](Self::wait_disconnected) for tokio. It can be cancelled at any time.
     #[cfg(feature = "tokio")]
     pub async fn wait_disconnected_async(&self) -> Result<()> {
-        self.link()?.history.wait_async(has_ended).await;
+        self.connection()?.history.wait_async(has_ended).await;
         Ok(())
     }
 
-    fn link(&self) -> Result<Arc<Link>> {
+    fn connection(&self) -> Result<Arc<Connection>> {
         let none = || Error::new(ErrorKind::Invalid, "the queue pair was not connected by address");
-        lock(&self.link).clone().ok_or_else(none)
+        lock(&self.connection).clone().ok_or_else(none)
     }
 
-    fn request(&self, address: SocketAddr, private_data: &[u8]) -> Result<Arc<Link>> {
+    fn request(&self, address: SocketAddr, private_data: &[u8]) -> Result<Arc<Connection>> {
         PrivateData::REQUEST.check(private_data)?;
         self.device().require(Capability::ConnectByAddress)?;
         let context = self.device().context();
         self.attach(
             private_data,
-            |link| link.peer == address,
-            |qp, terms| context.connect(qp, address, terms).map(Arc::new),
+            |connection| connection.peer == address,
+            |qp, params| context.connect(qp, address, params).map(Arc::new),
         )
     }
 
@@ -108,35 +108,35 @@ impl QueuePair {
     pub(crate) fn attach(
         &self,
         private_data: &[u8],
-        is_same: impl FnOnce(&Arc<Link>) -> bool,
-        start: impl FnOnce(&dyn Qp, &Terms<'_>) -> Result<Arc<Link>>,
-    ) -> Result<Arc<Link>> {
+        is_same: impl FnOnce(&Arc<Connection>) -> bool,
+        start: impl FnOnce(&dyn Qp, &ConnParams<'_>) -> Result<Arc<Connection>>,
+    ) -> Result<Arc<Connection>> {
         let service = self.endpoint().service;
         if service != Service::Rc {
             fail!(Invalid, "only an RC queue pair connects by address, and this one is {service}; use its Endpoint");
         }
-        let mut slot = lock(&self.link);
-        self.check_unused(slot.as_ref().is_some_and(|link| !is_same(link)))?;
-        if let Some(link) = &*slot {
-            return Ok(Arc::clone(link));
+        let mut slot = lock(&self.connection);
+        self.check_unused(slot.as_ref().is_some_and(|connection| !is_same(connection)))?;
+        if let Some(connection) = &*slot {
+            return Ok(Arc::clone(connection));
         }
-        let link = start(&*self.qp, &Terms { private_data, ack_timeout_code: self.ack_timeout_code })?;
-        Ok(Arc::clone(slot.insert(link)))
+        let connection = start(&*self.qp, &ConnParams { private_data, ack_timeout_code: self.ack_timeout_code })?;
+        Ok(Arc::clone(slot.insert(connection)))
     }
 
-    pub(crate) fn wait_established(&self, link: Arc<Link>, timeout: Duration) -> Result<Vec<u8>> {
-        match link.history.wait(timeout, outcome) {
-            Some(outcome) => self.conclude(&link, outcome),
-            None => fail!(TimedOut, "{} did not finish connecting within {timeout:?}", link.peer),
+    pub(crate) fn wait_established(&self, connection: Arc<Connection>, timeout: Duration) -> Result<Vec<u8>> {
+        match connection.history.wait(timeout, outcome) {
+            Some(outcome) => self.conclude(&connection, outcome),
+            None => fail!(TimedOut, "{} did not finish connecting within {timeout:?}", connection.peer),
         }
     }
 
     #[cfg(feature = "tokio")]
-    pub(crate) async fn established(&self, link: Arc<Link>) -> Result<Vec<u8>> {
-        self.conclude(&link, link.history.wait_async(outcome).await)
+    pub(crate) async fn established(&self, connection: Arc<Connection>) -> Result<Vec<u8>> {
+        self.conclude(&connection, connection.history.wait_async(outcome).await)
     }
 
-    fn conclude(&self, link: &Link, outcome: Result<Vec<u8>>) -> Result<Vec<u8>> {
+    fn conclude(&self, connection: &Connection, outcome: Result<Vec<u8>>) -> Result<Vec<u8>> {
         match outcome {
             Ok(reply) => {
                 self.allow_sending();
@@ -144,18 +144,18 @@ impl QueuePair {
             }
             Err(error) => {
                 self.disconnect()?;
-                Err(error.within(format_args!("no connection with {}", link.peer)))
+                Err(error.within(format_args!("no connection with {}", connection.peer)))
             }
         }
     }
 
     pub(crate) fn hang_up(&self) {
-        if let Ok(link) = self.link() {
-            link.id.close();
+        if let Ok(connection) = self.connection() {
+            connection.id.close();
             // Whoever wakes must find the queue pair flushed.
             let _ = self.qp.flush();
             let end = Error::new(ErrorKind::Flushed, "this end has disconnected");
-            link.history.update(|history| _ = history.ended.get_or_insert(end));
+            connection.history.update(|history| _ = history.ended.get_or_insert(end));
         }
     }
 }

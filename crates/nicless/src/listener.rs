@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use crate::connection::PrivateData;
 use crate::error::fail;
-use crate::provider::{Backlog, Call, Link, Port, Requests};
+use crate::provider::{Backlog, ConnectRequest, Connection, Port, Requests};
 use crate::{Device, QueuePair, Result};
 
 /// A port that takes requests for connections; [`Device::listen`] opens one.
@@ -51,9 +51,9 @@ impl Listener {
         Ok(self.present(self.backlog.wait_async(Requests::take).await?))
     }
 
-    fn present(&self, Call { link, private_data }: Call) -> Incoming {
+    fn present(&self, ConnectRequest { connection, private_data }: ConnectRequest) -> Incoming {
         let private_data = PrivateData::REQUEST.pad(private_data);
-        Incoming { link: Arc::new(link), private_data, device: self.device.clone() }
+        Incoming { connection: Arc::new(connection), private_data, device: self.device.clone() }
     }
 }
 
@@ -67,7 +67,7 @@ impl fmt::Debug for Listener {
 ///
 /// The peer cannot send until it is accepted, so post the first receives before that.
 pub struct Incoming {
-    link: Arc<Link>,
+    connection: Arc<Connection>,
     private_data: Vec<u8>,
     device: Device,
 }
@@ -75,7 +75,7 @@ pub struct Incoming {
 impl Incoming {
     /// Where the request came from.
     pub fn peer_addr(&self) -> SocketAddr {
-        self.link.peer
+        self.connection.peer
     }
 
     /// What the peer gave [`QueuePair::connect_to`], padded with zeros to 56 bytes.
@@ -98,20 +98,20 @@ impl Incoming {
         qp.established(self.reply(qp, private_data)?).await.map(drop)
     }
 
-    fn reply(&self, qp: &QueuePair, private_data: &[u8]) -> Result<Arc<Link>> {
+    fn reply(&self, qp: &QueuePair, private_data: &[u8]) -> Result<Arc<Connection>> {
         self.device.check_owns("queue pair", qp.device())?;
         PrivateData::REPLY.check(private_data)?;
         qp.attach(
             private_data,
-            |link| Arc::ptr_eq(link, &self.link),
-            |qp, terms| self.link.id.accept(qp, terms).map(|()| Arc::clone(&self.link)),
+            |connection| Arc::ptr_eq(connection, &self.connection),
+            |qp, params| self.connection.id.accept(qp, params).map(|()| Arc::clone(&self.connection)),
         )
     }
 
     /// Turns the peer down, with up to 148 bytes for its [`Error::rejection`](crate::Error::rejection).
     pub fn reject(self, private_data: &[u8]) -> Result<()> {
         PrivateData::REJECTION.check(private_data)?;
-        self.link.id.reject(private_data)
+        self.connection.id.reject(private_data)
     }
 }
 

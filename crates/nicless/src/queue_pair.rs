@@ -9,7 +9,7 @@ use crate::completion::failure;
 use crate::device::queue_size;
 use crate::error::fail;
 use crate::ledger::WorkQueue;
-use crate::provider::{Link, Posted, Qp, QpOptions};
+use crate::provider::{Connection, Posted, Qp, QpOptions};
 use crate::watch::lock;
 use crate::{Capability, CompletionQueue, Device, Endpoint, Error, ErrorKind, Refused, Request, Result};
 
@@ -106,7 +106,7 @@ impl QueuePairBuilder {
             qp,
             endpoint,
             ack_timeout_code: (1..31).find(|code| 4096 << code >= self.ack_timeout.as_nanos()).unwrap_or(31),
-            link: Mutex::default(),
+            connection: Mutex::default(),
             can_send: AtomicBool::new(self.service == Service::Ud),
             is_used: false.into(),
         })
@@ -123,7 +123,7 @@ impl QueuePairBuilder {
 /// yet taken. To have them back, [`flush`](Self::flush) and take the completions first.
 pub struct QueuePair {
     pub(crate) qp: Arc<dyn Qp>,
-    pub(crate) link: Mutex<Option<Arc<Link>>>,
+    pub(crate) connection: Mutex<Option<Arc<Connection>>>,
     /// A completion queue, and the lane in its ledger.
     sends: (CompletionQueue, usize),
     receives: (CompletionQueue, usize),
@@ -176,8 +176,8 @@ impl QueuePair {
         }
         self.device().require(Capability::ConnectByEndpoint)?;
         // Held to the end, since a message may arrive, and be answered, before this call returns.
-        let link = lock(&self.link);
-        self.check_unused(link.is_some())?;
+        let connection = lock(&self.connection);
+        self.check_unused(connection.is_some())?;
         self.qp.connect(&self.endpoint, peer, self.ack_timeout_code)?;
         self.allow_sending();
         Ok(())
@@ -199,8 +199,8 @@ impl QueuePair {
     /// of that later, or never if it has timed out, so a reply must not wait for it.
     #[cold]
     fn has_become_ready(&self) -> bool {
-        let link = lock(&self.link);
-        let is_ready = link.as_ref().is_some_and(|link| link.id.takes_sends(&*self.qp));
+        let connection = lock(&self.connection);
+        let is_ready = connection.as_ref().is_some_and(|connection| connection.id.takes_sends(&*self.qp));
         self.can_send.fetch_or(is_ready, Ordering::Relaxed) || is_ready
     }
 

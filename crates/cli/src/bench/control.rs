@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::catalog::Medium;
 use super::pattern::Burst;
 use super::plan::Options;
-use super::side::Card;
+use super::side::Contact;
 
 /// Raised when a message changes. The executable may be replaced between the two starts.
 pub const VERSION: u32 = 5;
@@ -21,9 +21,9 @@ pub enum Message {
     Connect {
         version: u32,
         options: Options,
-        card: Card,
+        contact: Contact,
     },
-    Connected(Card),
+    Connected(Contact),
     /// To the peer in place of `Connect`. It opens a packet queue, and answers with `Done`.
     Packets {
         version: u32,

@@ -10,7 +10,7 @@ use super::catalog::{Metric, Test, Verb};
 use super::control::{Control, Message, Peer, VERSION};
 use super::pattern::Burst;
 use super::plan::Setup;
-use super::side::{PATIENCE, Remote, Side};
+use super::side::{Remote, Side, TIMEOUT};
 
 /// The first burst warms up, and is not counted. Later ones are sized to last this long.
 pub const BURST_TIME: Duration = Duration::from_millis(20);
@@ -42,19 +42,23 @@ impl Session {
         let mut side = Side::new(&device, setup.sink_len)?;
         side.listen()?;
         let (peer, mut control) = Peer::start()?;
-        control.send(&Message::Connect { version: VERSION, options: setup.options.clone(), card: side.card() })?;
+        control.send(&Message::Connect {
+            version: VERSION,
+            options: setup.options.clone(),
+            contact: side.contact(),
+        })?;
         let start = Instant::now();
-        let card = loop {
+        let contact = loop {
             if !side.admit(Duration::from_millis(10))? {
                 std::thread::sleep(Duration::from_millis(1));
             }
             match control.poll()? {
-                None if start.elapsed() < PATIENCE => {}
-                Some(Message::Connected(card)) => break card,
+                None if start.elapsed() < TIMEOUT => {}
+                Some(Message::Connected(contact)) => break contact,
                 _ => bail!("the peer process did not connect"),
             }
         };
-        Ok(Self { _peer: peer, remote: side.connect(&card)?, control, device, side, bursts: 0 })
+        Ok(Self { _peer: peer, remote: side.connect(&contact)?, control, device, side, bursts: 0 })
     }
 
     /// Runs checked bursts for about `time`, and at least one besides the warm-up.
@@ -171,7 +175,7 @@ impl Session {
     fn poll(&mut self) -> Result<()> {
         if !self.side.poll()? {
             self.control.poll()?;
-            self.side.be_patient()?;
+            self.side.check_timeout()?;
         }
         Ok(())
     }
@@ -186,6 +190,6 @@ fn ask(control: &mut Control, side: &mut Side, order: &Message) -> Result<()> {
             return Ok(());
         }
         side.poll()?;
-        side.be_patient()?;
+        side.check_timeout()?;
     }
 }

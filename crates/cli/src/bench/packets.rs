@@ -13,7 +13,7 @@ use super::catalog::{Medium, PACKET};
 use super::control::{Control, Message, Peer, VERSION};
 use super::measure::{BURST_TIME, Measured};
 use super::plan::private_name;
-use super::side::PATIENCE;
+use super::side::TIMEOUT;
 
 /// Locally administered addresses, and the EtherType that IEEE 802 sets aside for experiments.
 const HEADER: [u8; 14] = [2, 0, 0, 0, 0, 2, 2, 0, 0, 0, 0, 1, 0x88, 0xb5];
@@ -77,12 +77,12 @@ impl Session {
                 let name = private_name();
                 let mut listener = Listener::bind(&name)?;
                 invite(&name)?;
-                listener.accept(PATIENCE).or_else(|error| control.poll().and(Err(error.into())))?
+                listener.accept(TIMEOUT).or_else(|error| control.poll().and(Err(error.into())))?
             }
         };
         let start = Instant::now();
         while control.poll()?.is_none() {
-            ensure!(start.elapsed() < PATIENCE, "the peer process did not connect");
+            ensure!(start.elapsed() < TIMEOUT, "the peer process did not connect");
             std::thread::sleep(Duration::from_millis(1));
         }
         Ok(Self { _peer: peer, control, transmitter, receiver, sent: 0, arrived: 0 })
@@ -118,7 +118,7 @@ impl Session {
     #[inline(never)]
     fn transmit(&mut self, count: u64) -> Result<()> {
         for number in self.sent..self.sent + count {
-            write(self.transmitter.push(PACKET, PATIENCE)?, number);
+            write(self.transmitter.push(PACKET, TIMEOUT)?, number);
         }
         self.sent += count;
         Ok(())
@@ -126,8 +126,8 @@ impl Session {
 
     fn ask(&mut self) -> Result<u64> {
         let start = Instant::now();
-        while start.elapsed() < PATIENCE {
-            write(self.transmitter.push(QUESTION, PATIENCE)?, self.sent);
+        while start.elapsed() < TIMEOUT {
+            write(self.transmitter.push(QUESTION, TIMEOUT)?, self.sent);
             self.transmitter.flush()?;
             let asked = Instant::now();
             while asked.elapsed() < ASK_AGAIN_AFTER {
@@ -141,7 +141,7 @@ impl Session {
             }
             self.control.poll()?;
         }
-        bail!("the peer process has not answered for {PATIENCE:?}")
+        bail!("the peer process has not answered for {TIMEOUT:?}")
     }
 }
 
@@ -191,13 +191,13 @@ impl Tally {
 pub fn serve(control: &mut Control, medium: Medium, name: &str) -> Result<std::convert::Infallible> {
     let (mut transmitter, mut receiver) = match driver(medium) {
         Some(driver) => Builder::new().driver(driver).open_interface(name)?,
-        None => packet::connect(name, PATIENCE)?,
+        None => packet::connect(name, TIMEOUT)?,
     };
     control.send(&Message::Done)?;
     let mut tally = Tally { may_lose: medium != Medium::Memory, ..Tally::default() };
     loop {
         if tally.check(receiver.receive_block(Duration::MAX)?)? {
-            let answer = transmitter.push(QUESTION, PATIENCE)?;
+            let answer = transmitter.push(QUESTION, TIMEOUT)?;
             write(answer, tally.next);
             answer[COUNT].copy_from_slice(&(tally.next - tally.lost).to_le_bytes());
             transmitter.flush()?;

@@ -1,4 +1,4 @@
-//! The peer process: it receives, echoes, and lends its memory.
+//! The peer process: it receives, echoes, and opens its memory to WRITEs and READs.
 
 use std::io;
 use std::time::Duration;
@@ -47,10 +47,10 @@ fn connect(control: &mut Control) -> Result<Side> {
             Some(Message::Connect { version, .. } | Message::Packets { version, .. }) if version != VERSION => {
                 bail!("its orders have version {VERSION}, not {version}; run the command again")
             }
-            Some(Message::Connect { options, card, .. }) => {
+            Some(Message::Connect { options, contact, .. }) => {
                 let side = Side::new(&options.open()?, REGION)?;
-                side.connect(&card)?;
-                control.send(&Message::Connected(side.card()))?;
+                side.connect(&contact)?;
+                control.send(&Message::Connected(side.contact()))?;
                 return Ok(side);
             }
             #[cfg(target_os = "linux")]
@@ -90,7 +90,7 @@ fn check(side: &mut Side, burst: &Burst) -> Result<()> {
     let receives = if burst.test.verb == Verb::Send { burst.count } else { 0 };
     while side.counts.received < receives || side.counts.sent < side.counts.sends_posted {
         if !step(side, Some(burst))? {
-            side.be_patient()?;
+            side.check_timeout()?;
         }
     }
     if burst.test.verb == Verb::Read { Ok(()) } else { burst.check(&side.sink) }

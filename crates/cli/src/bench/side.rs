@@ -17,13 +17,13 @@ use super::pattern::{Burst, REGION};
 /// A device that has less gets less, and a quarter as much for sends.
 const RECEIVE_DEPTH: usize = 512;
 /// With no completion for this long, the other end is stuck.
-pub const PATIENCE: Duration = Duration::from_secs(20);
+pub const TIMEOUT: Duration = Duration::from_secs(20);
 const CONFIRMATION: u64 = 1;
 const POLLS_BETWEEN_LOOKS_AT_THE_CLOCK: u32 = 1024;
 
 /// What one end tells the other about itself.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Card {
+pub struct Contact {
     /// Where the measuring end listens. Where a device cannot, endpoints serve.
     address: Option<SocketAddr>,
     endpoint: String,
@@ -104,21 +104,21 @@ impl Side {
         match self.listener.as_ref().map(|listener| listener.incoming(timeout)) {
             None => return Ok(false),
             Some(Err(error)) if error.kind() == ErrorKind::TimedOut => return Ok(true),
-            Some(incoming) => incoming?.accept(&self.qp, &[], PATIENCE)?,
+            Some(incoming) => incoming?.accept(&self.qp, &[], TIMEOUT)?,
         }
         self.listener = None;
         Ok(false)
     }
 
-    pub fn card(&self) -> Card {
+    pub fn contact(&self) -> Contact {
         let [source, sink] = [&self.source, &self.sink].map(|region| region.remote().to_string());
         let address = self.listener.as_ref().map(Listener::local_addr);
-        Card { address, endpoint: self.qp.endpoint().to_string(), source, sink }
+        Contact { address, endpoint: self.qp.endpoint().to_string(), source, sink }
     }
 
-    pub fn connect(&self, other: &Card) -> Result<Remote> {
+    pub fn connect(&self, other: &Contact) -> Result<Remote> {
         if let Some(address) = other.address {
-            self.qp.connect_to(address, &[], PATIENCE)?;
+            self.qp.connect_to(address, &[], TIMEOUT)?;
         } else if self.qp.peer_addr().is_none() {
             self.qp.connect(&other.endpoint.parse()?)?;
         }
@@ -214,14 +214,14 @@ impl Side {
 
     /// Notes a poll in vain, and fails once they have gone on for too long.
     #[inline]
-    pub fn be_patient(&mut self) -> Result<()> {
+    pub fn check_timeout(&mut self) -> Result<()> {
         self.polls_in_vain += 1;
         if self.polls_in_vain == POLLS_BETWEEN_LOOKS_AT_THE_CLOCK {
             self.idle_since = Instant::now();
         } else if self.polls_in_vain.is_multiple_of(POLLS_BETWEEN_LOOKS_AT_THE_CLOCK)
-            && self.idle_since.elapsed() > PATIENCE
+            && self.idle_since.elapsed() > TIMEOUT
         {
-            bail!("the peer process has not answered for {PATIENCE:?}");
+            bail!("the peer process has not answered for {TIMEOUT:?}");
         }
         Ok(())
     }

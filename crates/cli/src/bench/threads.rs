@@ -9,7 +9,7 @@ use nicless::{Access, Capability, CompletionQueue, Device, Local, QueuePair, Reg
 use serde::Serialize;
 
 use super::pattern;
-use super::side::PATIENCE;
+use super::side::TIMEOUT;
 
 /// Rounds of one thread and of all take turns, so that a change in the machine's load meets both.
 const ROUNDS: u32 = 5;
@@ -33,7 +33,7 @@ const LOADS: [Load; 2] = [
 ];
 
 /// What one thread has to itself.
-struct Lane {
+struct QueueSet {
     cq: CompletionQueue,
     writer: QueuePair,
     _target: QueuePair,
@@ -41,7 +41,7 @@ struct Lane {
     sink: Region,
 }
 
-impl Lane {
+impl QueueSet {
     fn new(device: &Device, load: Load) -> Result<Self> {
         let cq = device.completion_queue(load.window)?;
         let builder = QueuePair::builder(Service::Rc).send_depth(load.window).receive_depth(1);
@@ -81,13 +81,13 @@ impl Lane {
             }
             polls_in_vain += 1;
             if polls_in_vain.is_multiple_of(POLLS_BETWEEN_YIELDS) {
-                ensure!(deadline.elapsed() < PATIENCE, "a WRITE has not completed for {PATIENCE:?}");
+                ensure!(deadline.elapsed() < TIMEOUT, "a WRITE has not completed for {TIMEOUT:?}");
                 thread::yield_now();
             }
         }
         if !self.cq.device().supports(Capability::Acknowledgements) {
             self.writer.post(Request::read(Local::empty(), self.sink.remote()))?;
-            self.cq.wait(PATIENCE)?.check()?;
+            self.cq.wait(TIMEOUT)?.check()?;
         }
         Ok(completed)
     }
@@ -101,8 +101,8 @@ fn connect(device: &Device, one: &QueuePair, other: &QueuePair) -> Result<()> {
         device.listen((*device.info().addresses.first().context("the device has no IP address")?, 0).into())?;
     thread::scope(|scope| {
         let accepting =
-            thread::Builder::new().spawn_scoped(scope, || listener.incoming(PATIENCE)?.accept(other, &[], PATIENCE))?;
-        one.connect_to(listener.local_addr(), &[], PATIENCE)?;
+            thread::Builder::new().spawn_scoped(scope, || listener.incoming(TIMEOUT)?.accept(other, &[], TIMEOUT))?;
+        one.connect_to(listener.local_addr(), &[], TIMEOUT)?;
         Ok(join(accepting)?)
     })
 }
@@ -111,21 +111,21 @@ fn join<T>(thread: thread::ScopedJoinHandle<'_, T>) -> T {
     thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
-/// Runs a thread on each lane for about `time`, checks the data, and returns the messages and their rate per second.
-fn round(lanes: &[Lane], load: Load, time: Duration, seed: u64) -> Result<(usize, f64)> {
-    let pattern = |lane: usize| pattern::words(seed << 16 | lane as u64, load.window * load.size);
-    lanes.iter().enumerate().try_for_each(|(index, lane)| lane.source.write(0, &pattern(index)))?;
+/// Runs a thread on each set of queues for about `time`, checks the data, and returns the messages and their rate per second.
+fn round(sets: &[QueueSet], load: Load, time: Duration, seed: u64) -> Result<(usize, f64)> {
+    let pattern = |set: usize| pattern::words(seed << 16 | set as u64, load.window * load.size);
+    sets.iter().enumerate().try_for_each(|(index, set)| set.source.write(0, &pattern(index)))?;
     let start = Instant::now();
     let messages: usize = thread::scope(|scope| {
         let spawn =
-            |lane| thread::Builder::new().spawn_scoped(scope, move || Lane::write_until(lane, load, start + time));
-        let threads = lanes.iter().map(spawn).collect::<io::Result<Vec<_>>>().context("cannot start a thread")?;
+            |set| thread::Builder::new().spawn_scoped(scope, move || QueueSet::write_until(set, load, start + time));
+        let threads = sets.iter().map(spawn).collect::<io::Result<Vec<_>>>().context("cannot start a thread")?;
         threads.into_iter().map(join).sum::<Result<_>>()
     })?;
     let rate = messages as f64 / start.elapsed().as_secs_f64();
     let mut found = vec![0; load.window * load.size];
-    for (index, lane) in lanes.iter().enumerate() {
-        lane.sink.read(0, &mut found)?;
+    for (index, set) in sets.iter().enumerate() {
+        set.sink.read(0, &mut found)?;
         ensure!(found == pattern(index), "wrong data: a message of thread {index} is missing, stale or damaged");
     }
     Ok((messages, rate))
@@ -146,12 +146,12 @@ struct Row<'a> {
 }
 
 fn measure(device: &Device, load: Load, threads: usize, time: Duration) -> Result<Row<'_>> {
-    let lanes = (0..threads).map(|_| Lane::new(device, load)).collect::<Result<Vec<_>>>()?;
+    let sets = (0..threads).map(|_| QueueSet::new(device, load)).collect::<Result<Vec<_>>>()?;
     // This one only warms up.
-    round(&lanes, load, time / ROUNDS, 0)?;
+    round(&sets, load, time / ROUNDS, 0)?;
     let (mut rates, mut messages) = ([Vec::new(), Vec::new()], 0);
     for turn in 0..2 * ROUNDS as usize {
-        let (count, rate) = round(&lanes[..[1, threads][turn % 2]], load, time / ROUNDS, turn as u64 + 1)?;
+        let (count, rate) = round(&sets[..[1, threads][turn % 2]], load, time / ROUNDS, turn as u64 + 1)?;
         rates[turn % 2].push(rate * load.scale);
         messages += count;
     }

@@ -13,7 +13,7 @@ use nicless_devices::stat::{Sighting, survey};
 use self::report::Report;
 
 /// How long a process may take to answer.
-const PATIENCE: Duration = Duration::from_secs(1);
+const TIMEOUT: Duration = Duration::from_secs(1);
 /// The time over which a single look measures rates.
 const GLANCE: Duration = Duration::from_millis(250);
 const REFRESH: Duration = Duration::from_secs(1);
@@ -36,7 +36,7 @@ struct Look {
 
 impl Look {
     fn take() -> Result<Self> {
-        Ok(Self { at: Instant::now(), sightings: survey(PATIENCE).context("cannot list sockets in /proc/net/unix")? })
+        Ok(Self { at: Instant::now(), sightings: survey(TIMEOUT).context("cannot list sockets in /proc/net/unix")? })
     }
 }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::{Access, Buffer, CompletionQueue, Device, ErrorKind, QueuePair, RemoteRegion, Request, Result, Service};
 
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 fn open(fabric: &str) -> Device {
     let fabric = format!("{fabric}-{}", std::process::id());
@@ -22,7 +22,7 @@ fn connected(device: &Device) -> (CompletionQueue, [QueuePair; 2]) {
 fn write_with(key: u32, address: u64, device: &Device) -> Result<()> {
     let (cq, [qp, _peer]) = connected(device);
     qp.post(Request::write(device.buffer_from(b"!")?, RemoteRegion::new(address, key, 1)))?;
-    cq.wait(PATIENCE)?.check()
+    cq.wait(TIMEOUT)?.check()
 }
 
 /// Posts a READ, and returns the key that the peer learns from it.
@@ -47,7 +47,7 @@ fn a_sink_is_open_only_until_its_completion_is_taken() {
 
         let key = read(&cq, &qp, into, from.remote());
         assert!(denied(key, beside.address) && denied(key, own.address + 6));
-        let completion = cq.wait(PATIENCE).unwrap();
+        let completion = cq.wait(TIMEOUT).unwrap();
         assert!(denied(key, own.address));
         assert_eq!(completion.check().map(|()| completion.bytes().to_vec()).map_err(|error| error.kind()), outcome);
         assert!(completion.into_buffer().is_some());
@@ -75,6 +75,6 @@ fn spans_and_empty_buffers_are_read_into() {
     let region = device.buffer_from(b"..........").unwrap().expose(Access::READ).unwrap();
     qp.post(Request::read(region.span(2..8).unwrap(), source.remote())).unwrap();
     qp.post(Request::read(device.buffer(0).unwrap(), source.remote())).unwrap();
-    (0..2).for_each(|_| cq.wait(PATIENCE).unwrap().check().unwrap());
+    (0..2).for_each(|_| cq.wait(TIMEOUT).unwrap().check().unwrap());
     assert_eq!(&region.revoke().unwrap()[..], b"..answer..");
 }

@@ -4,16 +4,16 @@
 //! use std::time::Duration;
 //!
 //! let ((mut transmitter, _), (_, mut receiver)) = nicless::packet::pair()?;
-//! let patience = Duration::from_secs(10);
+//! let timeout = Duration::from_secs(10);
 //!
 //! // Packets are written in place, back to back. A flush shows them all with one doorbell.
 //! for number in 0..100 {
-//!     transmitter.push(60, patience)?.fill(number);
+//!     transmitter.push(60, timeout)?.fill(number);
 //! }
 //! transmitter.flush()?;
 //!
-//! assert_eq!(receiver.receive(patience)?, [0; 60]);
-//! for (packet, number) in receiver.receive_block(patience)?.zip(1..) {
+//! assert_eq!(receiver.receive(timeout)?, [0; 60]);
+//! for (packet, number) in receiver.receive_block(timeout)?.zip(1..) {
 //!     assert_eq!(packet, [number; 60]);
 //! }
 //! # Ok::<(), nicless::Error>(())

@@ -18,20 +18,20 @@ pub(crate) type Backlog = Watch<Requests>;
 #[derive(Default)]
 pub(crate) struct Requests {
     /// The oldest first.
-    calls: VecDeque<Call>,
+    calls: VecDeque<ConnectRequest>,
     /// Why no more will come.
     ended: Option<Error>,
 }
 
 impl Requests {
-    pub fn take(&mut self) -> Option<Result<Call>> {
+    pub fn take(&mut self) -> Option<Result<ConnectRequest>> {
         self.ended.clone().map(Err).or_else(|| self.calls.pop_front().map(Ok))
     }
 }
 
 impl Backlog {
     /// Beyond `most` requests, the oldest is turned down.
-    pub fn add(&self, call: Call, most: usize) {
+    pub fn add(&self, call: ConnectRequest, most: usize) {
         // Dropping a call enters the provider, so that must wait until the lock is free.
         let mut oldest = None;
         self.update(|Requests { calls, .. }| {
@@ -45,13 +45,13 @@ impl Backlog {
     }
 }
 
-pub(crate) struct Call {
-    pub link: Link,
+pub(crate) struct ConnectRequest {
+    pub connection: Connection,
     pub private_data: Vec<u8>,
 }
 
 /// One end of a connection, from the request on.
-pub(crate) struct Link {
+pub(crate) struct Connection {
     pub id: Box<dyn ConnectionId>,
     pub peer: SocketAddr,
     pub history: Arc<Watch<History>>,
@@ -67,7 +67,7 @@ pub(crate) struct History {
 
 /// An `rdma_cm_id`, which closes on drop.
 pub(crate) trait ConnectionId: Send + Sync {
-    fn accept(&self, qp: &dyn Qp, terms: &Terms<'_>) -> Result<()>;
+    fn accept(&self, qp: &dyn Qp, params: &ConnParams<'_>) -> Result<()>;
 
     fn reject(&self, private_data: &[u8]) -> Result<()>;
 
@@ -79,7 +79,7 @@ pub(crate) trait ConnectionId: Send + Sync {
     fn close(&self);
 }
 
-pub(crate) struct Terms<'a> {
+pub(crate) struct ConnParams<'a> {
     pub private_data: &'a [u8],
     pub ack_timeout_code: u8,
 }

@@ -26,7 +26,9 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::io::Errno;
 
 use self::choice::Choice;
-pub(crate) use self::connection::{Backlog, Call, ConnectionId, History, Link, Port, Requests, Terms};
+pub(crate) use self::connection::{
+    Backlog, ConnParams, ConnectRequest, Connection, ConnectionId, History, Port, Requests,
+};
 #[cfg(feature = "tokio")]
 pub(crate) use self::readiness::notified;
 use crate::error::fail;
@@ -106,7 +108,7 @@ pub(crate) trait Context: Send + Sync {
     fn watch(&self, ip: IpAddr, backlog: Arc<Backlog>) -> Result<Box<dyn Port>>;
 
     /// Starts to connect a new RC queue pair.
-    fn connect(&self, qp: &dyn Qp, peer: SocketAddr, terms: &Terms<'_>) -> Result<Link>;
+    fn connect(&self, qp: &dyn Qp, peer: SocketAddr, params: &ConnParams<'_>) -> Result<Connection>;
 }
 
 /// Zeroed memory in whole pages, which is freed on drop.

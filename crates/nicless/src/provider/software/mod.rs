@@ -16,7 +16,8 @@ use rustix::io::Errno;
 
 use self::connections::Manager;
 use super::{
-    Ah, Backlog, Choice, Context, Cq, Link, Opened, OrError, Pages, Port, Qp, QpOptions, Registration, Terms, ours,
+    Ah, Backlog, Choice, ConnParams, Connection, Context, Cq, Opened, OrError, Pages, Port, Qp, QpOptions,
+    Registration, ours,
 };
 use crate::{Access, Capability, DeviceInfo, Endpoint, Error, ErrorKind, Result};
 
@@ -190,8 +191,8 @@ impl Context for Arc<Domain> {
         self.manager()?.watch(ip, backlog)
     }
 
-    fn connect(&self, qp: &dyn Qp, peer: SocketAddr, terms: &Terms<'_>) -> Result<Link> {
-        self.manager()?.connect(qp, peer, terms)
+    fn connect(&self, qp: &dyn Qp, peer: SocketAddr, params: &ConnParams<'_>) -> Result<Connection> {
+        self.manager()?.connect(qp, peer, params)
     }
 }
 

@@ -17,7 +17,7 @@ use super::handshake::Handshake;
 use super::queue_pair::QueuePair;
 use super::{Domain, OrError, errno};
 use crate::error::fail;
-use crate::provider::{Backlog, Call, ConnectionId, Link, Port, Qp, Terms, ours, removed};
+use crate::provider::{Backlog, ConnParams, ConnectRequest, Connection, ConnectionId, Port, Qp, ours, removed};
 use crate::watch::lock;
 use crate::{Error, ErrorKind, Result};
 
@@ -27,7 +27,7 @@ const BACKLOG: usize = 1024;
 #[derive(Clone)]
 enum Owner {
     Port(Arc<Backlog>),
-    Link(Weak<Handshake>),
+    Connection(Weak<Handshake>),
 }
 
 struct Switchboard {
@@ -84,7 +84,13 @@ impl Manager {
         Ok(Box::new(Listening { _id: id, _entry: entry }))
     }
 
-    pub fn connect(&self, domain: &Domain, qp: &dyn Qp, peer: SocketAddr, terms: &Terms<'_>) -> Result<Link> {
+    pub fn connect(
+        &self,
+        domain: &Domain,
+        qp: &dyn Qp,
+        peer: SocketAddr,
+        params: &ConnParams<'_>,
+    ) -> Result<Connection> {
         // An adapter has no loopback address, so this machine is reached at the adapter's own.
         let mut target = SocketAddr::new(peer.ip().to_canonical(), peer.port());
         let is_this_machine =
@@ -100,9 +106,9 @@ impl Manager {
         if is_this_machine {
             target.set_ip(source);
         }
-        let (link, handshake) = self.board.link(self.board.channel.create_id().or_error()?, peer, None);
-        handshake.dial(&shared(qp), (source, 0).into(), target, terms);
-        Ok(link)
+        let (connection, handshake) = self.board.connection(self.board.channel.create_id().or_error()?, peer, None);
+        handshake.dial(&shared(qp), (source, 0).into(), target, params);
+        Ok(connection)
     }
 }
 
@@ -129,12 +135,17 @@ impl Switchboard {
         Entry { board: Arc::clone(self), token }
     }
 
-    fn link(self: &Arc<Self>, id: CmId, peer: SocketAddr, request: Option<sys::Offer>) -> (Link, Arc<Handshake>) {
+    fn connection(
+        self: &Arc<Self>,
+        id: CmId,
+        peer: SocketAddr,
+        request: Option<sys::Offer>,
+    ) -> (Connection, Arc<Handshake>) {
         let token = id.token;
         let handshake = Handshake::new(id, peer, request);
-        let entry = self.enrol(token, Owner::Link(Arc::downgrade(&handshake)));
-        let id = Box::new(Connection { handshake: Arc::clone(&handshake), _entry: entry });
-        (Link { id, peer, history: Arc::clone(&handshake.history) }, handshake)
+        let entry = self.enrol(token, Owner::Connection(Arc::downgrade(&handshake)));
+        let id = Box::new(SystemId { handshake: Arc::clone(&handshake), _entry: entry });
+        (Connection { id, peer, history: Arc::clone(&handshake.history) }, handshake)
     }
 
     fn attend(self: &Arc<Self>, closed: &PipeReader) {
@@ -156,11 +167,13 @@ impl Switchboard {
             (Some(id), Some(Owner::Port(backlog))) if id.device().as_ref() == Some(&self.device) => {
                 let Some(peer) = id.addresses()[1] else { return };
                 let private_data = std::mem::take(&mut event.offer.private_data);
-                let call = Call { link: self.link(id, peer, Some(event.offer)).0, private_data };
+                let call = ConnectRequest { connection: self.connection(id, peer, Some(event.offer)).0, private_data };
                 backlog.add(call, BACKLOG);
             }
             (Some(mut id), _) => _ = id.reject(&[]),
-            (None, Some(Owner::Link(handshake))) => handshake.upgrade().into_iter().for_each(|it| it.handle(&event)),
+            (None, Some(Owner::Connection(handshake))) => {
+                handshake.upgrade().into_iter().for_each(|it| it.handle(&event))
+            }
             (None, Some(Owner::Port(backlog))) if event.kind == CmEventKind::DeviceRemoval => backlog.end(removed()),
             (None, _) => {}
         }
@@ -188,14 +201,14 @@ struct Listening {
 
 impl Port for Listening {}
 
-struct Connection {
+struct SystemId {
     handshake: Arc<Handshake>,
     _entry: Entry,
 }
 
-impl ConnectionId for Connection {
-    fn accept(&self, qp: &dyn Qp, terms: &Terms<'_>) -> Result<()> {
-        self.handshake.accept(&shared(qp), terms)
+impl ConnectionId for SystemId {
+    fn accept(&self, qp: &dyn Qp, params: &ConnParams<'_>) -> Result<()> {
+        self.handshake.accept(&shared(qp), params)
     }
 
     fn reject(&self, private_data: &[u8]) -> Result<()> {
@@ -211,7 +224,7 @@ impl ConnectionId for Connection {
     }
 }
 
-impl Drop for Connection {
+impl Drop for SystemId {
     fn drop(&mut self) {
         self.close();
     }

@@ -11,7 +11,7 @@ use rustix::io::Errno;
 use super::queue_pair::{QueuePair, RETRY_COUNT};
 use super::{OrError, errno};
 use crate::error::fail;
-use crate::provider::{History, RNR_TIMER, Terms, removed};
+use crate::provider::{ConnParams, History, RNR_TIMER, removed};
 use crate::watch::{Watch, lock};
 use crate::{Error, ErrorKind, Result};
 
@@ -79,13 +79,13 @@ impl Handshake {
         self.history.update(|history| _ = history.ended.get_or_insert(why));
     }
 
-    pub fn dial(&self, qp: &Arc<QueuePair>, source: SocketAddr, target: SocketAddr, terms: &Terms<'_>) {
+    pub fn dial(&self, qp: &Arc<QueuePair>, source: SocketAddr, target: SocketAddr, params: &ConnParams<'_>) {
         let mut state = lock(&self.state);
-        state.adopt(qp, terms, [qp.domain.read_depth; 2]);
+        state.adopt(qp, params, [qp.domain.read_depth; 2]);
         self.advance(&mut state, |id, _, _| id.resolve_address(source, target));
     }
 
-    pub fn accept(&self, qp: &Arc<QueuePair>, terms: &Terms<'_>) -> Result<()> {
+    pub fn accept(&self, qp: &Arc<QueuePair>, params: &ConnParams<'_>) -> Result<()> {
         let mut state = lock(&self.state);
         let Some(request) = state.request.take() else {
             if state.id.is_some() {
@@ -94,7 +94,7 @@ impl Handshake {
             fail!(Unreachable, "the peer has given up its request, or died");
         };
         let depths = [request.responder_depth, request.requester_depth].map(|depth| depth.min(qp.domain.read_depth));
-        state.adopt(qp, terms, depths);
+        state.adopt(qp, params, depths);
         state.has_accepted = true;
         self.advance(&mut state, |id, qp, step| {
             step.make_ready(id, qp)?;
@@ -181,11 +181,11 @@ fn rejection(event: &CmEvent) -> Error {
 }
 
 impl State {
-    fn adopt(&mut self, qp: &Arc<QueuePair>, terms: &Terms<'_>, [responder_depth, requester_depth]: [u8; 2]) {
+    fn adopt(&mut self, qp: &Arc<QueuePair>, params: &ConnParams<'_>, [responder_depth, requester_depth]: [u8; 2]) {
         self.qp = Arc::downgrade(qp);
-        self.offer = Offer { private_data: terms.private_data.to_vec(), responder_depth, requester_depth };
-        self.ack_timeout_code = terms.ack_timeout_code;
-        self.id.iter_mut().for_each(|id| id.set_ack_timeout(terms.ack_timeout_code));
+        self.offer = Offer { private_data: params.private_data.to_vec(), responder_depth, requester_depth };
+        self.ack_timeout_code = params.ack_timeout_code;
+        self.id.iter_mut().for_each(|id| id.set_ack_timeout(params.ack_timeout_code));
     }
 
     /// Tells the peer, in whichever way the handshake has come far enough for.

@@ -19,7 +19,7 @@ use rustix::io::Errno;
 use self::connections::Manager;
 pub(super) use self::opening::{list, open};
 use self::queue_pair::QueuePair;
-use super::{Ah, Backlog, Context, Cq, Link, OrError, Pages, Port, Qp, QpOptions, Registration, Terms};
+use super::{Ah, Backlog, ConnParams, Connection, Context, Cq, OrError, Pages, Port, Qp, QpOptions, Registration};
 use crate::error::fail;
 use crate::watch::lock;
 use crate::{Access, DeviceInfo, Endpoint, Error, ErrorKind, Result};
@@ -195,8 +195,8 @@ impl Context for Arc<Domain> {
         self.manager()?.watch(ip, backlog)
     }
 
-    fn connect(&self, qp: &dyn Qp, peer: SocketAddr, terms: &Terms<'_>) -> Result<Link> {
-        self.manager()?.connect(self, qp, peer, terms)
+    fn connect(&self, qp: &dyn Qp, peer: SocketAddr, params: &ConnParams<'_>) -> Result<Connection> {
+        self.manager()?.connect(self, qp, peer, params)
     }
 }
 

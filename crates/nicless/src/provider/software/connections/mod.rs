@@ -21,14 +21,16 @@ use self::dispatcher::Dispatcher;
 use super::OrError;
 use super::queues::{QueuePair, RETRY_COUNT};
 use crate::error::fail;
-use crate::provider::{Backlog, Call, ConnectionId, History, Link, Port, Qp, RNR_TIMER, Terms, ours, removed};
+use crate::provider::{
+    Backlog, ConnParams, ConnectRequest, Connection, ConnectionId, History, Port, Qp, RNR_TIMER, ours, removed,
+};
 use crate::watch::{Watch, lock};
 use crate::{Error, ErrorKind, Result};
 
 #[derive(Clone)]
 enum Owner {
     Port(Arc<Backlog>),
-    Link(Arc<Watch<History>>),
+    Connection(Arc<Watch<History>>),
 }
 
 /// One device's CM ids, and who waits for the events of each.
@@ -79,9 +81,9 @@ impl Manager {
         Ok(Box::new(port))
     }
 
-    pub fn connect(&self, qp: &dyn Qp, peer: SocketAddr, terms: &Terms<'_>) -> Result<Link> {
+    pub fn connect(&self, qp: &dyn Qp, peer: SocketAddr, params: &ConnParams<'_>) -> Result<Connection> {
         let history = Arc::default();
-        let own = self.create(Owner::Link(Arc::clone(&history)))?;
+        let own = self.create(Owner::Connection(Arc::clone(&history)))?;
         self.ids.with(|nic| {
             nic.resolve_address(own.id, None, peer)?;
             if nic.query_cm_id(own.id)?.state() != CmState::AddressResolved {
@@ -89,9 +91,9 @@ impl Manager {
                 return Ok(());
             }
             nic.resolve_route(own.id)?;
-            own.shake_hands(nic, qp, terms, Nic::connect)
+            own.shake_hands(nic, qp, params, Nic::connect)
         })?;
-        Ok(Link { id: Box::new(own), peer, history })
+        Ok(Connection { id: Box::new(own), peer, history })
     }
 
     fn create(&self, owner: Owner) -> Result<Id> {
@@ -124,7 +126,7 @@ impl DeviceIds {
     fn handle(self: &Arc<Self>, event: CmEvent) {
         match (event.listener, self.owner(event.id)) {
             (Some(listener), _) => self.take_request(listener, event),
-            (None, Some(Owner::Link(history))) => self.take_event(&history, event),
+            (None, Some(Owner::Connection(history))) => self.take_event(&history, event),
             (None, Some(Owner::Port(backlog))) if event.kind == CmEventKind::DeviceRemoval => backlog.end(removed()),
             (None, _) => {}
         }
@@ -133,10 +135,13 @@ impl DeviceIds {
     fn take_request(self: &Arc<Self>, listener: CmId, event: CmEvent) {
         let history = Arc::default();
         // Dropping this rejects the request, should its listener have gone meanwhile.
-        let id = Box::new(self.add(event.id, Owner::Link(Arc::clone(&history))));
+        let id = Box::new(self.add(event.id, Owner::Connection(Arc::clone(&history))));
         let peer = self.with(|nic| Ok(nic.query_cm_id(event.id)?.peer()));
         if let (Some(Owner::Port(backlog)), Ok(Some(peer))) = (self.owner(listener), peer) {
-            let call = Call { link: Link { id, peer, history }, private_data: event.params.private_data };
+            let call = ConnectRequest {
+                connection: Connection { id, peer, history },
+                private_data: event.params.private_data,
+            };
             // The core bounds the requests that are alive, but not those that were given up.
             backlog.add(call, limits::MAX_UNDECIDED_REQUESTS);
         }
@@ -184,15 +189,15 @@ impl Id {
         &self,
         nic: &mut Nic,
         qp: &dyn Qp,
-        terms: &Terms<'_>,
+        params: &ConnParams<'_>,
         step: fn(&mut Nic, CmId, ConnectOptions) -> Result<(), Refusal>,
     ) -> Result<(), Refusal> {
         let qp: &QueuePair = ours(qp);
-        let (ack_timeout, current) = (Some(terms.ack_timeout_code), nic.query_cm_id(self.id)?.options());
+        let (ack_timeout, current) = (Some(params.ack_timeout_code), nic.query_cm_id(self.id)?.options());
         nic.set_cm_options(self.id, CmOptions { ack_timeout, min_rnr_timer: RNR_TIMER, ..current })?;
         nic.adopt_qp(self.id, qp.id)?;
         let options = ConnectOptions {
-            private_data: terms.private_data.to_vec(),
+            private_data: params.private_data.to_vec(),
             retry_count: RETRY_COUNT,
             rnr_retry: QpAttributes::RNR_RETRY_FOR_EVER,
             ..ConnectOptions::default()
@@ -206,12 +211,12 @@ impl Id {
 impl Port for Id {}
 
 impl ConnectionId for Id {
-    fn accept(&self, qp: &dyn Qp, terms: &Terms<'_>) -> Result<()> {
+    fn accept(&self, qp: &dyn Qp, params: &ConnParams<'_>) -> Result<()> {
         let mut nic = self.ids.adapter.connections().or_error()?;
         if nic.query_cm_id(self.id).or_error()?.state() == CmState::Closed {
             return Err(Error::new(ErrorKind::Unreachable, "the peer has given up its request, or died"));
         }
-        self.shake_hands(&mut nic, qp, terms, Nic::accept).or_error()
+        self.shake_hands(&mut nic, qp, params, Nic::accept).or_error()
     }
 
     fn reject(&self, private_data: &[u8]) -> Result<()> {
