@@ -16,6 +16,7 @@ use nicless_host::wait::reactor::Interest;
 use rustix::io::Errno;
 
 use crate::wire::control::{self, Message};
+use crate::wire::layout::Memory;
 
 /// The size of a bounce buffer: 128 KiB, which stay in a second-level cache, and a page for a message's tail.
 pub const BOUNCE: usize = 132 << 10;
@@ -71,7 +72,7 @@ pub trait Os: Send + Sync {
     /// Has `fill` fill all of `sink`, in any parts and from any threads, and says whether it could.
     fn copy(&self, sink: Sink<'_>, fill: &Fill<'_>) -> bool;
 
-    // Shared memory is real in the simulator too. It overrides these to watch or to refuse.
+    // Shared memory is real in the simulator too. It overrides these to watch, to refuse or to save time.
 
     fn create_memfd(&self, length: usize) -> io::Result<(Mapping, PrivateFd)> {
         Mapping::shared("nicless-link", length)
@@ -87,6 +88,10 @@ pub trait Os: Send + Sync {
 
     fn map_segment(&self, id: i32, length: usize) -> io::Result<Mapping> {
         Mapping::of_segment(id, length)
+    }
+
+    fn prefault(&self, memory: &Memory) {
+        memory.prefault();
     }
 
     fn map_allocation(&self, file: BorrowedFd<'_>) -> io::Result<ReadOnlyMapping> {

@@ -72,9 +72,9 @@ impl Link {
 
     /// Takes the request ring's page faults now and not between messages, for a process's first
     /// few links. With many peers, the memory matters more.
-    pub(crate) fn warm_up(&self, other_links: usize) {
+    pub(crate) fn warm_up(&self, port: &Port, other_links: usize) {
         if other_links < 4 {
-            self.memory.prefault();
+            port.os().prefault(&self.memory);
         }
     }
 

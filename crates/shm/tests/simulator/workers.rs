@@ -1,12 +1,16 @@
 //! Several ports in one process.
 
+use std::net::Ipv4Addr;
+use std::sync::Arc;
 use std::time::Duration;
 
-use nicless_core::{Operation, Status, Transport};
+use nicless_core::{Caller, Operation, Status, Transport};
+use nicless_host::process::thread;
+use nicless_host::wait::reactor::Reactor;
 use nicless_shm::wire::fabric::{Name, Slot};
-use nicless_shm::{Config, CopyMode, Fabric, Shm};
+use nicless_shm::{Config, CopyMode, Fabric, Ports, Shm};
 use nicless_sim::shm::Circumstances;
-use nicless_sim::{Random, remote};
+use nicless_sim::{Host, Random, remote};
 
 use crate::{Cluster, calm, datagram_qp, join, send_datagrams, statuses};
 
@@ -83,4 +87,39 @@ fn datagrams_are_dropped_for_a_stopped_process_but_never_for_a_sibling() {
         assert_eq!(statuses(&mut cluster, MORE_THAN_A_RING), [Status::Success; MORE_THAN_A_RING]);
         assert_eq!(cluster.hosts[1].received.len() == MORE_THAN_A_RING, are_siblings);
     }
+}
+
+/// The one test here that has Linux behind the seam.
+#[test]
+fn real_siblings_pull_from_each_other_and_share_one_copy_thread() {
+    const LENGTH: u32 = 4 << 20;
+    let ports = Ports::new(format!("siblings-{}", std::process::id()).parse().unwrap(), CopyMode::Auto, None);
+    let (mut cluster, reactors) = (calm(0), [(); 2].map(|()| Arc::new(Reactor::new().unwrap())));
+    for (index, reactor) in reactors.iter().enumerate() {
+        let (address, port) = (Ipv4Addr::LOCALHOST.into(), Box::new(ports.open(Arc::clone(reactor))));
+        cluster.hosts.push(Host::new(&cluster.world, index, address, nicless_shm::describe(), port));
+    }
+    let (ends, data) = (join(&cluster, [0, 1]), Random::new(1).bytes(LENGTH));
+    let targets = ends.map(|(side, qp)| {
+        let (host, target) = (&cluster.hosts[side], cluster.hosts[1 - side].blank(LENGTH));
+        host.post(qp, 0, Operation::Write { to: remote(target), immediate: None }, &[host.store(&data)]);
+        target
+    });
+    let mut ready = Vec::new();
+    for _ in 0..100 {
+        thread::start_requested();
+        for (host, reactor) in cluster.hosts.iter_mut().zip(&reactors) {
+            reactor.wait(Some(Duration::ZERO), &mut ready).unwrap();
+            ready.retain(|&token| token != Reactor::ALARM);
+            ready.iter().for_each(|&token| host.device().worker().descriptor_ready(0, token));
+            host.poll(Caller::Thread);
+        }
+    }
+    for side in [0, 1] {
+        assert_eq!(cluster.hosts[side].sent[0].status, Status::Success);
+        assert!(cluster.hosts[1 - side].load(targets[side]) == data);
+    }
+    let name = |task: std::io::Result<std::fs::DirEntry>| std::fs::read_to_string(task.ok()?.path().join("comm")).ok();
+    let names = std::fs::read_dir("/proc/self/task").unwrap().filter_map(name);
+    assert!(names.filter(|name| name.trim() == "nicless-copy").count() <= 1);
 }

@@ -12,6 +12,7 @@ use nicless_host::memory::mapping::Mapping;
 use nicless_host::ports::PortRules;
 use nicless_host::process::fork::PrivateFd;
 use nicless_shm::os::{BOUNCE, Claim, Fill, Os, Socket};
+use nicless_shm::wire::layout::Memory;
 use rustix::io::Errno;
 
 use super::socket::Sockets;
@@ -200,6 +201,9 @@ impl Os for View {
     fn copy(&self, sink: Sink<'_>, fill: &Fill<'_>) -> bool {
         fill(0, sink, (&mut vec![0; BOUNCE][..]).into())
     }
+
+    /// Most runs touch few pages.
+    fn prefault(&self, _: &Memory) {}
 
     fn create_memfd(&self, length: usize) -> io::Result<(Mapping, PrivateFd)> {
         if !self.circumstances().has_memfds {

@@ -23,7 +23,7 @@ impl Requester {
     /// Takes the outbound link of a pair, and watches their socket.
     pub(crate) fn add_link(&mut self, port: &Port, link: Link) -> io::Result<OutboundId> {
         let peer = link.peer;
-        link.warm_up(self.links.len());
+        link.warm_up(port, self.links.len());
         let id = self.links.insert(Outbound::new(port, link));
         self.links[id]
             .link

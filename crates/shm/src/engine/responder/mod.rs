@@ -142,7 +142,7 @@ impl Responder {
     }
 
     pub(crate) fn add_link(&mut self, port: &Port, link: Link, group: Scope) -> Id<Inbound> {
-        link.warm_up(self.links.len());
+        link.warm_up(port, self.links.len());
         self.links.insert(Inbound::new(port, link, group))
     }
 
