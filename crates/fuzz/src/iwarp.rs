@@ -1,167 +1,112 @@
-//! MPA's setup frames, and then DDP and RDMAP on the terms that they lead to.
+//! MPA's setup frames, and then DDP and RDMAP on the terms that they lead to, in the simulator.
 
-use std::collections::VecDeque;
-use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
-use nicless_core::*;
-use nicless_host::memory::bytes::{Sink, Source};
-use nicless_iwarp::engine::{ByteStream, Scratch, Stream, Terms, negotiate};
-use nicless_iwarp::transport::Errno;
+use nicless_core::{Caller, CmEventKind, ConnectOptions, Service};
+use nicless_iwarp::engine::negotiate::{self, Path};
 use nicless_iwarp::wire::{self, Parsed, Role, Setup};
+use nicless_sim::iwarp::{Tcp, TcpConditions};
+use nicless_sim::{Cluster, Conditions, LATENCY, World};
 
 use crate::captures;
 use crate::dialogue::{self, FORGE, Medium, POST, RECEIVE, RUN};
 use crate::end::End;
 use crate::script::{Bytes, step};
 
-/// So many unread bytes are acknowledged.
-const WINDOW: usize = 1000;
+const PORT: u16 = 7471;
 
-#[derive(Default)]
-struct Cable {
-    towards: [VecDeque<u8>; 2],
-    /// The most that one call moves.
-    piece: usize,
+struct Wire {
+    world: World,
+    tcp: Tcp,
 }
 
-#[derive(Clone)]
-struct Plug(Arc<Mutex<Cable>>, usize);
-
-impl ByteStream for Plug {
-    fn send(&mut self, parts: &[Source<'_>]) -> Result<usize, Errno> {
-        let (mut cable, mut taken) = (self.0.lock().unwrap(), 0);
-        for part in parts {
-            let bytes = part.split_at(cable.piece - taken).0.to_vec();
-            taken += bytes.len();
-            cable.towards[1 - self.1].extend(&bytes);
-        }
-        Ok(taken)
+impl Wire {
+    /// Lets `span` pass, and runs no host meanwhile.
+    fn skip(&self, span: Duration) {
+        let limit = self.world.now() + span;
+        while self.world.next_event(limit).is_some() {}
     }
 
-    fn receive(&mut self, parts: &[Sink<'_>]) -> Result<usize, Errno> {
-        let (Cable { towards, piece }, mut given) = (&mut *self.0.lock().unwrap(), 0);
-        let arrived = &mut towards[self.1];
-        for part in parts {
-            let length = part.len().min(*piece - given).min(arrived.len());
-            part.copy_from(arrived.make_contiguous()[..length].into());
-            arrived.drain(..length);
-            given += length;
+    /// Lets `side` read a setup frame: the script's if it has one, or else the peer's.
+    fn deliver_setup(&self, end: &mut End, side: usize, script: &mut Bytes<'_>) {
+        let length = script.u8().into();
+        if let bytes @ [_, ..] = script.take(length) {
+            check_formats([Role::Responder, Role::Initiator][side], bytes);
+            self.tcp.intercept(side);
+            self.tcp.inject(side, bytes);
         }
-        Ok(given)
-    }
-
-    fn unacknowledged(&mut self) -> usize {
-        self.0.lock().unwrap().towards[1 - self.1].len().saturating_sub(WINDOW)
+        // The initiator may pause after the reply.
+        for span in [LATENCY, Duration::from_secs(1)] {
+            self.skip(span);
+            end.host.poll(Caller::Thread);
+        }
     }
 }
 
-struct Streaming {
-    plug: Plug,
-    terms: Terms,
-    stream: Option<Stream>,
-    scratch: Scratch,
-}
-
-impl Transport for Streaming {
-    fn add_qp(&mut self, _: &Verbs, _: QpId) -> Result<Qpn, Refusal> {
-        Ok(Qpn::new(2))
-    }
-
-    fn check_address(&self, _: &Verbs, _: &Address) -> Result<(), Refusal> {
-        Ok(())
-    }
-
-    fn notice(&mut self, _: &mut Verbs, notice: Notice) {
-        if let Notice::Moved { qp, to, .. } = notice {
-            self.stream = (to == QpState::Rts).then(|| Stream::new(qp, self.terms));
-        }
-    }
-
-    fn transmit(&mut self, _: &mut Verbs, _: QpId) {}
-
-    fn progress(&mut self, verbs: &mut Verbs, _: Caller) -> bool {
-        let Self { plug, stream: Some(stream), scratch, .. } = self else { return false };
-        stream.complete_acknowledged(verbs, plug);
-        if let Err(end) = stream.receive(verbs, plug, scratch).and_then(|_| stream.transmit(verbs, plug, scratch)) {
-            assert_eq!(verbs.qp(stream.qp()).state(), QpState::Error);
-            plug.0.lock().unwrap().towards[1 - plug.1].extend(stream.last_bytes(end));
-            self.stream = None;
-        }
-        true
-    }
-
-    fn descriptor_ready(&mut self, _: &mut Verbs, _: u64) {}
-
-    fn watch(&mut self, _: bool) {}
-}
-
-fn setup(sender: Role, bytes: &[u8]) -> Option<Setup> {
-    match Setup::parse(sender, bytes) {
+fn check_formats(sender: Role, bytes: &[u8]) {
+    let setup = match Setup::parse(sender, bytes) {
         Ok(Parsed::Whole(setup)) => Some(setup),
         Ok(Parsed::Needs(_)) => Setup::parse_short_rejection(bytes),
-        Err(bad) => {
-            crate::expect_plain(&bad.to_string());
-            None
-        }
+        Err(bad) => return crate::expect_plain(&bad.to_string()),
+    };
+    if let Some(request) = setup {
+        let rejection = negotiate::reject(&request, vec![]).encode(Role::Responder);
+        assert!(matches!(Setup::parse(Role::Responder, &rejection), Ok(Parsed::Whole(_))), "we sent nonsense");
     }
-}
-
-/// The first two steps stand in for the request and the reply, if they are such.
-fn handshake(script: &mut Bytes<'_>) -> Option<[Terms; 2]> {
-    let path = negotiate::Path { needs_crc: script.u8() & 1 != 0, max_payload: script.pick(&[wire::MAX_PAYLOAD, 512]) };
-    let ours = CmParams { responder_depth: 4, requester_depth: 4, ..CmParams::default() };
-    let [request, reply] = [Role::Initiator, Role::Responder].map(|sender| {
-        let length = script.u8().into();
-        setup(sender, script.take(length))
-    });
-    let request = request.unwrap_or_else(|| negotiate::request(&ours, path));
-    assert!(setup(Role::Responder, &negotiate::reject(&request, vec![]).encode(Role::Responder)).is_some());
-    let (our_reply, responders) = negotiate::accept(&request, ours.clone(), path);
-    let our_reply = setup(Role::Responder, &our_reply.encode(Role::Responder)).expect("we sent nonsense");
-    Some([negotiate::conclude(&reply.unwrap_or(our_reply), &ours, path).ok()?, responders])
 }
 
 pub fn run(input: &[u8]) {
     let mut script = Bytes(input);
-    let Some(terms) = handshake(&mut script) else { return };
-    let mut cable = Arc::new(Mutex::new(Cable::default()));
-    let mut ends = [0, 1].map(|side| {
-        let device = Profile { protocol: Protocol::Iwarp, capabilities: *CAPABILITIES, ..nicless_shm::describe() };
-        let (plug, scratch) = (Plug(Arc::clone(&cable), side), Scratch::default());
-        let mut end = End::new(device, Streaming { plug, terms: terms[side], stream: None, scratch }, Service::Rc);
-        end.connect(Address::default(), Qpn::new(2));
-        end
-    });
-    dialogue::play(&mut cable, &mut ends, script);
+    let path = Path { needs_crc: script.u8() & 1 != 0, max_payload: script.pick(&[wire::MAX_PAYLOAD, 512]) };
+    let world = World::new(0, Conditions::default());
+    let tcp = Tcp::with(&world, TcpConditions { path, window: 1000, ..TcpConditions::CLEAR });
+    let mut cluster = Cluster::with_backend(tcp.clone(), world.clone(), 2);
+    let (mut wire, mut ends) = (Wire { world, tcp }, [(); 2].map(|()| End::of(cluster.hosts.remove(0), Service::Rc)));
+
+    let [client, server] = &mut ends;
+    let options = || ConnectOptions { requester_depth: Some(4), responder_depth: Some(4), ..Default::default() };
+    server.host.listen(PORT);
+    client.host.connect_with((server.host.address, PORT).into(), client.qp, options());
+    wire.deliver_setup(server, 1, &mut script);
+    if let Some(request) = server.host.cm_events.iter().find(|event| event.kind == CmEventKind::ConnectRequest) {
+        // It is refused if the initiator has not waited for it.
+        let _ = server.host.try_accept(request.id, server.qp, options());
+    }
+    wire.deliver_setup(client, 0, &mut script);
+
+    dialogue::play(&mut wire, &mut ends, script);
     ends.iter_mut().for_each(End::finish);
 }
 
-static CAPABILITIES: std::sync::LazyLock<Capabilities> =
-    std::sync::LazyLock::new(|| nicless_iwarp::describe(&Default::default()).unwrap().capabilities);
-
-impl Medium for Arc<Mutex<Cable>> {
+impl Medium for Wire {
     const LONGEST: u32 = 70_000;
 
     fn run(&mut self, ends: &mut [End; 2], mut choices: Bytes<'_>) {
-        let (side, rounds) = (choices.pick(&[0, 1]), choices.u8() % 8);
-        self.lock().unwrap().piece = usize::from(choices.u16().wrapping_sub(1)) + 1;
-        (0..rounds).for_each(|_| _ = ends[side].host.device().worker().progress(Caller::Poller));
-    }
-
-    fn spoil(&mut self, _: &mut [End; 2], side: usize, mut choices: Bytes<'_>) {
-        let (reseals, skipped, mut cable) = (choices.u8() & 1 != 0, choices.u16(), self.lock().unwrap());
-        let mut bytes = cable.towards[side].make_contiguous();
-        choices.spoil(bytes.iter_mut().skip(skipped.into()));
-        while reseals
-            && let Some(length) = bytes.first_chunk().copied().map(wire::frame_length)
-            && let Some(frame) = bytes.split_off_mut(..length)
-        {
-            wire::seal(frame);
+        let (side, rounds, piece) = (choices.pick(&[0, 1]), choices.u8() % 8, choices.u16());
+        self.tcp.change_conditions(|tcp| (tcp.cuts, tcp.piece) = (if piece == 0 { 0 } else { 100 }, piece.into()));
+        let span = choices.pick(&[LATENCY, LATENCY, Duration::from_secs(1)]);
+        for _ in 0..rounds {
+            self.skip(span);
+            ends[side].host.poll(Caller::Thread);
         }
     }
 
+    fn spoil(&mut self, _: &mut [End; 2], side: usize, mut choices: Bytes<'_>) {
+        let (reseals, skipped) = (choices.u8() & 1 != 0, choices.u16());
+        self.tcp.flow(side, |flow| {
+            let mut bytes = flow.unread.make_contiguous();
+            choices.spoil(bytes.iter_mut().skip(skipped.into()));
+            while reseals
+                && let Some(length) = bytes.first_chunk().copied().map(wire::frame_length)
+                && let Some(frame) = bytes.split_off_mut(..length)
+            {
+                wire::seal(frame);
+            }
+        });
+    }
+
     fn forge(&mut self, _: &mut [End; 2], side: usize, choices: Bytes<'_>) {
-        self.lock().unwrap().towards[side].extend(choices.0);
+        self.tcp.inject(side, choices.0);
     }
 }
 

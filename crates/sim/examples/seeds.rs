@@ -11,6 +11,7 @@ type Check = fn(u64) -> (u64, u64);
 
 const TRANSPORTS: &[(&str, Check)] = &[
     ("roce", nicless_sim::workload::check_seeds::<nicless_sim::roce::Roce>),
+    ("iwarp", nicless_sim::workload::check_seeds::<nicless_sim::iwarp::Tcp>),
     ("shm", nicless_sim::workload::check_seeds::<nicless_sim::shm::Shm>),
 ];
 

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use nicless_core::{CmEvent, CmEventKind, CmId, CmOptions, ConnectOptions, PortSpace, QpId, Service};
+use nicless_core::{CmEvent, CmEventKind, CmId, CmOptions, ConnectOptions, PortSpace, QpId, Refusal, Service};
 
 use crate::cluster::{Backend, Cluster};
 use crate::host::Host;
@@ -31,8 +31,7 @@ impl Host {
         id
     }
 
-    fn add_qp_to(&self, id: CmId) -> Connection {
-        let qp = self.create_qp(Service::Rc);
+    fn adopt(&self, id: CmId, qp: QpId) -> Connection {
         self.device().connections().adopt_qp(id, qp).unwrap();
         Connection { host: self.index, id, qp }
     }
@@ -58,16 +57,23 @@ impl Host {
 
     /// Sends a request. The outcome comes as an event.
     pub fn connect(&self, to: SocketAddr) -> Connection {
-        let connection = self.add_qp_to(self.resolve(PortSpace::Tcp, to));
-        self.device().connections().connect(connection.id, options()).unwrap();
+        self.connect_with(to, self.create_qp(Service::Rc), options())
+    }
+
+    pub fn connect_with(&self, to: SocketAddr, qp: QpId, options: ConnectOptions) -> Connection {
+        let connection = self.adopt(self.resolve(PortSpace::Tcp, to), qp);
+        self.device().connections().connect(connection.id, options).unwrap();
         connection
     }
 
     /// Accepts the id of a `ConnectRequest`.
     pub fn accept(&self, id: CmId) -> Connection {
-        let connection = self.add_qp_to(id);
-        self.device().connections().accept(id, options()).unwrap();
-        connection
+        self.try_accept(id, self.create_qp(Service::Rc), options()).unwrap()
+    }
+
+    pub fn try_accept(&self, id: CmId, qp: QpId, options: ConnectOptions) -> Result<Connection, Refusal> {
+        let connection = self.adopt(id, qp);
+        self.device().connections().accept(id, options).map(|()| connection)
     }
 
     pub fn disconnect(&self, id: CmId) {

@@ -10,6 +10,8 @@ mod cluster;
 mod connect;
 mod device;
 mod host;
+#[cfg(feature = "iwarp")]
+pub mod iwarp;
 mod memory;
 mod network;
 mod random;

@@ -1,10 +1,10 @@
 //! Finding FPDUs in a stream that may be split at any byte, and steering their payload.
 //!
-//! Without a CRC, a large payload goes from the pipe straight to its target. With one, a frame is
+//! Without a CRC, a large payload goes from TCP straight to its target. With one, a frame is
 //! whole and checked before any of it is placed (RFC 5044, 4.4).
 
-use nicless_core::Verbs;
-use nicless_host::memory::bytes::{Sink, Source};
+use nicless_core::{Data, Verbs};
+use nicless_host::memory::bytes::Sink;
 use rustix::io::Errno;
 
 use super::{ByteStream, End, Scratch, Stream};
@@ -34,18 +34,18 @@ impl Stream {
     pub fn receive(
         &mut self,
         verbs: &mut Verbs,
-        pipe: &mut impl ByteStream,
+        tcp: &mut impl ByteStream,
         scratch: &mut Scratch,
     ) -> Result<bool, End> {
         for turn in 0..RECEIVES_PER_TURN {
             let carried = self.deframer.carried.len();
             let room = if self.deframer.in_bulk { LOOK_AHEAD } else { wire::MAX_FRAME };
-            let (direct, received) = self.read(verbs, pipe, &mut scratch.0[carried..][..room])?;
+            let (direct, received) = self.read(verbs, tcp, &mut scratch.0[carried..][..room])?;
             if received == Ok(0) {
                 return Ok(turn > 0);
             }
             // A request completes before the answer to it, and before the end of the stream flushes it.
-            self.complete_acknowledged(verbs, pipe);
+            self.complete_acknowledged(verbs, tcp);
             let received = match received {
                 Ok(received) => received,
                 // Copying the payload shows which buffer is at fault, and why.
@@ -72,9 +72,9 @@ impl Stream {
     /// Returns how many bytes were aimed at their target, ahead of `room`, and how many came.
     #[inline]
     fn read(
-        &self,
+        &mut self,
         verbs: &mut Verbs,
-        pipe: &mut impl ByteStream,
+        tcp: &mut impl ByteStream,
         room: &mut [u8],
     ) -> Result<(usize, Result<usize, Errno>), End> {
         let room = Sink::from(room);
@@ -83,16 +83,17 @@ impl Stream {
                 let length = header.payload - placed - LAST_WORD;
                 // The kernel fills one buffer, while the core has it open. `room` follows only the last.
                 let mut first = None;
-                let aimed = self.targets(verbs, &header, placed, length, |target| {
+                let fill = &mut |target: Sink<'_>| {
                     first.get_or_insert_with(|| {
                         let count = if target.len() == usize::from(length) { 2 } else { 1 };
-                        (target.len(), pipe.receive(&[target, room][..count]))
+                        (target.len(), tcp.receive(&[target, room][..count]))
                     });
-                });
-                aimed.map_err(|fault| self.fail_placing(verbs, &header, fault))?;
+                    true
+                };
+                self.place(verbs, &header, placed, Data::Pulled { length: length.into(), fill }, false)?;
                 first.unwrap_or((0, Ok(0)))
             }
-            _ => (0, pipe.receive(&[room])),
+            _ => (0, tcp.receive(&[room])),
         })
     }
 
@@ -104,13 +105,6 @@ impl Stream {
                 Some(placing) => placing,
                 None => {
                     let Some(header) = self.next_header(verbs, bytes)? else { return Ok(bytes) };
-                    if let Some((frame, rest)) = bytes.split_at_checked(header.frame_size())
-                        && header.payload < DIRECT_FROM
-                        && self.take_whole_send(verbs, &header, &frame[header.size()..][..header.payload.into()])
-                    {
-                        (self.deframer.in_bulk, bytes) = (false, rest);
-                        continue;
-                    }
                     if self.is_for_rdmap(&header) {
                         let Some((frame, rest)) = bytes.split_at_checked(header.frame_size()) else { return Ok(bytes) };
                         self.deframer.in_bulk = false;
@@ -120,21 +114,20 @@ impl Stream {
                     }
                     self.begin_segment(verbs, &header)?;
                     self.deframer.in_bulk = header.payload >= DIRECT_FROM && !self.terms.crc
-                        || self.deframer.in_bulk && header.last && self.sequence.is_mid_message(&header);
+                        || self.deframer.in_bulk && header.last && *self.sequence.so_far(&header) > 0;
                     bytes = &bytes[header.size()..];
                     (header, 0)
                 }
             };
             let left = usize::from(header.payload - placed);
-            let Some(rest) = bytes.get(left + header.trailer()..) else {
-                let (now, rest) = bytes.split_at(bytes.len().min(left.saturating_sub(LAST_WORD.into())));
-                self.place(verbs, &header, placed, now)?;
-                self.deframer.placing = Some((header, placed + now.len() as u16));
-                return Ok(rest);
-            };
-            self.place(verbs, &header, placed, &bytes[..left])?;
-            self.end_segment(verbs, &header)?;
-            bytes = rest;
+            let is_whole = bytes.len() >= left + header.trailer();
+            let length = if is_whole { left } else { bytes.len().min(left.saturating_sub(LAST_WORD.into())) };
+            self.place(verbs, &header, placed, Data::Bytes(bytes[..length].into()), is_whole)?;
+            if !is_whole {
+                self.deframer.placing = Some((header, placed + length as u16));
+                return Ok(&bytes[length..]);
+            }
+            bytes = &bytes[left + header.trailer()..];
         }
     }
 
@@ -149,15 +142,5 @@ impl Stream {
             }
         }
         Header::parse(bytes).map_err(|cause| self.violation(verbs, cause, None))
-    }
-
-    #[inline]
-    fn place(&self, verbs: &mut Verbs, header: &Header, offset: u16, bytes: &[u8]) -> Result<(), End> {
-        let mut rest = Source::from(bytes);
-        self.targets(verbs, header, offset, bytes.len() as u16, |target| {
-            target.copy_in_order_from(rest);
-            rest = rest.split_at(target.len()).1;
-        })
-        .map_err(|fault| self.fail_placing(verbs, header, fault))
     }
 }

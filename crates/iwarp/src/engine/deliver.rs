@@ -1,11 +1,10 @@
 //! What arriving segments mean: DDP's checks, and RDMAP's part as responder and as requester.
 
-use nicless_core::{Arrival, Atomic, Fault, Origin, Remote, Tag, Verbs};
-use nicless_host::memory::bytes::Sink;
+use nicless_core::{Data, Declined, Fault, MessageEnd, Origin, Remote, Tag, Verbs};
 use zerocopy::big_endian::U64;
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::outbox::{Body, Message};
+use super::tx::{Body, Message};
 use super::{End, GREETING, Stream};
 use crate::wire::{AtomicRequest, AtomicResponse, Cause, Header, Opcode, QUEUES, ReadRequest, ReadyKinds, Role};
 
@@ -27,13 +26,13 @@ impl Sequence {
         self.last_msn[1]
     }
 
-    /// Whether segments of the same message came before this one.
+    /// The bytes in earlier segments of the message that `header` belongs to.
     #[inline]
-    pub(super) fn is_mid_message(&self, header: &Header) -> bool {
-        0 < match header.opcode {
-            Opcode::Write => self.written,
-            Opcode::ReadResponse => self.fetched,
-            _ => self.sent,
+    pub(super) fn so_far(&mut self, header: &Header) -> &mut u32 {
+        match header.opcode {
+            Opcode::Write => &mut self.written,
+            Opcode::ReadResponse => &mut self.fetched,
+            _ => &mut self.sent,
         }
     }
 
@@ -59,6 +58,12 @@ impl Sequence {
 
 fn tagged_place(header: &Header) -> Remote {
     Remote { address: header.offset, key: header.stag }
+}
+
+#[inline]
+fn message_end(header: &Header, length: u32) -> MessageEnd {
+    let tag = if header.opcode.invalidates() { Tag::Invalidate(header.stag) } else { Tag::None };
+    MessageEnd { length, tag, solicited: header.opcode.solicits(), origin: Origin::default() }
 }
 
 impl Stream {
@@ -118,8 +123,10 @@ impl Stream {
             }
             Opcode::Immediate | Opcode::ImmediateSolicited => {
                 let word: U64 = self.exactly(verbs, header, payload)?;
-                self.claim_receive(verbs, header)?;
-                self.finish_receive(verbs, header, self.sequence.last_write, Tag::Immediate(word.get() as u32))
+                let end = message_end(header, std::mem::take(&mut self.sequence.last_write));
+                let served =
+                    verbs.serve_immediate(self.qp, MessageEnd { tag: Tag::Immediate(word.get() as u32), ..end });
+                served.map_err(|declined| self.fail_placing(verbs, header, declined))
             }
             _ => {
                 if is_greeting && self.terms.role == Role::Responder {
@@ -134,22 +141,6 @@ impl Stream {
         T::read_from_bytes(payload).map_err(|_| self.violation(verbs, Cause::STREAM, Some(header)))
     }
 
-    /// The short way for a SEND in one frame. If it returns false, nothing has changed.
-    #[inline]
-    pub(super) fn take_whole_send(&mut self, verbs: &mut Verbs, header: &Header, payload: &[u8]) -> bool {
-        let sequence = &mut self.sequence;
-        let is_next = header.msn == sequence.last_msn[0].wrapping_add(1) && header.offset == 0 && sequence.sent == 0;
-        let is_plain = header.opcode.is_send() && !header.opcode.invalidates() && header.last;
-        let (length, solicited) = (header.payload.into(), header.opcode.solicits());
-        let arrival = Arrival { written: false, length, tag: Tag::None, solicited, origin: Origin::default() };
-        let is_taken =
-            is_next && is_plain && self.greeted.is_some() && verbs.receive_short_send(self.qp, payload.into(), arrival);
-        if is_taken {
-            (sequence.last_msn[0], sequence.last_write) = (header.msn, 0);
-        }
-        is_taken
-    }
-
     /// Checks the header of a segment whose payload is to be placed.
     #[inline]
     pub(super) fn begin_segment(&mut self, verbs: &mut Verbs, header: &Header) -> Result<(), End> {
@@ -159,13 +150,11 @@ impl Stream {
         } else {
             self.sequence.admit(header, verbs.profile().limits.max_message)
         };
-        admitted.map_err(|cause| self.violation(verbs, cause, Some(header)))?;
-        verbs.note_request(self.qp);
-        if header.opcode.is_send() { self.claim_receive(verbs, header) } else { Ok(()) }
+        admitted.map_err(|cause| self.violation(verbs, cause, Some(header)))
     }
 
     fn admit_response(&self, header: &Header) -> Result<(), Cause> {
-        let read = self.awaited.front().filter(|oldest| oldest.response == header.opcode).ok_or(Cause::OPCODE)?;
+        let read = self.outstanding.front().filter(|oldest| oldest.response == header.opcode).ok_or(Cause::OPCODE)?;
         let end = self.sequence.fetched + u32::from(header.payload);
         let is_in_place = header.payload == 0 || header.offset == self.sequence.fetched.into();
         if header.payload > 0 && header.stag != read.msn {
@@ -177,92 +166,69 @@ impl Stream {
         }
     }
 
-    /// Visits where `length` bytes at `offset` in an admitted segment's payload belong.
+    /// Places the bytes at `offset` in an admitted segment's payload. They may be its last, or none.
     #[inline]
-    pub(super) fn targets(
-        &self,
-        verbs: &Verbs,
+    pub(super) fn place(
+        &mut self,
+        verbs: &mut Verbs,
         header: &Header,
         offset: u16,
-        length: u16,
-        visit: impl FnMut(Sink<'_>),
-    ) -> Result<(), Fault> {
-        let in_message = header.offset as u32;
-        match header.opcode {
-            Opcode::Write => verbs.write_part(
-                self.qp,
-                tagged_place(header),
-                header.payload.into(),
-                offset.into(),
-                length.into(),
-                visit,
-            ),
-            Opcode::ReadResponse => self.oldest_fetch().filter(|_| length > 0).map_or(Ok(()), |number| {
-                verbs.scatter_result(self.qp, number, in_message + u32::from(offset), length.into(), visit)
-            }),
-            _ => verbs.scatter_receive(self.qp, in_message + u32::from(offset), length.into(), visit),
+        data: Data<'_>,
+        ends_segment: bool,
+    ) -> Result<(), End> {
+        let length = self.sequence.so_far(header).saturating_add(header.payload.into());
+        let end = (ends_segment && header.last).then(|| message_end(header, length));
+        let in_message = || header.offset as u32 + u32::from(offset);
+        let served = match header.opcode {
+            Opcode::Write => {
+                verbs.serve_write(self.qp, (tagged_place(header), header.payload.into()), offset.into(), data, end)
+            }
+            Opcode::ReadResponse if header.payload == 0 => Ok(()),
+            Opcode::ReadResponse => self.place_response(verbs, in_message(), data).map_err(Declined::from),
+            _ => verbs.serve_send(self.qp, in_message(), data, end),
+        };
+        served.map_err(|declined| self.fail_placing(verbs, header, declined))?;
+        if ends_segment {
+            *self.sequence.so_far(header) = if header.last { 0 } else { length };
+        }
+        match (end, header.opcode) {
+            (None, _) => {}
+            (_, Opcode::Write) => self.sequence.last_write = length,
+            (_, Opcode::ReadResponse) => self.finish_fetch(verbs),
+            _ => self.sequence.last_write = 0,
+        }
+        Ok(())
+    }
+
+    fn place_response(&self, verbs: &Verbs, offset: u32, data: Data<'_>) -> Result<(), Fault> {
+        let Some(number) = self.oldest_fetch() else { return Ok(()) };
+        match data {
+            Data::Bytes(bytes) => verbs.place_result(self.qp, number, offset, bytes),
+            Data::Pulled { length, fill } => {
+                verbs.scatter_result(self.qp, number, offset, length, |sink| _ = fill(sink))
+            }
         }
     }
 
     #[inline]
     pub(super) fn oldest_fetch(&self) -> Option<u64> {
-        self.awaited.front()?.number
-    }
-
-    /// All of a segment's payload is placed.
-    #[inline]
-    pub(super) fn end_segment(&mut self, verbs: &mut Verbs, header: &Header) -> Result<(), End> {
-        let so_far = match header.opcode {
-            Opcode::Write => &mut self.sequence.written,
-            Opcode::ReadResponse => &mut self.sequence.fetched,
-            _ => &mut self.sequence.sent,
-        };
-        *so_far = so_far.saturating_add(header.payload.into());
-        if !header.last {
-            return Ok(());
-        }
-        let length = std::mem::take(so_far);
-        match header.opcode {
-            Opcode::Write => {
-                self.sequence.last_write = length;
-                verbs.note_served(self.qp, length);
-            }
-            Opcode::ReadResponse => self.finish_fetch(verbs),
-            opcode => {
-                let tag = if opcode.invalidates() { Tag::Invalidate(header.stag) } else { Tag::None };
-                return self.finish_receive(verbs, header, length, tag);
-            }
-        }
-        Ok(())
-    }
-
-    #[inline]
-    fn claim_receive(&self, verbs: &mut Verbs, header: &Header) -> Result<(), End> {
-        if verbs.claim_receive(self.qp) { Ok(()) } else { Err(self.deny(verbs, header, Fault::NoReceive)) }
-    }
-
-    #[inline]
-    fn finish_receive(&mut self, verbs: &mut Verbs, header: &Header, length: u32, tag: Tag) -> Result<(), End> {
-        self.sequence.last_write = 0;
-        let (written, solicited) = (!header.opcode.is_send(), header.opcode.solicits());
-        let arrival = Arrival { written, length, tag, solicited, origin: Origin::default() };
-        verbs.finish_receive(self.qp, arrival).map_err(|fault| self.deny(verbs, header, fault))
+        self.outstanding.front()?.number
     }
 
     fn finish_fetch(&mut self, verbs: &mut Verbs) {
-        if let Some(number) = self.awaited.pop_front().and_then(|oldest| oldest.number) {
+        if let Some(number) = self.outstanding.pop_front().and_then(|oldest| oldest.number) {
             verbs.finish_send(self.qp, number);
         }
     }
 
     fn finish_atomic(&mut self, verbs: &mut Verbs, header: &Header, response: AtomicResponse) -> Result<(), End> {
         let oldest =
-            self.awaited.front().filter(|oldest| oldest.response == header.opcode && response.id == oldest.msn);
+            self.outstanding.front().filter(|oldest| oldest.response == header.opcode && response.id == oldest.msn);
         let Some(number) = oldest.and_then(|oldest| oldest.number) else {
             return Err(self.violation(verbs, Cause::OPCODE, Some(header)));
         };
         let placed = verbs.place_result(self.qp, number, 0, response.original.get().to_ne_bytes()[..].into());
-        placed.map_err(|fault| self.fail_placing(verbs, header, fault))?;
+        placed.map_err(|fault| self.fail_placing(verbs, header, fault.into()))?;
         self.finish_fetch(verbs);
         Ok(())
     }
@@ -270,7 +236,7 @@ impl Stream {
     /// A depth of 0 is the core's to refuse.
     fn check_depth(&self, verbs: &Verbs) -> Result<(), Fault> {
         let depth = verbs.qp(self.qp).attributes().responder_depth;
-        if self.outbox.responses < depth.max(1).into() { Ok(()) } else { Err(Fault::TooManyReads { depth }) }
+        if self.tx.responses < depth.max(1).into() { Ok(()) } else { Err(Fault::TooManyReads { depth }) }
     }
 
     /// A READ that `is_free` belongs to the handshake, and needs no right.
@@ -284,39 +250,26 @@ impl Stream {
         let (from, length) = (request.source(), request.length.get());
         let allowed = self
             .check_depth(verbs)
-            .and_then(|()| if is_free { Ok(()) } else { verbs.read_part(self.qp, from, length, 0, 0, drop) });
+            .and_then(|()| if is_free { Ok(()) } else { verbs.serve_read(self.qp, from, length) });
         if let Err(fault) = allowed {
             let mut end = self.deny(verbs, header, fault);
             end.0.iter_mut().for_each(|terminate| terminate.read = Some(request));
             return Err(end);
         }
-        if !is_free {
-            verbs.note_served(self.qp, length);
-        }
         let (stag, offset) = (request.sink_stag.get(), request.sink_offset.get());
         let empty = Message::fixed(Header { stag, offset, ..Header::of(Opcode::ReadResponse) }, &[]);
-        self.outbox.push(if length == 0 { empty } else { Message { length, body: Body::Memory(from), ..empty } });
+        self.tx.push(if length == 0 { empty } else { Message { length, body: Body::Memory(from), ..empty } });
         Ok(())
     }
 
     fn serve_atomic(&mut self, verbs: &mut Verbs, header: &Header, request: &AtomicRequest) -> Result<(), End> {
-        let original = self.check_depth(verbs).and_then(|()| self.perform(verbs, request));
+        let original = self.check_depth(verbs).and_then(|()| {
+            request.applied_to(0).ok_or_else(|| Fault::InvalidRequest("an unknown atomic".into()))?;
+            verbs.serve_atomic_with(self.qp, request.target(), |old| request.applied_to(old).unwrap_or(old))
+        });
         let original = original.map_err(|fault| self.deny(verbs, header, fault))?;
-        verbs.note_served(self.qp, 8);
         let response = AtomicResponse { id: request.id, original: original.into() };
-        self.outbox.push(Message::fixed(Header::of(Opcode::AtomicResponse), response.as_bytes()));
+        self.tx.push(Message::fixed(Header::of(Opcode::AtomicResponse), response.as_bytes()));
         Ok(())
-    }
-
-    /// By compare-and-swap, since RFC 7306's masks are beyond the verbs' own two operations.
-    fn perform(&self, verbs: &Verbs, request: &AtomicRequest) -> Result<u64, Fault> {
-        let mut compare = 0;
-        loop {
-            let swap = request.applied_to(compare).ok_or_else(|| Fault::InvalidRequest("an unknown atomic".into()))?;
-            let found = verbs.perform_atomic(self.qp, request.target(), Atomic::CompareSwap { compare, swap })?;
-            if std::mem::replace(&mut compare, found) == found {
-                return Ok(found);
-            }
-        }
     }
 }

@@ -1,6 +1,6 @@
 //! How a stream fails: the Terminate for each of the core's faults, and the reverse.
 
-use nicless_core::{Counter, Fault, KeyFault, Rejection, Verbs};
+use nicless_core::{Counter, Declined, Fault, KeyFault, Rejection, Verbs};
 use rustix::io::Errno;
 
 use super::{End, HOST_TIMEOUT, Stream};
@@ -43,7 +43,12 @@ impl Stream {
     }
 
     #[cold]
-    pub(super) fn fail_placing(&self, verbs: &mut Verbs, header: &Header, fault: Fault) -> End {
+    pub(super) fn fail_placing(&self, verbs: &mut Verbs, header: &Header, declined: Declined) -> End {
+        let fault = match declined {
+            Declined::Failed(fault) => *fault,
+            Declined::NoReceive => Fault::NoReceive,
+            Declined::NotPulled => unreachable!("a direct read reports its own failure"),
+        };
         match (header.opcode, self.oldest_fetch()) {
             (Opcode::ReadResponse | Opcode::AtomicResponse, Some(number)) => {
                 verbs.fail_send(self.qp, number, fault);
@@ -68,8 +73,8 @@ impl Stream {
         let request = culprit.filter(|header| matches!(header.opcode, Opcode::ReadRequest | Opcode::AtomicRequest));
         // siw garbles the header's number, but not the request.
         let msn = read.map(|read| read.sink_stag.get()).or(request.map(|request| request.msn));
-        let awaited = self.awaited.iter().find(|awaited| Some(awaited.msn) == msn);
-        if let Some(number) = awaited.and_then(|awaited| awaited.number) {
+        let fetch = self.outstanding.iter().find(|fetch| Some(fetch.msn) == msn);
+        if let Some(number) = fetch.and_then(|fetch| fetch.number) {
             let rejection = match cause {
                 _ if cause.denies_access() => Rejection::Access,
                 _ if cause.is_local() => Rejection::Operational,
@@ -85,7 +90,7 @@ impl Stream {
     #[cold]
     pub fn lose(&self, verbs: &mut Verbs, error: Errno) -> End {
         let is_close = |error| matches!(error, Errno::CONNRESET | Errno::PIPE);
-        let reason = match self.outbox.refused.filter(|_| is_close(error)).unwrap_or(error) {
+        let reason = match self.tx.refused.filter(|_| is_close(error)).unwrap_or(error) {
             error if is_close(error) => None,
             Errno::FAULT => Some("nicless's own memory is gone".into()),
             Errno::TIMEDOUT => Some(format!("the peer's host answered nothing for {} s", HOST_TIMEOUT.as_secs())),

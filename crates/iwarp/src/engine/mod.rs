@@ -2,7 +2,7 @@
 //!
 //! [`negotiate`] turns MPA's two frames into [`Terms`], from which a [`Stream`] starts. Call
 //! [`Stream::receive`] when bytes may have come, and [`Stream::transmit`] after that, after a post
-//! and when a full pipe has room again. While [`Stream::awaits_ack`], call
+//! and when a full send buffer has room again. While [`Stream::awaits_ack`], call
 //! [`Stream::complete_acknowledged`] now and then, and transmit after that too. Once a call returns
 //! an [`End`], only [`Stream::last_bytes`] is left.
 
@@ -11,8 +11,8 @@ mod deframe;
 mod deliver;
 mod failure;
 pub mod negotiate;
-mod outbox;
 mod requests;
+mod tx;
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -24,13 +24,13 @@ use rustix::io::Errno;
 use self::deframe::Deframer;
 use self::deliver::Sequence;
 pub use self::negotiate::Terms;
-use self::outbox::Outbox;
-pub use self::outbox::Sending;
-use self::requests::Awaited;
+use self::requests::Outstanding;
+pub use self::tx::Sending;
+use self::tx::TxQueue;
 use crate::wire::{MAX_FRAME, ReadyKinds, Role, Terminate};
 
 /// The most parts that one call of a [`ByteStream`] is given.
-pub const MAX_PARTS: usize = 2 * batch::MAX_LENT + 1;
+pub const MAX_PARTS: usize = 2 * batch::MAX_ZERO_COPY + 1;
 
 /// What nicless puts in the fields that an empty WRITE or READ leaves unused, and that no peer
 /// checks (RFC 5041, 7.1). MPA cannot negotiate RFC 7306, so this is how two ends learn that both
@@ -85,11 +85,11 @@ pub struct Stream {
     greeted: Option<bool>,
     deframer: Deframer,
     sequence: Sequence,
-    outbox: Outbox,
+    tx: TxQueue,
     /// A started request that cannot be queued yet, and holds back those behind it.
     held: Option<u64>,
     /// Our READs and atomics, in the order in which they are answered.
-    awaited: VecDeque<Awaited>,
+    outstanding: VecDeque<Outstanding>,
 }
 
 impl Stream {
@@ -100,9 +100,9 @@ impl Stream {
             greeted: None,
             deframer: Deframer::default(),
             sequence: Sequence::default(),
-            outbox: Outbox::default(),
+            tx: TxQueue::default(),
             held: None,
-            awaited: VecDeque::new(),
+            outstanding: VecDeque::new(),
         };
         match (terms.role, terms.ready) {
             (Role::Initiator, Some(ReadyKinds::READ)) => stream.probe(),
@@ -131,9 +131,9 @@ impl Stream {
         self.greeted == Some(true)
     }
 
-    /// What has yet to be sent before the pipe closes: the rest of a frame, and a Terminate.
+    /// What has yet to be sent before TCP closes: the rest of a frame, and a Terminate.
     pub fn last_bytes(&mut self, End(terminate): End) -> Vec<u8> {
-        let mut bytes = self.outbox.take_unsent();
+        let mut bytes = self.tx.take_unsent();
         bytes.extend(terminate.iter().flat_map(|terminate| terminate.frame(self.terms.crc)));
         bytes
     }

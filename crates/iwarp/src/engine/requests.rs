@@ -3,16 +3,16 @@
 use nicless_core::{Fault, Operation, Remote, SendFlags, Tag, Verbs, Wqe};
 use zerocopy::IntoBytes;
 
-use super::outbox::{Body, Message};
+use super::tx::{Body, Message};
 use super::{End, GREETING, Stream};
 use crate::wire::{AtomicRequest, Cause, Header, Opcode, ReadRequest};
 
-/// Requests are started this far ahead of the pipe: enough to fill a send with small ones.
+/// Requests are started this far ahead of TCP: enough to fill a send with small ones.
 const MOST_QUEUED: usize = 256;
 
 /// A READ or atomic that is not yet answered in full.
 #[derive(Clone, Copy)]
-pub(super) struct Awaited {
+pub(super) struct Outstanding {
     /// `None` for a READ of our own making.
     pub(super) number: Option<u64>,
     /// Also its sink's STag, or its request identifier: responses come in order, so no real key
@@ -28,7 +28,7 @@ fn write_header(to: Remote) -> Header {
 
 impl Stream {
     pub(super) fn greet(&mut self) {
-        self.outbox.push(Message::fixed(write_header(GREETING), &[]));
+        self.tx.push(Message::fixed(write_header(GREETING), &[]));
     }
 
     /// Sends an empty READ, which any peer answers.
@@ -40,15 +40,15 @@ impl Stream {
     /// TCP delays no ACK for more than one segment (RFC 5681, 4.2). An empty READ would need a read depth.
     pub fn solicit_ack(&mut self) {
         let header = Header::of(Opcode::Write);
-        if self.outbox.len() == 0 {
+        if self.tx.len() == 0 {
             let bytes = usize::from(self.terms.max_payload) + 2 * Header::MAX;
-            (0..bytes.div_ceil(header.frame_size())).for_each(|_| self.outbox.push(Message::fixed(header, &[])));
+            (0..bytes.div_ceil(header.frame_size())).for_each(|_| self.tx.push(Message::fixed(header, &[])));
         }
     }
 
     #[inline]
     pub(super) fn queue_requests(&mut self, verbs: &mut Verbs) -> Result<(), End> {
-        while self.outbox.len() < MOST_QUEUED
+        while self.tx.len() < MOST_QUEUED
             && let Some(number) = self.held.take().or_else(|| verbs.start_send(self.qp))
         {
             let wqe = verbs.qp(self.qp).sends().wqe(number);
@@ -70,7 +70,7 @@ impl Stream {
         if matches!(wqe.operation, Operation::Atomic { .. } | Operation::Write { immediate: Some(_), .. }) {
             let Some(greeted) = self.greeted else {
                 // A greeting would come before any response.
-                if self.awaited.is_empty() {
+                if self.outstanding.is_empty() {
                     self.probe();
                 }
                 return Ok(false);
@@ -84,7 +84,7 @@ impl Stream {
         if wqe.operation.fetches() && self.terms.peer_depth == 0 {
             return Err(Fault::PeerLacks("room for a READ or an atomic: it connected with responder_resources 0"));
         }
-        Ok(!wqe.operation.fetches() || self.awaited.len() < self.terms.peer_depth.into())
+        Ok(!wqe.operation.fetches() || self.outstanding.len() < self.terms.peer_depth.into())
     }
 
     #[inline]
@@ -101,18 +101,18 @@ impl Stream {
             }
             Operation::Write { to, immediate: None } => carrying(write_header(to)),
             Operation::Write { to, immediate: Some(word) } => {
-                self.outbox.push(carrying(write_header(to)));
+                self.tx.push(carrying(write_header(to)));
                 let opcode = if solicited { Opcode::ImmediateSolicited } else { Opcode::Immediate };
                 Message::fixed(Header::of(opcode), &u64::from(word).to_be_bytes())
             }
             Operation::Read { from } => return self.queue_read(Some(number), from, wqe.length),
             Operation::Atomic { at, atomic } => {
                 let request = AtomicRequest::new(self.expect(Some(number), Opcode::AtomicResponse, 8), at, atomic);
-                return self.outbox.push(Message::fixed(Header::of(Opcode::AtomicRequest), request.as_bytes()));
+                return self.tx.push(Message::fixed(Header::of(Opcode::AtomicRequest), request.as_bytes()));
             }
             _ => unreachable!("the core starts no local request, and none that the device lacks"),
         };
-        self.outbox.push(Message { finishes: Some(number), ..last });
+        self.tx.push(Message { finishes: Some(number), ..last });
     }
 
     fn queue_read(&mut self, number: Option<u64>, from: Remote, length: u32) {
@@ -123,13 +123,13 @@ impl Stream {
             source_stag: from.key.into(),
             source_offset: from.address.into(),
         };
-        self.outbox.push(Message::fixed(Header::of(Opcode::ReadRequest), request.as_bytes()));
+        self.tx.push(Message::fixed(Header::of(Opcode::ReadRequest), request.as_bytes()));
     }
 
     /// Notes the request that is queued next, and returns its message number.
     fn expect(&mut self, number: Option<u64>, response: Opcode, length: u32) -> u32 {
-        let msn = self.outbox.next_fetch();
-        self.awaited.push_back(Awaited { number, msn, length, response });
+        let msn = self.tx.next_fetch();
+        self.outstanding.push_back(Outstanding { number, msn, length, response });
         msn
     }
 }

@@ -3,10 +3,10 @@
 use std::path::Path;
 
 use nicless_core::{CmParams, Fault, Operation, Remote, Status, Tag};
-use nicless_iwarp::engine::{Terms, negotiate};
+use nicless_iwarp::engine::negotiate;
 use nicless_iwarp::wire::{self, Cause, Enhanced, Opcode, Parsed, Role, Setup, Terminate};
 
-use crate::pair::{INITIATOR, Pair, RESPONDER, frames, terms};
+use crate::peer::{Dialogue, frames};
 
 /// What the initiator and the responder sent: the setup frame, and the bytes behind it.
 fn conversation(name: &str) -> [(Setup, Vec<u8>); 2] {
@@ -96,25 +96,25 @@ fn siws_terminate_is_read_despite_its_bit_order() {
 
 #[test]
 fn siws_terminate_fails_the_read_that_it_names() {
-    let mut pair = Pair::facing(Terms { ready: None, ..terms(Role::Initiator) });
-    let local = pair.store(&[0; 8]);
-    pair.post(INITIATOR, Operation::Read { from: Remote::default() }, local);
+    let mut device = Dialogue::plain(Role::Initiator);
+    let local = device.store(&[0; 8]);
+    device.post(Operation::Read { from: Remote::default() }, local);
     let [_, (_, mut terminate)] = conversation("terminate-bounds");
     // It echoes the request, which begins with the sink's STag.
-    terminate[44..48].copy_from_slice(&pair.tell(INITIATOR, &[])[0].1[..4]);
-    pair.tell(INITIATOR, &terminate);
-    assert_eq!(pair.sent[INITIATOR][0].status, Status::RemoteAccess);
-    assert!(matches!(pair.cause(INITIATOR), Some(Fault::Rejected { reason, .. }) if reason.contains("outside")));
+    terminate[44..48].copy_from_slice(&device.tell(&[])[0].1[..4]);
+    device.tell(&terminate);
+    assert_eq!(device.sent[0].status, Status::RemoteAccess);
+    assert!(matches!(device.cause(), Some(Fault::Rejected { reason, .. }) if reason.contains("outside")));
 }
 
 #[test]
 fn siws_sends_arrive_one_byte_at_a_time() {
-    let mut pair = Pair::facing(Terms { ready: None, ..terms(Role::Responder) });
-    let rooms = [0, 13, 4001].map(|length| pair.post_receive(RESPONDER, length));
-    conversation("send")[0].1.iter().for_each(|&byte| assert_eq!(pair.tell(RESPONDER, &[byte]), []));
-    assert_eq!(pair.received[RESPONDER].len(), 3);
-    for (room, done) in rooms.into_iter().zip(&pair.received[RESPONDER]) {
+    let mut device = Dialogue::plain(Role::Responder);
+    let rooms = [0, 13, 4001].map(|length| device.post_receive(length));
+    conversation("send")[0].1.iter().for_each(|&byte| assert_eq!(device.tell(&[byte]), []));
+    assert_eq!(device.received.len(), 3);
+    for (room, done) in rooms.into_iter().zip(&device.received) {
         assert_eq!((done.status, done.length, done.tag()), (Status::Success, room.length, Tag::None));
-        assert_eq!(pair.load(room), pattern(room.length as usize));
+        assert_eq!(device.load(room), pattern(room.length as usize));
     }
 }

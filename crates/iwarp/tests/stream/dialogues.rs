@@ -1,11 +1,12 @@
 //! iWARP's rules, with the test as the peer.
 
 use nicless_core::{Atomic, CmParams, Fault, Operation, Remote, Status, Tag};
-use nicless_iwarp::engine::{Terms, negotiate};
+use nicless_iwarp::engine::negotiate;
 use nicless_iwarp::wire::{Cause, Enhanced, Header, Opcode, ReadRequest, ReadyKinds, Role, Setup, Terminate};
+use nicless_sim::remote;
 use zerocopy::IntoBytes;
 
-use crate::pair::{INITIATOR, Pair, READ_DEPTH, RESPONDER, at, terms};
+use crate::peer::{Dialogue, READ_DEPTH};
 
 const SEND: Operation = Operation::Send { tag: Tag::None };
 
@@ -29,10 +30,6 @@ fn last_words(frames: &[(Header, Vec<u8>)]) -> Cause {
     Terminate::parse(payload).unwrap().cause
 }
 
-fn plain(role: Role) -> Pair {
-    Pair::facing(Terms { ready: None, ..terms(role) })
-}
-
 #[test]
 fn the_responder_sends_only_after_a_frame_of_the_agreed_kind_or_any_message() {
     for (ready, first, receives) in [
@@ -41,22 +38,22 @@ fn the_responder_sends_only_after_a_frame_of_the_agreed_kind_or_any_message() {
         (Some(ReadyKinds::READ), read(1, Remote::default(), 0), 0),
         (Some(ReadyKinds::SEND), untagged(Opcode::Send, 1, &[]), 0),
     ] {
-        let mut pair = Pair::facing(Terms { ready, ..terms(Role::Responder) });
-        pair.post_receive(RESPONDER, 8);
-        let data = pair.store(b"early");
-        pair.post(RESPONDER, SEND, data);
-        assert_eq!((pair.tell(RESPONDER, &[]), pair.sent[RESPONDER].len()), (vec![], 0));
-        assert_eq!(pair.tell(RESPONDER, &first).last().unwrap().1, b"early");
-        assert_eq!((pair.sent[RESPONDER].len(), pair.received[RESPONDER].len()), (1, receives));
+        let mut device = Dialogue::new(Role::Responder, ready, false);
+        device.post_receive(8);
+        let data = device.store(b"early");
+        device.post(SEND, data);
+        assert_eq!((device.tell(&[]), device.sent.len()), (vec![], 0));
+        assert_eq!(device.tell(&first).last().unwrap().1, b"early");
+        assert_eq!((device.sent.len(), device.received.len()), (1, receives));
     }
 }
 
 #[test]
 fn a_send_without_a_receive_draws_the_terminate_of_rfc_5040() {
-    let mut pair = plain(Role::Responder);
-    let answer = pair.tell(RESPONDER, &untagged(Opcode::Send, 1, b"hi"));
+    let mut device = Dialogue::plain(Role::Responder);
+    let answer = device.tell(&untagged(Opcode::Send, 1, b"hi"));
     assert_eq!(answer[0].1[..4], [0x12, 0x02, 0xc0, 0x00]);
-    assert_eq!(pair.cause(RESPONDER), Some(Fault::NoReceive));
+    assert_eq!(device.cause(), Some(Fault::NoReceive));
 }
 
 #[test]
@@ -82,91 +79,90 @@ fn each_broken_rule_has_its_code() {
         (read(1, Remote::default(), 1), Cause::STAG),
         ((1..=u32::from(READ_DEPTH) + 1).flat_map(|msn| read(msn, Remote::default(), 0)).collect(), Cause::NO_BUFFER),
     ] {
-        let mut pair = plain(Role::Responder);
-        pair.post_receive(RESPONDER, 8);
-        assert_eq!(last_words(&pair.tell(RESPONDER, &frame)), cause);
+        let mut device = Dialogue::plain(Role::Responder);
+        device.post_receive(8);
+        assert_eq!(last_words(&device.tell(&frame)), cause);
     }
 }
 
 #[test]
 fn a_read_response_must_be_what_was_asked_for() {
     for (stag, offset, length) in [(2, 0, 8), (1, 1, 7), (1, 0, 9), (1, 0, 7)] {
-        let mut pair = plain(Role::Initiator);
-        let sink = pair.store(&[0; 8]);
-        pair.post(INITIATOR, Operation::Read { from: Remote::default() }, sink);
-        pair.step();
+        let mut device = Dialogue::plain(Role::Initiator);
+        let sink = device.store(&[0; 8]);
+        device.post(Operation::Read { from: Remote::default() }, sink);
+        device.wait();
         let response = Header { stag, offset, ..Header::of(Opcode::ReadResponse) }.frame(&[7; 9][..length], false);
-        assert!(last_words(&pair.tell(INITIATOR, &response)).denies_access());
-        assert_eq!((pair.sent[INITIATOR][0].status, pair.load(sink)), (Status::Flushed, &[0; 8][..]));
+        assert!(last_words(&device.tell(&response)).denies_access());
+        assert_eq!((device.sent[0].status, device.load(sink)), (Status::Flushed, vec![0; 8]));
     }
 }
 
 #[test]
 fn a_peer_that_does_not_greet_is_sent_no_atomic() {
-    let mut pair = Pair::facing(terms(Role::Initiator));
-    let result = pair.store(&[0; 8]);
-    pair.post(INITIATOR, Operation::Atomic { at: at(result), atomic: Atomic::FetchAdd { add: 1 } }, result);
-    assert_eq!(opcodes(&pair.tell(INITIATOR, &[])), [Opcode::Write, Opcode::ReadRequest]);
+    let mut device = Dialogue::new(Role::Initiator, Some(ReadyKinds::WRITE), false);
+    let result = device.store(&[0; 8]);
+    device.post(Operation::Atomic { at: remote(result), atomic: Atomic::FetchAdd { add: 1 } }, result);
+    assert_eq!(opcodes(&device.tell(&[])), [Opcode::Write, Opcode::ReadRequest]);
     let response = Header { stag: 1, ..Header::of(Opcode::ReadResponse) }.frame(&[], false);
-    assert_eq!(opcodes(&pair.tell(INITIATOR, &response)), [Opcode::Terminate]);
-    assert!(matches!(pair.cause(INITIATOR), Some(Fault::PeerLacks(_))));
+    assert_eq!(opcodes(&device.tell(&response)), [Opcode::Terminate]);
+    assert!(matches!(device.cause(), Some(Fault::PeerLacks(_))));
 }
 
 #[test]
 fn deregistering_in_mid_frame_leaves_whole_frames_and_a_terminate() {
-    let mut pair = plain(Role::Responder);
-    let source = pair.store(&vec![1; 500_000]);
-    pair.cable().piece = 20_000;
-    pair.cable().towards[RESPONDER].extend(read(1, at(source), source.length));
-    pair.run_until(|pair| !pair.cable().towards[INITIATOR].is_empty());
-    pair.nic.deregister(pair.region).unwrap();
-    pair.cable().piece = usize::MAX;
-    let frames = pair.tell(RESPONDER, &[]);
+    let mut device = Dialogue::plain(Role::Responder);
+    let source = device.store(&vec![1; 500_000]);
+    device.tcp().change_conditions(|tcp| (tcp.cuts, tcp.piece) = (100, 20_000));
+    device.tcp().inject(1, &read(1, remote(source), source.length));
+    device.await_bytes(0);
+    device.deregister();
+    device.tcp().change_conditions(|tcp| tcp.cuts = 0);
+    let frames = device.tell(&[]);
     assert_eq!((opcodes(&frames).len(), last_words(&frames)), (2, Cause::STAG));
     assert_eq!(Terminate::parse(&frames[1].1).unwrap().culprit.unwrap().msn, 1);
 }
 
 #[test]
 fn a_request_completes_when_its_last_byte_is_acknowledged() {
-    let mut pair = plain(Role::Initiator);
-    let data = pair.store(&[1; 100]);
-    pair.post(INITIATOR, SEND, data);
-    pair.post(INITIATOR, Operation::Write { to: at(data), immediate: None }, data);
+    let mut device = Dialogue::plain(Role::Initiator);
+    let data = device.store(&[1; 100]);
+    device.post(SEND, data);
+    device.post(Operation::Write { to: remote(data), immediate: None }, data);
     for (window, completed) in [(0, 0), (123, 0), (124, 1), (243, 1), (244, 2)] {
-        pair.cable().window = window;
-        pair.step();
-        assert_eq!(pair.sent[INITIATOR].len(), completed, "{window} bytes");
+        device.tcp().change_conditions(|tcp| tcp.window = window);
+        device.wait();
+        assert_eq!(device.sent.len(), completed, "{window} bytes");
     }
 }
 
 #[test]
 fn a_request_that_fails_in_the_queue_lets_those_before_it_succeed() {
-    let mut pair = plain(Role::Initiator);
-    let (short, long) = (pair.store(&[1; 100]), pair.store(&vec![1; 2_000_000]));
-    pair.post(INITIATOR, SEND, short);
-    pair.post(INITIATOR, SEND, long);
-    pair.cable().window = 0;
-    pair.cable().piece = 20_000;
-    pair.run_until(|pair| pair.cable().towards[RESPONDER].len() > 1000);
-    pair.nic.deregister(pair.region).unwrap();
-    pair.cable().piece = usize::MAX;
-    (0..4).for_each(|_| pair.step());
-    assert!(pair.sent[INITIATOR].is_empty());
-    assert_eq!(last_words(&[pair.tell(INITIATOR, &[]), pair.tell(INITIATOR, &[])].concat()), Cause::LOCAL);
+    let mut device = Dialogue::plain(Role::Initiator);
+    let (short, long) = (device.store(&[1; 100]), device.store(&vec![1; 2_000_000]));
+    device.tcp().change_conditions(|tcp| (tcp.window, tcp.cuts, tcp.piece) = (0, 100, 20_000));
+    device.post(SEND, short);
+    device.post(SEND, long);
+    device.await_bytes(1000);
+    device.deregister();
+    device.tcp().change_conditions(|tcp| tcp.cuts = 0);
+    device.wait();
+    assert!(device.sent.is_empty());
+    assert_eq!(last_words(&[device.tell(&[]), device.tell(&[])].concat()), Cause::LOCAL);
     assert_eq!(
-        pair.sent[INITIATOR].iter().map(|sent| sent.status).collect::<Vec<_>>(),
+        device.sent.iter().map(|sent| sent.status).collect::<Vec<_>>(),
         [Status::Success, Status::LocalProtection]
     );
 }
 
 #[test]
-fn small_messages_share_one_send() {
-    let mut pair = Pair::calm();
-    (0..2).for_each(|_| pair.step());
-    let (data, before) = (pair.store(&[1; 64]), pair.cable().sends);
-    (0..200).for_each(|_| pair.post(INITIATOR, Operation::Write { to: at(data), immediate: None }, data));
-    pair.step();
-    assert_eq!((pair.sent[INITIATOR].len(), pair.cable().sends - before), (200, 1));
+fn after_its_first_four_the_small_posts_of_a_burst_share_one_send() {
+    let mut device = Dialogue::plain(Role::Initiator);
+    let sends = |device: &Dialogue| device.tcp().flow(1, |flow| flow.sends);
+    let (data, before) = (device.store(&[1; 64]), sends(&device));
+    (0..200).for_each(|_| device.post(Operation::Write { to: remote(data), immediate: None }, data));
+    device.wait();
+    assert_eq!((device.sent.len(), sends(&device) - before), (200, 4 + 1));
 }
 
 #[test]

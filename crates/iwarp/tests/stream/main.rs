@@ -1,7 +1,7 @@
-//! The wire formats and the engine: against siw's captures, and on a simulated stream that is split
-//! at any byte.
+//! The wire formats against siw's captures, and the transport in the simulator.
 
 mod captures;
+mod connections;
 mod dialogues;
-mod pair;
+mod peer;
 mod traffic;

@@ -141,6 +141,8 @@ impl<N: Network> Iwarp<N> {
             Ok(Some(reply)) => match negotiate::conclude(&reply, &attempt.ours, socket.path(local, peer)) {
                 Ok(terms) => {
                     *phase = Phase::Settling(terms, negotiate::params(&reply, Some(&attempt.ours)));
+                    // From here on, a socket that is ready means that the peer has given up.
+                    self.connections.await_room(id, false);
                     self.network.end_query(cm_id);
                     return if negotiate::grants_one_kind(&reply) {
                         self.connections.set_deadline(verbs, id, SETTLING)

@@ -139,7 +139,7 @@ impl<N: Network> Iwarp<N> {
                 if watches_host && !self.connections.has_deadline(id) {
                     self.connections.set_deadline(verbs, id, timeouts::effective(HOST_CHECK));
                 }
-                self.connections.await_room(id, sending == Sending::Backlog);
+                self.connections.await_room(id, sending == Sending::Blocked);
             }
             Err(end) => self.end_stream(verbs, id, end),
         }

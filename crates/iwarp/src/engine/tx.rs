@@ -1,4 +1,4 @@
-//! Messages on their way out: cutting them into FPDUs, and keeping track of what the pipe took and
+//! Messages on their way out: cutting them into FPDUs, and keeping track of what TCP took and
 //! of what the peer has acknowledged.
 
 use std::collections::VecDeque;
@@ -17,8 +17,8 @@ const MAX_FIXED: usize = size_of::<AtomicRequest>();
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Sending {
     Done,
-    /// More waits: transmit again when the pipe has room.
-    Backlog,
+    /// More waits: transmit again when TCP has room.
+    Blocked,
 }
 
 #[derive(Clone, Copy)]
@@ -62,23 +62,23 @@ impl Message {
 }
 
 #[derive(Default)]
-pub(super) struct Outbox {
+pub(super) struct TxQueue {
     messages: VecDeque<Message>,
     /// Bytes of the first message that are framed and gone.
     offset: u32,
-    /// A copy of the rest of a frame that the pipe took in part, so that no revoked key or flushed
+    /// A copy of the rest of a frame that TCP took in part, so that no revoked key or flushed
     /// request can leave it unfinished.
     unsent: Vec<u8>,
-    /// The bytes of all frames that the pipe has, or that end in `unsent`.
+    /// The bytes of all frames that TCP has, or that end in `unsent`.
     framed: u64,
     /// Requests that have been framed, each behind the value of `framed` at its end.
     unacknowledged: VecDeque<(u64, u64)>,
     last_msn: [u32; QUEUES],
     /// How many of `messages` answer a READ or an atomic.
     pub(super) responses: usize,
-    /// Why the pipe takes no more. What the peer sent before must still be read.
+    /// Why TCP takes no more. What the peer sent before must still be read.
     pub(super) refused: Option<Errno>,
-    /// The pipe could not read a lent payload. Copying the next batch shows which, and why.
+    /// TCP could not read a zero-copy payload. Copying the next batch shows which, and why.
     must_copy: bool,
     /// The first message has failed, and waits for the requests before it to complete.
     failed: Option<Box<Failure>>,
@@ -86,11 +86,11 @@ pub(super) struct Outbox {
 
 struct Failure {
     fault: Fault,
-    /// The pipe has a part of a frame, so not even a Terminate can follow.
+    /// TCP has a part of a frame, so not even a Terminate can follow.
     in_mid_frame: bool,
 }
 
-impl Outbox {
+impl TxQueue {
     #[inline]
     pub(super) fn len(&self) -> usize {
         self.messages.len()
@@ -121,7 +121,7 @@ impl Stream {
     pub fn transmit(
         &mut self,
         verbs: &mut Verbs,
-        pipe: &mut impl ByteStream,
+        tcp: &mut impl ByteStream,
         scratch: &mut Scratch,
     ) -> Result<Sending, End> {
         if !self.may_send() {
@@ -130,76 +130,73 @@ impl Stream {
         let (mut sends, mut full) = (0, false);
         loop {
             self.queue_requests(verbs)?;
-            let outbox = &mut self.outbox;
-            if let Some(failure) = outbox.failed.take_if(|_| outbox.unacknowledged.is_empty()) {
+            let tx = &mut self.tx;
+            if let Some(failure) = tx.failed.take_if(|_| tx.unacknowledged.is_empty()) {
                 return Err(self.fail_first_message(verbs, *failure));
             }
-            if outbox.refused.is_some()
-                || outbox.failed.is_some()
-                || outbox.messages.is_empty() && outbox.unsent.is_empty()
-            {
+            if tx.refused.is_some() || tx.failed.is_some() || tx.messages.is_empty() && tx.unsent.is_empty() {
                 return Ok(Sending::Done);
             }
             if full || sends == SENDS_PER_TURN {
-                return Ok(Sending::Backlog);
+                return Ok(Sending::Blocked);
             }
-            full = !if outbox.unsent.is_empty() {
+            full = !if tx.unsent.is_empty() {
                 sends += 1;
-                self.send_batch(verbs, pipe, scratch)
+                self.send_batch(verbs, tcp, scratch)
             } else {
-                self.send_rest_of_frame(pipe)
+                self.send_rest_of_frame(tcp)
             };
         }
     }
 
     #[inline]
     pub fn awaits_ack(&self) -> bool {
-        !self.outbox.unacknowledged.is_empty()
+        !self.tx.unacknowledged.is_empty()
     }
 
     /// Completes the SENDs and WRITEs whose last byte the peer has acknowledged, and says whether there
     /// were any. Any sooner would be untrue: a closed socket drops what it holds when it is sent a byte.
     #[inline]
-    pub fn complete_acknowledged(&mut self, verbs: &mut Verbs, pipe: &mut impl ByteStream) -> bool {
+    pub fn complete_acknowledged(&mut self, verbs: &mut Verbs, tcp: &mut impl ByteStream) -> bool {
         if !self.awaits_ack() {
             return false;
         }
-        let outbox = &mut self.outbox;
-        let in_doubt = outbox.unsent.len().saturating_add(pipe.unacknowledged());
-        let (arrived, before) = (outbox.framed.saturating_sub(in_doubt as u64), outbox.unacknowledged.len());
-        while let Some((_, number)) = outbox.unacknowledged.pop_front_if(|(end, _)| *end <= arrived) {
+        let tx = &mut self.tx;
+        let in_doubt = tx.unsent.len().saturating_add(tcp.unacknowledged());
+        let (arrived, before) = (tx.framed.saturating_sub(in_doubt as u64), tx.unacknowledged.len());
+        while let Some((_, number)) = tx.unacknowledged.pop_front_if(|(end, _)| *end <= arrived) {
             verbs.finish_send(self.qp, number);
         }
-        outbox.unacknowledged.len() < before
+        tx.unacknowledged.len() < before
     }
 
-    /// Returns whether the pipe took it all.
-    fn send_rest_of_frame(&mut self, pipe: &mut impl ByteStream) -> bool {
-        match pipe.send(&[self.outbox.unsent[..].into()]) {
-            Ok(taken) => _ = self.outbox.unsent.drain(..taken),
-            Err(error) => self.outbox.refused = Some(error),
+    /// Returns whether TCP took it all.
+    fn send_rest_of_frame(&mut self, tcp: &mut impl ByteStream) -> bool {
+        match tcp.send(&[self.tx.unsent[..].into()]) {
+            Ok(taken) => _ = self.tx.unsent.drain(..taken),
+            Err(error) => self.tx.refused = Some(error),
         }
-        self.outbox.unsent.is_empty()
+        self.tx.unsent.is_empty()
     }
 
-    /// Returns false if the pipe is full.
+    /// Returns false if TCP is full.
     #[inline]
-    fn send_batch(&mut self, verbs: &Verbs, pipe: &mut impl ByteStream, scratch: &mut Scratch) -> bool {
-        let may_lend = !std::mem::take(&mut self.outbox.must_copy);
-        let mut batch = Batch::new(&mut scratch.0, self.terms.crc, may_lend);
+    fn send_batch(&mut self, verbs: &Verbs, tcp: &mut impl ByteStream, scratch: &mut Scratch) -> bool {
+        let allows_zero_copy = !std::mem::take(&mut self.tx.must_copy);
+        let mut batch = Batch::new(&mut scratch.0, self.terms.crc, allows_zero_copy);
         // A fault behind the first frame is met again when its turn comes.
         if let (Err(fault), 0) = (self.fill(verbs, &mut batch, usize::MAX), batch.size()) {
-            self.outbox.failed = Some(Box::new(Failure { fault, in_mid_frame: false }));
+            self.tx.failed = Some(Box::new(Failure { fault, in_mid_frame: false }));
             return true;
         }
-        let taken = match batch.with_parts(|parts| pipe.send(parts)) {
+        let taken = match batch.with_parts(|parts| tcp.send(parts)) {
             Ok(taken) => taken,
             Err(Errno::FAULT) if batch.as_copied().is_none() => {
-                self.outbox.must_copy = true;
+                self.tx.must_copy = true;
                 return true;
             }
             Err(error) => {
-                self.outbox.refused = Some(error);
+                self.tx.refused = Some(error);
                 return false;
             }
         };
@@ -212,29 +209,29 @@ impl Stream {
         is_all
     }
 
-    /// The pipe has `begun` bytes of the next frame, with which `frames` starts.
+    /// TCP has `begun` bytes of the next frame, with which `frames` starts.
     fn keep_rest_of_frame(&mut self, frames: &[u8], begun: usize) {
         let size = self.segments().next().map_or(begun, |(_, _, header)| header.frame_size());
-        self.outbox.unsent.extend_from_slice(&frames[begun..size]);
+        self.tx.unsent.extend_from_slice(&frames[begun..size]);
         self.advance(size);
     }
 
-    /// The same for a frame that was lent. The pipe may have stopped because it could not read on.
+    /// The same for a zero-copy frame. TCP may have stopped because it could not read on.
     #[inline(never)]
     fn copy_rest_of_frame(&mut self, verbs: &Verbs, scratch: &mut Scratch, begun: usize) {
         let mut batch = Batch::new(&mut scratch.0, self.terms.crc, false);
         match self.fill(verbs, &mut batch, 1) {
-            Ok(()) => self.keep_rest_of_frame(batch.as_copied().expect("nothing was lent"), begun),
-            Err(fault) => self.outbox.failed = Some(Box::new(Failure { fault, in_mid_frame: true })),
+            Ok(()) => self.keep_rest_of_frame(batch.as_copied().expect("all was copied"), begun),
+            Err(fault) => self.tx.failed = Some(Box::new(Failure { fault, in_mid_frame: true })),
         }
     }
 
     /// Every segment still to be framed, with its message and its offset in that.
     #[inline]
     fn segments(&self) -> impl Iterator<Item = (&Message, u32, Header)> {
-        let (mut index, mut offset) = (0, self.outbox.offset);
+        let (mut index, mut offset) = (0, self.tx.offset);
         std::iter::from_fn(move || {
-            let message = self.outbox.messages.get(index)?;
+            let message = self.tx.messages.get(index)?;
             let segment @ (_, _, header) = (message, offset, message.segment(offset, self.terms.max_payload));
             (index, offset) = if header.last { (index + 1, 0) } else { (index, offset + u32::from(header.payload)) };
             Some(segment)
@@ -265,21 +262,21 @@ impl Stream {
     /// Moves past the whole frames in `taken` bytes, and returns how many bytes are left over.
     #[inline]
     fn advance(&mut self, mut taken: usize) -> usize {
-        let outbox = &mut self.outbox;
-        while let Some(message) = outbox.messages.front()
-            && let header = message.segment(outbox.offset, self.terms.max_payload)
+        let tx = &mut self.tx;
+        while let Some(message) = tx.messages.front()
+            && let header = message.segment(tx.offset, self.terms.max_payload)
             && let Some(left) = taken.checked_sub(header.frame_size())
         {
             taken = left;
-            outbox.framed += header.frame_size() as u64;
-            outbox.offset += u32::from(header.payload);
+            tx.framed += header.frame_size() as u64;
+            tx.offset += u32::from(header.payload);
             if header.last {
                 if let Some(number) = message.finishes {
-                    outbox.unacknowledged.push_back((outbox.framed, number));
+                    tx.unacknowledged.push_back((tx.framed, number));
                 }
-                outbox.responses -= usize::from(message.is_response());
-                outbox.offset = 0;
-                outbox.messages.pop_front();
+                tx.responses -= usize::from(message.is_response());
+                tx.offset = 0;
+                tx.messages.pop_front();
             }
         }
         taken
@@ -293,9 +290,9 @@ impl Stream {
     }
 
     fn blame_first_message(&self, verbs: &mut Verbs, fault: Fault) -> End {
-        let Some(Body::Request(number)) = self.outbox.messages.front().map(|message| message.body) else {
+        let Some(Body::Request(number)) = self.tx.messages.front().map(|message| message.body) else {
             // Responses leave in order, so this one answers the oldest request not yet answered.
-            let msn = self.sequence.last_fetch().wrapping_sub(self.outbox.responses as u32 - 1);
+            let msn = self.sequence.last_fetch().wrapping_sub(self.tx.responses as u32 - 1);
             let request = Header { msn, payload: size_of::<ReadRequest>() as u16, ..Header::of(Opcode::ReadRequest) };
             return self.deny(verbs, &request, fault);
         };
