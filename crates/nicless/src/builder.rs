@@ -15,7 +15,7 @@ use crate::{Capability, Device, DeviceInfo, Result, provider};
 /// # Ok::<(), nicless::Error>(())
 /// ```
 ///
-/// An option that does not apply to the transport, such as `fabric` on `roce`, makes [`open`](Self::open) fail.
+/// An option that does not apply to the transport, such as `fabric` on `roce`, draws a warning on standard error.
 /// If a variable has set the option or has chosen the transport, it only draws a warning; but a call of
 /// `strict`, `fault` or `pcap` is never passed over.
 #[derive(Clone, Debug, Default)]

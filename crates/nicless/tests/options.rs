@@ -11,17 +11,10 @@ fn a_transport_is_named_by_its_type_or_in_any_letter_case() {
 }
 
 #[test]
-fn an_option_that_does_not_apply_is_refused_unless_such_are_skipped() {
+fn an_option_that_does_not_apply_is_passed_over_unless_a_verdict_relies_on_it() {
     let shm = Device::builder().transport(Transport::Shm).shm_copy(ShmCopy::Ring).strict(false).no_tid(false);
-    shm.open().unwrap();
-    for (builder, cure) in [
-        (shm.clone().udp_port(4792), "choose roce with .transport(), or leave out .udp_port()"),
-        (shm.clone().interface("lo"), "choose roce, iwarp or system"),
-        (shm.clone().tid_flows(2).no_tid(true), ".skip_inapplicable()"),
-    ] {
-        let error = builder.open().unwrap_err();
-        assert!(error.kind() == ErrorKind::Invalid && error.to_string().contains(cure), "{error}");
-        assert_eq!(builder.skip_inapplicable().open().unwrap().info().transport, "shm");
+    for builder in [shm.clone().udp_port(4792), shm.clone().interface("lo"), shm.clone().tid_flows(2).no_tid(true)] {
+        assert_eq!(builder.open().unwrap().info().transport, "shm");
     }
     assert!(shm.tid_flows(33).skip_inapplicable().open().unwrap_err().to_string().contains("from 1 to 32"));
     let error = Device::builder().transport(Transport::System).pcap("unwritten").open().unwrap_err();

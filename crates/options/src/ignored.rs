@@ -1,5 +1,5 @@
-//! Options that would do nothing. A flag or a call is refused; a variable, which may have been exported for
-//! other runs, draws a warning.
+//! Options that would do nothing. Each draws a warning, since one script may serve several transports. Only
+//! those on which a test's verdict relies are refused.
 
 use std::io::Write;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -24,7 +24,7 @@ struct Misfit {
 }
 
 impl Options {
-    /// Refuses a flag or a call that does not apply.
+    /// Refuses a flag or a call that does not apply, where going on without it would give a false verdict.
     pub fn check(&self) -> Result<(), BadOption> {
         let refused = self.misfits().find(|misfit| misfit.is_refused);
         refused.map_or(Ok(()), |misfit| Err(BadOption::DoesNotApply(misfit.message)))
@@ -61,10 +61,7 @@ impl Options {
 
     fn misfit(&self, entry: &Entry) -> Option<Misfit> {
         let (key, obstacle) = (entry.key, self.obstacle(entry.key)?);
-        // A portable program sets what one transport needs, and leaves the choice to its user or to the platform.
-        let is_users_choice = self.entry(obstacle).map_or(!cfg!(target_os = "linux"), |chosen| chosen.is_variable);
-        let is_excused = self.reader == Reader::Builder && is_users_choice && !key.spec().scope.is_relied_on;
-        let is_refused = !entry.is_variable && !is_excused;
+        let is_refused = !entry.is_variable && key.spec().scope.is_relied_on;
 
         let (name, other) = (self.name_of(key), self.name_of(obstacle));
         let (reason, cure) = if obstacle == Key::Transport {

@@ -64,24 +64,29 @@ fn a_bad_value_or_name_comes_with_the_valid_ones() {
 }
 
 #[test]
-fn a_flag_that_does_not_apply_is_refused_with_the_cure() {
+fn a_flag_or_call_that_does_not_apply_is_named_with_the_cure() {
+    let warnings = |reader, given: &[_], variables: &[_]| {
+        let (options, said) = (read(reader, given, variables).unwrap(), Mutex::new(Vec::new()));
+        assert_eq!(options.check(), Ok(()));
+        options.warn(|warning| said.lock().unwrap().push(warning.to_owned()));
+        said.into_inner().unwrap().concat()
+    };
+    assert_eq!(warnings(Reader::Library, &[("no-tid", "false"), ("udp-port", "")], &[]), "");
     assert_eq!(
-        refusal(Reader::Library, &[("interface", "eth0")], &[]).unwrap(),
-        "--interface does not apply to the transport shm; choose roce or iwarp with --transport or NICLESS_TRANSPORT, \
-         or leave out --interface"
+        warnings(Reader::Library, &[("interface", "eth0")], &[]),
+        "--interface is ignored, since it does not apply to the transport shm; choose roce or iwarp with --transport \
+         or NICLESS_TRANSPORT, or leave out --interface"
     );
     assert_eq!(
-        refusal(Reader::Bench, &[("transport", "roce"), ("tid-flows", "2")], &[("NICLESS_NO_TID", "1")]).unwrap(),
-        "--tid-flows does not apply with NICLESS_NO_TID; do without NICLESS_NO_TID, or leave out --tid-flows"
+        warnings(Reader::Bench, &[("transport", "roce"), ("tid-flows", "2")], &[("NICLESS_NO_TID", "1")]),
+        "--tid-flows is ignored, since it does not apply with NICLESS_NO_TID; do without NICLESS_NO_TID, or leave out \
+         --tid-flows"
     );
-    assert!(refusal(Reader::Library, &[("fabric", "a")], &[("NICLESS_TRANSPORT", "roce")]).is_some());
-    assert_eq!(refusal(Reader::Library, &[("no-tid", "false"), ("udp-port", "")], &[]), None);
+    assert!(warnings(Reader::Builder, &[("transport", "roce"), ("fabric", "a")], &[]).contains(".fabric()"));
 }
 
 #[test]
-fn a_call_is_refused_unless_the_user_chose_the_transport() {
-    assert!(refusal(Reader::Builder, &[("transport", "roce"), ("fabric", "a")], &[]).unwrap().contains(".fabric()"));
-    assert_eq!(refusal(Reader::Builder, &[("fabric", "a")], &[("NICLESS_TRANSPORT", "roce")]), None);
+fn a_call_on_which_a_verdict_relies_is_refused() {
     assert!(refusal(Reader::Builder, &[("strict", "1")], &[("NICLESS_TRANSPORT", "system")]).is_some());
 }
 

@@ -47,14 +47,20 @@ fn values_are_read_in_any_spelling_and_passed_on_in_one() {
 }
 
 #[test]
-fn a_flag_that_does_not_apply_is_refused() {
+fn a_flag_that_does_not_apply_draws_a_warning() {
     let sandbox = Sandbox::new(SHM);
     for (flags, cure) in [
         (&["--interface", "lo"][..], "choose roce or iwarp with --transport"),
         (&["--transport", "roce", "--fabric", "a"], "or leave out --fabric"),
         (&["--transport", "roce", "--no-tid", "--tid-flows", "2"], "do without --no-tid"),
     ] {
-        sandbox.nicless(&["run"]).args(flags).arg("true").finish().expect_status(125).expect_complaint(cure);
+        sandbox
+            .nicless(&["run"])
+            .args(flags)
+            .arg("true")
+            .succeed()
+            .expect_complaint("warning[bad-option]")
+            .expect_complaint(cure);
     }
 }
 
