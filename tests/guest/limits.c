@@ -274,6 +274,9 @@ static void expect_a_write_while_spinning(int policy_before, int policy_after)
 	}
 	connection = join(connection.socket, connection.child);
 	connection.end.buffer[0] = !connection.child;
+	/* Before the spinning begins: on a busy machine an ordinary writer that woke behind the spinner would stay there. */
+	if (!connection.child)
+		CHECK(sched_setscheduler(0, SCHED_FIFO, &(struct sched_param){ 2 }) == 0);
 	meet(connection.socket);
 	if (connection.child) {
 		schedule(policy_after);
@@ -282,8 +285,6 @@ static void expect_a_write_while_spinning(int policy_before, int policy_after)
 		expect_our_threads_above(1);
 		return outlive_peer(&connection);
 	}
-	/* The writer must get a processor too, however busy the machine is. */
-	CHECK(sched_setscheduler(0, SCHED_FIFO, &(struct sched_param){ 2 }) == 0);
 	usleep(10000);
 	CHECK(post(&connection.end, IBV_WR_RDMA_WRITE, 1) == 0);
 	schedule(SCHED_OTHER);
