@@ -43,6 +43,14 @@ impl Stage {
         command
     }
 
+    /// An actor that loses its processor for a while after each send.
+    pub fn slow_actor(&self, place: Place, steps: &str) -> Command {
+        let mut command = self.sandboxes[place as usize].run("strace");
+        command.args(["-f", "-o", "/dev/null", "-e", "inject=sendto,sendmsg:delay_exit=100000"]);
+        command.arg(&self.actor).args(steps.split_whitespace());
+        command
+    }
+
     pub fn card(&self, place: Place, words: &str) -> Command {
         let mut command = self.sandboxes[place as usize].run("python3");
         command.arg(&self.card).args(words.split_whitespace());

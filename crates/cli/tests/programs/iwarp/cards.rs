@@ -1,7 +1,7 @@
 //! The MPA handshake with Intel's and Chelsio's adapters, as `tests/iwarp/card.py` plays them.
 
 use super::actors::{NEAR, Place, Stage, listening, wait_for_word};
-use crate::support::Launch;
+use crate::support::{Launch, wait_until};
 
 #[test]
 fn a_card_takes_our_reply_and_our_rejection_at_any_read_depth() {
@@ -35,4 +35,19 @@ fn a_card_takes_our_request_and_we_its_rejection() {
         let client = stage.actor(Place::Far, &format!("connect {NEAR} 7000")).finish();
         assert_eq!(client.stdout.trim(), "RDMA_CM_EVENT_REJECTED -111 'no'", "{driver}");
     }
+}
+
+/// TCP's handshake takes a while here, so the request is sent once the socket becomes writable.
+#[test]
+fn a_reply_that_comes_before_we_have_left_the_send_is_taken() {
+    need!("rdma/rdma_cma.h", "ip", "nft", "nsenter", "python3", "strace");
+    let Some(stage) = Stage::new() else { return };
+    let card = listening(stage.card(Place::Near, &format!("listen irdma {NEAR} 7000 accept")));
+    let chain = "chain input { type filter hook input priority 0; tcp dport 7000 counter drop; }";
+    stage.hosts.configure(0, &format!("nft 'table inet wall {{ {chain}; }}'"));
+    let client = stage.slow_actor(Place::Far, &format!("connect {NEAR} 7000 await-end")).start();
+    wait_until("its first SYN is lost", || !stage.hosts.configure(0, "nft list ruleset").contains("packets 0 "));
+    stage.hosts.configure(0, "nft flush ruleset");
+    client.finish().expect_status(0);
+    wait_for_word(&card, "established");
 }
