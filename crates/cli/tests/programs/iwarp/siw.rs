@@ -35,7 +35,7 @@ fn converse(peer: &KernelPeer, sandbox: &Sandbox, server: &str, port: u16, line:
 
 #[test]
 fn stock_programs_and_patterned_data_cross_in_both_directions() {
-    need!("rdma/rdma_cma.h", "rping", "ib_send_bw");
+    need!("rdma/rdma_cma.h", "rping", "ib_send_bw", "nft");
     let sandbox = Sandbox::new(IWARP);
     let suite = compile(&sandbox);
     let Some(peer) = KernelPeer::boot(&sandbox, "siw") else { return };
@@ -47,7 +47,8 @@ fn stock_programs_and_patterned_data_cross_in_both_directions() {
         assert_eq!(report.matches("ping data: rdma-ping-").count(), 10);
         for (operation, port) in ["send", "write", "read"].into_iter().zip(&mut ports) {
             let line = format!("ib_{operation}_bw -R -F -n 50 -p {port}");
-            let report = converse(&peer, &sandbox, server, port, &line, ["", server].map(String::from));
+            let own = ["", server].map(String::from);
+            let report = peer.without_refusals(|| converse(&peer, &sandbox, server, port, &line, own));
             assert!(report.contains("BW average"), "{report}");
         }
         let port = ports.next().unwrap();

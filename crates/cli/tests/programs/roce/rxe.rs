@@ -97,8 +97,8 @@ impl Bench {
         }
         for operation in ["send", "write", "read"] {
             let port = self.port.replace(self.port.get() + 1);
-            let report =
-                self.managed(ends, &format!("ib_{operation}_bw -R -F -n 50 -p {port}"), port, ["", server.address]);
+            let line = format!("ib_{operation}_bw -R -F -n 50 -p {port}");
+            let report = self.peer.without_refusals(|| self.managed(ends, &line, port, ["", server.address]));
             assert!(report.contains("BW average"), "{report}");
         }
         let report = self.managed(ends, "udaddy", UDADDY_PORT, ["", &format!("-s {}", server.address)]);
@@ -126,7 +126,7 @@ impl Bench {
 
 #[test]
 fn stock_programs_and_patterned_data_cross_in_both_directions() {
-    need!("infiniband/verbs.h", "ibv_rc_pingpong", "ib_send_bw", "rping", "udaddy", "tshark", "dumpcap");
+    need!("infiniband/verbs.h", "ibv_rc_pingpong", "ib_send_bw", "rping", "udaddy", "tshark", "dumpcap", "nft");
     let sandbox = Sandbox::new(ROCE);
     let suite = compile(&sandbox).into_os_string().into_string().unwrap();
     let Some(peer) = KernelPeer::boot(&sandbox, "rxe") else { return };

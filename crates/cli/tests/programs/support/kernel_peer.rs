@@ -43,6 +43,20 @@ impl KernelPeer {
         command
     }
 
+    /// Runs `work` while nobody is told that nothing listens, so that TCP or the connection manager asks again.
+    /// With `-R` perftest's client connects a second time without waiting for its server to listen
+    /// again, and crashes if it is refused.
+    pub fn without_refusals<T>(&self, work: impl FnOnce() -> T) -> T {
+        // A reset that answers a SYN, and a REJ to queue pair 1.
+        let rules = "tcp flags rst,ack / rst,ack tcp sequence 0 drop; udp dport 4791 @th,104,24 1 @th,352,16 0x12 drop";
+        let chain = |hook| format!("chain {hook} {{ type filter hook {hook} priority 0; {rules}; }}");
+        let nft = |script: &str| self.command("host").args(["nft", script]).succeed();
+        nft(&format!("table inet refusals {{ {}; {}; }}", chain("input"), chain("output")));
+        let result = work();
+        nft("delete table inet refusals");
+        result
+    }
+
     pub fn wait_until_listening(&self, port: u16) {
         let listeners = || self.command("guest").args(["ss", "-Hltn", &format!("sport = :{port}")]).succeed().stdout;
         wait_until("the guest listens", || !listeners().is_empty());
