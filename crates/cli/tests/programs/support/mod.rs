@@ -25,15 +25,19 @@ pub fn in_repository(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(path)
 }
 
-pub fn free_tcp_port() -> u16 {
-    TcpListener::bind("127.0.0.1:0").and_then(|listener| listener.local_addr()).unwrap().port()
-}
-
 /// Below the ports that the kernel hands out, and not given twice, since it is bound only later.
-fn free_udp_port() -> u16 {
+fn free_port(can_bind: impl Fn(u16) -> bool) -> u16 {
     static GIVEN: AtomicU32 = AtomicU32::new(0);
     let next = || 20_000 + ((std::process::id() * 397 + GIVEN.fetch_add(1, Ordering::Relaxed)) % 12_000) as u16;
-    std::iter::repeat_with(next).find(|&port| UdpSocket::bind(("127.0.0.1", port)).is_ok()).unwrap()
+    std::iter::repeat_with(next).find(|&port| can_bind(port)).unwrap()
+}
+
+pub fn free_tcp_port() -> u16 {
+    free_port(|port| TcpListener::bind(("127.0.0.1", port)).is_ok())
+}
+
+fn free_udp_port() -> u16 {
+    free_port(|port| UdpSocket::bind(("127.0.0.1", port)).is_ok())
 }
 
 /// Held by a test whose processes spin. Two such pairs on two cores need a time slice per message.
