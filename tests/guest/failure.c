@@ -123,9 +123,18 @@ static void a_log_at_the_file_size_limit_raises_no_signal(void)
 	CHECK(setrlimit(RLIMIT_FSIZE, &(struct rlimit){ 0, 0 }) == 0 && ibv_dealloc_pd(end.pd) == EBUSY);
 }
 
+/* The word before a block is its size. */
+static void a_damaged_heap_aborts(void)
+{
+	struct ibv_pd *volatile pd = ibv_alloc_pd(open_first_device());
+	CHECK(pd && setrlimit(RLIMIT_CORE, &(struct rlimit){ 0, 0 }) == 0);
+	((size_t *)pd)[-1] = 3;
+	ibv_dealloc_pd(pd);
+}
+
 int main(int argc, char **argv)
 {
 	return RUN_CASE(CASE(a_panic_is_fatal_at_both_ends), CASE(a_thread_that_must_stop_is_fatal_at_both_ends),
 			CASE(a_full_standard_error_stops_nothing_and_loses_nothing),
-			CASE(a_log_at_the_file_size_limit_raises_no_signal));
+			CASE(a_log_at_the_file_size_limit_raises_no_signal), CASE(a_damaged_heap_aborts));
 }

@@ -21,6 +21,8 @@ const HEAPS: usize = 16;
 static HEAP: [Mutex<Dlmalloc<Kernel>>; HEAPS] = [const { Mutex::new(Dlmalloc::new_with_allocator(Kernel)) }; HEAPS];
 /// The number of the heap in use, above the id of the process that began to use it.
 static CURRENT: AtomicU64 = AtomicU64::new(0);
+/// The thread that is within each heap, or 0.
+static HOLDER: [AtomicUsize; HEAPS] = [const { AtomicUsize::new(0) }; HEAPS];
 static IN_USE: AtomicUsize = AtomicUsize::new(0);
 
 /// By direct system calls, which no hook of the program's sees.
@@ -71,7 +73,31 @@ fn process() -> u32 {
     rustix::process::getpid().as_raw_pid().cast_unsigned()
 }
 
-/// The heap in use, with its number.
+fn this_thread() -> usize {
+    // SAFETY: it has no preconditions.
+    unsafe { libc::pthread_self() as usize }
+}
+
+/// Runs `work` on the heap in use, and tells it the heap's number.
+fn with_heap<T>(work: impl FnOnce(&mut Dlmalloc<Kernel>, u8) -> T) -> T {
+    without_handlers(|| {
+        let (mut heap, number) = lock();
+        HOLDER[usize::from(number)].store(this_thread(), Relaxed);
+        let result = work(&mut heap, number);
+        HOLDER[usize::from(number)].store(0, Relaxed);
+        result
+    })
+}
+
+/// dlmalloc panics if it finds its heap damaged, and a panic allocates. The thread would wait for itself.
+#[cold]
+fn abort_within_heap() -> ! {
+    const WORDS: &[u8] = b"nicless: the library's heap is damaged, or a signal handler has entered it again; \
+        run the program under valgrind to find a stray write or an object that is destroyed twice\n";
+    let _ = rustix::io::write(rustix::stdio::stderr(), WORDS);
+    std::process::abort()
+}
+
 fn lock() -> (MutexGuard<'static, Dlmalloc<Kernel>>, u8) {
     loop {
         let current = CURRENT.load(Acquire);
@@ -80,6 +106,8 @@ fn lock() -> (MutexGuard<'static, Dlmalloc<Kernel>>, u8) {
             number
         } else if let Ok(heap) = HEAP[number].try_lock() {
             return (heap, number as u8);
+        } else if owner == process() && HOLDER[number].load(Relaxed) == this_thread() {
+            abort_within_heap();
         } else if owner == process() || number == HEAPS - 1 {
             return (HEAP[number].lock().unwrap_or_else(PoisonError::into_inner), number as u8);
         } else {
@@ -96,8 +124,7 @@ fn is_large(layout: Layout) -> bool {
 /// NULL if there is no memory. A small block is followed by the number of its heap.
 pub(super) fn allocate(layout: Layout, zeroed: bool) -> *mut u8 {
     let size = layout.size();
-    let small = || {
-        let (mut heap, number) = lock();
+    let small = |heap: &mut Dlmalloc<Kernel>, number| {
         // SAFETY: the layout is valid, and the block is one byte longer.
         unsafe {
             let block =
@@ -108,7 +135,7 @@ pub(super) fn allocate(layout: Layout, zeroed: bool) -> *mut u8 {
             block
         }
     };
-    let block = if is_large(layout) { map(size).unwrap_or_default() } else { without_handlers(small) };
+    let block = if is_large(layout) { map(size).unwrap_or_default() } else { with_heap(small) };
     IN_USE.fetch_add(if block.is_null() { 0 } else { size }, Relaxed);
     block
 }
@@ -121,8 +148,7 @@ pub(super) unsafe fn free(block: *mut u8, layout: Layout) {
         dlmalloc::Allocator::free(&Kernel, block, layout.size());
         return;
     }
-    without_handlers(|| {
-        let (mut heap, number) = lock();
+    with_heap(|heap, number| {
         // SAFETY: as the caller promises. A block of a heap that was left stays where it is.
         unsafe {
             if block.add(layout.size()).read() == number {

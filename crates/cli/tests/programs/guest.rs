@@ -1,7 +1,10 @@
 //! The library as a guest in someone else's process. The cases themselves are in `tests/guest`.
 
+use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
 use std::process::Command;
+
+use rustix::process::Signal;
 
 use crate::support::{Launch, SHM, Sandbox, in_repository, is_root, skip, take_the_cores};
 
@@ -171,6 +174,14 @@ fn a_full_standard_error_stops_nothing() {
         &[],
         &["a_full_standard_error_stops_nothing_and_loses_nothing", "a_log_at_the_file_size_limit_raises_no_signal"],
     );
+}
+
+#[test]
+fn a_damaged_heap_aborts_with_a_message() {
+    need!("infiniband/verbs.h", "rdma/rdma_cma.h");
+    let sandbox = Sandbox::new(SHM);
+    let end = sandbox.run(compile_connected(&sandbox, "failure", &[])).arg("a_damaged_heap_aborts").finish();
+    assert_eq!(end.expect_complaint("heap is damaged").status.signal(), Some(Signal::ABORT.as_raw()));
 }
 
 cases! { "forks":
