@@ -14,7 +14,7 @@ use nicless_core::{Refusal, RefusalKind};
 use rustix::mm;
 
 use super::heap::map;
-use crate::boundary::Result;
+use crate::error::Result;
 
 const ARENA_SIZE: usize = 4 << 20;
 const GRANULE: usize = 256;

@@ -7,9 +7,9 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::arch::global_asm;
 use std::ffi::c_void;
 use std::ptr::NonNull;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use crate::boundary::Result;
-use crate::shim::memory::sanitizer;
+use crate::error::Result;
 
 // Stable Rust cannot refer to a weak symbol.
 global_asm!(
@@ -27,6 +27,13 @@ unsafe extern "C" {
     safe static nicless_ignore_leak: Option<unsafe extern "C" fn(*const c_void)>;
 }
 
+static HAS_SANITIZER: AtomicBool = AtomicBool::new(false);
+
+/// From now on blocks come from `malloc`, which is the sanitizer's.
+pub fn show_to_sanitizer() {
+    HAS_SANITIZER.store(true, Ordering::Relaxed);
+}
+
 /// Room for a value that is not of size zero.
 pub struct Block {
     start: NonNull<u8>,
@@ -38,7 +45,7 @@ impl Block {
     pub fn new<T>() -> Option<Self> {
         const { assert!(size_of::<T>() > 0) };
         let layout = Layout::new::<T>();
-        let is_watched = sanitizer::is_present();
+        let is_watched = HAS_SANITIZER.load(Ordering::Relaxed);
         let allocator: &dyn GlobalAlloc = if is_watched { &System } else { &super::ALLOCATOR };
         // SAFETY: the size is not zero.
         let start = NonNull::new(unsafe { allocator.alloc(layout) })?;

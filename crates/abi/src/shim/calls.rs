@@ -6,10 +6,11 @@ use std::ffi::{CStr, c_char, c_int};
 use std::io::Write;
 use std::os::unix::ffi::OsStringExt;
 
-use super::next::{Arguments, Next, errno};
+use super::next::{Arguments, Next};
 use super::paths::{self, Ours};
 use super::store;
-use crate::boundary::{control, set_errno};
+use crate::boundary::control;
+use crate::error::{errno, set_errno};
 
 const PATH_MAX: usize = libc::PATH_MAX as usize;
 

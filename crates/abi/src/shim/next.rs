@@ -5,7 +5,7 @@ use std::ptr;
 use std::sync::atomic::{AtomicPtr, Ordering};
 
 use super::lookup::object_at;
-use crate::boundary::set_errno;
+use crate::error::{errno, set_errno};
 
 /// No interposed function has more, and all are integers or pointers. On both architectures those
 /// travel in registers, variadic or not, and a callee ignores the ones that it does not take.
@@ -16,10 +16,6 @@ type Function = unsafe extern "C-unwind" fn(usize, usize, usize, usize, usize, u
 
 /// The versions under which a newer glibc keeps `__xstat` and its kin for old programs alone.
 const RETIRED_VERSIONS: [&CStr; 3] = [c"GLIBC_2.2.5", c"GLIBC_2.4", c"GLIBC_2.17"];
-
-pub fn errno() -> i32 {
-    std::io::Error::last_os_error().raw_os_error().unwrap_or(0)
-}
 
 pub struct Next {
     name: &'static CStr,

@@ -10,7 +10,7 @@ use libc::{SA_NODEFER, SA_RESETHAND, SA_RESTART, SIG_ERR, sighandler_t};
 use nicless_host::process::signals::{self, Action, Mask};
 
 use super::next::{Arguments, Next};
-use crate::boundary::set_errno;
+use crate::error::set_errno;
 
 const SIG_HOLD: sighandler_t = 2;
 

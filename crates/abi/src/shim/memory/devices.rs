@@ -8,9 +8,8 @@ use nicless_core::Paused;
 use nicless_devices::Entered;
 use nicless_host::memory::pages::{self, Change, Epoch, Kept, Loss, Release, Span};
 
-use crate::boundary::set_errno;
 use crate::deferral::{is_in_allocator, is_in_verb, without_handlers};
-use crate::shim::next::errno;
+use crate::error::{errno, set_errno};
 
 /// Whether a call that changes `range` is the program's, and concerns a region.
 #[inline]

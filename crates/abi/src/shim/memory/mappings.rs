@@ -11,7 +11,8 @@ use nicless_host::memory::pages::{self, Change, Epoch, Loss, Protection, Release
 
 use super::devices::{self, around_call, concern, with_devices};
 use crate::deferral::is_in_verb;
-use crate::shim::next::{Arguments, Next, errno};
+use crate::error::errno;
+use crate::shim::next::{Arguments, Next};
 
 const MADV_DONTNEED_LOCKED: c_int = 24;
 const MADV_GUARD_INSTALL: c_int = 102;

@@ -6,7 +6,7 @@
 mod devices;
 pub mod heap;
 pub mod mappings;
-pub mod sanitizer;
+mod sanitizer;
 pub mod system_call;
 
 use nicless_host::memory::guard;

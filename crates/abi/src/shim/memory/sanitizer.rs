@@ -6,6 +6,7 @@ use std::sync::OnceLock;
 use nicless_host::memory::pages::{self, Epoch, Release};
 
 use super::devices::{concern, with_devices};
+use crate::allocator::visible;
 
 /// A larger block has a mapping to itself, which goes when the block leaves the quarantine.
 const LARGEST_POOLED: usize = 128 << 10;
@@ -27,10 +28,6 @@ unsafe fn find<F>(name: &CStr) -> Option<F> {
     }
 }
 
-pub fn is_present() -> bool {
-    QUESTIONS.get().is_some()
-}
-
 pub(super) fn follow_its_allocator() {
     extern "C" fn allocated(_: *const c_void, _: usize) {}
     // SAFETY: the types are those of <sanitizer/allocator_interface.h>.
@@ -39,6 +36,7 @@ pub(super) fn follow_its_allocator() {
             && let Some(questions) = find(c"__sanitizer_get_ownership").zip(find(c"__sanitizer_get_allocated_size"))
         {
             QUESTIONS.get_or_init(|| questions);
+            visible::show_to_sanitizer();
             install(allocated, freeing);
         }
     }

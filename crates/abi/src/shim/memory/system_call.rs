@@ -7,7 +7,7 @@ use std::arch::naked_asm;
 use std::ffi::c_long;
 
 use super::mappings::{self, Real};
-use crate::boundary::set_errno;
+use crate::error::set_errno;
 use crate::shim::next::Arguments;
 
 struct SystemCall(c_long);
