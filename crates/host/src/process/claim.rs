@@ -11,7 +11,7 @@ use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use crate::process::fork::PrivateFd;
 
 /// Claims on one file at once. Each owns one of this many abstract socket names.
-pub const SEATS: u16 = 1024;
+const MOST_CLAIMS: u16 = 1024;
 
 /// What the other claims on a file must be, for a new one to succeed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,7 +25,7 @@ pub enum Company {
 pub struct FileClaim {
     /// The file's device and inode numbers.
     identity: (u64, u64),
-    _seat: PrivateFd,
+    _name: PrivateFd,
     /// Keeps the inode's number from passing to another file. Closing an ordinary descriptor
     /// would release the program's record locks.
     _inode: Option<PrivateFd>,
@@ -36,30 +36,30 @@ impl FileClaim {
     pub fn new(purpose: &str, file: BorrowedFd<'_>, company: Company) -> io::Result<Option<Self>> {
         let identity = fs::fstat(file).map(|status| (status.st_dev, status.st_ino))?;
         let user = rustix::process::geteuid().as_raw();
-        let name = |seat: u16| {
+        let name = |number: u16| {
             let (device, inode) = identity;
             SocketAddrUnix::new_abstract_name(
-                format!("nicless/{user}/{purpose}/1/{device:x}:{inode:x}/{seat}").as_bytes(),
+                format!("nicless/{user}/{purpose}/1/{device:x}:{inode:x}/{number}").as_bytes(),
             )
         };
         if company != Company::Any {
             let probe = socket()?;
-            let is_taken = |seat| name(seat).and_then(|name| net::connect(&probe, &name)).is_ok();
-            if (0..SEATS).any(is_taken) != (company == Company::Some) {
+            let is_taken = |number| name(number).and_then(|name| net::connect(&probe, &name)).is_ok();
+            if (0..MOST_CLAIMS).any(is_taken) != (company == Company::Some) {
                 return Ok(None);
             }
         }
-        let seat = socket()?;
-        for number in 0..SEATS {
-            match net::bind(&seat, &name(number)?) {
-                // Of several that want to be alone, whoever gets the first seat has won.
+        let holder = socket()?;
+        for number in 0..MOST_CLAIMS {
+            match net::bind(&holder, &name(number)?) {
+                // Of several that want to be alone, whoever gets the first name has won.
                 Err(Errno::ADDRINUSE) if company == Company::None => return Ok(None),
                 Err(Errno::ADDRINUSE) => {}
                 bound => {
                     bound?;
                     let path = format!("/proc/thread-self/fd/{}", file.as_raw_fd());
                     let inode = PrivateFd::open(|| fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()));
-                    return Ok(Some(Self { identity, _seat: seat, _inode: inode.ok() }));
+                    return Ok(Some(Self { identity, _name: holder, _inode: inode.ok() }));
                 }
             }
         }
