@@ -18,6 +18,7 @@ mod express;
 mod fault;
 mod fifo;
 pub mod limits;
+mod locks;
 mod memory;
 mod multicast;
 mod nic;

@@ -1,7 +1,8 @@
 //! What is known of the threads that use one worker, where others can read it without the worker's lock.
 
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use super::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
 
 #[derive(Default)]
 pub(crate) struct Activity {
@@ -34,7 +35,7 @@ impl PollDetector {
 
     pub(crate) fn may_sleep(&self) {
         self.score_when_left.store(self.score.load(Relaxed), Relaxed);
-        self.leaving.store(true, Relaxed);
+        self.leaving.store(true, Release);
     }
 
     /// Whether there has been a poll since [`Self::may_sleep`].
@@ -44,9 +45,10 @@ impl PollDetector {
 
     /// Whether the program has been polling since the look that left `last_score`.
     pub(crate) fn look(&self, last_score: &mut u32) -> bool {
-        let score = self.score.load(Relaxed);
+        // In this order, so that polls from before the arming do not count at the next look.
+        let (is_leaving, score) = (self.leaving.swap(false, Acquire), self.score.load(Relaxed));
         let points = score.wrapping_sub(std::mem::replace(last_score, score));
-        !self.leaving.swap(false, Relaxed) && points >= Self::ENOUGH
+        !is_leaving && points >= Self::ENOUGH
     }
 
     /// Whether [`Self::may_sleep`] was called since the last look.

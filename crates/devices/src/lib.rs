@@ -16,6 +16,9 @@ mod shared;
 pub mod stat;
 mod transports;
 
+// loom's model of `activity` gives it other atomics under this name.
+use std::sync::atomic;
+
 pub use adapter::{Adapter, Entered, Guard};
 pub use events::event_queue;
 pub use registry::{audit_at_exit, fail_after_panic, open_adapters};

@@ -4,6 +4,8 @@
 
 mod contexts;
 mod memory;
+#[cfg(test)]
+mod model;
 mod paused;
 mod port;
 mod queues;
@@ -13,12 +15,12 @@ use std::time::Instant;
 
 use nicless_host::environment::Environment;
 use nicless_host::report::findings;
-use nicless_host::wait::lock::{Guard, Lock};
 pub use paused::Paused;
 
 use crate::address::AddressHandle;
 use crate::counter::Counters;
 use crate::events::Subject;
+use crate::locks::{Guard, Lock};
 use crate::memory::{DeviceMemory, KeyTable};
 use crate::nic::{Home, Nic, Platform, PortState, Workers, reentered};
 use crate::profile::Profile;

@@ -3,9 +3,9 @@
 use std::ops::Range;
 
 use nicless_host::memory::pages::{Change, Span};
-use nicless_host::wait::lock::Guard;
 
 use super::{Control, Device};
+use crate::locks::Guard;
 use crate::memory::Users;
 use crate::nic::Nic;
 use crate::refusal::Refusal;

@@ -4,7 +4,7 @@
 //! of the table, so that no further worker can get it, and then evicts it from each of those.
 
 use std::ops::Range;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, PoisonError};
 
 use nicless_host::environment::Environment;
 use nicless_host::memory::pages::Pages;
@@ -17,6 +17,7 @@ use super::registration::Backing;
 use super::window::Window;
 use super::{Access, Allocation, Extent, MwId, Registration};
 use crate::fault::KeyFault;
+use crate::locks::{Mutex, MutexGuard};
 use crate::places::{Places, random_24};
 use crate::qp::QpId;
 use crate::refusal::{Refusal, RefusalKind, existing};

@@ -4,11 +4,10 @@
 //! sets get workers of their own, since the program may give each to a thread. Queues move only under the
 //! lock of the first worker, on which the methods here are called.
 
-use nicless_host::wait::lock::Guard;
-
 use super::fatal::NoTransport;
 use super::{MAX_WORKERS, Nic, Ports, members};
 use crate::events::Subject;
+use crate::locks::Guard;
 use crate::qp::{Qp, QpId};
 use crate::refusal::Refusal;
 use crate::verbs::Verbs;

@@ -6,13 +6,13 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Instant;
 
 use nicless_host::environment::Environment;
-use nicless_host::wait::lock::{Guard, Lock};
 use rustix::io::Errno;
 
 use super::Nic;
 use crate::cm::{CmId, PendingIndication};
 use crate::cq::Cq;
 use crate::events::Subject;
+use crate::locks::{Guard, Lock};
 use crate::memory::{KeyTable, Memory};
 use crate::profile::Profile;
 use crate::qp::{Qp, QpId};

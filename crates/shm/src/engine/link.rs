@@ -1,13 +1,13 @@
 //! One end of a link: the shared memory, and the socket beside it.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering, fence};
+use std::sync::atomic::Ordering;
 
 use nicless_host::process::credentials::Credentials;
 
-use crate::engine::Port;
 use crate::engine::rendezvous::Rendezvous;
 use crate::engine::socket::ControlSocket;
+use crate::engine::{Port, doorbell};
 use crate::wire::fabric::Slot;
 use crate::wire::layout::{End, Layout, Memory};
 
@@ -22,20 +22,22 @@ impl LinkControl {
     /// After publishing something: rings if the peer asked for that, and returns whether it did.
     #[inline]
     pub(crate) fn wake_peer(&self, layout: Layout<'_>) -> bool {
-        // Pairs with the fence after `set_asleep`: we see the flag, or the peer sees the news.
-        fence(Ordering::SeqCst);
-        self.wake_peer_unfenced(layout)
+        self.ring_if(doorbell::is_wanted(layout.asleep(self.end.other())))
     }
 
     /// The same, but may miss a peer that falls asleep at this very moment.
     #[inline]
     pub(crate) fn wake_peer_unfenced(&self, layout: Layout<'_>) -> bool {
-        let asleep = layout.asleep(self.end.other());
-        let wanted = asleep.load(Ordering::Relaxed) != 0 && asleep.swap(0, Ordering::Relaxed) != 0;
-        if wanted {
+        self.ring_if(doorbell::is_wanted_unfenced(layout.asleep(self.end.other())))
+    }
+
+    #[inline(always)]
+    fn ring_if(&self, is_wanted: bool) -> bool {
+        if is_wanted {
+            std::hint::cold_path();
             self.socket.ring_doorbell();
         }
-        wanted
+        is_wanted
     }
 }
 
@@ -80,22 +82,16 @@ impl Link {
 
     /// Returns whether that was a change.
     pub(crate) fn set_asleep(&self, asleep: bool) -> bool {
-        change(self.memory.layout().asleep(self.control.end), asleep.into())
+        doorbell::set_asleep(self.memory.layout().asleep(self.control.end), asleep)
     }
 
     /// Notes that we wait on `processor`, and returns whether the peer last did too.
     pub(crate) fn shares_processor(&self, processor: usize) -> bool {
         let (layout, ours) = (self.memory.layout(), processor as u64 + 1);
-        change(layout.processor(self.control.end), ours);
+        // Storing the same value again would still take the line from the peer's cache.
+        if layout.processor(self.control.end).load(Ordering::Relaxed) != ours {
+            layout.processor(self.control.end).store(ours, Ordering::Relaxed);
+        }
         layout.processor(self.control.end.other()).load(Ordering::Relaxed) == ours
     }
-}
-
-/// Storing the same value again would still take the line from the peer's cache.
-fn change(word: &AtomicU64, value: u64) -> bool {
-    let differs = word.load(Ordering::Relaxed) != value;
-    if differs {
-        word.store(value, Ordering::Relaxed);
-    }
-    differs
 }

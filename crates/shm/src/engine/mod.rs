@@ -1,6 +1,7 @@
 //! The protocol: links, their two ends, and the connection manager's part.
 
 mod cm;
+mod doorbell;
 mod link;
 mod listener;
 mod pair;
@@ -13,6 +14,8 @@ mod tap;
 mod token;
 
 use std::sync::Arc;
+// loom's model of `doorbell` gives it other atomics under this name.
+use std::sync::atomic;
 
 use nicless_core::{
     Address, Caller, Connector, Gid, Notice, QpId, QpState, Qpn, Refusal, Service, Transport, Verbs, refuse,
@@ -190,7 +193,7 @@ impl Transport for Shm {
         if std::mem::replace(&mut self.port.watching, on) || on {
             self.requester.set_asleep(&self.port, on);
             self.responder.links().for_each(|link| _ = link.set_asleep(on));
-            std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
+            doorbell::before_last_look();
         }
     }
 }
