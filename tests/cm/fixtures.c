@@ -40,25 +40,25 @@ bool is_readable(int fd, int within_ms)
 	return TEMP_FAILURE_RETRY(poll(&(struct pollfd){ fd, POLLIN, 0 }, 1, within_ms)) == 1;
 }
 
-struct news expect_event(const char *file, int line, struct rdma_event_channel *channel, unsigned kinds)
+struct cm_event expect_event(const char *file, int line, struct rdma_event_channel *channel, unsigned kinds)
 {
-	struct news news = { 0 };
+	struct cm_event copy = { 0 };
 	/* Linux's InfiniBand devices add this one some time after a disconnection. */
 	do {
 		struct rdma_cm_event *event;
 		if (!is_readable(channel->fd, PATIENCE_MS))
 			fail(file, line, "an event comes");
 		CHECK(rdma_get_cm_event(channel, &event) == 0);
-		news.event = *event;
+		copy.event = *event;
 		if (event->param.conn.private_data_len)
-			memcpy(news.data, event->param.conn.private_data, event->param.conn.private_data_len);
+			memcpy(copy.data, event->param.conn.private_data, event->param.conn.private_data_len);
 		CHECK(rdma_ack_cm_event(event) == 0);
-	} while (news.event.event == RDMA_CM_EVENT_TIMEWAIT_EXIT);
-	if (!(kinds & 1u << news.event.event)) {
-		fprintf(stderr, "%s:%d: got %s, status %d\n", file, line, rdma_event_str(news.event.event), news.event.status);
+	} while (copy.event.event == RDMA_CM_EVENT_TIMEWAIT_EXIT);
+	if (!(kinds & 1u << copy.event.event)) {
+		fprintf(stderr, "%s:%d: got %s, status %d\n", file, line, rdma_event_str(copy.event.event), copy.event.status);
 		_exit(1);
 	}
-	return news;
+	return copy;
 }
 
 struct rdma_event_channel *new_channel(void)

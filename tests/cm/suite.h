@@ -39,7 +39,7 @@ struct ibv_context *own_device(void);
 bool is_iwarp(void);
 
 /* A copy of an event that has been acknowledged. */
-struct news {
+struct cm_event {
 	struct rdma_cm_event event;
 	unsigned char data[256];
 };
@@ -47,7 +47,7 @@ struct news {
 #define FAILURES (ON(REJECTED) | ON(UNREACHABLE) | ON(CONNECT_ERROR))
 #define EXPECT_ANY(channel, kinds) expect_event(__FILE__, __LINE__, channel, kinds)
 #define EXPECT(channel, kind) EXPECT_ANY(channel, ON(kind))
-struct news expect_event(const char *file, int line, struct rdma_event_channel *channel, unsigned kinds);
+struct cm_event expect_event(const char *file, int line, struct rdma_event_channel *channel, unsigned kinds);
 bool is_readable(int fd, int within_ms);
 
 struct rdma_event_channel *new_channel(void);
@@ -68,7 +68,7 @@ struct ibv_qp_attr attributes_of(struct ibv_qp *qp);
 
 struct pair {
 	struct rdma_cm_id *listener, *client, *server;
-	struct news request, reply;
+	struct cm_event request, reply;
 };
 /* The steps of a connection within one process. Either `param` may be NULL. */
 struct pair prepare_pair(const char *listen_at, const char *connect_to);

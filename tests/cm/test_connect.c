@@ -25,12 +25,12 @@ static struct rdma_conn_param *with_data(uint8_t length)
 }
 
 /* InfiniBand pads to the message's size with zeros; iWARP delivers what was sent. */
-static void expect_data(const struct news *news, int sent, int room)
+static void expect_data(const struct cm_event *copy, int sent, int room)
 {
-	EQUAL(news->event.param.conn.private_data_len, is_iwarp() ? sent : room);
-	CHECK(!memcmp(news->data, pattern(), sent));
+	EQUAL(copy->event.param.conn.private_data_len, is_iwarp() ? sent : room);
+	CHECK(!memcmp(copy->data, pattern(), sent));
 	for (int i = sent; i < room; i++)
-		EQUAL(news->data[i], 0);
+		EQUAL(copy->data[i], 0);
 }
 
 static void expect_no_listener(struct rdma_cm_id *client)
@@ -80,12 +80,12 @@ TEST(a_rejection_carries_private_data)
 		struct pair pair = prepare_pair(own_ipv4, own_ipv4);
 		request(&pair, NULL);
 		CHECK(rdma_reject(pair.server, pattern(), length) == 0 && rdma_destroy_id(pair.server) == 0);
-		struct news news = EXPECT(pair.client->channel, REJECTED);
+		struct cm_event copy = EXPECT(pair.client->channel, REJECTED);
 		if (is_iwarp())
-			CHECK(news.event.status == -ECONNREFUSED || news.event.status == -ECONNRESET);
+			CHECK(copy.event.status == -ECONNREFUSED || copy.event.status == -ECONNRESET);
 		else
-			EQUAL(news.event.status, BY_PROGRAM);
-		expect_data(&news, length, IN_REJECTION);
+			EQUAL(copy.event.status, BY_PROGRAM);
+		expect_data(&copy, length, IN_REJECTION);
 		EQUAL(pair.client->qp->state, IBV_QPS_ERR);
 	}
 }

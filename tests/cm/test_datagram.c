@@ -63,7 +63,7 @@ TEST(a_look_up_finds_the_servers_queue_pair)
 	add_qp(pair.server);
 	char *room = await_datagram(pair.server);
 	CHECK(rdma_accept(pair.server, &(struct rdma_conn_param){ .private_data = "me", .private_data_len = 3 }) == 0);
-	struct news answer = EXPECT(pair.client->channel, ESTABLISHED);
+	struct cm_event answer = EXPECT(pair.client->channel, ESTABLISHED);
 	EQUAL(answer.event.param.ud.private_data_len, IN_ANSWER);
 	CHECK(!strcmp((char *)answer.data, "me") && answer.event.param.ud.qp_num == pair.server->qp->qp_num);
 	send_datagram(pair.client, &answer.event.param.ud, "hello");
@@ -75,9 +75,9 @@ TEST(a_rejected_look_up_is_unreachable)
 	struct pair pair = prepare_look_up();
 	request(&pair, NULL);
 	CHECK(rdma_reject(pair.server, "no", 3) == 0);
-	struct news news = EXPECT(pair.client->channel, UNREACHABLE);
-	EQUAL(news.event.status, BY_PROGRAM);
-	CHECK(!strcmp((char *)news.data, "no"));
+	struct cm_event copy = EXPECT(pair.client->channel, UNREACHABLE);
+	EQUAL(copy.event.status, BY_PROGRAM);
+	CHECK(!strcmp((char *)copy.data, "no"));
 }
 
 TEST(a_look_up_without_a_listener_is_unreachable)

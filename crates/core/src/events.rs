@@ -62,32 +62,32 @@ pub struct EventQueue<T> {
 
 impl<T> Default for EventQueue<T> {
     fn default() -> Self {
-        Self { semaphore: None, events: Mutex::new(Waiting { line: VecDeque::new(), gaps: 0, next_ticket: 0 }) }
+        Self { semaphore: None, events: Mutex::new(Waiting { entries: VecDeque::new(), gaps: 0, next_ticket: 0 }) }
     }
 }
 
 #[derive(Debug)]
 struct Waiting<T> {
     /// By rising ticket. A cancelled event leaves a gap, since closing it would take a pass over all.
-    line: VecDeque<(u64, Option<T>)>,
+    entries: VecDeque<(u64, Option<T>)>,
     gaps: usize,
     next_ticket: u64,
 }
 
 impl<T> Waiting<T> {
-    /// The entries that an empty line keeps room for.
+    /// The entries that an empty queue keeps room for.
     const KEPT: usize = (32 << 10) / size_of::<(u64, Option<T>)>();
 
     fn close_gaps(&mut self) {
-        self.line.retain(|entry| entry.1.is_some());
+        self.entries.retain(|entry| entry.1.is_some());
         self.gaps = 0;
         self.give_back_room();
     }
 
     /// A burst of events does not hold its memory for good.
     fn give_back_room(&mut self) {
-        if self.line.is_empty() {
-            self.line.shrink_to(Self::KEPT);
+        if self.entries.is_empty() {
+            self.entries.shrink_to(Self::KEPT);
         }
     }
 }
@@ -113,13 +113,13 @@ impl<T> EventQueue<T> {
         self.enter(event);
     }
 
-    /// Returns the event's ticket, and the oldest that is still in line.
+    /// Returns the event's ticket, and the oldest that is still queued.
     fn enter(&self, event: T) -> (u64, u64) {
         let mut events = self.events();
         let ticket = events.next_ticket;
         events.next_ticket += 1;
-        events.line.push_back((ticket, Some(event)));
-        let oldest = events.line[0].0;
+        events.entries.push_back((ticket, Some(event)));
+        let oldest = events.entries[0].0;
         drop(events);
         self.semaphore.iter().for_each(Semaphore::post);
         (ticket, oldest)
@@ -138,14 +138,14 @@ impl<T> EventQueue<T> {
         let mut events = self.events();
         let mut taken = owner.issued;
         for ticket in owner.latest {
-            if let Ok(place) = events.line.binary_search_by_key(&ticket, |entry| entry.0) {
-                events.line[place].1 = None;
+            if let Ok(place) = events.entries.binary_search_by_key(&ticket, |entry| entry.0) {
+                events.entries[place].1 = None;
                 events.gaps += 1;
                 taken = taken.wrapping_sub(1);
                 self.semaphore.iter().for_each(Semaphore::try_lower);
             }
         }
-        if 2 * events.gaps > events.line.len() {
+        if 2 * events.gaps > events.entries.len() {
             events.close_gaps();
         }
         taken
@@ -153,7 +153,7 @@ impl<T> EventQueue<T> {
 
     pub fn is_empty(&self) -> bool {
         let events = self.events();
-        events.line.len() == events.gaps
+        events.entries.len() == events.gaps
     }
 
     /// Takes the oldest event, for a caller that has read the descriptor, if there is one.
@@ -161,7 +161,7 @@ impl<T> EventQueue<T> {
     pub fn pop(&self) -> Option<T> {
         let mut events = self.events();
         loop {
-            let (_, event) = events.line.pop_front()?;
+            let (_, event) = events.entries.pop_front()?;
             events.give_back_room();
             match event {
                 None => events.gaps -= 1,
@@ -190,7 +190,7 @@ impl<T> EventQueue<T> {
     pub fn extract(&self, mut wanted: impl FnMut(&T) -> bool) -> Vec<T> {
         let mut events = self.events();
         let extracted: Vec<_> =
-            events.line.iter_mut().filter_map(|entry| entry.1.take_if(|event| wanted(event))).collect();
+            events.entries.iter_mut().filter_map(|entry| entry.1.take_if(|event| wanted(event))).collect();
         events.close_gaps();
         extracted.iter().for_each(|_| self.semaphore.iter().for_each(Semaphore::try_lower));
         extracted
@@ -271,7 +271,7 @@ mod tests {
             } else {
                 queue.cancel(owner);
             }
-            assert!(queue.events().line.capacity() <= kept);
+            assert!(queue.events().entries.capacity() <= kept);
         }
     }
 

@@ -2,8 +2,8 @@
 
 use rustix::io::Errno;
 
-use super::terms::check_private_data;
-use super::timers::{Attempt, PATIENCE_WITH_A_BUSY_LISTENER};
+use super::params::check_private_data;
+use super::timers::{Attempt, BUSY_LISTENER_TIMEOUT};
 use super::{
     CmEvent, CmEventKind, CmId, CmIndication, CmMessage, CmParams, CmState, ConnectOptions, PendingIndication,
     PortSpace, PrivateDataRoom,
@@ -251,7 +251,7 @@ impl Nic {
         match (indication, cm_id.state) {
             (CmIndication::Reply(params), Connecting) => self.take_reply(id, params),
             (CmIndication::NoListener { status, reason }, Connecting) => {
-                if self.ask_again(id, Attempt::pause_for_late_listener) {
+                if self.retry_request(id, Attempt::late_listener_backoff) {
                     return;
                 }
                 self.take_indication(
@@ -260,10 +260,10 @@ impl Nic {
                 );
             }
             (CmIndication::Busy, Connecting) => {
-                if self.ask_again(id, Attempt::pause_for_busy_listener) {
+                if self.retry_request(id, Attempt::busy_listener_backoff) {
                     return;
                 }
-                let seconds = PATIENCE_WITH_A_BUSY_LISTENER.as_secs();
+                let seconds = BUSY_LISTENER_TIMEOUT.as_secs();
                 let reason = format!("its backlog has been full for {seconds} s; its program takes no events");
                 self.take_indication(id, CmIndication::Unreachable { status: -Errno::TIMEDOUT.raw_os_error(), reason });
             }

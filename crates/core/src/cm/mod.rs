@@ -7,8 +7,8 @@ mod calls;
 mod connector;
 mod event;
 mod handshake;
+mod params;
 pub mod ports;
-mod terms;
 mod timers;
 
 use std::net::{IpAddr, SocketAddr};
@@ -17,7 +17,7 @@ use std::sync::Arc;
 pub(crate) use connector::PendingIndication;
 pub use connector::{CmIndication, CmMessage, Connector, PrivateDataRoom};
 pub use event::{CmChannel, CmEvent, CmEventKind};
-pub use terms::{CmParams, ConnectOptions};
+pub use params::{CmParams, ConnectOptions};
 
 use crate::address::{Address, Gid};
 use crate::events::Tickets;

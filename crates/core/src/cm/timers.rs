@@ -1,4 +1,4 @@
-//! What the connection manager does after a pause: asking again, and leaving the time-wait state.
+//! What the connection manager does after a pause: repeating a request, and leaving the time-wait state.
 
 use std::time::{Duration, Instant};
 
@@ -11,10 +11,10 @@ use nicless_host::environment::Environment;
 
 /// The pauses, in ms, after which a request that found no listener is sent again. A card needs
 /// milliseconds to resolve a route, and servers such as perftest's count on that head start.
-const FOR_A_LATE_LISTENER: [u64; 5] = [2, 8, 32, 128, 330];
+const LATE_LISTENER_BACKOFF: [u64; 5] = [2, 8, 32, 128, 330];
 /// A request that finds the backlog full is repeated at random, within this many ms.
-const FOR_A_BUSY_LISTENER: u64 = 40;
-pub(super) const PATIENCE_WITH_A_BUSY_LISTENER: Duration = Duration::from_secs(13);
+const BUSY_LISTENER_BACKOFF: u64 = 40;
+pub(super) const BUSY_LISTENER_TIMEOUT: Duration = Duration::from_secs(13);
 /// Twice the life of a packet, as Linux reckons it on RoCE.
 const TIME_WAIT: Duration = Duration::from_millis(512);
 
@@ -30,14 +30,14 @@ impl Attempt {
         Box::new(Self { params, refusals: 0, began })
     }
 
-    pub(super) fn pause_for_late_listener(&mut self, _: &dyn Environment) -> Option<Duration> {
+    pub(super) fn late_listener_backoff(&mut self, _: &dyn Environment) -> Option<Duration> {
         self.refusals += 1;
-        FOR_A_LATE_LISTENER.get(self.refusals - 1).copied().map(Duration::from_millis)
+        LATE_LISTENER_BACKOFF.get(self.refusals - 1).copied().map(Duration::from_millis)
     }
 
-    pub(super) fn pause_for_busy_listener(&mut self, environment: &dyn Environment) -> Option<Duration> {
-        let is_patient = environment.now() - self.began < timeouts::effective(PATIENCE_WITH_A_BUSY_LISTENER);
-        is_patient.then(|| Duration::from_millis(1 + environment.random() % FOR_A_BUSY_LISTENER))
+    pub(super) fn busy_listener_backoff(&mut self, environment: &dyn Environment) -> Option<Duration> {
+        let has_time_left = environment.now() - self.began < timeouts::effective(BUSY_LISTENER_TIMEOUT);
+        has_time_left.then(|| Duration::from_millis(1 + environment.random() % BUSY_LISTENER_BACKOFF))
     }
 }
 
@@ -49,7 +49,7 @@ impl Nic {
     }
 
     /// Returns whether the request will be sent again, after the pause that `choose` gives.
-    pub(super) fn ask_again(
+    pub(super) fn retry_request(
         &mut self,
         id: CmId,
         choose: fn(&mut Attempt, &dyn Environment) -> Option<Duration>,
@@ -76,12 +76,12 @@ impl Nic {
     pub(crate) fn run_cm_timers(&mut self) {
         while let Some(due) = self.verbs.cm_timers.next() {
             let Some(id) = self.verbs.cm_timers.pop_due(self.verbs.now()) else { return self.wake_by(due) };
-            self.time_is_up(id);
+            self.handle_cm_timeout(id);
         }
     }
 
     #[cold]
-    fn time_is_up(&mut self, id: CmId) {
+    fn handle_cm_timeout(&mut self, id: CmId) {
         let cm_id = &self.verbs.cm_ids[id];
         match (cm_id.state, cm_id.attempt.as_ref().map(|attempt| attempt.params.clone())) {
             (CmState::Connecting, Some(params)) => {

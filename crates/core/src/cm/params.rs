@@ -99,7 +99,7 @@ impl CmIdEntry {
         };
         let agreed = self.route.zip(self.theirs.as_ref());
         if let Some((route, theirs)) = agreed {
-            self.apply_terms(&mut attributes, theirs);
+            self.apply_params(&mut attributes, theirs);
             (attributes.address, attributes.path_mtu) = (route.address, route.mtu);
         }
         let mask = match (self.space, state) {
@@ -142,7 +142,7 @@ impl CmIdEntry {
     }
 
     /// As on Linux, the reply settles the depths.
-    fn apply_terms(&self, attributes: &mut QpAttributes, theirs: &CmParams) {
+    fn apply_params(&self, attributes: &mut QpAttributes, theirs: &CmParams) {
         let (request, reply) = match (self.listener, &self.ours) {
             (None, Some(ours)) => (ours, None),
             (_, ours) => (theirs, ours.as_ref()),
