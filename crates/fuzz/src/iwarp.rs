@@ -27,10 +27,11 @@ impl Wire {
         while self.world.next_event(limit).is_some() {}
     }
 
-    /// Lets `side` read a setup frame: the script's if it has one, or else the peer's.
-    fn deliver_setup(&self, end: &mut End, side: usize, script: &mut Bytes<'_>) {
+    /// Lets `side` read a setup frame: the script's if it has one, or else the peer's. Says whether it had.
+    fn deliver_setup(&self, end: &mut End, side: usize, script: &mut Bytes<'_>) -> bool {
         let length = script.u8().into();
-        if let bytes @ [_, ..] = script.take(length) {
+        let bytes = script.take(length);
+        if !bytes.is_empty() {
             check_formats([Role::Responder, Role::Initiator][side], bytes);
             self.tcp.intercept(side);
             self.tcp.inject(side, bytes);
@@ -40,6 +41,7 @@ impl Wire {
             self.skip(span);
             end.host.poll(Caller::Thread);
         }
+        !bytes.is_empty()
     }
 }
 
@@ -67,12 +69,14 @@ pub fn run(input: &[u8]) {
     let options = || ConnectOptions { requester_depth: Some(4), responder_depth: Some(4), ..Default::default() };
     server.host.listen(PORT);
     client.host.connect_with((server.host.address, PORT).into(), client.qp, options());
-    wire.deliver_setup(server, 1, &mut script);
+    let has_forged_request = wire.deliver_setup(server, 1, &mut script);
     if let Some(request) = server.host.cm_events.iter().find(|event| event.kind == CmEventKind::ConnectRequest) {
         // It is refused if the initiator has not waited for it.
         let _ = server.host.try_accept(request.id, server.qp, options());
     }
-    wire.deliver_setup(client, 0, &mut script);
+    let has_forged_reply = wire.deliver_setup(client, 0, &mut script);
+    let is_established = client.host.cm_events.iter().any(|event| event.kind == CmEventKind::Established);
+    assert!(is_established || has_forged_request || has_forged_reply, "two sound ends did not connect");
 
     dialogue::play(&mut wire, &mut ends, script);
     ends.iter_mut().for_each(End::finish);
