@@ -72,7 +72,7 @@ impl Process {
             (WAIT, _) => self.now += Duration::from_millis(choices.u16().into()),
             (RELEASE, _) => self.manager.release(now, id),
             (MISS, _) => {
-                let absence = choices.pick(&[IcmpError::NoProcess, IcmpError::NoRoute(rustix::io::Errno::HOSTUNREACH)]);
+                let error = choices.pick(&[IcmpError::NoProcess, IcmpError::NoRoute(rustix::io::Errno::HOSTUNREACH)]);
                 self.manager.handle_icmp_error(now, id, error);
             }
             _ => {}

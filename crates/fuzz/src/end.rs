@@ -2,11 +2,10 @@
 #![allow(unsafe_code)]
 
 use std::collections::BTreeSet;
-use std::net::Ipv4Addr;
 use std::sync::Arc;
 
 use nicless_core::*;
-use nicless_sim::{Conditions, Host, QKEY, World, attributes, split};
+use nicless_sim::{Host, QKEY, attributes, split};
 
 use crate::script::Bytes;
 
@@ -29,12 +28,6 @@ pub struct End {
 }
 
 impl End {
-    /// With a clock that stands still.
-    pub fn new(profile: Profile, transport: impl Transport + 'static, service: Service) -> Self {
-        let world = World::new(0, Conditions::default());
-        Self::of(Host::new(&world, 0, Ipv4Addr::LOCALHOST.into(), profile, Box::new(transport)), service)
-    }
-
     pub fn of(host: Host, service: Service) -> Self {
         let qp = host.create_qp_with(service, |options| {
             (options.capacity.max_send_wr, options.capacity.max_recv_wr) = (64, 64);

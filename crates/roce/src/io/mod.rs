@@ -216,6 +216,12 @@ impl OpenPort {
             self.hear_members(verbs, now, Group::catch_up);
             self.group.repair(&self.rx, &mut self.tx, now);
         }
+        self.receive(verbs, now)
+    }
+
+    /// Reads a bounded amount from the sockets, and answers it.
+    #[inline]
+    fn receive(&mut self, verbs: &mut Verbs, now: Instant) -> bool {
         let Self { port, rx, tx, group } = self;
         let cx = &mut Context { verbs, io: &mut **tx, now };
         let (mut received, mut bytes) = (false, 0);
@@ -245,6 +251,12 @@ impl OpenPort {
         port.advance(cx, readable) || received
     }
 
+    /// Reads all that has arrived by now.
+    #[cold]
+    fn drain(&mut self, verbs: &mut Verbs, now: Instant) {
+        while self.receive(verbs, now) && self.rx.is_behind() {}
+    }
+
     /// Runs `hear` on the group, and takes the packets that other processes have forwarded.
     #[cold]
     fn hear_members(
@@ -253,10 +265,21 @@ impl OpenPort {
         now: Instant,
         hear: impl FnOnce(&mut Group, &mut dyn FnMut(Envelope, &[u8])),
     ) {
-        let Self { port, tx, group, .. } = self;
-        let cx = &mut Context { verbs, io: &mut **tx, now };
-        hear(group, &mut |envelope, packet| deliver(port, cx, Delivery { envelope, packet, group: None }));
-        port.advance(cx, 0);
+        let (cx, mut mads) = (&mut Context { verbs, io: &mut *self.tx, now }, Vec::new());
+        hear(&mut self.group, &mut |envelope, packet| match packet.get(wire::DESTINATION_OFFSET) {
+            Some(0) => mads.push((envelope, packet.to_vec())),
+            _ => deliver(&mut self.port, cx, Delivery { envelope, packet, group: None }),
+        });
+        // A request is forwarded while the steering lacks its listener, as after a worker has joined. It must not
+        // overtake what its sender has said of an earlier connection, which has come straight to our socket.
+        if !mads.is_empty() {
+            self.drain(verbs, now);
+        }
+        let cx = &mut Context { verbs, io: &mut *self.tx, now };
+        for (envelope, packet) in mads {
+            deliver(&mut self.port, cx, Delivery { envelope, packet: &packet, group: None });
+        }
+        self.port.advance(cx, 0);
     }
 
     /// Opens the sockets that a queue pair will send from. Later the process may have no descriptor
@@ -367,10 +390,9 @@ impl Transport for Roce {
 
     fn take_forwarded(&mut self, verbs: &mut Verbs, _: QpId, _: CmId, message: Box<dyn Any + Send>) {
         let Some(&Disconnection { heard_at }) = message.downcast_ref() else { return };
-        let read_on = |open: &mut OpenPort, verbs: &mut Verbs, now| {
-            open.group.slot() != heard_at && open.progress(verbs, now) && open.rx.is_behind()
-        };
-        while self.drive(verbs, read_on) {}
+        if self.open.as_ref().is_some_and(|open| open.group.slot() != heard_at) {
+            self.drive(verbs, OpenPort::drain);
+        }
     }
 
     fn connector(&mut self) -> Option<&mut dyn Connector> {
