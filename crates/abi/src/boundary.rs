@@ -43,23 +43,15 @@ fn inject(call: &str) -> Option<i32> {
 /// A failure is explained, stored in `errno` and returned.
 #[inline(always)]
 pub fn fast<T>(call: &str, verb: impl FnOnce() -> Result<T>) -> std::result::Result<T, i32> {
-    without_handlers(|| attempt(call, verb))
+    without_handlers(
+        #[inline(always)]
+        || attempt(call, verb),
+    )
 }
 
-/// As [`fast`], for the verb that programs spin on, whose signal handlers may end the thread or throw.
-/// A signal that lands just outside the verb is not deferred, and Rust aborts an unwinding that starts
-/// between the calls of a function that catches panics. So the catching has a function of its own.
+/// As [`fast`], for a caller that is within [`without_handlers`] already.
 #[inline(always)]
-pub fn spun_on<T>(call: &str, verb: impl FnOnce() -> Result<T>) -> std::result::Result<T, i32> {
-    #[inline(never)]
-    fn apart<T>(call: &str, verb: impl FnOnce() -> Result<T>) -> std::result::Result<T, i32> {
-        attempt(call, verb)
-    }
-    without_handlers(|| apart(call, verb))
-}
-
-#[inline(always)]
-fn attempt<T>(call: &str, verb: impl FnOnce() -> Result<T>) -> std::result::Result<T, i32> {
+pub fn attempt<T>(call: &str, verb: impl FnOnce() -> Result<T>) -> std::result::Result<T, i32> {
     if calls::are_armed()
         && let Some(errno) = inject(call)
     {

@@ -9,9 +9,10 @@ use nicless_core::{Completion, CqId, CqOptions, Delivered, Home, Notify, Subject
 use nicless_verbs_sys::*;
 
 use crate::argument::{Ptr, count};
-use crate::boundary::{Result, fast_or_errno, or_errno, or_null, spun_on};
+use crate::boundary::{Result, attempt, fast_or_errno, or_errno, or_null};
 use crate::channel::Channel;
 use crate::context::{ContextHandle, completion_vectors};
+use crate::deferral::without_handlers;
 use crate::events::{Acknowledged, acknowledge_on};
 use crate::object::{Handle, Kind, Object, Section};
 use crate::parent_domain::Lodging;
@@ -151,16 +152,28 @@ pub fn completion_to_c(completion: Completion) -> ibv_wc {
     unsafe { std::mem::transmute_copy(&completion) }
 }
 
+/// Programs spin on this verb, and their signal handlers may end the thread or throw. A signal that lands just
+/// outside the verb is not deferred, and Rust aborts an unwinding that starts between the calls of a function that
+/// catches panics. So the catching has a function of its own.
 pub extern "C-unwind" fn poll(cq: Handle<Cq>, most: i32, out: Ptr<ibv_wc>) -> i32 {
-    let taken = spun_on("ibv_poll_cq", || {
-        let (cq, most) = (cq.get()?, count("num_entries", most)?);
-        let mut next = if most == 0 { out } else { out.required("wc")? }.raw();
-        // SAFETY: the caller's array has room for `most` entries, and no more are handed over.
-        cq.adapter.poll(&cq.home, cq.id, most as usize, |completion| unsafe {
-            next.write(completion_to_c(completion));
-            next = next.add(1);
-        })
-    });
+    without_handlers(|| poll_and_catch(cq, most, out))
+}
+
+#[inline(never)]
+fn poll_and_catch(cq: Handle<Cq>, most: i32, out: Ptr<ibv_wc>) -> i32 {
+    let taken = attempt(
+        "ibv_poll_cq",
+        #[inline(always)]
+        || {
+            let (cq, most) = (cq.get()?, count("num_entries", most)?);
+            let mut next = if most == 0 { out } else { out.required("wc")? }.raw();
+            // SAFETY: the caller's array has room for `most` entries, and no more are handed over.
+            cq.adapter.poll(&cq.home, cq.id, most as usize, move |completion| unsafe {
+                next.write(completion_to_c(completion));
+                next = next.add(1);
+            })
+        },
+    );
     taken.map_or_else(|errno| -errno, |taken| taken as i32)
 }
 

@@ -78,7 +78,9 @@ fn create_pair(pd: &Handle<Pd>, init: &mut ibv_qp_init_attr, operations: Option<
             signal_all: init.sq_sig_all != 0,
             cookie,
         };
-        let batch = operations.map(|operations| Batch::new(options.capacity, operations)).transpose()?;
+        let batch = operations
+            .map(|operations| Batch::new(options.capacity, operations, &domain.adapter.profile().limits))
+            .transpose()?;
         let create = if is_xrc { Control::create_xrc_initiator } else { Control::create_qp };
         let (id, home) = domain.adapter.create_qp(|control| create(control, domain.id, options))?;
         let lodging = Lodging::take(domain, Subject::Qp(id))

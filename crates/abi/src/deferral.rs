@@ -28,7 +28,8 @@ type Deferred = Option<(&'static Action, Info)>;
 
 /// One thread's state, which it shares only with its own handlers. It begins as all zeros.
 struct Local {
-    in_verb: AtomicBool,
+    /// How many verbs it is in, one within another.
+    depth: AtomicU8,
     in_allocator: AtomicBool,
     count: AtomicU8,
     /// The signals that we have blocked, and the program has not.
@@ -79,10 +80,10 @@ fn local() -> &'static Local {
 
 /// Returns what it was before.
 #[inline(always)]
-fn set_in_verb(in_verb: bool) -> bool {
-    let before = local().in_verb.load(Relaxed);
+fn change_depth(change: impl FnOnce(u8) -> u8) -> u8 {
     compiler_fence(SeqCst);
-    local().in_verb.store(in_verb, Relaxed);
+    let before = local().depth.load(Relaxed);
+    local().depth.store(change(before), Relaxed);
     compiler_fence(SeqCst);
     before
 }
@@ -90,7 +91,7 @@ fn set_in_verb(in_verb: bool) -> bool {
 /// Whether this thread is within [`without_handlers`].
 #[inline(always)]
 pub fn is_in_verb() -> bool {
-    local().in_verb.load(Relaxed)
+    local().depth.load(Relaxed) != 0
 }
 
 /// Whether this thread is within [`within_allocator`].
@@ -114,9 +115,9 @@ pub fn within_allocator<T>(call: impl FnOnce() -> T) -> T {
 /// These may never return, so the caller should own nothing that needs dropping.
 #[inline(always)]
 pub fn without_handlers<T>(work: impl FnOnce() -> T) -> T {
-    let is_nested = set_in_verb(true);
+    change_depth(|depth| depth.wrapping_add(1));
     let result = work();
-    set_in_verb(is_nested);
+    change_depth(|depth| depth.wrapping_sub(1));
     if local().count.load(Relaxed) != 0 {
         deliver_deferred();
     }
@@ -125,10 +126,10 @@ pub fn without_handlers<T>(work: impl FnOnce() -> T) -> T {
 
 /// For a wait within a verb that may last. The caller holds no lock, since handlers run meanwhile.
 pub fn with_handlers<T>(wait: impl FnOnce() -> T) -> T {
-    let was_in_verb = set_in_verb(false);
+    let depth = change_depth(|_| 0);
     deliver_deferred();
     let result = wait();
-    set_in_verb(was_in_verb);
+    change_depth(|_| depth);
     result
 }
 
@@ -153,9 +154,9 @@ unsafe fn gate(action: &'static Action, signal: c_int, info: *mut siginfo_t, con
             return *mask = *mask | others;
         }
         // A handler that leaves by `longjmp` leaves the verb too.
-        let was_in_verb = set_in_verb(false);
+        let depth = change_depth(|_| 0);
         action.call(signal, info, context);
-        set_in_verb(was_in_verb);
+        change_depth(|_| depth);
     }
 }
 

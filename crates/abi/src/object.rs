@@ -72,6 +72,12 @@ impl<K: Kind + AsRef<Home>> Object<K> {
     pub fn worker(&self) -> Result<Guard<'_, Nic>> {
         self.adapter.worker(self.private.as_ref())
     }
+
+    /// See [`Adapter::with_worker`].
+    #[inline(always)]
+    pub fn with_worker(&self, work: impl FnMut(&mut Nic) -> Result<()>) -> Result<()> {
+        self.adapter.with_worker(self.private.as_ref(), work)
+    }
 }
 
 /// NULL, or an object that we made and that the program has not destroyed.

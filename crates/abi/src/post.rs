@@ -1,19 +1,20 @@
 //! Posting lists of work requests. Nothing here allocates, unless it refuses.
 
+use std::hint::cold_path;
 use std::ptr;
 
 use nicless_core::{
-    Atomic, Binding, Destination, Operation, Payload, Qpn, ReceivePoster, Remote, SendFlags, SendPoster, SendRequest,
-    Service, Sge, Tag, WindowKind, limits, refuse,
+    Atomic, Binding, Destination, Home, Nic, Operation, Payload, Qpn, ReceivePoster, Remote, SendFlags, SendPoster,
+    SendRequest, Service, Sge, Tag, WindowKind, limits, refuse,
 };
 use nicless_host::memory::bytes::Source;
 use nicless_verbs_sys::*;
 
 use crate::address::Ah;
 use crate::argument::{Ptr, as_sges, count};
-use crate::boundary::{Result, fast_or_errno};
+use crate::boundary::{Result, fast, fast_or_errno};
 use crate::memory::{self, Mr, Mw};
-use crate::object::{Handle, Object};
+use crate::object::{Handle, Kind, Object};
 use crate::qp::Qp;
 use crate::srq::Srq;
 
@@ -105,15 +106,16 @@ pub fn submit(poster: &mut SendPoster<'_>, request: SendRequest<'_>, srq: Option
     }
 }
 
-/// Translates a request and adds it. `opcode` and `list` are the request's own.
+/// Translates a request and adds it. `opcode` and `list` are the request's own, and so is an address.
 #[inline(always)]
-fn push(poster: &mut SendPoster<'_>, qp: &Object<Qp>, wr: &ibv_send_wr, opcode: u32, list: &[Sge]) -> Result<()> {
-    let (srq, is_datagram) = (qp.is_xrc.then_some(wr.remote_srqn), qp.service == Service::Ud);
-    let operation = operation(qp, wr, opcode)?;
-    // SAFETY: on a UD queue pair the address is in use.
-    let to =
-        || unsafe { destination(qp, &Handle::from_member(wr.wr.ud.ah), wr.wr.ud.remote_qpn, wr.wr.ud.remote_qkey) };
-    let (wr_id, flags, destination) = (wr.wr_id, flags(wr.send_flags), if is_datagram { Some(to()?) } else { None });
+fn push(
+    poster: &mut SendPoster<'_>,
+    qp: &Object<Qp>,
+    wr: &ibv_send_wr,
+    (opcode, list): (u32, &[Sge]),
+    (destination, srq): (Option<Destination>, Option<u32>),
+) -> Result<()> {
+    let (wr_id, flags, operation) = (wr.wr_id, flags(wr.send_flags), operation(qp, wr, opcode)?);
     let request = |payload| SendRequest { wr_id, operation, flags, payload, destination };
     if wr.send_flags & IBV_SEND_INLINE == 0 {
         return submit(poster, request(Payload::Registered(list)), srq);
@@ -138,76 +140,142 @@ fn too_many_inline_sges(count: usize, most: u32) -> Result<()> {
     refuse!(Invalid, "the request has {count} SGEs, but max_send_sge is {most}; inline ones count too")
 }
 
-/// The compiler makes [`push`] anew for each arm, and drops from the first two all that they rule out.
+/// # Safety
+/// `list` is NULL, or has `count` entries for `'a`.
+#[inline(always)]
+unsafe fn only_sge<'a>(list: *mut ibv_sge, count: i32) -> Option<&'a [Sge; 1]> {
+    // SAFETY: as the caller promises; the two structures have one layout.
+    if count == 1 { unsafe { list.cast::<[Sge; 1]>().as_ref() } } else { None }
+}
+
+/// The compiler makes [`push`] anew for SEND and for WRITE of one buffer, and drops all that these rule out.
 #[inline(always)]
 fn push_specialised(poster: &mut SendPoster<'_>, qp: &Object<Qp>, wr: &ibv_send_wr) -> Result<()> {
     #[inline(never)]
     fn in_general(mut poster: SendPoster<'_>, qp: &Object<Qp>, wr: &ibv_send_wr) -> Result<()> {
-        // SAFETY: the list is always in use.
-        let list = as_sges(unsafe { Ptr::from_member(wr.sg_list) });
-        push(&mut poster, qp, wr, wr.opcode, list.list("sg_list", count("num_sge", wr.num_sge)? as usize)?)
+        // SAFETY: the list is always in use, and so is the address on a UD queue pair.
+        let (list, to) = unsafe {
+            let to = || destination(qp, &Handle::from_member(wr.wr.ud.ah), wr.wr.ud.remote_qpn, wr.wr.ud.remote_qkey);
+            (as_sges(Ptr::from_member(wr.sg_list)), to)
+        };
+        // A wrong opcode is named before the members that it would put in use are read.
+        let destination =
+            (qp.service == Service::Ud).then(|| operation(qp, wr, wr.opcode).and_then(|_| to())).transpose()?;
+        let list = list.list("sg_list", count("num_sge", wr.num_sge)? as usize)?;
+        push(&mut poster, qp, wr, (wr.opcode, list), (destination, qp.is_xrc.then_some(wr.remote_srqn)))
     }
-    let is_common = wr.num_sge == 1 && !qp.is_xrc && qp.service != Service::Ud;
     // SAFETY: the list is NULL, or has `num_sge` entries.
-    match (wr.opcode, if is_common { unsafe { wr.sg_list.cast::<[Sge; 1]>().as_ref() } } else { None }) {
-        (IBV_WR_SEND, Some(list)) => push(poster, qp, wr, IBV_WR_SEND, list),
-        (IBV_WR_RDMA_WRITE, Some(list)) => push(poster, qp, wr, IBV_WR_RDMA_WRITE, list),
-        _ => in_general(poster.reborrow(), qp, wr),
+    if let Some(list) = unsafe { only_sge(wr.sg_list, wr.num_sge) }
+        && !qp.is_xrc
+        && qp.service != Service::Ud
+    {
+        match wr.opcode {
+            IBV_WR_SEND => return push(poster, qp, wr, (IBV_WR_SEND, list), (None, None)),
+            IBV_WR_RDMA_WRITE => return push(poster, qp, wr, (IBV_WR_RDMA_WRITE, list), (None, None)),
+            _ => {}
+        }
     }
+    cold_path();
+    in_general(poster.reborrow(), qp, wr)
 }
 
-/// Runs `post`, which moves its cursor along the list; where it fails, that is the bad request.
+/// Runs a verb that posts a list. On a failure `bad` gets the request at fault, or else the first.
 #[inline(always)]
-fn post_list<W: Copy>(
+fn post_list<K: Kind + AsRef<Home>, W>(
     call: &str,
-    first: Ptr<W>,
-    bad: Ptr<*mut W>,
-    post: impl FnOnce(&mut *mut W) -> Result<()>,
+    queue: Handle<K>,
+    (first, bad): (Ptr<W>, Ptr<*mut W>),
+    post: impl Fn(&Object<K>, &mut Nic, &mut *mut W) -> Result<()>,
 ) -> i32 {
     let mut cursor = first.raw();
-    let errno = fast_or_errno(call, || post(&mut cursor));
-    if errno != 0 {
-        bad.store(cursor);
-    }
+    let posted = fast(
+        call,
+        #[inline(always)]
+        || {
+            let (queue, cursor) = (queue.get()?, &mut cursor);
+            queue.with_worker(
+                #[inline(always)]
+                move |nic| post(queue, nic, cursor),
+            )
+        },
+    );
+    let Err(errno) = posted else { return 0 };
+    bad.store(cursor);
     errno
 }
 
-pub extern "C-unwind" fn send(qp: Handle<Qp>, first: Ptr<ibv_send_wr>, bad: Ptr<*mut ibv_send_wr>) -> i32 {
-    post_list("ibv_post_send", first, bad, |cursor| {
-        let qp = qp.get()?;
-        qp.worker()?.post_sends(qp.id, |poster| {
-            // SAFETY: each link of the caller's list is NULL or a request.
-            while let Some(wr) = unsafe { cursor.as_ref() } {
-                push_specialised(poster, qp, wr)?;
-                *cursor = wr.next;
-            }
-            Ok(())
-        })
-    })
-}
-
 #[inline(always)]
-fn push_receives(poster: &mut ReceivePoster<'_>, cursor: &mut *mut ibv_recv_wr) -> Result<()> {
-    // SAFETY: each link of the caller's list is NULL or a request, whose own list is always in use.
-    while let Some((wr, list)) = unsafe { cursor.as_ref().map(|wr| (wr, as_sges(Ptr::from_member(wr.sg_list)))) } {
-        poster.push(wr.wr_id, list.list("sg_list", count("num_sge", wr.num_sge)? as usize)?)?;
+fn push_sends(poster: &mut SendPoster<'_>, qp: &Object<Qp>, cursor: &mut *mut ibv_send_wr) -> Result<()> {
+    // SAFETY: each link of the caller's list is NULL or a request.
+    while let Some(wr) = unsafe { cursor.as_ref() } {
+        push_specialised(poster, qp, wr)?;
         *cursor = wr.next;
     }
     Ok(())
 }
 
+#[inline(always)]
+fn push_receives(poster: &mut ReceivePoster<'_>, cursor: &mut *mut ibv_recv_wr) -> Result<()> {
+    #[inline(never)]
+    fn in_general(mut poster: ReceivePoster<'_>, wr: &ibv_recv_wr) -> Result<()> {
+        // SAFETY: the list is always in use.
+        let list = as_sges(unsafe { Ptr::from_member(wr.sg_list) });
+        poster.push(wr.wr_id, list.list("sg_list", count("num_sge", wr.num_sge)? as usize)?)
+    }
+    // SAFETY: each link of the caller's list is NULL or a request.
+    while let Some(wr) = unsafe { cursor.as_ref() } {
+        // SAFETY: the list is NULL, or has `num_sge` entries.
+        match unsafe { only_sge(wr.sg_list, wr.num_sge) } {
+            Some(list) => poster.push(wr.wr_id, list)?,
+            None => {
+                cold_path();
+                in_general(poster.reborrow(), wr)?;
+            }
+        }
+        *cursor = wr.next;
+    }
+    Ok(())
+}
+
+pub extern "C-unwind" fn send(qp: Handle<Qp>, first: Ptr<ibv_send_wr>, bad: Ptr<*mut ibv_send_wr>) -> i32 {
+    post_list(
+        "ibv_post_send",
+        qp,
+        (first, bad),
+        #[inline(always)]
+        |qp, nic, cursor| {
+            nic.post_sends(
+                qp.id,
+                #[inline(always)]
+                |poster| push_sends(poster, qp, cursor),
+            )
+        },
+    )
+}
+
 pub extern "C-unwind" fn receive(qp: Handle<Qp>, first: Ptr<ibv_recv_wr>, bad: Ptr<*mut ibv_recv_wr>) -> i32 {
-    post_list("ibv_post_recv", first, bad, |cursor| {
-        let qp = qp.get()?;
-        let mut nic = qp.worker()?;
-        if cursor.is_null() { Ok(()) } else { nic.post_receives(qp.id, |poster| push_receives(poster, cursor)) }
-    })
+    post_list(
+        "ibv_post_recv",
+        qp,
+        (first, bad),
+        #[inline(always)]
+        |qp, nic, cursor| {
+            if cursor.is_null() {
+                Ok(())
+            } else {
+                nic.post_receives(
+                    qp.id,
+                    #[inline(always)]
+                    |poster| push_receives(poster, cursor),
+                )
+            }
+        },
+    )
 }
 
 pub extern "C-unwind" fn shared_receive(srq: Handle<Srq>, first: Ptr<ibv_recv_wr>, bad: Ptr<*mut ibv_recv_wr>) -> i32 {
-    post_list("ibv_post_srq_recv", first, bad, |cursor| {
-        let srq = srq.get()?;
-        srq.worker()?.post_shared_receives(srq.id, |poster| push_receives(poster, cursor))
+    post_list("ibv_post_srq_recv", srq, (first, bad), |srq, nic, cursor| {
+        nic.post_shared_receives(srq.id, |poster| push_receives(poster, cursor))
     })
 }
 

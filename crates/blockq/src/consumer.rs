@@ -47,7 +47,9 @@ impl Consumer {
             return Ok(true);
         }
         let Some(records) = self.open_block(ring)? else { return Ok(false) };
-        if let Some(block) = ring.bytes(self.at - HEAD, HEAD as usize + records.len()) {
+        if records.len() > (LINE - HEAD) as usize
+            && let Some(block) = ring.bytes(self.at - HEAD, HEAD as usize + records.len())
+        {
             block.as_source().split_at(PREFETCH).0.split_at(LINE as usize).1.prefetch();
         }
         Ok(true)
@@ -58,6 +60,7 @@ impl Consumer {
     pub fn open_block(&mut self, memory: impl Memory) -> Result<Option<Range<usize>>, Corrupt> {
         let mut head = memory.load_head(line(memory, self.at), Ordering::Acquire);
         if head == WRAP {
+            std::hint::cold_path();
             self.at = next_lap(memory, self.at);
             head = memory.load_head(0, Ordering::Acquire);
         }
@@ -118,6 +121,12 @@ impl Consumer {
 pub struct Records<'a>(Source<'a>);
 
 impl<'a> Records<'a> {
+    /// In bytes, with their lengths and padding.
+    #[inline(always)]
+    pub fn size(&self) -> usize {
+        self.0.len()
+    }
+
     /// Takes the next record, unless there is none or `take` returns `None`.
     #[inline(always)]
     pub fn take_if<T>(&mut self, take: impl FnOnce(Source<'a>) -> Option<T>) -> Option<T> {

@@ -17,15 +17,17 @@ pub struct Producer {
     end: u64,
     /// Nothing may be written from here on, as last seen from the consumer's cursor.
     limit: u64,
-    /// The position of a later head that is zero already.
-    cleared: Option<u64>,
+    /// The open block may reach this far, by `limit` and by the end of the ring.
+    reach: u64,
+    /// The position of a later head that is zero already, or else 0.
+    cleared: u64,
     note: u32,
     bad_cursor: Option<u64>,
 }
 
 impl Default for Producer {
     fn default() -> Self {
-        Self { start: 0, end: HEAD, limit: 0, cleared: None, note: 0, bad_cursor: None }
+        Self { start: 0, end: HEAD, limit: 0, reach: 0, cleared: 0, note: 0, bad_cursor: None }
     }
 }
 
@@ -83,45 +85,6 @@ impl Producer {
         Some(record.copy_unguarded_from((length as u32).to_ne_bytes()[..].into()))
     }
 
-    /// The places for up to `most` records of `length` bytes: as many as begin within `enough` bytes
-    /// and fit, which is at least one. Those that were filled go to [`Self::push_several`].
-    #[inline(always)]
-    pub fn batch<'a>(
-        &mut self,
-        ring: Ring<'a>,
-        length: usize,
-        most: usize,
-        enough: usize,
-    ) -> Option<impl Iterator<Item = Sink<'a>> + use<'a>> {
-        let step = stride(length) as usize;
-        if length > ring.max_record() {
-            return None;
-        }
-        self.claim(ring, step as u64)?;
-        let mut size = step;
-        if most > 1 {
-            let all = (most * step).min(enough + step).min((next_lap(ring, self.start) - self.end) as usize);
-            size = if self.may_reach(ring, self.end + all as u64) { all } else { step };
-            self.cleared = None;
-        }
-        let mut room = ring.bytes(self.end, size)?;
-        Some(std::iter::from_fn(
-            #[inline(always)]
-            move || {
-                let (prefix, record) = (room.get(0, LENGTH as usize)?, room.get(LENGTH as usize, length)?);
-                room = room.get(step, room.len().wrapping_sub(step))?;
-                prefix.copy_unguarded_from((length as u32).to_ne_bytes()[..].into());
-                Some(record)
-            },
-        ))
-    }
-
-    /// Adds the first `count` records of the last batch, with the same `length`, to the open block.
-    #[inline(always)]
-    pub fn push_several(&mut self, length: usize, count: usize) {
-        self.fill(stride(length) * count as u64);
-    }
-
     /// Takes the lines for `size` more bytes from the consumer's cache, all at once. Stores would
     /// take them one after the other. The first two stay, since the consumer is polling there.
     #[inline]
@@ -135,18 +98,24 @@ impl Producer {
     /// is at most the stride of the longest record. At the end of the ring this publishes the open block.
     #[inline(always)]
     pub fn claim(&mut self, memory: impl Memory, size: u64) -> Option<usize> {
-        if self.end + size > next_lap(memory, self.start) && !self.wrap(memory, size) {
+        if self.end + size > self.reach && !self.extend_reach(memory, size) {
             return None;
         }
-        let end = self.end + size;
-        if !self.may_reach(memory, end) {
-            return None;
+        if self.end + size > self.cleared {
+            self.cleared = 0;
         }
-        self.cleared = self.cleared.filter(|&cleared| cleared >= end);
         Some(offset(memory, self.end))
     }
 
     #[cold]
+    #[inline(never)]
+    fn extend_reach(&mut self, memory: impl Memory, size: u64) -> bool {
+        let is_in_lap = self.end + size <= next_lap(memory, self.start) || self.wrap(memory, size);
+        let fits = is_in_lap && self.may_reach(memory, self.end + size);
+        self.reach = next_lap(memory, self.start).min(self.limit.saturating_sub(2 * LINE) & !(LINE - 1));
+        fits
+    }
+
     fn wrap(&mut self, memory: impl Memory, size: u64) -> bool {
         let next_lap = next_lap(memory, self.start);
         self.publish(memory);
@@ -183,13 +152,13 @@ impl Producer {
 
     #[inline(always)]
     fn advance(&mut self, memory: impl Memory, head: u64, next: u64) {
-        if self.cleared != Some(next) {
+        if self.cleared != next {
             memory.store_head(line(memory, next), 0, Ordering::Relaxed);
         }
         memory.store_head(line(memory, self.start), head, Ordering::Release);
 
         // Clearing ahead takes that cache miss out of the way of a one-line block.
         memory.store_head(line(memory, next + LINE), 0, Ordering::Relaxed);
-        (self.start, self.end, self.cleared) = (next, next + HEAD, Some(next + LINE));
+        (self.start, self.end, self.cleared) = (next, next + HEAD, next + LINE);
     }
 }

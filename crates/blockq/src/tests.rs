@@ -30,8 +30,6 @@ fn receive(consumer: &mut Consumer, ring: Ring<'_>) -> Result<Option<Vec<u8>>, C
 #[derive(Clone, Debug)]
 enum Step {
     Send(Vec<u8>),
-    /// Fills up to so many places of a batch, and pushes up to so many of them.
-    SendBatch(Vec<u8>, usize, usize),
     ReceiveUpTo(usize),
     Abandon(usize),
     Publish,
@@ -44,8 +42,6 @@ fn step() -> impl Strategy<Value = Step> {
         3 => prop::collection::vec(any::<u8>(), 0..40).prop_map(Step::Send),
         2 => prop::collection::vec(any::<u8>(), 0..=CAPACITY / 4).prop_map(Step::Send),
         1 => (0..=CAPACITY / 4).prop_map(Step::Abandon),
-        2 => (prop::collection::vec(any::<u8>(), 0..100), 1..12usize, 0..12usize)
-            .prop_map(|(bytes, filled, pushed)| Step::SendBatch(bytes, filled, pushed)),
         2 => (0..8usize).prop_map(Step::ReceiveUpTo),
         3 => Just(Step::Publish),
         3 => Just(Step::Receive),
@@ -70,14 +66,6 @@ proptest! {
                     } else {
                         prop_assert!(!promised && !model.is_empty());
                     }
-                }
-                Step::SendBatch(bytes, filled, pushed) => {
-                    let Some(batch) = producer.batch(ring, bytes.len(), filled, 300) else { continue };
-                    let places: Vec<_> = batch.collect();
-                    prop_assert!((1..=filled).contains(&places.len()));
-                    places.iter().for_each(|place| _ = place.copy_from(bytes[..].into()));
-                    producer.push_several(bytes.len(), pushed.min(places.len()));
-                    model.extend(std::iter::repeat_n(bytes, pushed.min(places.len())));
                 }
                 Step::ReceiveUpTo(most) => {
                     let is_open = consumer.open(ring).unwrap();

@@ -86,11 +86,8 @@ pub struct Completion {
     pub qp: Qpn,
     source_qp: Qpn,
     flags: u32,
-    pkey_index: u16,
-    source_lid: u16,
-    service_level: u8,
-    path_bits: u8,
-    padding: u16,
+    /// From `pkey_index` to the end: the source's LID is in bytes 2 and 3, and the service level in byte 4.
+    path: u64,
     /// When it was made, by [`crate::Environment::timestamp`], if its queue takes timestamps.
     pub timestamp: u64,
 }
@@ -113,11 +110,7 @@ impl Completion {
             qp,
             source_qp: Qpn::default(),
             flags: 0,
-            pkey_index: 0,
-            source_lid: 0,
-            service_level: 0,
-            path_bits: 0,
-            padding: 0,
+            path: 0,
             timestamp: 0,
         }
     }
@@ -130,8 +123,9 @@ impl Completion {
             Tag::Immediate(value) => (value.to_be(), Self::IMMEDIATE),
             Tag::Invalidate(key) => (key, Self::INVALIDATED),
         };
-        let Origin { qp: source_qp, lid: source_lid, service_level, has_grh } = origin;
-        Self { tag, flags: flag | if has_grh { Self::GRH } else { 0 }, source_qp, source_lid, service_level, ..self }
+        let [first, second] = origin.lid.to_ne_bytes();
+        let path = u64::from_ne_bytes([0, 0, first, second, origin.service_level, 0, 0, 0]);
+        Self { tag, flags: flag | if origin.has_grh { Self::GRH } else { 0 }, source_qp: origin.qp, path, ..self }
     }
 
     #[inline]
@@ -145,7 +139,8 @@ impl Completion {
 
     #[inline]
     pub fn origin(&self) -> Origin {
-        let has_grh = self.flags & Self::GRH != 0;
-        Origin { qp: self.source_qp, lid: self.source_lid, service_level: self.service_level, has_grh }
+        let ([_, _, first, second, service_level, ..], has_grh) =
+            (self.path.to_ne_bytes(), self.flags & Self::GRH != 0);
+        Origin { qp: self.source_qp, lid: u16::from_ne_bytes([first, second]), service_level, has_grh }
     }
 }

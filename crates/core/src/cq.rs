@@ -53,21 +53,17 @@ pub(crate) struct Entry {
     pub(crate) frees: Frees,
 }
 
-impl Entry {
-    /// Whether it fires a CQ that is armed for solicited completions.
-    #[inline(always)]
-    fn is_urgent(&self, solicited: bool) -> bool {
-        solicited || self.completion.status != Status::Success
-    }
-}
-
 impl Frees {
     #[inline(always)]
     pub(crate) fn free(self, qp: QpId, qps: &mut SideTable<Qp>, srqs: &mut SideTable<Srq>) {
+        #[inline(never)]
+        fn free_shared(index: u32, srqs: &mut SideTable<Srq>) {
+            srqs.id_at(index).into_iter().for_each(|srq| srqs[srq].queue.free_slots(1));
+        }
         match self {
             Self::Sends(count) => qps[qp].sends.free_slots(count),
             Self::Receive => qps[qp].receives.free_slots(1),
-            Self::Shared { srq } => srqs.id_at(srq).into_iter().for_each(|srq| srqs[srq].queue.free_slots(1)),
+            Self::Shared { srq } => free_shared(srq, srqs),
         }
     }
 }
@@ -95,18 +91,11 @@ impl Verbs {
         }
     }
 
-    /// Adds an entry to a CQ.
-    #[inline(always)]
-    pub(crate) fn push_completion(&mut self, id: CqId, entry: Entry, solicited: bool) {
-        self.completions += 1;
-        if let Err(entry) = self.cqs[id].push_unnoticed(entry, solicited) {
-            self.push_noticed(id, entry, solicited);
-        }
-    }
-
-    /// Adds an entry that may overflow its CQ, need a timestamp, or fire a notification.
+    /// Adds an entry, which may overflow its CQ, need a timestamp, or fire a notification. Where none of that
+    /// applies, [`Cq::push_in_place`] does the same.
     #[inline(never)]
-    pub(crate) fn push_noticed(&mut self, id: CqId, mut entry: Entry, solicited: bool) {
+    pub(crate) fn push_completion(&mut self, id: CqId, mut entry: Entry, solicited: bool) {
+        self.completions += 1;
         if self.cqs[id].is_full() {
             self.sweep();
         }
@@ -121,7 +110,7 @@ impl Verbs {
         }
         cq.entries.push_back(entry);
         cq.has_news = true;
-        let is_urgent = entry.is_urgent(solicited);
+        let is_urgent = solicited || entry.completion.status != Status::Success;
         if is_urgent {
             (cq.urgent_within, cq.has_urgent_news) = (cq.entries.len(), true);
         }
@@ -136,6 +125,7 @@ impl Verbs {
         self.cqs.ids_where(|cq| cq.armed.is_some()).into_iter().for_each(|id| self.cqs[id].notify(id));
     }
 
+    #[cold]
     #[inline(never)]
     fn fire_held_events(&mut self) {
         self.held_events.due.drain(..).for_each(|id| self.cqs[id].notify(id));
@@ -216,16 +206,14 @@ impl Cq {
         self.entries.len() >= self.capacity as usize
     }
 
-    /// Adds an entry if nothing else follows from that, or else returns it for [`Verbs::push_noticed`].
+    /// Adds an unsolicited success, which the caller then writes, unless anything else would follow from that.
     #[inline(always)]
-    pub(crate) fn push_unnoticed(&mut self, entry: Entry, solicited: bool) -> Result<(), Entry> {
-        if entry.is_urgent(solicited) || self.notices_each_entry || self.is_full() {
-            std::hint::cold_path();
-            return Err(entry);
+    pub(crate) fn push_in_place(&mut self) -> Option<&mut Entry> {
+        if self.notices_each_entry || self.is_full() {
+            return None;
         }
         self.has_news = true;
-        self.entries.push_back(entry);
-        Ok(())
+        self.entries.push_in_place()
     }
 
     fn notify_or_hold(&mut self, id: CqId, held: &mut HeldEvents) {

@@ -5,7 +5,7 @@ use std::collections::TryReserveError;
 
 use nicless_host::memory::slots::{Block, Slots};
 
-pub(crate) struct Fifo<T> {
+pub struct Fifo<T> {
     /// Grows into its reserved capacity during the first lap, so unused slots cost nothing.
     slots: Slots<T>,
     mask: usize,
@@ -16,7 +16,7 @@ pub(crate) struct Fifo<T> {
 
 impl<T: Copy> Fifo<T> {
     /// The owner must never push more than `capacity` at once.
-    pub(crate) fn new(capacity: usize) -> Result<Self, TryReserveError> {
+    pub fn new(capacity: usize) -> Result<Self, TryReserveError> {
         let slots = Slots::new(capacity.next_power_of_two())?;
         Ok(Self { slots, mask: capacity.next_power_of_two() - 1, head: 0, tail: 0 })
     }
@@ -46,7 +46,7 @@ impl<T: Copy> Fifo<T> {
     }
 
     #[inline(always)]
-    pub(crate) fn push_back(&mut self, element: T) {
+    pub fn push_back(&mut self, element: T) {
         debug_assert!(self.len() <= self.mask);
         let (tail, slot) = (self.tail, self.tail & self.mask);
         if let Some(slot) = self.slots.get_mut(slot) {
@@ -56,6 +56,39 @@ impl<T: Copy> Fifo<T> {
             self.slots.push(element);
         }
         self.tail = tail + 1;
+    }
+
+    /// Adds an element that the caller then writes. During the first lap it adds none.
+    #[inline(always)]
+    pub(crate) fn push_in_place(&mut self) -> Option<&mut T> {
+        let slot = self.tail & self.mask;
+        if slot >= self.slots.len() {
+            return None;
+        }
+        self.tail += 1;
+        Some(&mut self.slots[slot])
+    }
+
+    #[inline(always)]
+    pub fn get(&self, place: usize) -> Option<&T> {
+        if place < self.len() { Some(&self.slots[(self.head + place) & self.mask]) } else { None }
+    }
+
+    #[inline(always)]
+    pub fn front_mut(&mut self) -> Option<&mut T> {
+        if self.is_empty() { None } else { Some(&mut self.slots[self.head & self.mask]) }
+    }
+
+    /// It must not be empty.
+    #[inline(always)]
+    pub fn drop_front(&mut self) {
+        debug_assert!(!self.is_empty());
+        self.head += 1;
+    }
+
+    /// The element that was removed last. There has been one, and no push since.
+    pub(crate) fn last_popped(&self) -> &T {
+        &self.slots[(self.head - 1) & self.mask]
     }
 
     /// Removes the oldest element, which stays in its slot until the next push.
@@ -80,7 +113,7 @@ impl<T: Copy> Fifo<T> {
         }
     }
 
-    pub(crate) fn iter(&self) -> impl Iterator<Item = &T> {
+    pub fn iter(&self) -> impl Iterator<Item = &T> {
         (self.head..self.tail).map(|place| &self.slots[place & self.mask])
     }
 

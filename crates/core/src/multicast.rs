@@ -2,11 +2,7 @@
 
 use std::time::Instant;
 
-use nicless_host::memory::bytes::Source;
-
-use crate::address::{Gid, Grh};
-use crate::counter::Counter;
-use crate::express::Arrival;
+use crate::address::Gid;
 use crate::nic::Nic;
 use crate::qp::{Qp, QpId, Service};
 use crate::refusal::{Refusal, room_for};
@@ -68,20 +64,5 @@ impl Verbs {
     /// Our queue pairs that are attached to `group`.
     pub fn members(&self, group: Gid) -> &[QpId] {
         self.groups.get(&group).map_or(&[], Vec::as_slice)
-    }
-
-    /// Delivers a datagram to every member that can take it.
-    pub fn receive_multicast(&mut self, group: Gid, qkey: u32, grh: &Grh, data: Source<'_>, arrival: Arrival) {
-        for index in 0..self.members(group).len() {
-            let id = self.members(group)[index];
-            if !self.qps[id].state().receives() || !self.admits_qkey(id, qkey) {
-                continue;
-            }
-            if self.claim_receive(id) {
-                self.receive_datagram(id, Some(grh), data, arrival);
-            } else {
-                self.count(Counter::DroppedNoReceive);
-            }
-        }
     }
 }

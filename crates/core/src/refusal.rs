@@ -161,10 +161,13 @@ impl From<TryReserveError> for Refusal {
 }
 
 /// Refuses an id whose object is gone.
-#[inline]
+#[inline(always)]
 pub(crate) fn existing<T>(what: &str, object: Option<T>) -> Result<T, Refusal> {
-    match object {
-        Some(object) => Ok(object),
-        None => refuse!(Invalid, "the {what} has been destroyed"),
-    }
+    object.ok_or_else(|| gone(what))
+}
+
+#[cold]
+#[inline(never)]
+fn gone(what: &str) -> Refusal {
+    Refusal::new(RefusalKind::Invalid, format_args!("the {what} has been destroyed"))
 }

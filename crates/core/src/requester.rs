@@ -12,6 +12,7 @@ use crate::events::EventKind;
 use crate::explain::Victim;
 use crate::fault::Fault;
 use crate::memory::{Access, Piece};
+use crate::numbers::Qpn;
 use crate::qp::{Qp, QpId, QpState, Service};
 use crate::send_queue::{Class, SendQueue, Stored, Wqe};
 use crate::transport::Notice;
@@ -42,21 +43,14 @@ impl Qp {
         let too_deep = wqe.class() == Class::Fetch && self.sends.fetching() >= self.attributes.requester_depth;
         self.sends.fetching() > 0 && (wqe.flags.contains(SendFlags::FENCE) || too_deep)
     }
+}
 
-    /// Removes the oldest send request, and returns its entry for the CQ. An error is reported even if the
-    /// request is unsignalled.
-    #[inline(always)]
-    fn complete_send(&mut self, id: QpId, status: Status) -> Option<Entry> {
-        let (wqe, frees) = self.sends.pop(status != Status::Success);
-        if status == Status::Success {
-            self.traffic.note_sent(wqe.length);
-        }
-        let frees = Frees::Sends(frees?);
-        Some(Entry {
-            completion: Completion::new(wqe.wr_id, status, wqe.opcode, wqe.length, self.number),
-            qp: id,
-            frees,
-        })
+#[inline(always)]
+fn entry_for(wqe: &Wqe, id: QpId, number: Qpn, status: Status, frees: u32) -> Entry {
+    Entry {
+        completion: Completion::new(wqe.wr_id, status, wqe.opcode, wqe.length, number),
+        qp: id,
+        frees: Frees::Sends(frees),
     }
 }
 
@@ -69,13 +63,15 @@ impl Verbs {
             return None;
         }
         let wqe = sends.wqe(number);
-        let payload = match sends.payload_of(number, wqe) {
-            _ if wqe.class() != Class::Transfer || wqe.length > self.profile.limits.max_message => None,
-            Stored::Registered([sge]) => {
+        let payload = match wqe.only_buffer() {
+            _ if wqe.length > self.profile.limits.max_message => None,
+            Some(sge) => {
                 self.memory.cached_part(qp.pd, sge, 0, sge.length as usize, Access::empty()).map(Sink::as_source)
             }
-            Stored::Inline(bytes) => Some(bytes.into()),
-            Stored::Registered(_) => None,
+            None => match sends.payload_of(number, wqe) {
+                Stored::Inline(bytes) if wqe.class() == Class::Transfer => Some(bytes.into()),
+                _ => None,
+            },
         };
         if payload.is_none() || wqe.flags.contains(SendFlags::FENCE) {
             cold_path();
@@ -229,7 +225,7 @@ impl Verbs {
     }
 
     /// A started request has succeeded. It completes once all before it have.
-    #[inline]
+    #[inline(never)]
     pub fn finish_send(&mut self, id: QpId, number: u64) {
         let sends = &mut self.qps[id].sends;
         if !(sends.head()..sends.started()).contains(&number) {
@@ -249,11 +245,17 @@ impl Verbs {
         let mut qp = &mut self.qps[id];
         let end = end.min(qp.sends.started());
         while qp.sends.head() < end {
-            let Some(entry) = qp.complete_send(id, Status::Success) else { continue };
+            let (wqe, frees) = qp.sends.pop(false);
+            qp.traffic.note_sent(wqe.length);
+            let Some(frees) = frees else { continue };
             let cq = qp.options.send_cq;
-            self.completions += 1;
-            if let Err(entry) = self.cqs[cq].push_unnoticed(entry, false) {
-                self.push_noticed(cq, entry, false);
+            if let Some(entry) = self.cqs[cq].push_in_place() {
+                *entry = entry_for(wqe, id, qp.number, Status::Success, frees);
+                self.completions += 1;
+            } else {
+                cold_path();
+                let entry = entry_for(wqe, id, qp.number, Status::Success, frees);
+                self.push_completion(cq, entry, false);
                 qp = &mut self.qps[id];
             }
         }
@@ -270,7 +272,7 @@ impl Verbs {
         }
     }
 
-    /// Completes the oldest send request, whether it was started or not.
+    /// Completes the oldest send request, whether it was started or not. An error is reported even if it is unsignalled.
     fn complete_oldest_send(&mut self, id: QpId, status: Status) {
         let qp = &mut self.qps[id];
         if let number = qp.sends.head()
@@ -278,7 +280,12 @@ impl Verbs {
         {
             qp.sends.mark_started(number, qp.sends.wqe(number));
         }
-        if let (Some(entry), cq) = (qp.complete_send(id, status), qp.options.send_cq) {
+        let (wqe, frees) = qp.sends.pop(status != Status::Success);
+        if status == Status::Success {
+            qp.traffic.note_sent(wqe.length);
+        }
+        if let Some(frees) = frees {
+            let (entry, cq) = (entry_for(wqe, id, qp.number, status, frees), qp.options.send_cq);
             self.push_completion(cq, entry, false);
         }
     }

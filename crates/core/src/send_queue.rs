@@ -62,6 +62,12 @@ impl Wqe {
         self.shape.class
     }
 
+    /// The buffer of a SEND or WRITE on a connection, if it has just one.
+    #[inline(always)]
+    pub(crate) fn only_buffer(&self) -> Option<&Sge> {
+        (self.shape.class == Class::Transfer && self.shape.sge_count == 1).then_some(&self.only)
+    }
+
     pub(crate) fn is_finished(&self) -> bool {
         self.shape.finished
     }

@@ -2,24 +2,35 @@
 
 use std::fmt;
 use std::marker::PhantomData;
-use std::num::NonZeroU32;
+use std::num::{NonZeroU32, NonZeroU64};
 use std::ops::{Index, IndexMut};
 
 /// Names a `T` in a [`Table`].
 pub struct Id<T> {
-    index: u32,
-    generation: NonZeroU32,
+    /// The generation in the high half and the index in the low: one register, and one comparison.
+    bits: NonZeroU64,
     names: PhantomData<fn() -> T>,
 }
 
 impl<T> Id<T> {
     /// Names nothing.
-    pub(crate) const NONE: Self = Self { index: u32::MAX, generation: NonZeroU32::MIN, names: PhantomData };
+    pub(crate) const NONE: Self = Self::new(u32::MAX, NonZeroU32::MIN);
+
+    #[inline]
+    const fn new(index: u32, generation: NonZeroU32) -> Self {
+        let bits = NonZeroU64::new((generation.get() as u64) << 32 | index as u64).expect("no generation is 0");
+        Self { bits, names: PhantomData }
+    }
+
+    #[inline(always)]
+    fn generation(self) -> u32 {
+        (self.bits.get() >> 32) as u32
+    }
 
     /// A small number that no other live object of this kind has.
     #[inline]
     pub fn index(self) -> u32 {
-        self.index
+        self.bits.get() as u32
     }
 }
 
@@ -33,7 +44,7 @@ impl<T> Copy for Id<T> {}
 
 impl<T> PartialEq for Id<T> {
     fn eq(&self, other: &Self) -> bool {
-        self.index == other.index && self.generation == other.generation
+        self.bits == other.bits
     }
 }
 
@@ -41,7 +52,7 @@ impl<T> Eq for Id<T> {}
 
 impl<T> Ord for Id<T> {
     fn cmp(&self, other: &Self) -> std::cmp::Ordering {
-        (self.index, self.generation).cmp(&(other.index, other.generation))
+        (self.index(), self.generation()).cmp(&(other.index(), other.generation()))
     }
 }
 
@@ -53,13 +64,13 @@ impl<T> PartialOrd for Id<T> {
 
 impl<T> std::hash::Hash for Id<T> {
     fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
-        (self.index, self.generation).hash(state);
+        self.bits.hash(state);
     }
 }
 
 impl<T> fmt::Debug for Id<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "#{}.{}", self.index, self.generation)
+        write!(f, "#{}.{}", self.index(), self.generation())
     }
 }
 
@@ -89,7 +100,7 @@ impl<T, V> Table<T, V> {
     pub fn next_id(&self) -> Id<T> {
         let index = self.free.last().copied().unwrap_or(self.index_bound());
         let generation = self.slots.get(index as usize).map_or(NonZeroU32::MIN, |slot| slot.0);
-        Id { index, generation, names: PhantomData }
+        Id::new(index, generation)
     }
 
     pub fn insert(&mut self, value: V) -> Id<T> {
@@ -99,25 +110,29 @@ impl<T, V> Table<T, V> {
         });
         let slot = &mut self.slots[index as usize];
         slot.1 = Some(value);
-        Id { index, generation: slot.0, names: PhantomData }
+        Id::new(index, slot.0)
     }
 
     pub fn remove(&mut self, id: Id<T>) -> Option<V> {
         self.get(id)?;
-        let slot = &mut self.slots[id.index as usize];
+        let slot = &mut self.slots[id.index() as usize];
         slot.0 = slot.0.checked_add(1).unwrap_or(NonZeroU32::MIN);
-        self.free.push(id.index);
+        self.free.push(id.index());
         slot.1.take()
     }
 
     #[inline]
     pub fn get(&self, id: Id<T>) -> Option<&V> {
-        self.slots.get(id.index as usize).filter(|slot| slot.0 == id.generation)?.1.as_ref()
+        self.slots.get(id.index() as usize).filter(|slot| slot.0.get() == id.generation())?.1.as_ref()
     }
 
     #[inline]
     pub fn get_mut(&mut self, id: Id<T>) -> Option<&mut V> {
-        self.slots.get_mut(id.index as usize).filter(|slot| slot.0 == id.generation)?.1.as_mut()
+        if id.index() as usize >= self.slots.len() {
+            return None;
+        }
+        let (generation, value) = &mut self.slots[id.index() as usize];
+        if generation.get() == id.generation() { value.as_mut() } else { None }
     }
 
     /// Every [`Id::index`] in use is below this.
@@ -130,7 +145,7 @@ impl<T, V> Table<T, V> {
     #[inline]
     pub fn id_at(&self, index: u32) -> Option<Id<T>> {
         let (generation, value) = self.slots.get(index as usize)?;
-        value.as_ref().map(|_| Id { index, generation: *generation, names: PhantomData })
+        value.as_ref().map(|_| Id::new(index, *generation))
     }
 
     pub fn values(&self) -> impl Iterator<Item = &V> {
@@ -153,7 +168,7 @@ impl<T, V> Index<Id<T>> for Table<T, V> {
     #[inline(always)]
     fn index(&self, id: Id<T>) -> &V {
         debug_assert!(self.get(id).is_some());
-        self.slots[id.index as usize].1.as_ref().expect("the object outlives its id")
+        self.slots[id.index() as usize].1.as_ref().expect("the object outlives its id")
     }
 }
 
@@ -161,7 +176,7 @@ impl<T, V> IndexMut<Id<T>> for Table<T, V> {
     #[inline(always)]
     fn index_mut(&mut self, id: Id<T>) -> &mut V {
         debug_assert!(self.get(id).is_some());
-        self.slots[id.index as usize].1.as_mut().expect("the object outlives its id")
+        self.slots[id.index() as usize].1.as_mut().expect("the object outlives its id")
     }
 }
 
@@ -198,7 +213,7 @@ impl<T, V> SideTable<T, V> {
     }
 
     fn put(&mut self, slot: Box<Slot<T, V>>) {
-        let index = slot.id.index as usize;
+        let index = slot.id.index() as usize;
         if index >= self.slots.len() {
             self.slots.resize_with(index + 1, || None);
         }
@@ -206,7 +221,7 @@ impl<T, V> SideTable<T, V> {
     }
 
     fn take(&mut self, id: Id<T>) -> Option<Box<Slot<T, V>>> {
-        self.slots.get_mut(id.index as usize)?.take_if(|slot| slot.id == id).inspect(|_| self.len -= 1)
+        self.slots.get_mut(id.index() as usize)?.take_if(|slot| slot.id == id).inspect(|_| self.len -= 1)
     }
 
     pub fn remove(&mut self, id: Id<T>) -> Option<V> {
@@ -220,12 +235,12 @@ impl<T, V> SideTable<T, V> {
 
     #[inline(always)]
     pub fn get(&self, id: Id<T>) -> Option<&V> {
-        self.slots.get(id.index as usize)?.as_deref().filter(|slot| slot.id == id).map(|slot| &slot.value)
+        self.slots.get(id.index() as usize)?.as_deref().filter(|slot| slot.id == id).map(|slot| &slot.value)
     }
 
     #[inline(always)]
     pub fn get_mut(&mut self, id: Id<T>) -> Option<&mut V> {
-        self.slots.get_mut(id.index as usize)?.as_deref_mut().filter(|slot| slot.id == id).map(|slot| &mut slot.value)
+        self.slots.get_mut(id.index() as usize)?.as_deref_mut().filter(|slot| slot.id == id).map(|slot| &mut slot.value)
     }
 
     /// The id of whatever now has this index.
@@ -253,7 +268,7 @@ impl<T, V> Index<Id<T>> for SideTable<T, V> {
     #[inline(always)]
     fn index(&self, id: Id<T>) -> &V {
         debug_assert!(self.get(id).is_some());
-        &self.slots[id.index as usize].as_deref().expect("the object outlives its id").value
+        &self.slots[id.index() as usize].as_deref().expect("the object outlives its id").value
     }
 }
 
@@ -261,7 +276,7 @@ impl<T, V> IndexMut<Id<T>> for SideTable<T, V> {
     #[inline(always)]
     fn index_mut(&mut self, id: Id<T>) -> &mut V {
         debug_assert!(self.get(id).is_some());
-        &mut self.slots[id.index as usize].as_deref_mut().expect("the object outlives its id").value
+        &mut self.slots[id.index() as usize].as_deref_mut().expect("the object outlives its id").value
     }
 }
 

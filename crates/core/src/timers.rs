@@ -31,6 +31,11 @@ impl<K: Copy + Ord> Timers<K> {
         self.by_key.get(&key).copied()
     }
 
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.by_key.is_empty()
+    }
+
     /// The earliest deadline.
     #[inline]
     pub fn next(&self) -> Option<Instant> {

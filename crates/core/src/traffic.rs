@@ -8,10 +8,11 @@ use crate::verbs::Verbs;
 /// Only what succeeded counts. A READ or an atomic is sent by its requester, and received by its
 /// responder, whichever way its data goes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)] // Neighbours would be added as a vector, in three times the instructions.
 pub struct Traffic {
     pub sent_messages: u64,
-    pub sent_bytes: u64,
     pub received_messages: u64,
+    pub sent_bytes: u64,
     pub received_bytes: u64,
     pub retransmits: u64,
     pub rnr_stalls: u64,
@@ -62,12 +63,6 @@ impl Qp {
 }
 
 impl Verbs {
-    /// A whole WRITE, READ or atomic of the peer's is served. The core counts SENDs itself.
-    #[inline]
-    pub fn note_served(&mut self, id: QpId, length: u32) {
-        self.qps[id].note_served(length);
-    }
-
     /// A packet, or where there are none a message, goes out once more.
     pub fn note_retransmit(&mut self, id: QpId) {
         self.qps[id].traffic.retransmits += 1;

@@ -90,6 +90,11 @@ pub trait Transport: Send {
     /// The process is exiting: sends what was held back, and touches none of the program's memory.
     fn flush(&mut self, _verbs: &mut Verbs) {}
 
+    /// Whether it wants [`Notice::PollerMayLeave`], which a poll takes some time to work out.
+    fn minds_leaving_pollers(&self) -> bool {
+        true
+    }
+
     /// Asked while a poller waits: whether a peer needs the processor that it is spinning on.
     /// `None` if the transport cannot tell.
     fn shares_processor(&mut self) -> Option<bool> {
@@ -108,7 +113,7 @@ pub trait Transport: Send {
     }
 
     /// Our first queue pair is attached to a group: from now on its datagrams go to
-    /// [`Verbs::receive_multicast`].
+    /// [`Verbs::serve_multicast`].
     fn join_group(&mut self, verbs: &Verbs, _group: Gid) -> Result<(), Refusal> {
         crate::refuse!(Unsupported, "{} has no multicast", verbs.profile().name)
     }

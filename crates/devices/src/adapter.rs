@@ -7,7 +7,7 @@ use std::thread::JoinHandle;
 
 use nicless_core::{
     CmChannel, CmId, Control, Device, Home, Machine, Nic, Paused, Platform, PortSpace, Profile, QpId, Refusal,
-    RefusalKind, Subject, refuse,
+    RefusalKind, Subject,
 };
 use nicless_host::log;
 use nicless_host::process::fork::Process;
@@ -100,10 +100,7 @@ impl Adapter {
     #[inline(always)]
     fn enter<'a, T>(&'a self, lock: impl FnOnce(&'a Device) -> Result<T, Refusal>) -> Result<Entered<T>, Refusal> {
         if self.is_inherited() {
-            refuse!(
-                Inherited,
-                "this object was inherited through fork and still belongs to the parent; create a new one in the child"
-            );
+            return Err(inherited());
         }
         Ok(Entered { locked: lock(&self.shared.device)?, _scope: self.shared.enter() })
     }
@@ -124,6 +121,22 @@ impl Adapter {
     #[inline(always)]
     pub fn worker(&self, home: &Home) -> Result<Guard<'_, Nic>, Refusal> {
         self.enter(|device| device.workers().enter(home))
+    }
+
+    /// The same for the length of `work`, which runs once. Posts and polls come this way.
+    #[inline(always)]
+    pub fn with_worker<R, W>(&self, home: &Home, mut work: W) -> Result<R, Refusal>
+    where
+        W: FnMut(&mut Nic) -> Result<R, Refusal>,
+    {
+        if !self.is_inherited()
+            && self.shared.diagnostics.is_none()
+            && let Some(result) = self.shared.device.workers().try_with(home, &mut work)
+        {
+            return result;
+        }
+        std::hint::cold_path();
+        in_own_frame(move || work(&mut *self.worker(home)?))
     }
 
     /// The same for a caller that has kept no [`Home`].
@@ -183,6 +196,15 @@ impl Adapter {
         let _ = self.thread.set(thread);
         Ok(())
     }
+}
+
+#[cold]
+#[inline(never)]
+fn inherited() -> Refusal {
+    Refusal::new(
+        RefusalKind::Inherited,
+        "this object was inherited through fork and still belongs to the parent; create a new one in the child",
+    )
 }
 
 #[inline(never)]

@@ -23,28 +23,34 @@ impl Adapter {
     /// Hands over up to `most` completions, and returns how many. If the queue is empty, the
     /// caller does the transport's work first. `take` runs under the worker's lock.
     #[inline(always)]
-    pub fn poll(&self, home: &Home, cq: CqId, most: usize, take: impl FnMut(Completion)) -> Result<usize, Refusal> {
-        let mut worker = self.worker(home)?;
-        let activity = &self.shared().activities[worker.index()];
-        // Doing this after the look would return an "empty" that is a time slice old. libfabric takes
+    pub fn poll(&self, home: &Home, cq: CqId, most: usize, mut take: impl FnMut(Completion)) -> Result<usize, Refusal> {
+        // The queue may be moving, and then these hints go to the worker that had it.
+        let activity = &self.shared().activities[home.get()];
+        // Idling after the look would return an "empty" that is a time slice old. libfabric takes
         // its word, reads a disconnection next, and destroys the completions that came meanwhile.
         if activity.idling.is_due.load(Relaxed) {
-            self.idle(worker);
-            worker = self.worker(home)?;
+            std::hint::cold_path();
+            self.idle(home)?;
         }
-        let mut worked = false;
-        if !worker.has_completions(cq)? {
-            worked = worker.progress(Caller::Poller);
-            activity.detector.polled(worked);
-            activity.owner.claim(thread::id());
-        }
-        let taken = worker.take_completions(cq, most, take);
-        if taken > 0 {
-            activity.idling.in_vain.store(0, Relaxed);
-        } else {
-            self.note_empty_poll(&mut worker, worked);
-        }
-        Ok(taken)
+        self.with_worker(
+            home,
+            #[inline(always)]
+            move |worker| {
+                let mut worked = false;
+                if !worker.has_completions(cq)? {
+                    activity.owner.claim(thread::id());
+                    worked = worker.progress(Caller::Poller);
+                    activity.detector.polled(worked);
+                }
+                let taken = worker.take_completions(cq, most, &mut take);
+                if taken > 0 {
+                    activity.idling.in_vain.store(0, Relaxed);
+                } else {
+                    self.note_empty_poll(worker, worked);
+                }
+                Ok(taken)
+            },
+        )
     }
 
     #[inline(never)]
@@ -62,9 +68,8 @@ impl Adapter {
 
     /// After an empty poll: gives way to other threads, and drives the other workers that are this thread's to drive.
     #[inline(never)]
-    fn idle(&self, worker: Guard<'_, Nic>) {
-        let (index, partners) = (worker.index(), worker.partners());
-        drop(worker);
+    fn idle(&self, home: &Home) -> Result<(), Refusal> {
+        let (index, partners) = self.with_worker(home, |worker| Ok((worker.index(), worker.partners())))?;
         let idling = &self.shared().activities[index].idling;
         idling.is_due.store(false, Relaxed);
         if idling.owes_yield.load(Relaxed) {
@@ -79,6 +84,7 @@ impl Adapter {
         if worked != 0 {
             idling.in_vain.store(0, Relaxed);
         }
+        Ok(())
     }
 
     /// Drives those of `siblings` that this thread owns, or can adopt among `partners`. Returns those that had work.

@@ -116,9 +116,7 @@ impl Control {
         if options.srq.is_some() || xrc.is_some() {
             (wanted.max_recv_wr, wanted.max_recv_sge) = (0, 0);
         }
-        at_most("max_send_wr", wanted.max_send_wr, limits.max_wr)?;
-        at_most("max_send_sge", wanted.max_send_sge, limits.max_sge)?;
-        at_most("max_inline_data", wanted.max_inline_data, limits.max_inline)?;
+        wanted.check_send_limits(limits)?;
         at_most("max_recv_wr", wanted.max_recv_wr, limits.max_wr)?;
         at_most("max_recv_sge", wanted.max_recv_sge, limits.max_sge)
     }

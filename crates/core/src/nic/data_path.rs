@@ -66,30 +66,6 @@ impl SendPoster<'_> {
     }
 }
 
-/// Send requests that reach the transport together, when this is dropped.
-pub struct SendBatch<'a> {
-    nic: &'a mut Nic,
-    qp: QpId,
-}
-
-impl SendBatch<'_> {
-    /// See [`SendPoster::push`].
-    pub fn push(&mut self, request: &SendRequest<'_>) -> Result<(), Refusal> {
-        self.nic.verbs.send_poster(self.qp)?.push(*request)
-    }
-
-    /// See [`SendPoster::push_xrc`].
-    pub fn push_xrc(&mut self, request: &SendRequest<'_>, remote_srq: u32) -> Result<(), Refusal> {
-        self.nic.verbs.send_poster(self.qp)?.push_xrc(*request, remote_srq)
-    }
-}
-
-impl Drop for SendBatch<'_> {
-    fn drop(&mut self) {
-        self.nic.ring_doorbell(self.qp);
-    }
-}
-
 /// Adds receives to a queue. A refusal leaves the earlier ones there.
 pub struct ReceivePoster<'a> {
     queue: &'a mut ReceiveQueue,
@@ -105,6 +81,12 @@ impl ReceivePoster<'_> {
             checker.receive_posted(list);
         }
         Ok(())
+    }
+
+    /// See [`SendPoster::reborrow`].
+    #[inline(always)]
+    pub fn reborrow(&mut self) -> ReceivePoster<'_> {
+        ReceivePoster { queue: self.queue, checker: self.checker }
     }
 }
 
@@ -191,11 +173,6 @@ impl Nic {
         posted
     }
 
-    pub fn send_batch(&mut self, id: QpId) -> Result<SendBatch<'_>, Refusal> {
-        self.verbs.send_poster(id)?;
-        Ok(SendBatch { qp: id, nic: self })
-    }
-
     /// Acts on the requests that wait in a send queue, whatever the state.
     #[inline(never)]
     pub(super) fn ring_doorbell(&mut self, id: QpId) {
@@ -276,17 +253,28 @@ impl Nic {
             return 0;
         }
         cq.note_polled(count);
-        let mut last_sender = None;
-        cq.entries.pop_each(count, |entry| {
-            entry.frees.free(entry.qp, qps, srqs);
-            last_sender = matches!(entry.frees, Frees::Sends(_)).then_some(entry.qp);
-            take(entry.completion);
-        });
-        if last_sender.is_some_and(|qp| awaits_only_one_sided(&self.verbs.qps[qp])) {
+        cq.entries.pop_each(
+            count,
+            #[inline(always)]
+            |entry| {
+                take(entry.completion);
+                entry.frees.free(entry.qp, qps, srqs);
+            },
+        );
+        if self.ports.mind_leaving_pollers {
+            self.warn_of_leaving_poller(id);
+        }
+        count
+    }
+
+    /// After a poll that has taken completions: see [`Notice::PollerMayLeave`].
+    #[inline(never)]
+    fn warn_of_leaving_poller(&mut self, id: CqId) {
+        let last = self.verbs.cqs[id].entries.last_popped();
+        if matches!(last.frees, Frees::Sends(_)) && awaits_only_one_sided(&self.verbs.qps[last.qp]) {
             self.ports.notice(&mut self.verbs, Notice::PollerMayLeave);
             self.settle();
         }
-        count
     }
 
     /// Asks for one event on the queue's channel, as soon as it holds such a completion.

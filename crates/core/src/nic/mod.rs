@@ -14,7 +14,7 @@ mod workers;
 use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
 
-pub use data_path::{ReceivePoster, SendBatch, SendPoster};
+pub use data_path::{ReceivePoster, SendPoster};
 use nicless_host::environment::Environment;
 pub(crate) use port::PortState;
 use ports::Ports;
@@ -76,7 +76,7 @@ impl Nic {
     }
 
     /// See [`Transport::progress`].
-    #[inline]
+    #[inline(always)]
     pub fn progress(&mut self, caller: Caller) -> bool {
         if caller == Caller::Thread && self.index == 0 {
             self.collect_indications();
@@ -125,6 +125,7 @@ impl Nic {
         }
     }
 
+    #[cold]
     #[inline(never)]
     fn settle_slowly(&mut self) {
         while let Some((id, (qp, message))) = self.verbs.forwarded.pop_front() {

@@ -9,6 +9,8 @@ use crate::verbs::Verbs;
 pub(crate) struct Ports {
     /// New queue pairs get their numbers from it.
     pub(crate) own: Box<dyn Transport>,
+    /// See [`Transport::minds_leaving_pollers`].
+    pub(super) mind_leaving_pollers: bool,
     /// By the index of the worker that opened them.
     absorbed: BTreeMap<usize, Box<dyn Transport>>,
     /// The queue pairs of the absorbed ones. A queue pair's number ties it to its port.
@@ -17,7 +19,12 @@ pub(crate) struct Ports {
 
 impl Ports {
     pub(super) fn new(own: Box<dyn Transport>) -> Self {
-        Self { own, absorbed: BTreeMap::new(), port_of: BTreeMap::new() }
+        Self {
+            mind_leaving_pollers: own.minds_leaving_pollers(),
+            own,
+            absorbed: BTreeMap::new(),
+            port_of: BTreeMap::new(),
+        }
     }
 
     /// Takes over the ports of the worker `index`, which has these queue pairs. Returns the ports' indices.
@@ -48,7 +55,11 @@ impl Ports {
                 None => &mut *ports.own,
             }
         }
-        if self.port_of.is_empty() { &mut *self.own } else { look_up(self, qp) }
+        if self.port_of.is_empty() {
+            return &mut *self.own;
+        }
+        std::hint::cold_path();
+        look_up(self, qp)
     }
 
     #[inline(always)]
@@ -67,9 +78,17 @@ impl Ports {
 
     #[inline(always)]
     pub(super) fn progress(&mut self, verbs: &mut Verbs, caller: Caller) -> bool {
-        let mut worked = false;
-        self.each(|transport| worked |= transport.progress(verbs, caller));
-        worked
+        #[inline(never)]
+        fn of_all(ports: &mut Ports, verbs: &mut Verbs, caller: Caller) -> bool {
+            let mut worked = false;
+            ports.each(|transport| worked |= transport.progress(verbs, caller));
+            worked
+        }
+        if self.absorbed.is_empty() {
+            return self.own.progress(verbs, caller);
+        }
+        std::hint::cold_path();
+        of_all(self, verbs, caller)
     }
 
     #[inline]

@@ -173,6 +173,18 @@ impl Workers {
         self.follow(&home.0.0)
     }
 
+    /// The same for the length of `work`, which takes fewer instructions. `None` if `work` has not run, because the
+    /// queue was moving or this thread has the lock already.
+    #[inline(always)]
+    pub fn try_with<R>(&self, home: &Home, work: &mut impl FnMut(&mut Nic) -> R) -> Option<R> {
+        let home = &home.0.0;
+        let index = home.load(Ordering::Acquire);
+        self.get(index.into()).with(
+            #[inline(always)]
+            |worker| if home.load(Ordering::Relaxed) == index { Some(work(worker)) } else { None },
+        )?
+    }
+
     /// Locks the worker that drives a port.
     pub fn enter_port(&self, port: usize) -> Result<Guard<'_, Nic>, Refusal> {
         self.follow(&self.port_homes[port])

@@ -11,7 +11,7 @@ pub(crate) use transitions::{check_iwarp_transition, check_transition};
 use crate::cq::{CqId, Frees};
 use crate::events::Reporter;
 use crate::fault::Fault;
-use crate::limits;
+use crate::limits::Limits;
 use crate::numbers::Qpn;
 use crate::receive_queue::{ReceiveQueue, SrqId};
 use crate::refusal::{Refusal, at_most};
@@ -92,10 +92,10 @@ pub struct QpCapacity {
 
 impl QpCapacity {
     /// Refuses a send queue that is larger than the device allows.
-    pub fn check_send_limits(&self) -> Result<(), Refusal> {
-        at_most("max_send_wr", self.max_send_wr, limits::MAX_WR)?;
-        at_most("max_send_sge", self.max_send_sge, limits::MAX_SGE)?;
-        at_most("max_inline_data", self.max_inline_data, limits::MAX_INLINE)
+    pub fn check_send_limits(&self, limits: &Limits) -> Result<(), Refusal> {
+        at_most("max_send_wr", self.max_send_wr, limits.max_wr)?;
+        at_most("max_send_sge", self.max_send_sge, limits.max_sge)?;
+        at_most("max_inline_data", self.max_inline_data, limits.max_inline)
     }
 }
 

@@ -73,7 +73,7 @@ impl Verbs {
     }
 
     #[cold]
-    pub(crate) fn drop_for_qkey(&mut self, id: QpId, qkey: u32) {
+    fn drop_for_qkey(&mut self, id: QpId, qkey: u32) {
         let qp = &self.qps[id];
         explain!(
             Warn,

@@ -77,13 +77,7 @@ impl Verbs {
         access(self).inspect(|_| self.qps[id].note_served(length))
     }
 
-    pub(crate) fn update_word(
-        &self,
-        id: QpId,
-        at: Remote,
-        needed: Access,
-        operation: WordOperation,
-    ) -> Result<u64, Fault> {
+    fn update_word(&self, id: QpId, at: Remote, needed: Access, operation: WordOperation) -> Result<u64, Fault> {
         let misaligned = Fault::Misaligned { address: at.address };
         if !at.address.is_multiple_of(8) {
             return Err(misaligned);

@@ -16,6 +16,8 @@ mod datagram;
 mod fetch;
 mod segment;
 
+use std::hint::cold_path;
+
 use nicless_host::explain;
 
 pub use self::datagram::{Delivery, ReceivedDatagram};
@@ -34,7 +36,7 @@ use crate::work::{Remote, Sge};
 
 impl Qp {
     #[inline(always)]
-    pub(crate) fn admit(&mut self) {
+    fn admit(&mut self) {
         if !self.established {
             self.establish();
         }
@@ -52,14 +54,20 @@ impl Qp {
     /// Returns the id of the receive that the arriving message fills, if one is posted.
     /// A receive that was claimed for a message that never ended is used again.
     #[inline(always)]
-    pub(crate) fn claim_receive(&mut self, srqs: &mut SideTable<Srq>) -> Option<u64> {
-        if self.receiving.is_none() {
-            self.receiving = Some(match self.options.srq {
-                None => self.receives.take(&mut self.receive_list),
-                Some(srq) => srqs[srq].take(&mut self.receive_list),
-            }?);
-        }
-        self.receiving
+    fn claim_receive(&mut self, srqs: &mut SideTable<Srq>) -> Option<u64> {
+        let wr_id = match (self.receiving, self.options.srq) {
+            (None, None) => self.receives.take(&mut self.receive_list)?,
+            (None, Some(srq)) => {
+                cold_path();
+                srqs[srq].take(&mut self.receive_list)?
+            }
+            (Some(claimed), _) => {
+                cold_path();
+                claimed
+            }
+        };
+        self.receiving = Some(wr_id);
+        Some(wr_id)
     }
 
     /// Whether its attributes allow one-sided requests that need this right.
@@ -77,7 +85,7 @@ impl Qp {
     /// Checks all of a one-sided request's memory, and opens a part of it, given by its offset and length.
     /// An empty request needs no key.
     #[inline]
-    pub(crate) fn open<'a>(
+    fn open<'a>(
         &self,
         id: QpId,
         memory: &'a Memory,
@@ -95,7 +103,7 @@ impl Qp {
 
 impl Remote {
     #[inline(always)]
-    pub(crate) fn with_length(self, length: u32) -> Sge {
+    fn with_length(self, length: u32) -> Sge {
         Sge { address: self.address, length, key: self.key }
     }
 }

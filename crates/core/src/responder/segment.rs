@@ -78,9 +78,17 @@ impl Verbs {
             qp = &mut self.qps[id];
         }
         qp.traffic.note_received(end.length);
-        let (entry, cq) =
-            (qp.complete_receive(id, wr_id, Status::Success, Opcode::Receive, end), qp.options.receive_cq);
-        self.push_completion(cq, entry, end.solicited);
+        let cq = qp.options.receive_cq;
+        if !end.solicited
+            && let Some(entry) = self.cqs[cq].push_in_place()
+        {
+            *entry = qp.complete_receive(id, wr_id, Status::Success, Opcode::Receive, end);
+            self.completions += 1;
+        } else {
+            cold_path();
+            let entry = qp.complete_receive(id, wr_id, Status::Success, Opcode::Receive, end);
+            self.push_completion(cq, entry, end.solicited);
+        }
         Ok(())
     }
 
@@ -169,7 +177,7 @@ impl Qp {
     }
 
     #[inline(never)]
-    pub(crate) fn fill_receive(
+    fn fill_receive(
         &self,
         memory: &Memory,
         offset: u32,

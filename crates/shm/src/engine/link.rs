@@ -26,9 +26,9 @@ impl LinkControl {
     }
 
     /// The same, but may miss a peer that falls asleep at this very moment.
-    #[inline]
-    pub(crate) fn wake_peer_unfenced(&self, layout: Layout<'_>) -> bool {
-        self.ring_if(doorbell::is_wanted_unfenced(layout.asleep(self.end.other())))
+    #[inline(always)]
+    pub(crate) fn wake_unfenced(&self, layout: Layout<'_>, peer: End) -> bool {
+        self.ring_if(doorbell::is_wanted_unfenced(layout.asleep(peer)))
     }
 
     #[inline(always)]

@@ -25,7 +25,7 @@ pub use self::port::Config;
 use self::port::Port;
 pub use self::rendezvous::CopyMode;
 use crate::engine::cm::ShmConnector;
-use crate::engine::requester::{Changes, Requester};
+use crate::engine::requester::Requester;
 use crate::engine::responder::Responder;
 use crate::engine::token::Token;
 use crate::os::Os;
@@ -69,8 +69,8 @@ impl Shm {
         let peer = Slot::of(qp.attributes().peer_qp);
         self.responder.accept_pending(&self.port, verbs.now(), &mut self.requester);
         self.requester.reach(&self.port, verbs, peer);
-        if let Some(changes) = self.requester.take_changes() {
-            self.follow(verbs, changes);
+        if self.requester.changes.is_some() {
+            self.follow_changes(verbs);
             self.responder.accept_pending(&self.port, verbs.now(), &mut self.requester);
         }
         self.requester.attach(id, peer);
@@ -78,15 +78,17 @@ impl Shm {
     }
 
     /// Opens and closes the inbound halves of the pairs that the requester has opened and closed.
-    #[inline]
+    #[inline(always)]
     fn follow_requester(&mut self, verbs: &mut Verbs) {
-        if let Some(changes) = self.requester.take_changes() {
-            self.follow(verbs, changes);
+        if self.requester.changes.is_some() {
+            self.follow_changes(verbs);
         }
     }
 
     #[cold]
-    fn follow(&mut self, verbs: &mut Verbs, changes: Changes) {
+    #[inline(never)]
+    fn follow_changes(&mut self, verbs: &mut Verbs) {
+        let Some(changes) = self.requester.changes.take() else { return };
         changes.opened.into_iter().for_each(|link| _ = self.responder.add_link(&self.port, link, None));
         if changes.any_closed {
             self.responder.remove_closed(&self.port, verbs);
@@ -128,6 +130,10 @@ impl Transport for Shm {
                 self.link_up(verbs, qp);
             }
         }
+    }
+
+    fn minds_leaving_pollers(&self) -> bool {
+        false
     }
 
     fn transmit(&mut self, verbs: &mut Verbs, qp: QpId) {

@@ -1,6 +1,8 @@
 //! The records in a link's rings. Both ends are on one machine, so numbers are in its byte order.
 
-use nicless_core::{Rejection, Tag};
+use std::num::NonZeroU64;
+
+use nicless_core::{Rejection, Service, Tag};
 use nicless_host::memory::bytes::{Sink, Source};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -95,6 +97,37 @@ impl Request {
         self.flags & flag != 0
     }
 
+    /// The members before the PSN, as one word.
+    #[inline(always)]
+    pub fn envelope(&self) -> u64 {
+        let [first, ..]: [u64; 3] = zerocopy::transmute!(*self);
+        first
+    }
+
+    /// Its other members are 0.
+    #[inline(always)]
+    pub fn with_envelope(envelope: u64) -> Self {
+        zerocopy::transmute!([envelope, 0, 0])
+    }
+
+    /// An envelope with `sender` in place of the kind and the flags.
+    #[inline(always)]
+    pub fn route_from(envelope: u64, sender: u16) -> u64 {
+        u64::from_le(envelope) & !0xffff | u64::from(sender)
+    }
+
+    /// `None` if it has no path.
+    pub fn route(&self) -> Option<Route> {
+        NonZeroU64::new(Self::route_from(self.envelope(), 0)).map(Route)
+    }
+
+    /// Its bytes, with a route in place of one that is all zeros.
+    #[inline(always)]
+    pub fn along(self, route: Route) -> [u64; 3] {
+        let [first, second, third]: [u64; 3] = zerocopy::transmute!(self);
+        [first | route.0.get().to_le(), second, third]
+    }
+
     #[inline]
     pub fn set_tag(&mut self, tag: Tag) {
         let (flag, word) = match tag {
@@ -114,6 +147,17 @@ impl Request {
         } else {
             Tag::None
         }
+    }
+}
+
+/// The members of a [`Request`] from `path` to `from`, which all of a connection's have in common.
+#[derive(Clone, Copy, Debug)]
+pub struct Route(NonZeroU64);
+
+impl Route {
+    #[inline(always)]
+    pub fn is_reliable(self) -> bool {
+        self.0.get() as u32 >> 20 & 15 != Service::Uc as u32
     }
 }
 

@@ -1,5 +1,6 @@
 //! The requester's end of a link: taking in responses and the responder's count.
 
+use std::hint::cold_path;
 use std::sync::atomic::{Ordering, fence};
 
 use nicless_core::{Caller, Code, Counter, Fault, Mtu, Psn, Qp, QpState, Qpn, Unheard, Verbs};
@@ -7,7 +8,7 @@ use nicless_host::memory::bytes::Source;
 use nicless_host::report::log::printable;
 
 use super::flight::Sent;
-use super::flow::Flows;
+use super::flow::{Flow, Flows};
 use super::outbound::{DATAGRAM_PATIENCE, Outbound};
 use super::pace::{NUDGE_LATE, NUDGE_SOON, Step};
 use crate::engine::Port;
@@ -16,6 +17,16 @@ use crate::wire::layout::Layout;
 use crate::wire::records::{
     Advertisement, DropReason, LARGEST_FRAGMENT, LONGEST_REASON, Malformed, REJECTIONS, Request, Response, take,
 };
+
+/// A one-sided request whose payload and headers are no longer than this takes the responder no time.
+const SMALL: u32 = 4096 + 64;
+
+/// How many of the responses in the ring were taken.
+enum Responses {
+    None,
+    Some,
+    All,
+}
 
 /// What became of the oldest request in flight.
 enum Outcome {
@@ -33,132 +44,141 @@ enum Outcome {
 
 impl Outbound {
     /// Takes in what has come back, and returns whether anything has.
-    #[inline]
+    #[inline(always)]
     pub(super) fn collect(&mut self, port: &Port, verbs: &mut Verbs, flows: &mut Flows, caller: Caller) -> bool {
-        let step = match (self.noted, caller) {
-            (Some(_), _) => Step::Wait,
-            (None, Caller::Thread) => Step::Look,
-            (None, Caller::Poller) => self.pace.idle(
-                || verbs.now(),
-                || match self.in_flight.front() {
-                    Some(sent)
-                        if sent.last
-                            && sent.length <= 4096
-                            && !matches!(sent.kind, Request::SEND | Request::DATAGRAM) =>
-                    {
-                        NUDGE_SOON
-                    }
-                    _ => NUDGE_LATE,
-                },
-            ),
-        };
-        // The count is read first: whatever was answered before it is then in the ring.
-        let handled = match step {
-            Step::Wait => self.noted.take(),
-            Step::Look | Step::LookAndNudge => Some(self.link.memory.layout().handled().load(Ordering::Acquire) as u32),
-        };
-        let news = handled.is_some_and(|handled| handled != self.answered)
-            || self.responses.has_news(self.link.memory.layout().responses());
-        let worked = news
-            && self.take_answers(port, verbs, flows, handled).unwrap_or_else(|malformed| {
-                self.link.control.socket.close_as_corrupt(malformed);
-                true
-            });
+        let mut step = None;
+        if self.noted.is_some() || self.pace.is_awaiting_reply() && caller == Caller::Poller {
+            cold_path();
+            step = Some(if self.noted.is_some() { Step::Wait } else { self.idle(verbs) });
+        }
+        let handled =
+            if step == Some(Step::Wait) { self.noted.take().unwrap_or(self.answered) } else { self.handled() };
+        let has_responses = self.responses.has_news(self.link.memory.layout().responses());
+        let worked =
+            (has_responses || handled != self.answered) && self.take_news(port, verbs, flows, handled, has_responses);
         if worked {
             self.pace.answered();
             self.stalled = false;
-        } else if let Step::LookAndNudge = step {
+        } else if caller == Caller::Poller && step.unwrap_or_else(|| self.idle(verbs)) == Step::LookAndNudge {
             self.pace.nudged();
             self.link.control.socket.ring_doorbell();
         }
         worked | (caller == Caller::Thread && self.release_datagrams_if_stalled(port, verbs, flows))
     }
 
-    /// The peer is gone, but what it answered before still counts.
-    pub(super) fn collect_last_answers(&mut self, port: &Port, verbs: &mut Verbs, flows: &mut Flows) {
-        self.noted = None;
-        while self.is_busy() {
-            let handled = self.link.memory.layout().handled().load(Ordering::Acquire) as u32;
-            if !self.take_answers(port, verbs, flows, Some(handled)).unwrap_or(false) {
-                return;
-            }
-        }
+    #[inline(never)]
+    fn take_news(
+        &mut self,
+        port: &Port,
+        verbs: &mut Verbs,
+        flows: &mut Flows,
+        handled: u32,
+        has_responses: bool,
+    ) -> bool {
+        self.take_answers(port, verbs, flows, handled, has_responses).unwrap_or_else(|malformed| {
+            self.link.control.socket.close_as_corrupt(malformed);
+            true
+        })
+    }
+
+    #[inline(always)]
+    fn handled(&self) -> u32 {
+        self.link.memory.layout().handled().load(Ordering::Acquire) as u32
     }
 
     #[inline(never)]
+    fn idle(&mut self, verbs: &Verbs) -> Step {
+        let is_small_one_sided =
+            |sent: &Sent| sent.last && sent.length <= SMALL && !matches!(sent.kind, Request::SEND | Request::DATAGRAM);
+        let nudge_after =
+            || if self.in_flight.front().is_some_and(is_small_one_sided) { NUDGE_SOON } else { NUDGE_LATE };
+        self.pace.idle(|| verbs.now(), nudge_after)
+    }
+
+    /// The peer is gone, but what it answered before still counts.
+    pub(super) fn collect_last_answers(&mut self, port: &Port, verbs: &mut Verbs, flows: &mut Flows) {
+        self.noted = None;
+        while self.is_busy() && self.take_answers(port, verbs, flows, self.handled(), true).unwrap_or(false) {}
+    }
+
+    /// The count is read first: whatever was answered before it is then in the ring.
+    #[inline(always)]
     fn take_answers(
         &mut self,
         port: &Port,
         verbs: &mut Verbs,
         flows: &mut Flows,
-        handled: Option<u32>,
+        handled: u32,
+        may_have_responses: bool,
     ) -> Result<bool, Malformed> {
         let mut worked = false;
-        if self.responses.open(self.link.memory.layout().responses())? {
-            if !self.take_responses(port, verbs, flows)? {
-                return Ok(true);
+        if may_have_responses {
+            cold_path();
+            match self.take_responses(port, verbs, flows)? {
+                Responses::None => {}
+                Responses::All => worked = true,
+                Responses::Some => return Ok(true),
             }
-            worked = true;
         }
         // A count from before the latest responses lies behind us.
-        let newly_handled = handled.map_or(0, |handled| handled.wrapping_sub(self.answered).cast_signed());
-        if newly_handled > 0 {
-            self.acknowledge(verbs, flows, newly_handled.cast_unsigned())?;
-            worked = true;
+        let newly_handled = handled.wrapping_sub(self.answered).cast_signed();
+        if newly_handled <= 0 {
+            return Ok(worked);
         }
-        Ok(worked)
+        self.acknowledge(verbs, flows, newly_handled.cast_unsigned()).map(|()| true)
     }
 
     /// The oldest `count` requests have succeeded without a response.
     #[inline(always)]
     fn acknowledge(&mut self, verbs: &mut Verbs, flows: &mut Flows, mut count: u32) -> Result<(), Malformed> {
-        let needs_no_response = |sent: &Sent| {
-            matches!(sent.kind, Request::SEND | Request::WRITE | Request::ATOMIC_WRITE | Request::DATAGRAM)
-        };
         while count > 0 {
-            let fits = count as usize <= self.in_flight.len() && self.in_flight.front().is_some_and(needs_no_response);
-            let Some((sent, retired)) = fits.then(|| self.retire(count)).flatten() else {
-                return Err(Malformed("an acknowledgement fits no request"));
-            };
-            count -= retired;
+            let fitting =
+                self.in_flight.front().filter(|sent| count as usize <= self.in_flight.len() && !fetches(sent));
+            let sent = fitting.ok_or(Malformed("an acknowledgement fits no request"))?;
+            let taken = sent.count.min(count);
+            count -= taken;
             // A connected queue pair's request speaks for those before it.
             let speaks_for_it =
                 |next: &Sent| next.qp == sent.qp && next.epoch == sent.epoch && sent.kind != Request::DATAGRAM;
-            if count == 0 || !self.in_flight.front().is_some_and(speaks_for_it) {
-                succeed(verbs, flows, &sent);
+            if count == 0 || !self.in_flight.second().is_some_and(speaks_for_it) {
+                succeed(verbs, flows, sent, taken);
             }
+            self.retire(taken);
         }
         self.tap.iter_mut().for_each(|tap| tap.handled_before(self.answered));
         Ok(())
     }
 
-    /// See [`super::flight::Flight::pop_alike`].
+    /// See [`super::flight::Flight::remove`].
     #[inline(always)]
-    fn retire(&mut self, most: u32) -> Option<(Sent, u32)> {
-        let (sent, count) = self.in_flight.pop_alike(most)?;
-        self.answered = self.answered.wrapping_add(count);
-        if sent.rendezvous {
-            self.window.give_back(&sent);
+    fn retire(&mut self, count: u32) {
+        if let Some(sent) = self.in_flight.front().filter(|sent| sent.rendezvous) {
+            self.window.give_back(sent.length);
         }
-        Some((sent, count))
+        self.in_flight.remove(count);
+        self.answered = self.answered.wrapping_add(count);
     }
 
-    /// Takes a bounded share of the responses, and returns whether that was all of them.
+    /// Takes a bounded share of the responses.
     #[inline(never)]
-    fn take_responses(&mut self, port: &Port, verbs: &mut Verbs, flows: &mut Flows) -> Result<bool, Malformed> {
+    fn take_responses(&mut self, port: &Port, verbs: &mut Verbs, flows: &mut Flows) -> Result<Responses, Malformed> {
+        if !self.responses.open(self.link.memory.layout().responses())? {
+            return Ok(Responses::None);
+        }
         let mut budget = i64::from(LARGEST_FRAGMENT / 4);
         let mut more = true;
         while more && budget > 0 {
             let mut record = self.responses.peek(self.link.memory.layout().responses())?;
             let response: Response = take(&mut record)?;
             self.acknowledge(verbs, flows, response.request.wrapping_sub(self.answered))?;
-            let sent = *self.in_flight.front().ok_or(Malformed("a response fits no request"))?;
+            let sent = Sent { count: 1, ..*self.in_flight.front().ok_or(Malformed("a response fits no request"))? };
 
             let layout = self.link.memory.layout();
             let record = self.responses.peek(layout.responses())?;
             let body = record.split_at(size_of::<Response>()).1;
             self.tap.iter_mut().for_each(|tap| tap.response(&response, body));
-            let wanted = flows.awaiting(verbs, &sent).is_some();
+            let flow = flows.awaiting(verbs, &sent);
+            let wanted = flow.is_some();
             let outcome = match response.kind {
                 Response::DATA => take_data(verbs, &sent, wanted, &mut self.result_bytes, body)?,
                 Response::RENDEZVOUS if wanted => {
@@ -168,37 +188,39 @@ impl Outbound {
                     self.peer_pull_methods = response.code as u8;
                     Outcome::UseEager
                 }
-                _ if wanted => read_refusal(verbs.qp(sent.qp), &sent, &response, body)?,
-                _ => Outcome::Succeeded,
+                _ => match flow {
+                    Some(flow) => read_refusal(verbs.qp(sent.qp), flow, &sent, &response, body)?,
+                    None => Outcome::Succeeded,
+                },
             };
             budget -=
                 if response.kind == Response::RENDEZVOUS { sent.length.into() } else { 1024.max(record.len() as i64) };
             self.responses.pop(layout.responses(), record);
             more = self.responses.open(layout.responses())?;
-            self.conclude(port, verbs, flows, outcome);
+            self.conclude(port, verbs, flows, sent, outcome);
         }
         let layout = self.link.memory.layout();
         fence(Ordering::SeqCst);
         if layout.starved().load(Ordering::Relaxed) != 0 {
             self.link.control.wake_peer(layout);
         }
-        Ok(!more)
+        Ok(if more { Responses::Some } else { Responses::All })
     }
 
-    fn conclude(&mut self, port: &Port, verbs: &mut Verbs, flows: &mut Flows, outcome: Outcome) {
+    fn conclude(&mut self, port: &Port, verbs: &mut Verbs, flows: &mut Flows, sent: Sent, outcome: Outcome) {
         if matches!(outcome, Outcome::Pending) {
             return;
         }
         self.result_bytes = 0;
-        let Some((sent, _)) = self.retire(1) else { return };
+        self.retire(1);
         let Some(flow) = flows.awaiting(verbs, &sent) else { return };
         match outcome {
-            Outcome::Pending | Outcome::Succeeded => succeed(verbs, flows, &sent),
+            Outcome::Pending | Outcome::Succeeded => succeed(verbs, flows, &sent, 1),
             Outcome::Failed(fault) => verbs.fail_send(sent.qp, sent.number, fault),
             Outcome::NoReceive { timer } => flows.back_off(port, verbs, &sent, timer),
             Outcome::Dropped(reason) => flows.time_out(port, verbs, &sent, reason),
             Outcome::UseEager => {
-                flow.rewind(&sent);
+                flow.rewind(verbs, &sent);
                 flow.eager_before = verbs.qp(sent.qp).sends().started();
                 flows.resumable.push(sent.qp);
                 verbs.count(Counter::LoansFallenThrough);
@@ -233,7 +255,7 @@ impl Outbound {
         let reason = self.link.control.socket.close_reason.reason().unwrap_or_default();
         for sent in self.in_flight.iter() {
             if !sent.reliable {
-                succeed(verbs, flows, &sent);
+                succeed(verbs, flows, &sent, sent.count);
             } else if flows.awaiting(verbs, &sent).is_some() {
                 flows.fail_later(port, verbs, sent.qp, link_closed(verbs.qp(sent.qp).attributes().peer_qp, reason));
             }
@@ -251,19 +273,30 @@ pub(super) fn link_closed(peer: Qpn, reason: &str) -> Unheard {
     Unheard::new(Code::PeerGone, format_args!("the link to queue pair {peer} is closed: {reason}"))
 }
 
+/// The first `count` requests of `sent` have succeeded.
 #[inline(always)]
-fn succeed(verbs: &mut Verbs, flows: &mut Flows, sent: &Sent) {
-    let Some(flow) = flows.awaiting(verbs, sent) else { return };
-    flow.succeeded();
-    flow.rendezvous_reads -= u32::from(sent.rendezvous && sent.kind == Request::READ);
+fn succeed(verbs: &mut Verbs, flows: &mut Flows, sent: &Sent, count: u32) {
+    let Some(flow) = flows.table.get_mut(sent.qp).filter(|flow| flow.epoch == sent.epoch) else { return };
+    let has_more = flow.next < verbs.qp(sent.qp).sends().tail();
     if sent.kind == Request::DATAGRAM {
+        cold_path();
         verbs.finish_send(sent.qp, sent.number);
     } else {
-        verbs.finish_sends_before(sent.qp, sent.number + u64::from(sent.last));
+        verbs.finish_sends_before(sent.qp, sent.number + u64::from(count) - u64::from(!sent.last));
     }
-    if flow.is_free() && flow.next < verbs.qp(sent.qp).sends().tail() && flows.resumable.last() != Some(&sent.qp) {
+    flow.succeeded();
+    if sent.rendezvous && sent.kind == Request::READ {
+        flow.rendezvous_reads -= 1;
+    }
+    if has_more && flow.is_free() && flows.resumable.last() != Some(&sent.qp) {
         flows.resumable.push(sent.qp);
     }
+}
+
+/// Whether it has a result, which a response must bring.
+#[inline(always)]
+fn fetches(sent: &Sent) -> bool {
+    matches!(sent.kind, Request::READ | Request::FETCH_ADD | Request::COMPARE_SWAP)
 }
 
 fn take_data(
@@ -273,8 +306,7 @@ fn take_data(
     arrived: &mut u32,
     data: Source<'_>,
 ) -> Result<Outcome, Malformed> {
-    let fetches = matches!(sent.kind, Request::READ | Request::FETCH_ADD | Request::COMPARE_SWAP);
-    if !fetches || data.len() > (sent.length - *arrived) as usize || data.is_empty() && sent.length > 0 {
+    if !fetches(sent) || data.len() > (sent.length - *arrived) as usize || data.is_empty() && sent.length > 0 {
         return Err(Malformed("a response carries data that was not asked for"));
     }
     let offset = sent.offset + *arrived;
@@ -306,15 +338,24 @@ fn take_advertisement(
     })
 }
 
-fn read_refusal(qp: &Qp, sent: &Sent, response: &Response, text: Source<'_>) -> Result<Outcome, Malformed> {
+fn read_refusal(
+    qp: &Qp,
+    flow: &Flow,
+    sent: &Sent,
+    response: &Response,
+    text: Source<'_>,
+) -> Result<Outcome, Malformed> {
     let unknown = Malformed("a response is of no known kind");
     let code = usize::from(response.code);
     Ok(match response.kind {
         _ if !sent.reliable => return Err(unknown),
         Response::NOT_READY => Outcome::NoReceive { timer: response.code as u8 },
-        Response::DROPPED => {
-            Outcome::Dropped(explain(qp, sent, *DropReason::ALL.get(code).ok_or(unknown)?, response.detail))
-        }
+        Response::DROPPED => Outcome::Dropped(explain(
+            qp,
+            flow.psn_of(qp, sent.number),
+            *DropReason::ALL.get(code).ok_or(unknown)?,
+            response.detail,
+        )),
         Response::REJECTED => {
             let reason = printable(&text.split_at(LONGEST_REASON).0.to_vec());
             Outcome::Failed(Fault::Rejected { rejection: *REJECTIONS.get(code).ok_or(unknown)?, reason })
@@ -329,7 +370,7 @@ fn read_refusal(qp: &Qp, sent: &Sent, response: &Response, text: Source<'_>) -> 
     })
 }
 
-fn explain(qp: &Qp, sent: &Sent, reason: DropReason, detail: u32) -> Unheard {
+fn explain(qp: &Qp, psn: Psn, reason: DropReason, detail: u32) -> Unheard {
     let peer = qp.attributes().peer_qp;
     match reason {
         DropReason::NoSuchQp => Unheard::no_such_qp(peer),
@@ -348,6 +389,6 @@ fn explain(qp: &Qp, sent: &Sent, reason: DropReason, detail: u32) -> Unheard {
             format_args!("queue pair {peer} has a wrong LID or GID in its address, so its acknowledgements go nowhere"),
         ),
         DropReason::PortDown => Unheard::port_down(),
-        DropReason::OutOfSequence => Unheard::wrong_psn(peer, Psn::new(detail), sent.psn),
+        DropReason::OutOfSequence => Unheard::wrong_psn(peer, Psn::new(detail), psn),
     }
 }

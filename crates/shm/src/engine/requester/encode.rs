@@ -1,7 +1,8 @@
 //! The requester's end of a link: turning work requests into records.
 
-use nicless_core::{Atomic, Fault, Grh, Operation, Qp, QpId, Remote, SendFlags, Service, Tag, Verbs, Wqe};
-use nicless_host::memory::bytes::Sink;
+use nicless_blockq::Producer;
+use nicless_core::{Atomic, Fault, Grh, Operation, Qp, QpId, Remote, SendFlags, Service, Tag, Verbs};
+use nicless_host::memory::bytes::{Sink, Source};
 use zerocopy::{Immutable, IntoBytes};
 
 use super::flight::Sent;
@@ -9,6 +10,7 @@ use super::flow::Flow;
 use super::outbound::{Outbound, Stop};
 use crate::engine::rendezvous::RENDEZVOUS_THRESHOLD;
 use crate::wire::fabric::{self, index_of};
+use crate::wire::layout::Layout;
 use crate::wire::records::{EAGER_FRAGMENT, Fetch, LARGEST_FRAGMENT, Request, Target, put};
 
 /// The GRH's next header: InfiniBand transport.
@@ -19,7 +21,6 @@ const NEXT_HEADER: u8 = 0x1b;
 pub(super) fn addressed(qp: &Qp) -> Request {
     let attributes = qp.attributes();
     Request {
-        kind: Request::SEND,
         path: qp.xrc().map_or(qp.service() as u8, |_| Request::XRC) << 4 | attributes.path_mtu as u8,
         service_level: attributes.address.service_level,
         to: index_of(attributes.peer_qp),
@@ -28,12 +29,12 @@ pub(super) fn addressed(qp: &Qp) -> Request {
     }
 }
 
-/// Adds what `wqe` says.
+/// Adds what a work request says.
 #[inline(always)]
-pub(super) fn describe(addressed: Request, wqe: &Wqe) -> Request {
-    let mut request = Request { length: wqe.length, ..addressed };
-    request.flags |= if wqe.flags.contains(SendFlags::SOLICITED) { Request::SOLICITED } else { 0 };
-    match wqe.operation {
+pub(super) fn describe(addressed: Request, operation: &Operation, flags: SendFlags, length: u32) -> Request {
+    let mut request = Request { kind: Request::SEND, length, ..addressed };
+    request.flags |= if flags.contains(SendFlags::SOLICITED) { Request::SOLICITED } else { 0 };
+    match *operation {
         Operation::Send { tag } => request.set_tag(tag),
         Operation::Write { immediate, .. } => {
             request.kind = Request::WRITE;
@@ -47,6 +48,28 @@ pub(super) fn describe(addressed: Request, wqe: &Wqe) -> Request {
 #[inline(always)]
 pub(super) fn target(remote: Remote) -> Target {
     Target { address: remote.address, key: remote.key }
+}
+
+/// Adds a record of `head`, `srq`, `more`, and `length` bytes from `fill`. Returns it, or `None` if the ring is full.
+#[inline(always)]
+pub(super) fn write_record<'a, H: IntoBytes + Immutable, T: IntoBytes + Immutable, E>(
+    requests: &mut Producer,
+    layout: Layout<'a>,
+    head: &H,
+    srq: Option<u32>,
+    more: &T,
+    length: usize,
+    fill: impl FnOnce(Sink<'_>) -> Result<(), E>,
+) -> Result<Option<Source<'a>>, E> {
+    let size = size_of::<H>() + srq.map_or(0, |_| size_of::<u32>()) + size_of::<T>() + length;
+    let Some(mut room) = requests.reserve(layout.requests(), size) else { return Ok(None) };
+    let record = room.as_source();
+    put(&mut room, head);
+    srq.iter().for_each(|srq| put(&mut room, srq));
+    put(&mut room, more);
+    fill(room)?;
+    requests.push(size);
+    Ok(Some(record))
 }
 
 /// What a record begins with.
@@ -65,7 +88,12 @@ impl Outbound {
         if flow.rendezvous_reads > 0 && !matches!(wqe.operation, Operation::Read { .. }) {
             return Ok(Some(Stop::Idle));
         }
-        let request = describe(Request { psn: flow.psn.get(), offset: flow.offset, ..addressed(qp) }, wqe);
+        let request = describe(
+            Request { psn: flow.psn.get(), offset: flow.offset, ..addressed(qp) },
+            &wqe.operation,
+            wqe.flags,
+            wqe.length,
+        );
         let mut head = Head { request, srq: qp.sends().remote_srq(flow.next) };
         head.request.flags |= if flow.under_way { 0 } else { Request::FRESH_START };
         head.request.flags |= if verbs.profile().port_active { 0 } else { Request::LOST };
@@ -86,18 +114,8 @@ impl Outbound {
         let Some((length, rendezvous)) = written else { return Ok(Some(Stop::Full)) };
         let Flow { next: number, offset, psn, epoch, .. } = *flow;
         let (last, reliable) = (offset + length == wqe.length, qp.service() == Service::Rc);
-        self.in_flight.push(Sent {
-            qp: id,
-            number,
-            epoch,
-            psn,
-            offset,
-            length,
-            kind: head.request.kind,
-            reliable,
-            last,
-            rendezvous,
-        });
+        let whole = Sent::whole(id, number, epoch, head.request.kind, length, reliable);
+        self.in_flight.push(Sent { offset, last, rendezvous, ..whole });
         flow.under_way = true;
         if rendezvous {
             self.window.take(length);
@@ -110,7 +128,7 @@ impl Outbound {
         Ok(None)
     }
 
-    /// Writes a record of `head`, `more`, and `length` bytes from `fill`, if there is room.
+    /// As [`write_record`], for the capture too. Returns whether there was room.
     #[inline]
     fn write<T: IntoBytes + Immutable, E>(
         &mut self,
@@ -119,19 +137,13 @@ impl Outbound {
         length: usize,
         fill: impl FnOnce(&mut Sink<'_>) -> Result<(), E>,
     ) -> Result<bool, E> {
-        let size = size_of::<Request>() + head.srq.map_or(0, |_| size_of::<u32>()) + size_of::<T>() + length;
-        let Some(mut room) = self.requests.reserve(self.link.memory.layout().requests(), size) else {
-            return Ok(false);
-        };
-        let record = room.as_source();
-        put(&mut room, &head.request);
-        head.srq.iter().for_each(|srq| put(&mut room, srq));
-        put(&mut room, more);
-        fill(&mut room)?;
-        let number = self.answered.wrapping_add(self.in_flight.len() as u32);
-        self.tap.iter_mut().for_each(|tap| tap.request(number, record.split_at(size).0));
-        self.requests.push(size);
-        Ok(true)
+        let (layout, number) = (self.link.memory.layout(), self.answered.wrapping_add(self.in_flight.len() as u32));
+        let fill = |mut room: Sink<'_>| fill(&mut room);
+        let record = write_record(&mut self.requests, layout, &head.request, head.srq, more, length, fill)?;
+        if let (Some(tap), Some(record)) = (&mut self.tap, record) {
+            tap.request(number, record);
+        }
+        Ok(record.is_some())
     }
 
     fn write_fixed<T: IntoBytes + Immutable, U: IntoBytes + Immutable>(

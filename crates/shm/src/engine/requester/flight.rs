@@ -1,20 +1,23 @@
 //! The requests on a link that have not been answered yet, oldest first.
 
-use std::collections::VecDeque;
+use std::collections::TryReserveError;
 
-use nicless_core::{Psn, QpId};
+use nicless_core::{Fifo, QpId};
 
 /// The most that a link carries at once.
 pub(super) const MOST_IN_FLIGHT: usize = 1024;
 
-/// A fragment that has not been answered yet.
+/// A fragment that has not been answered yet, or a run of whole SENDs and WRITEs.
 #[derive(Clone, Copy)]
+#[repr(C)]
 pub(super) struct Sent {
     pub(super) qp: QpId,
+    /// Of the first request.
     pub(super) number: u64,
+    pub(super) count: u32,
     pub(super) epoch: u32,
-    pub(super) psn: Psn,
     pub(super) offset: u32,
+    /// In a run these two are only hints: the size of its block, and the kind of its last request.
     pub(super) length: u32,
     pub(super) kind: u8,
     pub(super) reliable: bool,
@@ -23,74 +26,70 @@ pub(super) struct Sent {
     pub(super) rendezvous: bool,
 }
 
-/// Whole messages in a row that differ only in their numbers and PSNs, or else one fragment.
-#[derive(Clone, Copy)]
-struct Run {
-    first: Sent,
-    count: u32,
-    packets_each: u32,
-}
-
-impl Run {
+impl Sent {
     #[inline(always)]
-    fn nth(&self, place: u32) -> Sent {
-        let Sent { number, psn, .. } = self.first;
-        Sent { number: number + u64::from(place), psn: psn + place * self.packets_each, ..self.first }
+    pub(super) fn whole(qp: QpId, number: u64, epoch: u32, kind: u8, length: u32, reliable: bool) -> Self {
+        Self { qp, number, count: 1, epoch, offset: 0, length, kind, reliable, last: true, rendezvous: false }
+    }
+
+    /// The number of its last request.
+    #[inline(always)]
+    pub(super) fn last_number(&self) -> u64 {
+        self.number + u64::from(self.count) - 1
     }
 }
 
 pub(super) struct Flight {
-    runs: VecDeque<Run>,
+    entries: Fifo<Sent>,
+    /// How many records they stand for.
     len: usize,
 }
 
 impl Flight {
-    pub(super) fn new() -> Self {
-        Self { runs: VecDeque::with_capacity(MOST_IN_FLIGHT), len: 0 }
+    pub(super) fn new() -> Result<Self, TryReserveError> {
+        Ok(Self { entries: Fifo::new(MOST_IN_FLIGHT)?, len: 0 })
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn len(&self) -> usize {
         self.len
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn is_empty(&self) -> bool {
         self.len == 0
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn front(&self) -> Option<&Sent> {
-        self.runs.front().map(|run| &run.first)
+        self.entries.get(0)
+    }
+
+    #[inline(always)]
+    pub(super) fn second(&self) -> Option<&Sent> {
+        self.entries.get(1)
     }
 
     pub(super) fn iter(&self) -> impl Iterator<Item = Sent> {
-        self.runs.iter().flat_map(|run| (0..run.count).map(|place| run.nth(place)))
+        self.entries.iter().copied()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn push(&mut self, sent: Sent) {
-        self.push_run(sent, 1, 0);
+        self.len += sent.count as usize;
+        self.entries.push_back(sent);
     }
 
+    /// Removes the first `count` requests of the oldest entry, which has as many.
     #[inline(always)]
-    pub(super) fn push_run(&mut self, first: Sent, count: u32, packets_each: u32) {
-        self.runs.push_back(Run { first, count, packets_each });
-        self.len += count as usize;
-    }
-
-    /// Removes from 1 to `most` like requests. Returns the last of them, and how many they were.
-    #[inline(always)]
-    pub(super) fn pop_alike(&mut self, most: u32) -> Option<(Sent, u32)> {
-        let run = self.runs.front_mut()?;
-        let count = run.count.min(most);
-        let last = run.nth(count - 1);
-        if count == run.count {
-            self.runs.pop_front();
+    pub(super) fn remove(&mut self, count: u32) {
+        let Some(front) = self.entries.front_mut() else { return };
+        if front.count > count {
+            std::hint::cold_path();
+            (front.number, front.count) = (front.number + u64::from(count), front.count - count);
         } else {
-            (run.first, run.count) = (run.nth(count), run.count - count);
+            self.entries.drop_front();
         }
         self.len -= count as usize;
-        Some((last, count))
     }
 }

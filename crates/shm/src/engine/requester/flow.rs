@@ -2,12 +2,13 @@
 
 use std::time::{Duration, Instant};
 
-use nicless_core::{Caller, Counter, Fault, Psn, QpId, Timers, Unheard, Verbs, ack_timeout};
+use nicless_core::{Caller, Counter, Fault, Psn, Qp, QpId, Timers, Unheard, Verbs, ack_timeout};
 
 use super::flight::Sent;
 use super::{FlowTable, OutboundId};
 use crate::engine::Port;
 use crate::engine::socket::CloseReason;
+use crate::wire::records::Route;
 
 /// The longest that a request to a dead process takes to fail, whatever the timeout.
 const LONGEST_TO_FAIL: Duration = Duration::from_secs(2);
@@ -31,6 +32,8 @@ pub(super) struct Flow {
     pub(super) epoch: u32,
     /// Something has been sent in this epoch.
     pub(super) under_way: bool,
+    /// Set while nothing is to be done before a new request, nor added to it: see [`super::run`].
+    pub(super) route: Option<Route>,
     /// A connected queue pair's link.
     pub(super) link: Option<OutboundId>,
     /// What became of that link.
@@ -80,7 +83,7 @@ impl Flow {
 
     fn forget_flight(&mut self) {
         self.epoch = self.epoch.wrapping_add(1);
-        (self.rendezvous_reads, self.under_way) = (0, false);
+        (self.rendezvous_reads, self.under_way, self.route) = (0, false, None);
     }
 
     /// The send queue has been flushed or reset.
@@ -90,10 +93,16 @@ impl Flow {
         (self.hold, self.in_line) = (None, false);
     }
 
+    /// The PSN of a request that has been sent, and has not completed.
+    pub(super) fn psn_of(&self, qp: &Qp, number: u64) -> Psn {
+        let packets = (number..self.next).map(|later| qp.attributes().path_mtu.packets(qp.sends().wqe(later).length));
+        Psn::new(packets.fold(self.psn.get(), u32::wrapping_sub))
+    }
+
     /// Goes back to a fragment that was not taken.
-    pub(super) fn rewind(&mut self, to: &Sent) {
+    pub(super) fn rewind(&mut self, verbs: &Verbs, to: &Sent) {
         self.forget_flight();
-        (self.next, self.offset, self.psn) = (to.number, to.offset, to.psn);
+        (self.psn, self.next, self.offset) = (self.psn_of(verbs.qp(to.qp), to.number), to.number, to.offset);
     }
 }
 
@@ -109,11 +118,11 @@ pub(super) struct Flows {
 
 impl Flows {
     /// The flow of `sent`, unless it has moved on without it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn awaiting(&mut self, verbs: &Verbs, sent: &Sent) -> Option<&mut Flow> {
         self.table
             .get_mut(sent.qp)
-            .filter(|flow| flow.epoch == sent.epoch && sent.number >= verbs.qp(sent.qp).sends().head())
+            .filter(|flow| flow.epoch == sent.epoch && sent.last_number() >= verbs.qp(sent.qp).sends().head())
     }
 
     fn hold(&mut self, port: &Port, qp: QpId, hold: Hold, due: Option<Instant>) {
@@ -128,7 +137,7 @@ impl Flows {
 
     fn hold_back(&mut self, port: &Port, qp: QpId, hold: Hold, due: Option<Instant>) {
         let Some(flow) = self.table.get_mut(qp) else { return };
-        flow.hold = Some(hold);
+        (flow.hold, flow.route) = (Some(hold), None);
         self.timers.set(qp, due);
         due.inspect(|&due| port.wake_by(due));
     }
@@ -150,7 +159,7 @@ impl Flows {
         if timeout.is_none() {
             verbs.explain_endless_wait(sent.qp, "its timeout is 0", &reason);
         }
-        flow.rewind(sent);
+        flow.rewind(verbs, sent);
         flow.retries = flow.retries.saturating_add(1);
         let hold = if verbs.gives_up(sent.qp, flow.retries, &reason) {
             Hold::Failing(reason)
@@ -169,14 +178,14 @@ impl Flows {
             return;
         };
         flow.rnr_retries = flow.rnr_retries.saturating_add(1);
-        flow.rewind(sent);
+        flow.rewind(verbs, sent);
         flow.retries = 0;
         self.hold(port, sent.qp, Hold::Retry, Some(verbs.now() + delay));
     }
 
     #[inline]
     pub(super) fn has_timers(&self) -> bool {
-        self.timers.next().is_some()
+        !self.timers.is_empty()
     }
 
     /// Ends the holds that are due, and returns whether there were any.

@@ -2,13 +2,13 @@
 
 mod answers;
 mod encode;
-mod express;
 mod flight;
 mod flow;
 mod multicast;
 mod outbound;
 mod pace;
 mod routes;
+mod run;
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -34,7 +34,7 @@ pub(crate) struct Requester {
     groups: BTreeMap<Gid, multicast::Group>,
     /// Since when each of these processes has had no room for our call.
     backlogged: BTreeMap<Slot, Instant>,
-    changes: Option<Changes>,
+    pub(crate) changes: Option<Changes>,
     qp_count: usize,
 }
 
@@ -56,11 +56,6 @@ impl Requester {
 
     pub(crate) fn links(&mut self) -> impl Iterator<Item = &mut Link> {
         self.links.values_mut().map(|outbound| &mut outbound.link)
-    }
-
-    #[inline]
-    pub(crate) fn take_changes(&mut self) -> Option<Changes> {
-        if self.changes.is_some() { self.changes.take() } else { None }
     }
 
     pub(crate) fn awaits_large_pull(&self) -> bool {
@@ -94,6 +89,7 @@ impl Requester {
         match notice {
             Notice::Moved { qp, from, to } => {
                 let Some(flow) = self.flows.table.get_mut(qp) else { return };
+                flow.route = None;
                 // Only in these states can the destination change.
                 if to == QpState::Reset || (from, to) == (QpState::Sqd, QpState::Sqd) {
                     (flow.link, flow.close_reason) = (None, None);
@@ -115,24 +111,28 @@ impl Requester {
                     self.groups.clear();
                 }
             }
+            Notice::Port { .. } => self.flows.table.values_mut().for_each(|flow| flow.route = None),
             _ => {}
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn transmit(&mut self, port: &Port, verbs: &mut Verbs, qp: QpId) {
-        if let Some(flow) = self.flows.table.get_mut(qp).filter(|flow| flow.is_free())
-            && let Some(outbound) = flow.link.and_then(|link| self.links.get_mut(link))
-            && outbound.send_short(port, verbs, qp, flow)
+        if let Some(flow) = self.flows.table.get_mut(qp)
+            && let (Some(route), Some(link)) = (flow.route, flow.link)
+            && let Some(outbound) = self.links.get_mut(link).filter(|outbound| outbound.waiting.is_empty())
+            && outbound.send_run(port, verbs, qp, flow, route)
         {
             return;
         }
+        std::hint::cold_path();
         self.transmit_in_turn(port, verbs, qp, None);
     }
 
     /// Sends what `qp` has ready. On any link but `turn` it lines up behind those that wait.
     #[inline(never)]
     fn transmit_in_turn(&mut self, port: &Port, verbs: &mut Verbs, qp: QpId, turn: Option<OutboundId>) {
+        self.flows.table.get_mut(qp).into_iter().for_each(|flow| flow.route = None);
         while let Some(flow) = self.flows.table.get_mut(qp)
             && flow.is_free()
             && let Some(number) = flow.current(verbs, qp)
@@ -151,25 +151,33 @@ impl Requester {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn progress(&mut self, port: &Port, verbs: &mut Verbs, caller: Caller) -> bool {
         let (mut worked, mut more_to_do) = (false, false);
-        for outbound in self.links.values_mut().filter(|outbound| outbound.is_busy()) {
-            if outbound.collect(port, verbs, &mut self.flows, caller) {
+        for outbound in self.links.values_mut() {
+            if outbound.is_busy() && outbound.collect(port, verbs, &mut self.flows, caller) {
                 worked = true;
                 more_to_do |= !outbound.waiting.is_empty() || outbound.link.control.socket.is_closed();
             }
         }
-        if more_to_do {
+        if more_to_do || self.flows.has_timers() || !self.flows.resumable.is_empty() {
+            std::hint::cold_path();
+            worked |= self.send_on(port, verbs, caller, more_to_do);
+        }
+        worked
+    }
+
+    /// Moves the flows that answers or timers have set free. Returns whether a timer was due.
+    #[inline(never)]
+    fn send_on(&mut self, port: &Port, verbs: &mut Verbs, caller: Caller, links_need_it: bool) -> bool {
+        if links_need_it {
             for index in 0..self.links.index_bound() {
                 self.links.id_at(index).into_iter().for_each(|id| self.follow_up(port, verbs, id));
             }
         }
-        if self.flows.has_timers() {
-            worked |= self.flows.expire(port, verbs, verbs.now(), caller);
-        }
+        let was_due = self.flows.has_timers() && self.flows.expire(port, verbs, verbs.now(), caller);
         self.resume(port, verbs);
-        worked
+        was_due
     }
 
     /// After answers have come in: closes the link if it is over, or uses the room that they made.

@@ -1,13 +1,15 @@
 //! The requester's end of a link: what is in flight, and how much a queue pair may send.
 
 use std::collections::VecDeque;
+use std::io;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use nicless_blockq::{Consumer, Producer};
 use nicless_core::{Counter, Fault, Qp, QpId, Service, Verbs};
 
-use super::flight::{Flight, MOST_IN_FLIGHT, Sent};
+use super::encode::addressed;
+use super::flight::{Flight, MOST_IN_FLIGHT};
 use super::flow::{Flow, Flows};
 use super::pace::Pace;
 use crate::engine::Port;
@@ -15,7 +17,7 @@ use crate::engine::link::Link;
 use crate::engine::tap::CaptureTap;
 use crate::os::WORTH_SHARING;
 use crate::wire::fabric::{self, Slot};
-use crate::wire::layout::STAMP_COUNT;
+use crate::wire::layout::{End, STAMP_COUNT};
 use crate::wire::records::{EAGER_FRAGMENT, LARGEST_FRAGMENT, PULL_CMA, PULL_MAPPED, Request};
 
 /// Bytes advertised or asked for at once: enough to keep the copier busy, and no long wait for others.
@@ -52,8 +54,8 @@ impl RendezvousWindow {
         };
     }
 
-    pub(super) fn give_back(&mut self, sent: &Sent) {
-        (self.slots, self.bytes) = (self.slots - 1, self.bytes - sent.length);
+    pub(super) fn give_back(&mut self, length: u32) {
+        (self.slots, self.bytes) = (self.slots - 1, self.bytes - length);
     }
 }
 
@@ -67,6 +69,7 @@ pub(super) enum Stop {
     OtherLink,
 }
 
+#[repr(align(128))] // Another worker's may be its neighbour on the heap.
 pub(crate) struct Outbound {
     pub(super) link: Link,
     pub(super) requests: Producer,
@@ -93,13 +96,13 @@ pub(crate) struct Outbound {
 }
 
 impl Outbound {
-    pub(super) fn new(port: &Port, link: Link) -> Self {
+    pub(super) fn new(port: &Port, link: Link) -> io::Result<Self> {
         let tap = CaptureTap::of_requester(port, link.peer);
-        Self {
+        Ok(Self {
             link,
             requests: Producer::default(),
             responses: Consumer::default(),
-            in_flight: Flight::new(),
+            in_flight: Flight::new()?,
             answered: 0,
             result_bytes: 0,
             noted: None,
@@ -112,7 +115,7 @@ impl Outbound {
             stalled: false,
             reports_on: None,
             owes_fence: false,
-        }
+        })
     }
 
     #[inline]
@@ -167,8 +170,8 @@ impl Outbound {
         let rang = self.publish(port.watching);
         // A note that rode on for ever would look new again when the count wraps.
         self.requests.set_note(0);
-        let writes = |sent: &Sent| sent.kind == Request::WRITE;
-        self.pace.sent(self.in_flight.len() == 1 && self.in_flight.front().is_some_and(writes), rang);
+        let flight = &self.in_flight;
+        self.pace.sent(rang, || flight.len() == 1 && flight.front().is_some_and(|sent| sent.kind == Request::WRITE));
     }
 
     /// Sends the flow's current request, and those after it that take this link.
@@ -214,11 +217,21 @@ impl Outbound {
         if stop == Stop::Full {
             flow.in_line = true;
             self.waiting.push_back(id);
+        } else if self.takes_runs(verbs, verbs.qp(id), flow) {
+            flow.route = addressed(verbs.qp(id)).route();
         }
         if datagrams && (before == 0 || self.datagram_check.is_none()) {
             self.check_on_responder_later(port, verbs);
         }
         stop
+    }
+
+    /// Whether the flow's next request needs no more than [`Self::send_run`] does.
+    fn takes_runs(&self, verbs: &Verbs, qp: &Qp, flow: &Flow) -> bool {
+        let has_plain_headers =
+            qp.service() != Service::Ud && qp.xrc().is_none() && flow.under_way && verbs.profile().port_active;
+        let is_caught_up = flow.next == qp.sends().started() && flow.offset == 0 && flow.rendezvous_reads == 0;
+        has_plain_headers && is_caught_up && flow.is_free() && self.tap.is_none()
     }
 
     /// A responder in our own process is never stopped while we run, though it may seem so just after `SIGCONT`.
@@ -259,7 +272,11 @@ impl Outbound {
         let layout = self.link.memory.layout();
         self.requests.publish(layout.requests());
         self.owes_fence = !fenced;
-        if fenced { self.link.control.wake_peer(layout) } else { self.link.control.wake_peer_unfenced(layout) }
+        if fenced {
+            self.link.control.wake_peer(layout)
+        } else {
+            self.link.control.wake_unfenced(layout, End::Responder)
+        }
     }
 
     /// Makes sure that the responder knows of every block, before we stop looking.

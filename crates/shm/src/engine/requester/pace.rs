@@ -26,6 +26,7 @@ pub(super) struct Pace {
     nudged: bool,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Step {
     Wait,
     Look,
@@ -34,19 +35,29 @@ pub(super) enum Step {
 
 impl Pace {
     /// A block has gone out, and `alone` says whether it is a single WRITE with none before it.
-    #[inline]
-    pub(super) fn sent(&mut self, alone: bool, rang: bool) {
-        self.awaiting_reply = std::mem::take(&mut self.spoken_to) && alone && self.backoff.should_try();
-        self.nudged |= rang;
+    #[inline(always)]
+    pub(super) fn sent(&mut self, rang: bool, alone: impl FnOnce() -> bool) {
+        self.awaiting_reply = false;
+        if self.spoken_to {
+            (self.spoken_to, self.awaiting_reply) = (false, alone() && self.backoff.should_try());
+        }
+        if rang {
+            self.nudged = true;
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn is_awaiting_reply(&self) -> bool {
+        self.awaiting_reply
     }
 
     /// Something has come back.
-    #[inline]
+    #[inline(always)]
     pub(super) fn answered(&mut self) {
-        if std::mem::take(&mut self.awaiting_reply) {
+        if self.awaiting_reply {
             self.backoff.succeeded();
         }
-        (self.idle_polls, self.idle_since, self.nudged) = (0, None, false);
+        (self.idle_polls, self.idle_since, self.nudged, self.awaiting_reply) = (0, None, false, false);
     }
 
     /// A poll has found no news in the rings.

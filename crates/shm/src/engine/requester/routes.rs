@@ -24,7 +24,7 @@ impl Requester {
     pub(crate) fn add_link(&mut self, port: &Port, link: Link) -> io::Result<OutboundId> {
         let peer = link.peer;
         link.warm_up(port, self.links.len());
-        let id = self.links.insert(Outbound::new(port, link));
+        let id = self.links.insert(Outbound::new(port, link)?);
         self.links[id]
             .link
             .control

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use nicless_core::{Counter, Fault, Mtu, Psn, Service, Verbs};
+use nicless_core::{Counter, Declined, Fault, Mtu, Psn, Service, Verbs};
 use nicless_host::memory::bytes::Source;
 
 use super::qp_table::ResponderQp;
@@ -28,6 +28,16 @@ pub(super) enum Decline {
 impl From<Fault> for Decline {
     fn from(fault: Fault) -> Self {
         Self::Failed(fault)
+    }
+}
+
+impl From<Declined> for Decline {
+    fn from(declined: Declined) -> Self {
+        match declined {
+            Declined::NoReceive => Self::NoReceive,
+            Declined::NotPulled => Self::UseEager,
+            Declined::Failed(fault) => Self::Failed(*fault),
+        }
     }
 }
 
@@ -65,7 +75,7 @@ impl Server<'_> {
             DropReason::OutOfSequence => Counter::DroppedOutOfSequence,
             DropReason::PortDown => Counter::DroppedPortDown,
         });
-        self.session.result_bytes = 0;
+        (self.session.result_bytes, self.session.is_reading) = (0, false);
         if is_reliable(request) {
             self.respond(Response::DROPPED, reason as u16, detail, (&[][..]).into());
         }
@@ -80,7 +90,7 @@ impl Server<'_> {
         decline: Decline,
     ) -> Result<Served, Malformed> {
         let nothing = Source::from(&[][..]);
-        self.session.result_bytes = 0;
+        (self.session.result_bytes, self.session.is_reading) = (0, false);
         if !is_reliable(request) && !matches!(decline, Decline::Dropped(..)) {
             expected.awaits_eager = false;
         }

@@ -1,23 +1,27 @@
 //! The responder's end of a link: how many requests to serve at a time, and reporting them.
 
+use std::hint::cold_path;
 use std::sync::atomic::{Ordering, fence};
 
 use nicless_blockq::Consumer;
 use nicless_core::{Caller, Gid, Verbs};
 
 use super::qp_table::QpTable;
+use super::run::serve_run;
 use super::serve::{Served, Server, Session};
 use crate::engine::Port;
-use crate::engine::link::Link;
+use crate::engine::link::{Link, LinkControl};
 use crate::engine::requester::{OutboundId, Requester};
 use crate::engine::tap::CaptureTap;
+use crate::wire::layout::{End, Layout};
 use crate::wire::records::Malformed;
 
-/// The most requests, and about the most bytes, served in one round. The count is reported after
+/// About the most requests, and the most bytes, served in one round. The count is reported after
 /// each round, and other links and threads get their turn.
 const ROUND_REQUESTS: u32 = 64;
 const ROUND_BYTES: u32 = 64 << 10;
 
+#[repr(align(128))] // Another worker's may be its neighbour on the heap.
 pub(crate) struct Inbound {
     pub(super) link: Link,
     /// The multicast group whose datagrams it carries, if that is what it is for.
@@ -28,8 +32,8 @@ pub(crate) struct Inbound {
     /// The last round found work, so the next block is probably there too.
     streaming: bool,
     starved: bool,
-    /// The last round had a WRITE, whose sender may be waiting for a note.
-    wrote: bool,
+    /// A request of this round was not predicted, or the last round was starved.
+    may_have_responded: bool,
     opposite: Option<OutboundId>,
     /// The link that the latest block's note reports on.
     note_is_for: u64,
@@ -47,7 +51,7 @@ impl Inbound {
             session: Session { tap, ..Session::default() },
             streaming: false,
             starved: false,
-            wrote: false,
+            may_have_responded: false,
             opposite: None,
         }
     }
@@ -56,7 +60,9 @@ impl Inbound {
     #[inline(always)]
     pub(super) fn has_news(&mut self) -> bool {
         let news = self.requests.has_news(self.link.memory.layout().requests());
-        self.streaming &= news;
+        if !news {
+            self.streaming = false;
+        }
         news
     }
 
@@ -69,13 +75,8 @@ impl Inbound {
         qps: &mut QpTable,
         caller: Caller,
     ) -> Result<bool, Malformed> {
-        if !self.requests.open(self.link.memory.layout().requests())? {
-            return Ok(false);
-        }
-        // Looking for a second block costs a cache miss, which a lone message should not wait for.
-        let several_blocks = std::mem::replace(&mut self.streaming, true) || caller == Caller::Thread;
         verbs.hold_cq_events();
-        let served = self.serve_round(port, verbs, qps, several_blocks);
+        let served = self.serve_round(port, verbs, qps, caller);
         verbs.release_cq_events();
         served
     }
@@ -86,59 +87,78 @@ impl Inbound {
         port: &Port,
         verbs: &mut Verbs,
         qps: &mut QpTable,
-        several_blocks: bool,
+        caller: Caller,
     ) -> Result<bool, Malformed> {
-        let layout = self.link.memory.layout();
+        let Self { link: Link { memory, control, peer, .. }, requests, session, .. } = self;
+        let (layout, first) = (memory.layout(), session.handled);
         let ring = layout.requests();
-
-        let first = self.session.handled;
-        // Read while a request is in flight, which is when it cannot change.
-        self.note_is_for = layout.reports_on().load(Ordering::Relaxed);
-        let mut server = Server {
-            port,
-            layout,
-            control: &mut self.link.control,
-            peer: self.link.peer,
-            group: self.group,
-            session: &mut self.session,
-            bytes: 0,
-            wrote: false,
-        };
+        if !requests.open(ring)? {
+            return Ok(false);
+        }
+        session.bytes = 0;
         let served = loop {
-            let record = self.requests.peek(ring)?;
-            if let Some(tap) = &mut server.session.tap {
-                tap.request(server.session.handled, record);
+            if !requests.with_records(ring, |records| serve_run(verbs, qps, session, *peer, records)) {
+                cold_path();
+                self.may_have_responded = true;
+                let record = requests.peek(ring)?;
+                let server = Server { port, layout, control, peer: *peer, group: self.group, session };
+                match server.serve(verbs, qps, record)? {
+                    Served::Done => requests.pop(ring, record),
+                    waiting => break waiting,
+                }
+                session.handled = session.handled.wrapping_add(1);
             }
-            let served = server.serve_short(verbs, qps, record).map_or_else(|| server.serve(verbs, qps, record), Ok)?;
-            if served != Served::Done {
-                break served;
-            }
-            self.requests.pop(ring, record);
-            server.session.handled = server.session.handled.wrapping_add(1);
-            let round_over =
-                server.session.handled.wrapping_sub(first) == ROUND_REQUESTS || server.bytes >= ROUND_BYTES;
-            if round_over || !(self.requests.is_open() || several_blocks && self.requests.open(ring)?) {
-                break served;
+            // Looking for a second block costs a cache miss, which a lone message should not wait for.
+            let has_more =
+                requests.is_open() || (self.streaming || caller == Caller::Thread) && requests.has_news(ring);
+            if !has_more
+                || session.handled.wrapping_sub(first) >= ROUND_REQUESTS
+                || session.bytes >= ROUND_BYTES
+                || !requests.open(ring)?
+            {
+                break Served::Done;
             }
         };
-        self.wrote = server.wrote;
-        let worked = server.bytes > 0 || self.session.handled != first;
+        self.streaming = true;
+        if self.may_have_responded {
+            return Ok(self.report_with_responses(first, served));
+        }
+        Self::report(layout, control, session, &mut self.note_is_for);
+        Ok(true)
+    }
+
+    /// Shows the requester how many requests have been handled.
+    #[inline(always)]
+    fn report(layout: Layout<'_>, control: &LinkControl, session: &Session, note_is_for: &mut u64) {
+        if session.wrote {
+            // Read while a request is in flight, which is when it cannot change.
+            *note_is_for = layout.reports_on().load(Ordering::Relaxed);
+        }
+        layout.handled().store(session.handled.into(), Ordering::Release);
+        // A fence would hold up the program's reply until the count's cache line is ours. The
+        // requester makes up for it: see `Requester::set_asleep`.
+        control.wake_unfenced(layout, End::Requester);
+    }
+
+    /// Ends a round that began at request `first`, and returns whether to look again.
+    #[inline(never)]
+    fn report_with_responses(&mut self, first: u32, served: Served) -> bool {
+        let layout = self.link.memory.layout();
+        let worked = self.session.bytes > 0 || self.session.handled != first;
         if worked {
             self.session.tap.iter_mut().for_each(|tap| tap.handled_before(self.session.handled));
             self.session.responses.publish(layout.responses());
-            layout.handled().store(self.session.handled.into(), Ordering::Release);
-            // A fence would hold up the program's reply until the count's cache line is ours. The
-            // requester makes up for it: see `Requester::set_asleep`.
-            self.link.control.wake_peer_unfenced(layout);
+            Self::report(layout, &self.link.control, &self.session, &mut self.note_is_for);
         }
         let starved = served == Served::NoRoom;
+        self.may_have_responded = starved;
         if starved == std::mem::replace(&mut self.starved, starved) {
-            return Ok(worked);
+            return worked;
         }
         // The requester may have made room just before it could see the flag, so look again.
         layout.starved().store(starved.into(), Ordering::Relaxed);
         fence(Ordering::SeqCst);
-        Ok(true)
+        true
     }
 
     /// Serves what a closed link still holds. A ring's worth is the most that it can.
@@ -150,12 +170,18 @@ impl Inbound {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn trade_notes(&mut self, requester: &mut Requester) {
-        if self.wrote
-            && let Some(outbound) = requester.link_to(self.link.peer, &mut self.opposite)
-        {
-            outbound.trade_notes((self.note_is_for, self.requests.note()), (self.link.identity, self.session.handled));
+        #[inline(never)]
+        fn trade(inbound: &mut Inbound, requester: &mut Requester) {
+            let Inbound { link, session, requests, .. } = inbound;
+            session.wrote = false;
+            if let Some(outbound) = requester.link_to(link.peer, &mut inbound.opposite) {
+                outbound.trade_notes((inbound.note_is_for, requests.note()), (link.identity, session.handled));
+            }
+        }
+        if self.session.wrote {
+            trade(self, requester);
         }
     }
 }

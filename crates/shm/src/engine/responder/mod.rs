@@ -3,6 +3,7 @@
 mod decline;
 mod inbound;
 mod qp_table;
+mod run;
 mod serve;
 
 use std::time::Instant;
@@ -164,7 +165,7 @@ impl Responder {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn progress(
         &mut self,
         port: &Port,

@@ -2,9 +2,10 @@
 
 use nicless_blockq::Producer;
 use nicless_core::{
-    Arrival, Atomic, Fault, Gid, Grh, Mtu, Origin, Piece, Psn, Qp, QpId, Remote, Service, Tag, Verbs, XrcRole, limits,
+    Atomic, Data, Declined, Delivery, Fault, Gid, Grh, MessageEnd, Mtu, Origin, Piece, Psn, Qp, QpId, ReceivedDatagram,
+    Remote, Service, Verbs, XrcRole,
 };
-use nicless_host::memory::bytes::Source;
+use nicless_host::memory::bytes::{Sink, Source};
 use zerocopy::IntoBytes;
 
 use super::decline::{Decline, is_reliable};
@@ -39,7 +40,12 @@ pub(super) struct Session {
     pub(super) handled: u32,
     /// How much of that request's result has been sent.
     pub(super) result_bytes: u32,
-
+    /// The core has accepted that request, a READ, and it waits for room.
+    pub(super) is_reading: bool,
+    /// Payload moved in this round.
+    pub(super) bytes: u32,
+    /// This round has had a WRITE, whose sender may be waiting for a note.
+    pub(super) wrote: bool,
     pub(super) carries_reliable: bool,
     pub(super) tap: Option<Box<CaptureTap>>,
 }
@@ -51,57 +57,42 @@ pub(super) struct Server<'a> {
     pub(super) peer: Slot,
     pub(super) group: Option<Gid>,
     pub(super) session: &'a mut Session,
-    /// Payload moved so far.
-    pub(super) bytes: u32,
-    /// One of the requests was a WRITE.
-    pub(super) wrote: bool,
+}
+
+/// Hands the core a fragment of a SEND, or with a `target` of a WRITE.
+#[inline(always)]
+pub(super) fn place(
+    verbs: &mut Verbs,
+    id: QpId,
+    peer: Slot,
+    request: &Request,
+    target: Option<Remote>,
+    data: Data<'_>,
+    is_last: bool,
+) -> Result<(), Declined> {
+    let end = is_last.then(|| message_end(peer, request));
+    match target {
+        None => verbs.serve_send(id, request.offset, data, end),
+        Some(to) => verbs.serve_write(id, (to, request.length), request.offset, data, end),
+    }
+}
+
+#[inline(always)]
+fn message_end(peer: Slot, request: &Request) -> MessageEnd {
+    let origin =
+        Origin { qp: peer.qp(request.from), lid: fabric::LID, service_level: request.service_level, has_grh: false };
+    MessageEnd { length: request.length, tag: request.tag(), solicited: request.has(Request::SOLICITED), origin }
 }
 
 impl Server<'_> {
-    /// Serves a whole SEND or WRITE that is next on a connection that has just worked, or else
-    /// changes nothing and returns `None`.
-    #[inline(always)]
-    pub(super) fn serve_short(&mut self, verbs: &mut Verbs, qps: &mut QpTable, mut body: Source<'_>) -> Option<Served> {
-        let request: Request = take(&mut body).ok()?;
-        let expected = self.trusting(verbs, qps, &request)?;
-        let served = match request.kind {
-            Request::SEND => {
-                body.len() == request.length as usize
-                    && verbs.receive_short_send(expected.qp, body, self.arrival(&request))
-            }
-            Request::WRITE if request.tag() == Tag::None => {
-                let to = take_remote(&mut body).ok()?;
-                self.wrote = true;
-                body.len() == request.length as usize && verbs.place_short_write(expected.qp, to, body)
-            }
-            _ => false,
-        };
-        if served {
-            (expected.psn, expected.short_of_receives) = (expected.psn + expected.mtu.packets(request.length), None);
-            self.bytes += request.length;
-        }
-        served.then_some(Served::Done)
-    }
-
-    /// What the queue pair expects, if that is this very request and its last one passed every check.
-    #[inline(always)]
-    fn trusting<'n>(&self, verbs: &Verbs, qps: &'n mut QpTable, request: &Request) -> Option<&'n mut ResponderQp> {
-        qps.get(request.to).filter(|expected| {
-            expected.trusted == Some((self.peer.qp(request.from), request.path))
-                && request.psn == expected.psn.get()
-                && request.offset | expected.offset == 0
-                && !request.has(Request::RENDEZVOUS | Request::LOST)
-                && verbs.profile().port_active
-        })
-    }
-
     #[inline(never)]
     pub(super) fn serve(
-        &mut self,
+        mut self,
         verbs: &mut Verbs,
         qps: &mut QpTable,
         mut record: Source<'_>,
     ) -> Result<Served, Malformed> {
+        self.session.tap.iter_mut().for_each(|tap| tap.request(self.session.handled, record));
         if !self.session.responses.has_room(self.layout.responses(), SHORT_RESPONSE) {
             return Ok(Served::NoRoom);
         }
@@ -114,13 +105,14 @@ impl Server<'_> {
             let (qkey, Some(grh)) = take_datagram(verbs, &request, &mut record)? else {
                 return Err(Malformed("a multicast datagram has no GRH"));
             };
-            verbs.receive_multicast(group, qkey, &grh, record, self.arrival(&request));
+            verbs.serve_multicast(group, &self.datagram(&request, qkey, Some(&grh), record));
             return Ok(Served::Done);
         }
         let Some(expected) = qps.get(request.to) else {
             self.discard(verbs, &request, DropReason::NoSuchQp, 0);
             return Ok(Served::Done);
         };
+        expected.forget_prediction();
         self.carry_out(verbs, expected, &request, record)
             .inspect(|_| expected.short_of_receives = None)
             .or_else(|decline| self.decline(verbs, expected, &request, decline))
@@ -148,41 +140,33 @@ impl Server<'_> {
         if qp.service() == Service::Ud {
             return self.receive_datagram(verbs, id, request, body);
         }
-        let repeated = self.check_connection(qp, expected, request)?;
-        let (packets, reliable) = (qp.attributes().path_mtu.packets(request.length), qp.service() == Service::Rc);
-        let same_mtu = request.path & 15 == qp.attributes().path_mtu as u8;
-        expected.trusted = None;
-        verbs.note_request(id);
+        let (repeated, reliable) = (self.check_connection(qp, expected, request)?, qp.service() == Service::Rc);
         if xrc {
             verbs.select_srq(id, take(&mut body)?)?;
         }
         let length = match request.kind {
-            Request::SEND => self.receive_send(verbs, id, request, body)?,
-            Request::WRITE => self.receive_write(verbs, id, request, body).inspect(|_| self.wrote = true)?,
+            Request::SEND | Request::WRITE => self.receive_fragment(verbs, id, request, body)?,
             Request::READ if reliable => {
                 let (source, fetch) = (take_remote(&mut body)?, take(&mut body)?);
-                if !self.answer_read(verbs, id, request, source, fetch)? {
+                if !self.answer_read(verbs, id, request, source, fetch, repeated)? {
                     return Ok(Served::NoRoom);
                 }
                 fetch.length
             }
             Request::FETCH_ADD | Request::COMPARE_SWAP if reliable => self.answer_atomic(verbs, id, request, body)?,
             Request::ATOMIC_WRITE if reliable => {
-                check_fragment(request, 8)?;
-                verbs.perform_atomic_write(id, take_remote(&mut body)?, take(&mut body)?)?;
+                check_fragment(verbs, request, 8)?;
+                verbs.serve_atomic_write(id, take_remote(&mut body)?, take(&mut body)?)?;
                 8
             }
             _ => return Err(Malformed("a request is of no known kind").into()),
         };
-        let end = request.offset + length;
         if !repeated {
-            if end == request.length && request.kind != Request::SEND {
-                verbs.note_served(id, request.length);
-            }
-            let psn = Psn::new(request.psn);
-            (expected.psn, expected.offset) = if end == request.length { (psn + packets, 0) } else { (psn, end) };
+            expected.advance(request, request.offset + length);
             expected.awaits_eager = false;
-            expected.trusted = (same_mtu && !xrc).then_some((self.peer.qp(request.from), request.path));
+            if expected.offset == 0 && request.path & 15 == expected.mtu as u8 && !xrc && self.session.tap.is_none() {
+                expected.predict(self.peer, request);
+            }
         }
         Ok(Served::Done)
     }
@@ -219,86 +203,41 @@ impl Server<'_> {
         Ok(repeated)
     }
 
-    /// The payload of a SEND or WRITE fragment: its length, and its advertisement if it is not in `body`.
-    #[inline]
-    fn payload(&mut self, request: &Request, mut body: Source<'_>) -> Result<(u32, Option<Advertisement>), Malformed> {
-        let advertisement: Option<Advertisement> =
-            if request.has(Request::RENDEZVOUS) { Some(take(&mut body)?) } else { None };
-        let length = advertisement.map_or(body.len() as u32, |advertisement| advertisement.length);
-        check_fragment(request, length)?;
-        self.bytes += length;
-        Ok((length, advertisement))
-    }
-
-    #[inline(always)]
-    fn arrival(&self, request: &Request) -> Arrival {
-        Arrival {
-            written: request.kind == Request::WRITE,
-            length: request.length,
-            tag: request.tag(),
-            solicited: request.has(Request::SOLICITED),
-            origin: Origin {
-                qp: self.peer.qp(request.from),
-                lid: fabric::LID,
-                service_level: request.service_level,
-                has_grh: false,
-            },
-        }
-    }
-
-    #[inline]
-    fn receive_send(
-        &mut self,
-        verbs: &mut Verbs,
-        id: QpId,
-        request: &Request,
-        body: Source<'_>,
-    ) -> Result<u32, Decline> {
-        claim_receive(verbs, id)?;
-        let (length, advertisement) = self.payload(request, body)?;
-        match advertisement {
-            None => verbs.place_receive(id, request.offset, body)?,
-            Some(advertisement) => {
-                let mut puller = self.control.puller(self.layout, &advertisement);
-                verbs.scatter_receive(id, request.offset, length, |sink| puller.fill(sink))?;
-                if puller.has_failed() {
-                    return Err(Decline::UseEager);
-                }
-            }
-        }
-        if request.offset + length == request.length {
-            verbs.finish_receive(id, self.arrival(request))?;
-        }
-        Ok(length)
-    }
-
-    fn receive_write(
+    /// Serves a fragment of a SEND or WRITE, and returns its length.
+    fn receive_fragment(
         &mut self,
         verbs: &mut Verbs,
         id: QpId,
         request: &Request,
         mut body: Source<'_>,
     ) -> Result<u32, Decline> {
-        let to = take_remote(&mut body)?;
-        let (length, advertisement) = self.payload(request, body)?;
-        let announced = request.offset + length == request.length && request.tag() != Tag::None;
-        if announced && !verbs.claim_receive_for_write(id, to, request.length)? {
-            self.bytes -= length;
-            return Err(Decline::NoReceive);
-        }
-        let is_placed = verbs.write_part(id, to, request.length, request.offset, length, |sink| {
-            let Some(advertisement) = advertisement else { return sink.try_copy_in_order_from(body) };
-            let mut puller = self.control.puller(self.layout, &advertisement);
-            puller.fill(sink);
-            !puller.has_failed()
-        })?;
-        if !is_placed {
-            return Err(Decline::UseEager);
-        }
-        if announced {
-            verbs.finish_receive(id, self.arrival(request))?;
-        }
+        let target = (request.kind == Request::WRITE).then(|| take_remote(&mut body)).transpose()?;
+        let advertisement = request.has(Request::RENDEZVOUS).then(|| take::<Advertisement>(&mut body)).transpose()?;
+        let length = advertisement.map_or(body.len() as u32, |advertisement| advertisement.length);
+        check_fragment(verbs, request, length)?;
+        let mut puller = advertisement.as_ref().map(|advertisement| self.control.puller(self.layout, advertisement));
+        let mut pull = puller.as_mut().map(|puller| {
+            |place: Sink<'_>| {
+                puller.fill(place);
+                !puller.has_failed()
+            }
+        });
+        let data = pull.as_mut().map_or(Data::Bytes(body), |fill| Data::Pulled { length, fill });
+        place(verbs, id, self.peer, request, target, data, request.offset + length == request.length)?;
+        self.session.bytes += length;
+        self.session.wrote |= target.is_some();
         Ok(length)
+    }
+
+    fn datagram<'a>(
+        &self,
+        request: &Request,
+        qkey: u32,
+        grh: Option<&'a Grh>,
+        payload: Source<'a>,
+    ) -> ReceivedDatagram<'a> {
+        let MessageEnd { tag, solicited, origin, .. } = message_end(self.peer, request);
+        ReceivedDatagram { qkey, grh, payload, tag, solicited, origin }
     }
 
     fn receive_datagram(
@@ -309,10 +248,10 @@ impl Server<'_> {
         mut body: Source<'_>,
     ) -> Result<Served, Decline> {
         let (qkey, grh) = take_datagram(verbs, request, &mut body)?;
-        if verbs.admits_qkey(id, qkey) {
-            claim_receive(verbs, id)?;
-            self.bytes += body.len() as u32;
-            verbs.receive_datagram(id, grh.as_ref(), body, self.arrival(request));
+        match verbs.serve_datagram(id, &self.datagram(request, qkey, grh.as_ref(), body)) {
+            Delivery::NoReceive => return Err(Decline::NoReceive),
+            Delivery::WrongQkey => {}
+            Delivery::Done => self.session.bytes += body.len() as u32,
         }
         Ok(Served::Done)
     }
@@ -320,15 +259,21 @@ impl Server<'_> {
     /// Advertises the result, or copies as much as fits. Returns whether all of it has gone.
     fn answer_read(
         &mut self,
-        verbs: &Verbs,
+        verbs: &mut Verbs,
         id: QpId,
         request: &Request,
         source: Remote,
         fetch: Fetch,
+        repeated: bool,
     ) -> Result<bool, Decline> {
-        check_fragment(request, fetch.length)?;
-        Ok(verbs
-            .read_part(id, source, request.length, request.offset, fetch.length, |piece| self.give(id, piece, fetch))?)
+        check_fragment(verbs, request, fetch.length)?;
+        if request.offset == 0 && !repeated && !self.session.is_reading {
+            verbs.serve_read(id, source, request.length)?;
+        }
+        let is_done = verbs
+            .read_part(id, source, request.length, request.offset, fetch.length, |piece| self.give(id, piece, fetch))?;
+        self.session.is_reading = !is_done;
+        Ok(is_done)
     }
 
     fn give(&mut self, id: QpId, piece: Piece<'_>, fetch: Fetch) -> bool {
@@ -347,7 +292,7 @@ impl Server<'_> {
                 return false;
             }
             self.session.result_bytes += part.len() as u32;
-            self.bytes += part.len() as u32;
+            self.session.bytes += part.len() as u32;
             if self.session.responses.unpublished() >= 4096 {
                 self.session.responses.publish(self.layout.responses());
             }
@@ -358,25 +303,21 @@ impl Server<'_> {
 
     fn answer_atomic(
         &mut self,
-        verbs: &Verbs,
+        verbs: &mut Verbs,
         id: QpId,
         request: &Request,
         mut body: Source<'_>,
     ) -> Result<u32, Decline> {
         let (at, [first, second]) = (take_remote(&mut body)?, take::<[u64; 2]>(&mut body)?);
-        check_fragment(request, 8)?;
+        check_fragment(verbs, request, 8)?;
         let atomic = match request.kind {
             Request::FETCH_ADD => Atomic::FetchAdd { add: first },
             _ => Atomic::CompareSwap { compare: first, swap: second },
         };
-        let found = verbs.perform_atomic(id, at, atomic)?;
+        let found = verbs.serve_atomic(id, at, atomic)?;
         self.respond(Response::DATA, 0, 0, found.as_bytes().into());
         Ok(8)
     }
-}
-
-fn claim_receive(verbs: &mut Verbs, id: QpId) -> Result<(), Decline> {
-    if verbs.claim_receive(id) { Ok(()) } else { Err(Decline::NoReceive) }
 }
 
 /// Takes a datagram's Q_Key and GRH, and leaves its payload.
@@ -387,14 +328,14 @@ fn take_datagram(verbs: &Verbs, request: &Request, body: &mut Source<'_>) -> Res
     if fits { Ok((qkey, grh)) } else { Err(Malformed("a datagram is malformed")) }
 }
 
-#[inline]
-fn take_remote(body: &mut Source<'_>) -> Result<Remote, Malformed> {
+#[inline(always)]
+pub(super) fn take_remote(body: &mut Source<'_>) -> Result<Remote, Malformed> {
     take(body).map(|Target { address, key }| Remote { address, key })
 }
 
 #[inline]
-fn check_fragment(request: &Request, length: u32) -> Result<(), Malformed> {
-    let within_message = request.length <= limits::MAX_MESSAGE
+fn check_fragment(verbs: &Verbs, request: &Request, length: u32) -> Result<(), Malformed> {
+    let within_message = request.length <= verbs.profile().limits.max_message
         && request.offset <= request.length
         && length <= request.length - request.offset;
     if within_message && length <= LARGEST_FRAGMENT && (length > 0 || request.length == 0) {
