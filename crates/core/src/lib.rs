@@ -7,6 +7,7 @@
 //! This crate is internal to nicless; its interface may change in any release.
 
 mod address;
+mod capture;
 mod cm;
 mod completion;
 mod counter;
@@ -38,11 +39,11 @@ mod timers;
 mod traffic;
 mod transport;
 mod verbs;
-mod witness;
 mod work;
 mod xrc;
 
 pub use address::{Address, AhId, Gid, GlobalRoute, Grh};
+pub use capture::{CaptureEvent, CaptureSink, Exchange};
 pub use cm::{
     CM_QKEY, CmChannel, CmEvent, CmEventKind, CmId, CmIdEntry, CmIndication, CmMessage, CmOptions, CmParams, CmState,
     ConnectOptions, Connector, PortSpace, PrivateDataRoom, Route, ports,
@@ -60,7 +61,6 @@ pub use nic::{Home, MAX_WORKERS, Nic, Platform, ReceivePoster, SendPoster, Worke
 pub use nicless_host::environment::{Environment, Machine};
 pub use nicless_host::report::code::Code;
 pub use numbers::{Mtu, Psn, Qpn, ack_timeout, rnr_delay};
-pub use places::Places;
 pub use profile::{Capabilities, GidEntry, GidKind, LinkLayer, Profile, Protocol};
 pub use qp::{Qp, QpAttributes, QpCapacity, QpId, QpMask, QpOptions, QpState, Service};
 pub use receive_queue::{SrqAttributes, SrqId, SrqOptions};
@@ -74,6 +74,5 @@ pub use timers::Timers;
 pub use traffic::Traffic;
 pub use transport::{Caller, Notice, Transport};
 pub use verbs::{ContextId, PdId, Verbs};
-pub use witness::{Exchange, Scene, Witness};
 pub use work::{Atomic, Destination, Operation, Payload, Remote, SendFlags, SendRequest, Sge, Tag};
 pub use xrc::{XrcRole, XrcdId};

@@ -92,8 +92,8 @@ pub(crate) fn opener(settings: &Settings, Aids { capture, injector, .. }: Aids) 
     let (interface, udp_port) = (settings.interface.clone(), settings.udp_port);
     match settings.transport {
         TransportKind::Shm => {
-            let witness = capture.map(|capture| Arc::new(nicless_roce::CaptureTap(capture)) as _);
-            let ports = nicless_shm::Ports::new(settings.fabric.clone(), settings.shm_copy, witness);
+            let capture = capture.map(|capture| Arc::new(nicless_roce::CaptureTap(capture)) as _);
+            let ports = nicless_shm::Ports::new(settings.fabric.clone(), settings.shm_copy, capture);
             Box::new(move |reactor| Box::new(ports.open(reactor)))
         }
         TransportKind::Roce => {

@@ -3,7 +3,7 @@
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 
-use nicless_core::{Exchange, Operation, Remote, Scene, Service, Tag, Witness};
+use nicless_core::{CaptureEvent, CaptureSink, Exchange, Operation, Remote, Service, Tag};
 use nicless_pcap::{Capture, Frames};
 
 use super::tap::route_of;
@@ -11,9 +11,9 @@ use crate::wire::{Aeth, Body, Envelope, Header, Marks, Part, Path, Reth, Syndrom
 
 pub struct CaptureTap(pub Arc<Capture>);
 
-impl Witness for CaptureTap {
-    fn record(&self, exchange: &Exchange, scene: Scene<'_>) {
-        self.0.record(|frames| Packetizer { exchange, frames }.add_packets(scene));
+impl CaptureSink for CaptureTap {
+    fn record(&self, exchange: &Exchange, event: CaptureEvent<'_>) {
+        self.0.record(|frames| Packetizer { exchange, frames }.add_packets(event));
     }
 
     fn announce(&self, name: &str) {
@@ -31,41 +31,41 @@ struct Packetizer<'a> {
 }
 
 impl Packetizer<'_> {
-    fn add_packets(&mut self, scene: Scene<'_>) {
+    fn add_packets(&mut self, event: CaptureEvent<'_>) {
         let Exchange { operation, length, mtu, psn, .. } = *self.exchange;
         let aeth = |syndrome| Aeth { syndrome, messages: 0 };
         let answer = |syndrome| Body::Acknowledge(aeth(syndrome));
         let index = |offset: u32| offset / mtu.bytes();
-        match (scene, operation) {
-            (Scene::Request { offset, payload }, _) => {
+        match (event, operation) {
+            (CaptureEvent::Request { offset, payload }, _) => {
                 for (offset, part, payload) in self.cut((0, length), offset, payload) {
                     self.add(true, index(offset), self.request(part), payload);
                 }
             }
-            (Scene::ReadRequest { offset, length }, Operation::Read { from }) => {
+            (CaptureEvent::ReadRequest { offset, length }, Operation::Read { from }) => {
                 let at = Remote { address: from.address.wrapping_add(offset.into()), ..from };
                 self.add(true, index(offset), Body::ReadRequest(Reth { at, length }), &[]);
             }
-            (Scene::ReadRequest { .. }, _) => {}
-            (Scene::ReadResult { asked, offset, payload }, _) => {
+            (CaptureEvent::ReadRequest { .. }, _) => {}
+            (CaptureEvent::ReadResult { asked, offset, payload }, _) => {
                 for (offset, part, payload) in self.cut(asked, offset, payload) {
                     self.add(false, index(offset), Body::ReadResponse { part, aeth: aeth(Syndrome::ACK) }, payload);
                 }
             }
-            (Scene::Acknowledged | Scene::AtomicResult(_), Operation::AtomicWrite { .. }) => {
+            (CaptureEvent::Acknowledged | CaptureEvent::AtomicResult(_), Operation::AtomicWrite { .. }) => {
                 self.add(false, 0, Body::ReadResponse { part: Part::ONLY, aeth: aeth(Syndrome::ACK) }, &[]);
             }
-            (Scene::AtomicResult(original), _) => {
+            (CaptureEvent::AtomicResult(original), _) => {
                 self.add(false, 0, Body::AtomicAcknowledge { aeth: aeth(Syndrome::ACK), original }, &[]);
             }
-            (Scene::Acknowledged, _) => self.add(false, mtu.packets(length) - 1, answer(Syndrome::ACK), &[]),
-            (Scene::NotReady { offset, timer }, _) => {
+            (CaptureEvent::Acknowledged, _) => self.add(false, mtu.packets(length) - 1, answer(Syndrome::ACK), &[]),
+            (CaptureEvent::NotReady { offset, timer }, _) => {
                 self.add(false, index(offset), answer(Syndrome::NotReady { timer }), &[])
             }
-            (Scene::OutOfSequence { expected }, _) => {
+            (CaptureEvent::OutOfSequence { expected }, _) => {
                 self.add(false, expected.ahead_of(psn).cast_unsigned(), answer(Syndrome::OutOfSequence), &[]);
             }
-            (Scene::Rejected { offset, rejection }, _) => {
+            (CaptureEvent::Rejected { offset, rejection }, _) => {
                 self.add(false, index(offset), answer(Syndrome::Rejected(rejection)), &[]);
             }
         }

@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 use std::{fmt, io};
 
-use nicless_core::Witness;
+use nicless_core::CaptureSink;
 use nicless_host::process::credentials::Credentials;
 use rustix::io::Errno;
 
@@ -17,14 +17,14 @@ use crate::wire::fabric::{Fabric, Name, Slot};
 pub struct Config {
     fabric: Fabric,
     copy: CopyMode,
-    witness: Option<Arc<dyn Witness>>,
+    capture: Option<Arc<dyn CaptureSink>>,
     user: Arc<OnceLock<u32>>,
 }
 
 impl Config {
-    /// `witness` is that of `--pcap`.
-    pub fn new(fabric: Fabric, copy: CopyMode, witness: Option<Arc<dyn Witness>>) -> Self {
-        Self { fabric, copy, witness, user: Arc::default() }
+    /// `capture` is that of `--pcap`.
+    pub fn new(fabric: Fabric, copy: CopyMode, capture: Option<Arc<dyn CaptureSink>>) -> Self {
+        Self { fabric, copy, capture, user: Arc::default() }
     }
 }
 
@@ -76,13 +76,13 @@ pub(crate) struct Port {
     pub(crate) slot: Slot,
     /// Whether peers should wake the progress thread.
     pub(crate) watching: bool,
-    pub(crate) witness: Option<Arc<dyn Witness>>,
+    pub(crate) capture: Option<Arc<dyn CaptureSink>>,
 }
 
 impl Port {
     pub(crate) fn new(config: &Config, os: Arc<dyn Os>) -> Self {
-        let Config { fabric, copy, witness, user } = config.clone();
-        Self { fabric: Directory { fabric, user, os }, copy, slot: Slot::default(), watching: false, witness }
+        let Config { fabric, copy, capture, user } = config.clone();
+        Self { fabric: Directory { fabric, user, os }, copy, slot: Slot::default(), watching: false, capture }
     }
 
     pub(crate) fn os(&self) -> &Arc<dyn Os> {

@@ -92,8 +92,8 @@ impl Rendezvous {
         Self {
             advertised: Vec::new(),
             last_stamp: 0,
-            captured: port.witness.is_some(),
-            process: process.filter(|_| port.copy == CopyMode::Auto && port.witness.is_none()),
+            captured: port.capture.is_some(),
+            process: process.filter(|_| port.copy == CopyMode::Auto && port.capture.is_none()),
             link_identity,
             os: Arc::clone(port.os()),
         }

@@ -5,7 +5,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use nicless_core::{Atomic, Exchange, Grh, Mtu, Operation, Psn, Qpn, Remote, Scene, Service, Tag, Witness};
+use nicless_core::{Atomic, CaptureEvent, CaptureSink, Exchange, Grh, Mtu, Operation, Psn, Qpn, Remote, Service, Tag};
 use nicless_host::memory::bytes::Source;
 
 use crate::engine::Port;
@@ -24,7 +24,7 @@ struct Captured {
 }
 
 pub(crate) struct CaptureTap {
-    witness: Arc<dyn Witness>,
+    capture: Arc<dyn CaptureSink>,
     requester: Slot,
     /// The default is_set for a multicast group.
     responder: Slot,
@@ -37,20 +37,20 @@ fn name(port: &Port, process: Slot) -> String {
 
 /// Comes before any link, whose other end will ask.
 pub(crate) fn announce(port: &Port) {
-    port.witness.iter().for_each(|witness| witness.announce(&name(port, port.slot)));
+    port.capture.iter().for_each(|capture| capture.announce(&name(port, port.slot)));
 }
 
 impl CaptureTap {
     pub(crate) fn of_requester(port: &Port, responder: Slot) -> Option<Box<Self>> {
-        let witness = port.witness.clone()?;
-        Some(Box::new(Self { witness, requester: port.slot, responder, captured: VecDeque::new() }))
+        let capture = port.capture.clone()?;
+        Some(Box::new(Self { capture, requester: port.slot, responder, captured: VecDeque::new() }))
     }
 
     /// Only if the requester does not write to the same capture.
     pub(crate) fn of_responder(port: &Port, requester: Slot, is_multicast: bool) -> Option<Box<Self>> {
-        let witness = port.witness.clone().filter(|witness| !witness.covers(&name(port, requester)))?;
+        let capture = port.capture.clone().filter(|capture| !capture.covers(&name(port, requester)))?;
         let responder = if is_multicast { Slot::default() } else { port.slot };
-        Some(Box::new(Self { witness, requester, responder, captured: VecDeque::new() }))
+        Some(Box::new(Self { capture, requester, responder, captured: VecDeque::new() }))
     }
 
     /// Request `number` of the link. One that is served in several turns is captured once.
@@ -111,9 +111,10 @@ impl CaptureTap {
             srq,
         };
         let (offset, payload) = (request.offset, body.to_vec());
-        let scene =
-            asked.map_or(Scene::Request { offset, payload: &payload }, |length| Scene::ReadRequest { offset, length });
-        self.witness.record(&exchange, scene);
+        let event = asked.map_or(CaptureEvent::Request { offset, payload: &payload }, |length| {
+            CaptureEvent::ReadRequest { offset, length }
+        });
+        self.capture.record(&exchange, event);
         let part = (offset, asked.unwrap_or(payload.len() as u32));
         self.captured.push_back(Captured { number, exchange, part, fetched: 0, answered: false });
         Ok(())
@@ -127,23 +128,23 @@ impl CaptureTap {
         };
         let (offset, payload) = (captured.part.0, body.to_vec());
         captured.answered = true;
-        let scene = match (response.kind, captured.exchange.operation) {
+        let event = match (response.kind, captured.exchange.operation) {
             (Response::DATA, Operation::Read { .. }) => {
                 let offset = offset.saturating_add(captured.fetched);
                 captured.fetched = captured.fetched.saturating_add(payload.len() as u32);
-                Scene::ReadResult { asked: captured.part, offset, payload: &payload }
+                CaptureEvent::ReadResult { asked: captured.part, offset, payload: &payload }
             }
-            (Response::DATA, _) => Scene::AtomicResult(take(&mut body).unwrap_or_default()),
-            (Response::NOT_READY, _) => Scene::NotReady { offset, timer: response.code as u8 },
+            (Response::DATA, _) => CaptureEvent::AtomicResult(take(&mut body).unwrap_or_default()),
+            (Response::NOT_READY, _) => CaptureEvent::NotReady { offset, timer: response.code as u8 },
             (Response::REJECTED, _) => {
-                Scene::Rejected { offset, rejection: REJECTIONS[usize::from(response.code) % REJECTIONS.len()] }
+                CaptureEvent::Rejected { offset, rejection: REJECTIONS[usize::from(response.code) % REJECTIONS.len()] }
             }
             (Response::DROPPED, _) if response.code == DropReason::OutOfSequence as u16 => {
-                Scene::OutOfSequence { expected: Psn::new(response.detail) }
+                CaptureEvent::OutOfSequence { expected: Psn::new(response.detail) }
             }
             _ => return,
         };
-        self.witness.record(&captured.exchange, scene);
+        self.capture.record(&captured.exchange, event);
     }
 
     /// The responder's count has reached `end`.
@@ -154,7 +155,7 @@ impl CaptureTap {
         {
             let is_last = captured.part.0.saturating_add(captured.part.1) == captured.exchange.length;
             if is_last && !captured.answered && captured.exchange.service == Service::Rc {
-                self.witness.record(&captured.exchange, Scene::Acknowledged);
+                self.capture.record(&captured.exchange, CaptureEvent::Acknowledged);
             }
         }
     }

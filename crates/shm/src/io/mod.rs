@@ -9,7 +9,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use nicless_core::Witness;
+use nicless_core::CaptureSink;
 use nicless_host::memory::bytes::Sink;
 use nicless_host::ports::{PortClaim, PortRules};
 use nicless_host::wait::reactor::Reactor;
@@ -32,8 +32,8 @@ pub struct Ports {
 }
 
 impl Ports {
-    pub fn new(fabric: Fabric, copy: CopyMode, witness: Option<Arc<dyn Witness>>) -> Self {
-        let (config, process) = (Config::new(fabric, copy, witness), std::process::id().cast_signed());
+    pub fn new(fabric: Fabric, copy: CopyMode, capture: Option<Arc<dyn CaptureSink>>) -> Self {
+        let (config, process) = (Config::new(fabric, copy, capture), std::process::id().cast_signed());
         Self { config, process, was_filtered: sys::is_filtered(), copy_thread: Arc::default() }
     }
 

@@ -25,7 +25,7 @@ pub struct Exchange {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub enum Scene<'a> {
+pub enum CaptureEvent<'a> {
     /// A part of a SEND or WRITE, or an atomic.
     Request {
         offset: u32,
@@ -56,8 +56,8 @@ pub enum Scene<'a> {
     },
 }
 
-pub trait Witness: Send + Sync {
-    fn record(&self, exchange: &Exchange, scene: Scene<'_>);
+pub trait CaptureSink: Send + Sync {
+    fn record(&self, exchange: &Exchange, event: CaptureEvent<'_>);
 
     /// We record all requests of the process `name`, with their answers.
     fn announce(&self, name: &str);
