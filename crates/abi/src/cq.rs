@@ -15,7 +15,7 @@ use crate::context::{ContextHandle, completion_vectors};
 use crate::deferral::without_handlers;
 use crate::events::{Acknowledged, acknowledge_on};
 use crate::object::{Handle, Kind, Object, Section};
-use crate::parent_domain::Lodging;
+use crate::parent_domain::QueueMemory;
 use crate::pd::Pd;
 
 pub struct Cq {
@@ -23,7 +23,7 @@ pub struct Cq {
     pub home: Home,
     /// The completion that an extended poll stands on, and its timestamp.
     pub current: Section<(ibv_wc, u64)>,
-    lodging: Option<Box<Lodging>>,
+    queue_memory: Option<Box<QueueMemory>>,
     channel: Handle<Channel>,
     acknowledged: Acknowledged,
 }
@@ -84,8 +84,9 @@ pub fn create_with(
             CqOptions { capacity, channel: target.map(|channel| Arc::clone(&channel.queue)), timestamps, cookie };
         let id = session.adapter.lock()?.create_cq(session.id, options)?;
         let home = session.adapter.lock()?.home(Subject::Cq(id))?;
-        let lodging = domain.map_or(Ok(None), |domain| Lodging::take(domain, Subject::Cq(id)));
-        let lodging = lodging.inspect_err(|_| _ = session.adapter.lock().map(|mut nic| nic.destroy_cq(id)))?;
+        let queue_memory = domain.map_or(Ok(None), |domain| QueueMemory::take(domain, Subject::Cq(id)));
+        let queue_memory =
+            queue_memory.inspect_err(|_| _ = session.adapter.lock().map(|mut control| control.destroy_cq(id)))?;
         if let Some(channel) = target {
             channel.users().fetch_add(1, Ordering::Relaxed);
         }
@@ -95,7 +96,7 @@ pub fn create_with(
             id,
             home,
             current: Section::new(Default::default()),
-            lodging,
+            queue_memory,
             channel,
             acknowledged: Acknowledged::default(),
         };
@@ -116,9 +117,9 @@ pub extern "C" fn create(
 pub extern "C" fn resize(cq: Handle<Cq>, cqe: i32) -> i32 {
     or_errno("ibv_resize_cq", || {
         let cq = cq.get()?;
-        Lodging::resize(cq.lodging.as_deref(), &cq.adapter, || {
-            let mut nic = cq.worker()?;
-            nic.resize_cq(cq.id, count("cqe", cqe)?)?;
+        QueueMemory::resize(cq.queue_memory.as_deref(), &cq.adapter, || {
+            let mut worker = cq.worker()?;
+            worker.resize_cq(cq.id, count("cqe", cqe)?)?;
             // SAFETY: the structure is alive, and the worker's lock keeps our other writers out.
             unsafe { (*cq.public()).cq.cqe = cqe };
             Ok(())
@@ -130,7 +131,7 @@ pub extern "C" fn destroy(cq: Handle<Cq>) -> i32 {
     or_errno("ibv_destroy_cq", || {
         cq.destroy(|cq| {
             let delivered = cq.adapter.lock()?.destroy_cq(cq.id)?;
-            Lodging::leave(cq.lodging.as_deref());
+            QueueMemory::leave(cq.queue_memory.as_deref());
             cq.acknowledged.wait_for("ibv_destroy_cq", delivered)?;
             if let Some(channel) = cq.channel.optional() {
                 channel.users().fetch_sub(1, Ordering::Release);

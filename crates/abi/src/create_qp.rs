@@ -14,7 +14,7 @@ use crate::context::ContextHandle;
 use crate::cq::Cq;
 use crate::events::Acknowledged;
 use crate::object::{Handle, Section};
-use crate::parent_domain::Lodging;
+use crate::parent_domain::QueueMemory;
 use crate::pd::Pd;
 use crate::qp::Qp;
 use crate::qp_attributes::{capacity_from_c, capacity_to_c};
@@ -51,7 +51,7 @@ fn describe(
     let qp_base =
         ibv_qp { context, qp_context, send_cq, recv_cq, srq, handle, qp_num, state, qp_type, ..Default::default() };
     let (service, is_xrc, acknowledged) = (qp.service(), qp.xrc().is_some(), Acknowledged::default());
-    let private = Qp { id, home, service, is_xrc, batch: None, created_with: *init, lodging: None, acknowledged };
+    let private = Qp { id, home, service, is_xrc, batch: None, created_with: *init, queue_memory: None, acknowledged };
     Ok((ibv_qp_ex { qp_base, ..qp_ex::table() }, private))
 }
 
@@ -83,11 +83,11 @@ fn create_pair(pd: &Handle<Pd>, init: &mut ibv_qp_init_attr, operations: Option<
             .transpose()?;
         let create = if is_xrc { Control::create_xrc_initiator } else { Control::create_qp };
         let (id, home) = domain.adapter.create_qp(|control| create(control, domain.id, options))?;
-        let lodging = Lodging::take(domain, Subject::Qp(id))
-            .inspect_err(|_| _ = domain.adapter.lock().map(|mut nic| nic.destroy_qp(id)))?;
+        let queue_memory = QueueMemory::take(domain, Subject::Qp(id))
+            .inspect_err(|_| _ = domain.adapter.lock().map(|mut control| control.destroy_qp(id)))?;
         let (mut public, private) = describe(&domain.adapter, (id, home), domain.context, init)?;
         public.qp_base.pd = pd.raw();
-        Ok((public, Qp { batch: batch.map(Section::new), lodging, ..private }))
+        Ok((public, Qp { batch: batch.map(Section::new), queue_memory, ..private }))
     })
 }
 
@@ -122,8 +122,8 @@ pub extern "C" fn open(context: ContextHandle, attr: Ptr<ibv_qp_open_attr>) -> *
         let qp_context = if attr.comp_mask & IBV_QP_OPEN_ATTR_CONTEXT == 0 { ptr::null_mut() } else { attr.qp_context };
         // SAFETY: the mask says that the member is in use.
         let xrcd = unsafe { Handle::from_member(attr.xrcd) };
-        hold_target(context, &xrcd, qp_context, |nic, xrcd, cookie| {
-            nic.open_xrc_target(xrcd, Qpn::new(attr.qp_num), cookie)
+        hold_target(context, &xrcd, qp_context, |worker, xrcd, cookie| {
+            worker.open_xrc_target(xrcd, Qpn::new(attr.qp_num), cookie)
         })
     })
 }

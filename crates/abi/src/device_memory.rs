@@ -53,8 +53,8 @@ pub extern "C" fn free(dm: Handle<Dm>) -> i32 {
 /// Runs `copy` on the device's bytes and the host's.
 fn between(dm: &Handle<Dm>, offset: u64, host: Ptr<c_void>, length: usize, copy: fn(Sink<'_>, Sink<'_>)) -> Result<()> {
     let dm = dm.get()?;
-    let nic = dm.adapter.lock()?;
-    let device = nic.device_bytes(dm.id, offset, length)?;
+    let control = dm.adapter.lock()?;
+    let device = control.device_bytes(dm.id, offset, length)?;
     if length > 0 {
         // SAFETY: the caller's buffer has this length, and is written only by the call that fills it.
         copy(device, unsafe { Sink::from_raw(host.required("host_addr")?.raw().cast(), length) });

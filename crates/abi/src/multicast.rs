@@ -10,7 +10,7 @@ use crate::boundary::or_errno;
 use crate::object::Handle;
 use crate::qp::Qp;
 
-/// Sleeps until [`nicless_core::Nic::joined_by`]. It bypasses libc, whose sleep is a cancellation point.
+/// Sleeps until [`nicless_core::Worker::joined_by`]. It bypasses libc, whose sleep is a cancellation point.
 pub fn await_join(joined_by: Option<Instant>) {
     while let Some(left) = joined_by.and_then(|due| due.checked_duration_since(Instant::now())) {
         let _ = nanosleep(&Timespec { tv_sec: 0, tv_nsec: left.subsec_nanos().into() });
@@ -20,8 +20,10 @@ pub fn await_join(joined_by: Option<Instant>) {
 pub extern "C" fn attach(qp: Handle<Qp>, gid: Ptr<[u8; 16]>, _lid: u16) -> i32 {
     or_errno("ibv_attach_mcast", || {
         let (qp, group) = (qp.get()?, Gid(*gid.get("gid")?));
-        let joined_by =
-            qp.adapter.connections().and_then(|mut nic| nic.attach_multicast(qp.id, group).map(|()| nic.joined_by()));
+        let joined_by = qp
+            .adapter
+            .connections()
+            .and_then(|mut worker| worker.attach_multicast(qp.id, group).map(|()| worker.joined_by()));
         joined_by.map(await_join)
     })
 }

@@ -8,7 +8,7 @@ use std::ptr;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use nicless_core::{AsyncEvent, ContextId, EventQueue, Home, Nic, refuse};
+use nicless_core::{AsyncEvent, ContextId, EventQueue, Home, Worker, refuse};
 use nicless_devices::{Adapter, Guard, Settings};
 
 use crate::allocator::reserve;
@@ -69,13 +69,13 @@ impl<K: Kind> Object<K> {
 impl<K: Kind + AsRef<Home>> Object<K> {
     /// Locks the worker that has this queue.
     #[inline(always)]
-    pub fn worker(&self) -> Result<Guard<'_, Nic>> {
+    pub fn worker(&self) -> Result<Guard<'_, Worker>> {
         self.adapter.worker(self.private.as_ref())
     }
 
     /// See [`Adapter::with_worker`].
     #[inline(always)]
-    pub fn with_worker(&self, work: impl FnMut(&mut Nic) -> Result<()>) -> Result<()> {
+    pub fn with_worker(&self, work: impl FnMut(&mut Worker) -> Result<()>) -> Result<()> {
         self.adapter.with_worker(self.private.as_ref(), work)
     }
 }

@@ -71,7 +71,7 @@ pub extern "C" fn allocate(context: ContextHandle, attr: Ptr<ibv_parent_domain_i
 }
 
 /// A queue's place in a parent domain.
-pub struct Lodging {
+pub struct QueueMemory {
     pd: *mut ibv_pd,
     _uses: Dependants,
     allocator: Option<Allocator>,
@@ -80,7 +80,7 @@ pub struct Lodging {
     block: Mutex<Option<*mut c_void>>,
 }
 
-impl Lodging {
+impl QueueMemory {
     /// Moves a new queue into memory from the allocator of `domain`, if that is a parent domain.
     /// The allocator runs without the device's lock, since it may call verbs itself.
     pub fn take(domain: &Object<Pd>, queue: Subject) -> Result<Option<Box<Self>>> {
@@ -103,8 +103,9 @@ impl Lodging {
     fn move_in(&self, adapter: &Adapter) -> Result<Option<*mut c_void>> {
         const USE_DEFAULT: usize = usize::MAX;
         let Some(Allocator { alloc, pd_context, .. }) = self.allocator else { return Ok(None) };
-        let size =
-            adapter.worker_of(self.queue).map(|mut nic| Block::size_for(|block| nic.move_queue(self.queue, block)))?;
+        let size = adapter
+            .worker_of(self.queue)
+            .map(|mut worker| Block::size_for(|block| worker.move_queue(self.queue, block)))?;
         // SAFETY: the call is as ibv_alloc_parent_domain(3) describes it.
         let start = unsafe { alloc(self.pd, pd_context, size, Block::ALIGNMENT, self.resource_type()) };
         match start.addr() {
@@ -130,12 +131,12 @@ impl Lodging {
     }
 
     /// Runs `resize`, which leaves the queue on the heap, and then moves it into a new block.
-    pub fn resize(lodging: Option<&Self>, adapter: &Adapter, resize: impl FnOnce() -> Result<()>) -> Result<()> {
-        let Some(lodging) = lodging.filter(|_| !adapter.is_inherited()) else { return resize() };
-        let mut block = lodging.block.lock().unwrap_or_else(PoisonError::into_inner);
+    pub fn resize(queue_memory: Option<&Self>, adapter: &Adapter, resize: impl FnOnce() -> Result<()>) -> Result<()> {
+        let Some(queue_memory) = queue_memory.filter(|_| !adapter.is_inherited()) else { return resize() };
+        let mut block = queue_memory.block.lock().unwrap_or_else(PoisonError::into_inner);
         resize()?;
-        lodging.free(block.take());
-        match lodging.move_in(adapter) {
+        queue_memory.free(block.take());
+        match queue_memory.move_in(adapter) {
             Ok(new) => *block = new,
             Err(refusal) => log!(Info, "a resized queue stays in the library's own memory: {refusal}"),
         }
@@ -143,9 +144,9 @@ impl Lodging {
     }
 
     /// The queue has been destroyed.
-    pub fn leave(lodging: Option<&Self>) {
-        if let Some(lodging) = lodging {
-            lodging.free(lodging.block.lock().unwrap_or_else(PoisonError::into_inner).take());
+    pub fn leave(queue_memory: Option<&Self>) {
+        if let Some(queue_memory) = queue_memory {
+            queue_memory.free(queue_memory.block.lock().unwrap_or_else(PoisonError::into_inner).take());
         }
     }
 }

@@ -4,8 +4,8 @@ use std::hint::cold_path;
 use std::ptr;
 
 use nicless_core::{
-    Atomic, Binding, Destination, Home, Nic, Operation, Payload, Qpn, ReceivePoster, Remote, SendFlags, SendPoster,
-    SendRequest, Service, Sge, Tag, WindowKind, limits, refuse,
+    Atomic, Binding, Destination, Home, Operation, Payload, Qpn, ReceivePoster, Remote, SendFlags, SendPoster,
+    SendRequest, Service, Sge, Tag, WindowKind, Worker, limits, refuse,
 };
 use nicless_host::memory::bytes::Source;
 use nicless_verbs_sys::*;
@@ -185,7 +185,7 @@ fn post_list<K: Kind + AsRef<Home>, W>(
     call: &str,
     queue: Handle<K>,
     (first, bad): (Ptr<W>, Ptr<*mut W>),
-    post: impl Fn(&Object<K>, &mut Nic, &mut *mut W) -> Result<()>,
+    post: impl Fn(&Object<K>, &mut Worker, &mut *mut W) -> Result<()>,
 ) -> i32 {
     let mut cursor = first.raw();
     let posted = fast(
@@ -195,7 +195,7 @@ fn post_list<K: Kind + AsRef<Home>, W>(
             let (queue, cursor) = (queue.get()?, &mut cursor);
             queue.with_worker(
                 #[inline(always)]
-                move |nic| post(queue, nic, cursor),
+                move |worker| post(queue, worker, cursor),
             )
         },
     );
@@ -243,8 +243,8 @@ pub extern "C-unwind" fn send(qp: Handle<Qp>, first: Ptr<ibv_send_wr>, bad: Ptr<
         qp,
         (first, bad),
         #[inline(always)]
-        |qp, nic, cursor| {
-            nic.post_sends(
+        |qp, worker, cursor| {
+            worker.post_sends(
                 qp.id,
                 #[inline(always)]
                 |poster| push_sends(poster, qp, cursor),
@@ -259,11 +259,11 @@ pub extern "C-unwind" fn receive(qp: Handle<Qp>, first: Ptr<ibv_recv_wr>, bad: P
         qp,
         (first, bad),
         #[inline(always)]
-        |qp, nic, cursor| {
+        |qp, worker, cursor| {
             if cursor.is_null() {
                 Ok(())
             } else {
-                nic.post_receives(
+                worker.post_receives(
                     qp.id,
                     #[inline(always)]
                     |poster| push_receives(poster, cursor),
@@ -274,8 +274,8 @@ pub extern "C-unwind" fn receive(qp: Handle<Qp>, first: Ptr<ibv_recv_wr>, bad: P
 }
 
 pub extern "C-unwind" fn shared_receive(srq: Handle<Srq>, first: Ptr<ibv_recv_wr>, bad: Ptr<*mut ibv_recv_wr>) -> i32 {
-    post_list("ibv_post_srq_recv", srq, (first, bad), |srq, nic, cursor| {
-        nic.post_shared_receives(srq.id, |poster| push_receives(poster, cursor))
+    post_list("ibv_post_srq_recv", srq, (first, bad), |srq, worker, cursor| {
+        worker.post_shared_receives(srq.id, |poster| push_receives(poster, cursor))
     })
 }
 
@@ -283,11 +283,11 @@ pub extern "C-unwind" fn shared_receive(srq: Handle<Srq>, first: Ptr<ibv_recv_wr
 pub extern "C" fn bind_window(qp: Handle<Qp>, mw: Handle<Mw>, request: Ptr<ibv_mw_bind>) -> i32 {
     fast_or_errno("ibv_bind_mw", || {
         let (qp, public, request) = (qp.get()?, mw.get()?.public(), request.get("mw_bind")?);
-        let mut nic = qp.worker()?;
+        let mut worker = qp.worker()?;
         // SAFETY: the structure is alive, and the adapter's lock keeps our other writers out.
         let old = unsafe { (*public).rkey };
         let rkey = old & !0xff | old.wrapping_add(1) & 0xff;
-        nic.post_sends(qp.id, |poster| {
+        worker.post_sends(qp.id, |poster| {
             poster.push(SendRequest {
                 wr_id: request.wr_id,
                 operation: bind(qp, &mw, WindowKind::Type1, rkey, &request.bind_info)?,

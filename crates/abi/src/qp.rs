@@ -8,7 +8,7 @@ use crate::batch::Batch;
 use crate::boundary::or_errno;
 use crate::events::Acknowledged;
 use crate::object::{Handle, Kind, Section};
-use crate::parent_domain::Lodging;
+use crate::parent_domain::QueueMemory;
 use crate::qp_attributes;
 
 pub struct Qp {
@@ -20,7 +20,7 @@ pub struct Qp {
     pub batch: Option<Section<Batch>>,
     /// With the capacity that was granted.
     pub created_with: ibv_qp_init_attr,
-    pub lodging: Option<Box<Lodging>>,
+    pub queue_memory: Option<Box<QueueMemory>>,
     pub acknowledged: Acknowledged,
 }
 
@@ -47,8 +47,8 @@ pub extern "C" fn modify(qp: Handle<Qp>, attr: Ptr<ibv_qp_attr>, mask: u32) -> i
     or_errno("ibv_modify_qp", || {
         let (qp, mask) = (qp.get()?, QpMask::from_bits_retain(mask));
         let new = qp_attributes::from_c(attr.get("attr")?, mask)?;
-        let mut nic = qp.worker()?;
-        nic.modify_qp(qp.id, &new, mask)?;
+        let mut worker = qp.worker()?;
+        worker.modify_qp(qp.id, &new, mask)?;
         if mask.contains(QpMask::STATE) {
             // SAFETY: the structure is alive, and the worker's lock keeps our other writers out.
             unsafe { (*qp.public()).qp_base.state = new.state as u32 };
@@ -61,8 +61,8 @@ pub extern "C" fn modify(qp: Handle<Qp>, attr: Ptr<ibv_qp_attr>, mask: u32) -> i
 pub extern "C" fn query(qp: Handle<Qp>, out: Ptr<ibv_qp_attr>, _mask: u32, init_out: Ptr<ibv_qp_init_attr>) -> i32 {
     or_errno("ibv_query_qp", || {
         let qp = qp.get()?;
-        let nic = qp.worker()?;
-        let attributes = qp_attributes::to_c(nic.query_qp(qp.id)?);
+        let worker = qp.worker()?;
+        let attributes = qp_attributes::to_c(worker.query_qp(qp.id)?);
         out.required("attr")?.store(attributes);
         // SAFETY: the structure is alive, and the worker's lock keeps our other writers out.
         let qp_context = unsafe {
@@ -78,7 +78,7 @@ pub extern "C" fn destroy(qp: Handle<Qp>) -> i32 {
     or_errno("ibv_destroy_qp", || {
         qp.destroy(|qp| {
             let delivered = qp.adapter.lock()?.release_qp(qp.id, qp.public().addr() as u64)?;
-            Lodging::leave(qp.lodging.as_deref());
+            QueueMemory::leave(qp.queue_memory.as_deref());
             qp.acknowledged.wait_for("ibv_destroy_qp", delivered)?;
             Ok(())
         })

@@ -45,7 +45,9 @@ pub fn operations(service: Service, capabilities: Capabilities) -> u64 {
 impl Batch {
     fn post(&mut self, qp: &Object<Qp>) -> Result<()> {
         self.refusal.take().map_or(Ok(()), Err)?;
-        qp.with_worker(|nic| nic.post_sends(qp.id, |poster| poster.all_or_none(|poster| self.push_all(qp, poster))))
+        qp.with_worker(|worker| {
+            worker.post_sends(qp.id, |poster| poster.all_or_none(|poster| self.push_all(qp, poster)))
+        })
     }
 
     #[inline]

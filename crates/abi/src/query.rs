@@ -21,9 +21,9 @@ const PHYSICALLY_UP: u8 = 5;
 
 /// Looks at the device as its interface is now. That fails once it has been removed.
 fn current<T>(context: &ContextHandle, look: impl FnOnce(&Profile) -> T) -> Result<T> {
-    let nic = context.session()?.adapter.lock_current()?;
-    nic.check_present()?;
-    Ok(look(nic.profile()))
+    let control = context.session()?.adapter.lock_current()?;
+    control.check_present()?;
+    Ok(look(control.profile()))
 }
 
 pub fn device_attributes(info: &Profile) -> ibv_device_attr {

@@ -11,14 +11,14 @@ use crate::context::ContextHandle;
 use crate::cq::Cq;
 use crate::events::Acknowledged;
 use crate::object::{Handle, Kind};
-use crate::parent_domain::Lodging;
+use crate::parent_domain::QueueMemory;
 use crate::pd::Pd;
 use crate::xrc::Xrcd;
 
 pub struct Srq {
     pub id: SrqId,
     home: Home,
-    lodging: Option<Box<Lodging>>,
+    queue_memory: Option<Box<QueueMemory>>,
     acknowledged: Acknowledged,
 }
 
@@ -53,13 +53,13 @@ fn create_queue(
         let options = SrqOptions { max_wr: attr.max_wr, max_sge: attr.max_sge, xrc, cookie };
         let id = domain.adapter.lock()?.create_srq(domain.id, options)?;
         let home = domain.adapter.lock()?.home(Subject::Srq(id))?;
-        let lodging = Lodging::take(domain, Subject::Srq(id))
-            .inspect_err(|_| _ = domain.adapter.lock().map(|mut nic| nic.destroy_srq(id)))?;
+        let queue_memory = QueueMemory::take(domain, Subject::Srq(id))
+            .inspect_err(|_| _ = domain.adapter.lock().map(|mut control| control.destroy_srq(id)))?;
         SrqAttributes { max_wr: attr.max_wr, max_sge: attr.max_sge, .. } =
             domain.adapter.worker(&home)?.query_srq(id)?;
         let public =
             ibv_srq { context: domain.context, srq_context, pd: pd.raw(), handle: id.index(), ..Default::default() };
-        Ok((public, Srq { id, home, lodging, acknowledged: Acknowledged::default() }))
+        Ok((public, Srq { id, home, queue_memory, acknowledged: Acknowledged::default() }))
     })
 }
 
@@ -115,8 +115,8 @@ pub extern "C" fn modify(srq: Handle<Srq>, attr: Ptr<ibv_srq_attr>, mask: u32) -
         }
         let chosen = |bit, value| (mask & bit != 0).then_some(value);
         let (max_wr, limit) = (chosen(IBV_SRQ_MAX_WR, attr.max_wr), chosen(IBV_SRQ_LIMIT, attr.srq_limit));
-        let lodging = max_wr.and(srq.lodging.as_deref());
-        Lodging::resize(lodging, &srq.adapter, || srq.worker()?.modify_srq(srq.id, max_wr, limit))
+        let queue_memory = max_wr.and(srq.queue_memory.as_deref());
+        QueueMemory::resize(queue_memory, &srq.adapter, || srq.worker()?.modify_srq(srq.id, max_wr, limit))
     })
 }
 
@@ -133,7 +133,7 @@ pub extern "C" fn destroy(srq: Handle<Srq>) -> i32 {
     or_errno("ibv_destroy_srq", || {
         srq.destroy(|srq| {
             let delivered = srq.adapter.lock()?.destroy_srq(srq.id)?;
-            Lodging::leave(srq.lodging.as_deref());
+            QueueMemory::leave(srq.queue_memory.as_deref());
             srq.acknowledged.wait_for("ibv_destroy_srq", delivered)?;
             Ok(())
         })

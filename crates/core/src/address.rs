@@ -3,9 +3,6 @@
 use std::fmt;
 use std::net::Ipv6Addr;
 
-use crate::table::Id;
-use crate::verbs::PdId;
-
 /// A port's 128-bit address; on RoCE, its IPv6 or IPv4-mapped address.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Gid(pub [u8; 16]);
@@ -46,12 +43,6 @@ pub struct Address {
 
 /// The 40 bytes that precede a datagram in its receive buffer.
 pub type Grh = [u8; 40];
-
-pub struct AddressHandle {
-    pub(crate) pd: PdId,
-}
-
-pub type AhId = Id<AddressHandle>;
 
 impl GlobalRoute {
     /// The IPv6-shaped header of a packet sent along this route (`struct ibv_grh`).

@@ -3,7 +3,6 @@
 use std::fmt;
 
 use crate::numbers::Qpn;
-use crate::work::Tag;
 
 /// The values are those of `enum ibv_wc_status`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -143,4 +142,15 @@ impl Completion {
             (self.path.to_ne_bytes(), self.flags & Self::GRH != 0);
         Origin { qp: self.source_qp, lid: u16::from_ne_bytes([first, second]), service_level, has_grh }
     }
+}
+
+/// The word that travels with a message and appears in the receiver's completion.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Tag {
+    #[default]
+    None,
+    /// In host byte order; `imm_data` is this number in big-endian.
+    Immediate(u32),
+    /// A key that the receiver invalidates.
+    Invalidate(u32),
 }

@@ -3,18 +3,14 @@
 use std::collections::TryReserveError;
 use std::sync::Arc;
 
+use nicless_host::environment::Environment;
 use nicless_host::explain;
 use nicless_host::report::code::Code;
 
 use crate::completion::{Completion, Status};
 use crate::events::{CompletionChannel, Delivered, EventKind, Reporter, Tickets};
 use crate::fifo::Fifo;
-use crate::qp::{Qp, QpId};
-use crate::receive_queue::Srq;
-use crate::table::{Id, SideTable};
-use crate::verbs::{ContextId, Verbs};
-
-pub type CqId = Id<Cq>;
+use crate::ids::{ContextId, CqId, QpId};
 
 #[derive(Clone, Debug, Default)]
 pub struct CqOptions {
@@ -53,83 +49,11 @@ pub(crate) struct Entry {
     pub(crate) frees: Frees,
 }
 
-impl Frees {
-    #[inline(always)]
-    pub(crate) fn free(self, qp: QpId, qps: &mut SideTable<Qp>, srqs: &mut SideTable<Srq>) {
-        #[inline(never)]
-        fn free_shared(index: u32, srqs: &mut SideTable<Srq>) {
-            srqs.id_at(index).into_iter().for_each(|srq| srqs[srq].queue.free_slots(1));
-        }
-        match self {
-            Self::Sends(count) => qps[qp].sends.free_slots(count),
-            Self::Receive => qps[qp].receives.free_slots(1),
-            Self::Shared { srq } => free_shared(srq, srqs),
-        }
-    }
-}
-
 /// Queues whose event is due, but must wait for the acknowledgement of what completed.
 #[derive(Default)]
 pub(crate) struct HeldEvents {
-    holding: bool,
-    due: Vec<CqId>,
-}
-
-impl Verbs {
-    /// Keeps completion events back until [`Self::release_cq_events`], which the same call of the transport must
-    /// reach. A program that an event wakes may exit at once, without waiting for the device's lock.
-    #[inline(always)]
-    pub fn hold_cq_events(&mut self) {
-        self.held_events.holding = true;
-    }
-
-    #[inline(always)]
-    pub fn release_cq_events(&mut self) {
-        self.held_events.holding = false;
-        if !self.held_events.due.is_empty() {
-            self.fire_held_events();
-        }
-    }
-
-    /// Adds an entry, which may overflow its CQ, need a timestamp, or fire a notification. Where none of that
-    /// applies, [`Cq::push_in_place`] does the same.
-    #[inline(never)]
-    pub(crate) fn push_completion(&mut self, id: CqId, mut entry: Entry, solicited: bool) {
-        self.completions += 1;
-        if self.cqs[id].is_full() {
-            self.sweep();
-        }
-        let cq = &mut self.cqs[id];
-        if cq.overrun || cq.is_full() {
-            cq.overflow();
-            entry.frees.free(entry.qp, &mut self.qps, &mut self.srqs);
-            return self.overrun.push(entry.qp);
-        }
-        if cq.timestamps {
-            entry.completion.timestamp = self.environment.timestamp();
-        }
-        cq.entries.push_back(entry);
-        cq.has_news = true;
-        let is_urgent = solicited || entry.completion.status != Status::Success;
-        if is_urgent {
-            (cq.urgent_within, cq.has_urgent_news) = (cq.entries.len(), true);
-        }
-        if cq.armed.is_some_and(|armed| is_urgent || armed == Notify::Any) {
-            cq.notify_or_hold(id, &mut self.held_events);
-        }
-    }
-
-    /// Fires every notification that is held or armed, although nothing may have completed.
-    pub(crate) fn wake_cq_sleepers(&mut self) {
-        self.release_cq_events();
-        self.cqs.ids_where(|cq| cq.armed.is_some()).into_iter().for_each(|id| self.cqs[id].notify(id));
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn fire_held_events(&mut self) {
-        self.held_events.due.drain(..).for_each(|id| self.cqs[id].notify(id));
-    }
+    pub(crate) holding: bool,
+    pub(crate) due: Vec<CqId>,
 }
 
 pub struct Cq {
@@ -202,7 +126,7 @@ impl Cq {
     }
 
     #[inline(always)]
-    fn is_full(&self) -> bool {
+    pub(crate) fn is_full(&self) -> bool {
         self.entries.len() >= self.capacity as usize
     }
 
@@ -226,7 +150,7 @@ impl Cq {
     }
 
     #[inline(never)]
-    fn notify(&mut self, id: CqId) {
+    pub(crate) fn notify(&mut self, id: CqId) {
         self.set_armed(None);
         (self.has_news, self.has_urgent_news) = (false, false);
         if let Some(channel) = &self.channel {
@@ -236,7 +160,7 @@ impl Cq {
 
     /// From now on the queue takes no more.
     #[cold]
-    fn overflow(&mut self) {
+    pub(crate) fn overflow(&mut self) {
         self.notices_each_entry = true;
         if !std::mem::replace(&mut self.overrun, true) {
             explain!(
@@ -247,6 +171,34 @@ impl Cq {
             );
             nicless_host::report::findings::count(nicless_host::report::log::Level::Error, Code::CqOverrun);
             self.reporter.raise(EventKind::CqError);
+        }
+    }
+
+    pub(crate) fn is_armed(&self) -> bool {
+        self.armed.is_some()
+    }
+
+    /// The queue has room.
+    #[inline(always)]
+    pub(crate) fn push(
+        &mut self,
+        id: CqId,
+        mut entry: Entry,
+        solicited: bool,
+        held: &mut HeldEvents,
+        clock: &dyn Environment,
+    ) {
+        if self.timestamps {
+            entry.completion.timestamp = clock.timestamp();
+        }
+        self.entries.push_back(entry);
+        self.has_news = true;
+        let is_urgent = solicited || entry.completion.status != Status::Success;
+        if is_urgent {
+            (self.urgent_within, self.has_urgent_news) = (self.entries.len(), true);
+        }
+        if self.armed.is_some_and(|armed| is_urgent || armed == Notify::Any) {
+            self.notify_or_hold(id, held);
         }
     }
 

@@ -7,9 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use nicless_host::wait::semaphore::Semaphore;
 
-use crate::cq::CqId;
-use crate::qp::QpId;
-use crate::receive_queue::SrqId;
+use crate::ids::{CqId, QpId, SrqId};
 
 /// The values are those of `enum ibv_event_type`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -2,10 +2,10 @@
 
 use nicless_host::report::code::Code;
 
+use crate::access::Access;
 use crate::completion::Status;
-use crate::memory::Access;
-use crate::numbers::Mtu;
-use crate::stalls::Unheard;
+use crate::numbers::{Mtu, Psn, Qpn};
+use crate::qp_state::QpState;
 
 /// Why a key does not open a range of memory.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -193,5 +193,50 @@ impl Fault {
     /// Whether the posted receive is to blame, and so reports the fault in its completion.
     pub(crate) fn lies_with_receive(&self) -> bool {
         matches!(self, Self::LocalKey(_) | Self::ReceiveTooSmall { .. })
+    }
+}
+
+/// Why a request draws no answer, as far as we can see.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{reason}")]
+pub struct Unheard {
+    pub code: Code,
+    pub reason: String,
+}
+
+impl Unheard {
+    pub fn new(code: Code, reason: impl ToString) -> Self {
+        Self { code, reason: reason.to_string() }
+    }
+
+    pub fn no_such_qp(peer: Qpn) -> Self {
+        Self::new(
+            Code::WrongQpn,
+            format_args!("queue pair {peer} does not exist; dest_qp_num is the wrong QP number, or it was destroyed"),
+        )
+    }
+
+    pub fn other_service(peer: Qpn) -> Self {
+        Self::new(Code::WrongQpn, format_args!("queue pair {peer} is of another type; check dest_qp_num and qp_type"))
+    }
+
+    /// `peer` is in a `state` that serves no request.
+    pub fn not_receiving(peer: Qpn, state: QpState) -> Self {
+        let (code, cure) = match state {
+            QpState::Error => (Code::PeerFailed, "it has failed or was disconnected"),
+            _ => (Code::PeerNotReady, "it must reach RTR before anything is sent to it"),
+        };
+        Self::new(code, format_args!("queue pair {peer} is in {state}, and not ready to receive; {cure}"))
+    }
+
+    pub fn wrong_psn(peer: Qpn, expected: Psn, sent: Psn) -> Self {
+        Self::new(
+            Code::WrongPsn,
+            format_args!("queue pair {peer} expects PSN {expected} and got {sent}; its rq_psn must equal our sq_psn"),
+        )
+    }
+
+    pub fn port_down() -> Self {
+        Self::new(Code::PortDown, "a port is down, by --fault")
     }
 }

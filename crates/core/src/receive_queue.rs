@@ -4,15 +4,12 @@ use std::collections::TryReserveError;
 
 use nicless_host::memory::slots::Block;
 
-use crate::cq::CqId;
 use crate::events::{EventKind, Reporter};
 use crate::fifo::Fifo;
+use crate::ids::{CqId, PdId, XrcdId};
 use crate::refusal::Refusal;
 use crate::refuse;
-use crate::table::Id;
-use crate::verbs::PdId;
 use crate::work::Sge;
-use crate::xrc::{XrcSrq, XrcdId};
 
 #[derive(Clone, Copy)]
 struct Posted {
@@ -126,8 +123,6 @@ impl ReceiveQueue {
     }
 }
 
-pub type SrqId = Id<Srq>;
-
 /// `struct ibv_srq_attr`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct SrqAttributes {
@@ -167,4 +162,12 @@ impl Srq {
         }
         Some(wr_id)
     }
+}
+
+/// What makes a shared receive queue an XRC one.
+#[derive(Clone, Copy)]
+pub(crate) struct XrcSrq {
+    pub(crate) xrcd: XrcdId,
+    pub(crate) cq: CqId,
+    pub(crate) number: u32,
 }

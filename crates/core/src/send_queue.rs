@@ -8,12 +8,11 @@ use nicless_host::memory::bytes::{Sink, Source};
 use nicless_host::memory::slots::{Block, Slots};
 
 use crate::address::Address;
-use crate::completion::Opcode;
+use crate::completion::{Opcode, Tag};
 use crate::numbers::Qpn;
-use crate::qp::QpCapacity;
 use crate::refusal::{Refusal, RefusalKind};
 use crate::refuse;
-use crate::work::{Operation, Payload, SendFlags, SendRequest, Sge, Tag, total_length};
+use crate::work::{Operation, Payload, SendFlags, SendRequest, Sge, total_length};
 
 /// A posted request.
 #[derive(Clone, Copy, Debug)]
@@ -411,4 +410,14 @@ impl SendQueue {
         (self.reported, self.head, self.limit) = (self.tail, self.tail, self.tail + u64::from(self.max_wr));
         (self.started, self.fetching) = (Cell::new(self.tail), Cell::new(0));
     }
+}
+
+/// `struct ibv_qp_cap`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct QpCapacity {
+    pub max_send_wr: u32,
+    pub max_recv_wr: u32,
+    pub max_send_sge: u32,
+    pub max_recv_sge: u32,
+    pub max_inline_data: u32,
 }

@@ -2,9 +2,6 @@
 
 use std::ops::AddAssign;
 
-use crate::qp::{Qp, QpId};
-use crate::verbs::Verbs;
-
 /// Only what succeeded counts. A READ or an atomic is sent by its requester, and received by its
 /// responder, whichever way its data goes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -51,24 +48,5 @@ impl AddAssign for Traffic {
         self.received_bytes += more.received_bytes;
         self.retransmits += more.retransmits;
         self.rnr_stalls += more.rnr_stalls;
-    }
-}
-
-impl Qp {
-    #[inline(always)]
-    pub(crate) fn note_served(&mut self, length: u32) {
-        self.traffic.note_received(length);
-        self.served_one_sided += 1;
-    }
-}
-
-impl Verbs {
-    /// A packet, or where there are none a message, goes out once more.
-    pub fn note_retransmit(&mut self, id: QpId) {
-        self.qps[id].traffic.retransmits += 1;
-    }
-
-    pub fn qps(&self) -> impl Iterator<Item = &Qp> {
-        self.qps.values()
     }
 }

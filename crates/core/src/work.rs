@@ -2,9 +2,10 @@
 
 use nicless_host::memory::bytes::Source;
 
+use crate::access::Access;
 use crate::address::Address;
-use crate::completion::Opcode;
-use crate::memory::Binding;
+use crate::completion::{Opcode, Tag};
+use crate::ids::{MrId, MwId};
 use crate::numbers::Qpn;
 
 /// A piece of registered memory, laid out as `struct ibv_sge`.
@@ -26,17 +27,6 @@ pub(crate) fn total_length(list: &[Sge]) -> u64 {
 pub struct Remote {
     pub address: u64,
     pub key: u32,
-}
-
-/// The word that travels with a message and appears in the receiver's completion.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Tag {
-    #[default]
-    None,
-    /// In host byte order; `imm_data` is this number in big-endian.
-    Immediate(u32),
-    /// A key that the receiver invalidates.
-    Invalidate(u32),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -134,4 +124,16 @@ pub struct SendRequest<'a> {
     pub payload: Payload<'a>,
     /// Required on a UD queue pair, and ignored on others.
     pub destination: Option<Destination>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Binding {
+    pub window: MwId,
+    /// Becomes the low byte of the window's key.
+    pub key_tag: u8,
+    /// May be absent if `length` is 0.
+    pub region: Option<MrId>,
+    pub address: u64,
+    pub length: u64,
+    pub access: Access,
 }

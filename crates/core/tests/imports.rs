@@ -105,7 +105,6 @@ fn the_c_library_has_no_circle() {
 }
 
 #[test]
-#[ignore = "the core still has circles"]
 fn the_core_has_no_circle() {
     assert_layered("core");
 }

@@ -6,8 +6,8 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::thread::JoinHandle;
 
 use nicless_core::{
-    CmChannel, CmId, Control, Device, Home, Machine, Nic, Paused, Platform, PortSpace, Profile, QpId, Refusal,
-    RefusalKind, Subject,
+    CmChannel, CmId, Control, Device, Home, Machine, Paused, Platform, PortSpace, Profile, QpId, Refusal, RefusalKind,
+    Subject, Worker,
 };
 use nicless_host::log;
 use nicless_host::process::fork::Process;
@@ -119,7 +119,7 @@ impl Adapter {
 
     /// Locks the worker that has a queue.
     #[inline(always)]
-    pub fn worker(&self, home: &Home) -> Result<Guard<'_, Nic>, Refusal> {
+    pub fn worker(&self, home: &Home) -> Result<Guard<'_, Worker>, Refusal> {
         self.enter(|device| device.workers().enter(home))
     }
 
@@ -127,7 +127,7 @@ impl Adapter {
     #[inline(always)]
     pub fn with_worker<R, W>(&self, home: &Home, mut work: W) -> Result<R, Refusal>
     where
-        W: FnMut(&mut Nic) -> Result<R, Refusal>,
+        W: FnMut(&mut Worker) -> Result<R, Refusal>,
     {
         if !self.is_inherited()
             && self.shared.diagnostics.is_none()
@@ -140,16 +140,16 @@ impl Adapter {
     }
 
     /// The same for a caller that has kept no [`Home`].
-    pub fn worker_of(&self, queue: Subject) -> Result<Guard<'_, Nic>, Refusal> {
+    pub fn worker_of(&self, queue: Subject) -> Result<Guard<'_, Worker>, Refusal> {
         self.enter(|device| device.workers().enter(&device.workers().home(queue)?))
     }
 
-    pub(crate) fn worker_numbered(&self, index: usize) -> Result<Guard<'_, Nic>, Refusal> {
+    pub(crate) fn worker_numbered(&self, index: usize) -> Result<Guard<'_, Worker>, Refusal> {
         self.enter(|device| device.workers().lock(index))
     }
 
     /// Locks the worker that has the CM ids.
-    pub fn connections(&self) -> Result<Guard<'_, Nic>, Refusal> {
+    pub fn connections(&self) -> Result<Guard<'_, Worker>, Refusal> {
         self.worker_numbered(0)
     }
 
@@ -171,7 +171,7 @@ impl Adapter {
         Ok((id, home))
     }
 
-    /// [`Nic::create_cm_id`], which starts the progress thread too.
+    /// [`Worker::create_cm_id`], which starts the progress thread too.
     pub fn create_cm_id(&self, space: PortSpace, channel: Arc<CmChannel>) -> Result<CmId, Refusal> {
         self.start_thread()?;
         self.connections()?.create_cm_id(space, channel)

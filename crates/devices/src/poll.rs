@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use nicless_core::{Caller, Completion, CqId, Home, Nic, Notify, Refusal, members};
+use nicless_core::{Caller, Completion, CqId, Home, Notify, Refusal, Worker, members};
 use nicless_host::process::thread;
 
 use crate::adapter::{Adapter, Guard};
@@ -54,7 +54,7 @@ impl Adapter {
     }
 
     #[inline(never)]
-    fn note_empty_poll(&self, worker: &mut Nic, worked: bool) {
+    fn note_empty_poll(&self, worker: &mut Worker, worked: bool) {
         let (idling, workers) = (&self.shared().activities[worker.index()].idling, self.shared().device.workers());
         let in_vain = if worked { 0 } else { idling.in_vain.load(Relaxed).wrapping_add(1) };
         idling.in_vain.store(in_vain, Relaxed);
@@ -107,7 +107,7 @@ impl Adapter {
         worked
     }
 
-    /// [`Nic::arm_cq`]. The thread may now sleep, so traffic for any worker that it drove wakes the progress thread again.
+    /// [`Worker::arm_cq`]. The thread may now sleep, so traffic for any worker that it drove wakes the progress thread again.
     pub fn arm_cq(&self, home: &Home, cq: CqId, notify: Notify) -> Result<(), Refusal> {
         let (shared, this_thread) = (self.shared(), thread::id());
         let mut worker = self.worker(home)?;
@@ -122,7 +122,7 @@ impl Adapter {
         Ok(())
     }
 
-    fn leave(&self, mut worker: Guard<'_, Nic>) {
+    fn leave(&self, mut worker: Guard<'_, Worker>) {
         self.shared().activities[worker.index()].detector.may_sleep();
         worker.watch(true);
         if worker.progress(Caller::Thread) {

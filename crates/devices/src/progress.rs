@@ -4,7 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use nicless_core::{Caller, Code, Nic};
+use nicless_core::{Caller, Code, Worker};
 use nicless_host::explain;
 use nicless_host::process::thread;
 use nicless_host::report::stderr;
@@ -195,12 +195,12 @@ impl<'a> Thread<'a> {
         Some(())
     }
 
-    fn lock(&self, index: usize) -> Option<Guard<'a, Nic>> {
+    fn lock(&self, index: usize) -> Option<Guard<'a, Worker>> {
         self.shared.device.workers().lock(index).ok().filter(|_| self.is_running())
     }
 
     /// Works until nothing is left, or until `end`.
-    fn work(&mut self, mut worker: Guard<'a, Nic>, end: Instant) -> Option<Mode> {
+    fn work(&mut self, mut worker: Guard<'a, Worker>, end: Instant) -> Option<Mode> {
         loop {
             let duty = &mut self.duties[worker.index()];
             if worker.progress(Caller::Thread) {
@@ -234,7 +234,7 @@ impl<'a> Thread<'a> {
         }
     }
 
-    fn give_way(&self, worker: Guard<'a, Nic>) -> Option<Guard<'a, Nic>> {
+    fn give_way(&self, worker: Guard<'a, Worker>) -> Option<Guard<'a, Worker>> {
         let index = worker.index();
         let lock = self.shared.device.workers().get(index);
         if !lock.is_wanted() && !thread::any_requested() {

@@ -14,13 +14,13 @@ fn a_panic_under_the_lock_fails_the_device_and_the_next_opening_gets_a_new_one()
     let context = adapter.lock().unwrap().open_context(Arc::clone(&events));
     let pd = adapter.lock().unwrap().allocate_pd(context).unwrap();
     let _ = catch_unwind(AssertUnwindSafe(|| {
-        let _nic = adapter.lock();
+        let _control = adapter.lock();
         resume_unwind(Box::new(()))
     }));
     assert_eq!(events.pop().map(|event| event.kind), Some(EventKind::DeviceFatal));
-    let mut nic = adapter.lock().unwrap();
-    assert_eq!(nic.allocate_pd(context).unwrap_err().errno(), rustix::io::Errno::IO.raw_os_error());
-    nic.free_pd(pd).and_then(|()| nic.close_context(context)).unwrap();
-    drop(nic);
+    let mut control = adapter.lock().unwrap();
+    assert_eq!(control.allocate_pd(context).unwrap_err().errno(), rustix::io::Errno::IO.raw_os_error());
+    control.free_pd(pd).and_then(|()| control.close_context(context)).unwrap();
+    drop(control);
     Adapter::open(&settings).unwrap().lock().unwrap().check_present().unwrap();
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use nicless_core::{Control, Environment, Nic, Profile, Transport};
+use nicless_core::{Control, Environment, Profile, Transport, Worker};
 use nicless_host::wait::lock::Guard;
 
 /// It has one worker.
@@ -19,12 +19,12 @@ impl Device {
     }
 
     /// Modifies, posts, polls and runs the transport. Its `verbs()` has the queue pairs and the counters.
-    pub fn worker(&self) -> Guard<'_, Nic> {
+    pub fn worker(&self) -> Guard<'_, Worker> {
         self.0.workers().lock(0).unwrap()
     }
 
     /// The connection manager.
-    pub fn connections(&self) -> Guard<'_, Nic> {
+    pub fn connections(&self) -> Guard<'_, Worker> {
         self.worker()
     }
 }

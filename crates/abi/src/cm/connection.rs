@@ -1,6 +1,6 @@
 //! Connecting, accepting, rejecting and disconnecting.
 
-use nicless_core::{CmState, ConnectOptions, Nic, PortSpace, QpState, Qpn, refuse};
+use nicless_core::{CmState, ConnectOptions, PortSpace, QpState, Qpn, Worker, refuse};
 use nicless_verbs_sys::*;
 
 use super::id::{Id, IdHandle, eventual, immediate};
@@ -36,16 +36,16 @@ fn options(param: Option<&rdma_conn_param>) -> ConnectOptions {
 }
 
 /// Takes a step of the handshake. Its event may be taken as soon as the adapter's lock is free.
-fn shake_hands(id: &Object<Id>, step: impl FnOnce(&mut Nic) -> Result<()>) -> Result<()> {
-    let mut nic = id.connections()?;
-    id.follow_qp_member(&mut nic)?;
-    step(&mut nic)?;
-    id.show_qp_state(&nic);
+fn shake_hands(id: &Object<Id>, step: impl FnOnce(&mut Worker) -> Result<()>) -> Result<()> {
+    let mut worker = id.connections()?;
+    id.follow_qp_member(&mut worker)?;
+    step(&mut worker)?;
+    id.show_qp_state(&worker);
     Ok(())
 }
 
 pub extern "C-unwind" fn connect(id: IdHandle, param: Option<&rdma_conn_param>) -> i32 {
-    eventual("rdma_connect", &id, |id| shake_hands(id, |nic| nic.connect(id.id(), options(param))).map(|()| true))
+    eventual("rdma_connect", &id, |id| shake_hands(id, |worker| worker.connect(id.id(), options(param))).map(|()| true))
 }
 
 pub extern "C-unwind" fn accept(id: IdHandle, param: Option<&rdma_conn_param>) -> i32 {
@@ -55,7 +55,7 @@ pub extern "C-unwind" fn accept(id: IdHandle, param: Option<&rdma_conn_param>) -
             return id.connections()?.establish(id.id()).map(|()| false);
         }
         let is_connection = id.space == PortSpace::Tcp;
-        shake_hands(id, |nic| nic.accept(id.id(), options(param))).map(|()| is_connection)
+        shake_hands(id, |worker| worker.accept(id.id(), options(param))).map(|()| is_connection)
     })
 }
 
@@ -84,11 +84,11 @@ pub extern "C" fn notify(id: IdHandle, event: u32) -> i32 {
 
 pub extern "C-unwind" fn disconnect(id: IdHandle) -> i32 {
     eventual("rdma_disconnect", &id, |id| {
-        let mut nic = id.connections()?;
-        let state = nic.query_cm_id(id.id())?.state();
+        let mut worker = id.connections()?;
+        let state = worker.query_cm_id(id.id())?.state();
         let was_open = matches!(state, CmState::Accepted | CmState::Established | CmState::Disconnecting);
-        nic.disconnect(id.id())?;
-        id.show_qp_state(&nic);
+        worker.disconnect(id.id())?;
+        id.show_qp_state(&worker);
         // If the peer came first, the one event is either waiting or has been taken.
         Ok(was_open || id.is_synchronous() && !id.channel().get()?.queue.is_empty())
     })

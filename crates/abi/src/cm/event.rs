@@ -78,24 +78,24 @@ pub fn take(manager: &'static Manager, queue: &CmChannel) -> Result<Option<*mut 
     if reported.listener.is_some() {
         listen_id = id;
         id = register_request(&mut ids, holder.get()?, key).inspect_err(|_| {
-            let _ = manager.connections(key).and_then(|mut nic| {
-                nic.note_taken(&mut reported);
-                nic.destroy_cm_id(reported.id)
+            let _ = manager.connections(key).and_then(|mut worker| {
+                worker.note_taken(&mut reported);
+                worker.destroy_cm_id(reported.id)
             });
         })?;
     }
     // SAFETY: it is the holder, or was just made.
     let subject = unsafe { IdHandle::from_member(id) };
-    let (subject, mut nic) = (subject.get()?, manager.connections(key)?);
+    let (subject, mut worker) = (subject.get()?, manager.connections(key)?);
     // A program that has cleared `id->qp` since it connected drives the queue pair itself.
     if reported.kind == CmEventKind::ConnectResponse && get!(subject, qp).is_null() {
-        nic.disown_qp(reported.id)?;
+        worker.disown_qp(reported.id)?;
     }
-    nic.note_taken(&mut reported);
+    worker.note_taken(&mut reported);
     // An id that is on several devices has nothing to show of any but the current.
     if subject.placement.key() == key {
-        subject.show_route(&nic, reported.kind != CmEventKind::AddressResolved)?;
-        subject.show_qp_state(&nic);
+        subject.show_route(&worker, reported.kind != CmEventKind::AddressResolved)?;
+        subject.show_qp_state(&worker);
     }
     holder.get()?.unacknowledged.fetch_add(1, Ordering::Relaxed);
 
@@ -105,8 +105,8 @@ pub fn take(manager: &'static Manager, queue: &CmChannel) -> Result<Option<*mut 
     let length = reported.params.private_data.len().min(event.private_data.len());
     event.private_data[..length].copy_from_slice(&reported.params.private_data[..length]);
     event.public.param = parameters(&reported, subject.space, &event.private_data[..length]);
-    let joined_by = nic.joined_by().filter(|_| reported.kind == CmEventKind::MulticastJoin);
-    drop((nic, ids));
+    let joined_by = worker.joined_by().filter(|_| reported.kind == CmEventKind::MulticastJoin);
+    drop((worker, ids));
     multicast::await_join(joined_by);
     Ok(Some(ptr::from_mut(event).cast()))
 }

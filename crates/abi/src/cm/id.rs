@@ -6,7 +6,7 @@ use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 
-use nicless_core::{CmChannel, CmId, Nic, PortSpace, refuse};
+use nicless_core::{CmChannel, CmId, PortSpace, Worker, refuse};
 use nicless_devices::Guard;
 use nicless_verbs_sys::*;
 
@@ -80,7 +80,7 @@ impl Object<Id> {
         &self.manager.devices[self.placement.key().device]
     }
 
-    pub fn connections(&self) -> Result<Guard<'static, Nic>> {
+    pub fn connections(&self) -> Result<Guard<'static, Worker>> {
         self.device().adapter.connections()
     }
 
@@ -195,7 +195,7 @@ pub extern "C" fn migrate(id: IdHandle, channel: ChannelHandle) -> i32 {
         let ids = id.manager.wait_for_acknowledgements(CALL, &id.unacknowledged)?;
         // This can fail for want of memory, so it comes before any change.
         let (channel, synchronous) = reports.open(id.manager)?;
-        id.placement.on_each(&ids, |nic, id| nic.migrate_cm_id(id, &queue))?;
+        id.placement.on_each(&ids, |worker, id| worker.migrate_cm_id(id, &queue))?;
         id.close_own_channel()?;
         set!(id, channel = channel);
         id.synchronous.set(synchronous);

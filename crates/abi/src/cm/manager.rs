@@ -6,7 +6,7 @@ use std::ptr;
 use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use nicless_core::{CmId, Nic};
+use nicless_core::{CmId, Worker};
 use nicless_devices::{Adapter, Guard};
 use nicless_verbs_sys::*;
 
@@ -113,7 +113,7 @@ impl Manager {
     }
 
     /// Locks the device that has `key`.
-    pub fn connections(&self, key: Key) -> Result<Guard<'_, Nic>> {
+    pub fn connections(&self, key: Key) -> Result<Guard<'_, Worker>> {
         self.devices[key.device].adapter.connections()
     }
 
@@ -126,7 +126,7 @@ impl Manager {
         let first = items[0];
         if items.len() > 1 {
             let adapter = |item: &T| &self.devices[device(item)].adapter;
-            items.retain(|item| adapter(item).connections().is_ok_and(|nic| nic.verbs().check_present().is_ok()));
+            items.retain(|item| adapter(item).connections().is_ok_and(|worker| worker.verbs().check_present().is_ok()));
         }
         if items.is_empty() { vec![first] } else { items }
     }

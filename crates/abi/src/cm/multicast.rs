@@ -13,9 +13,9 @@ use crate::boundary::Result;
 use crate::object::Object;
 
 fn start_joining(id: &Object<Id>, group: Ptr<sockaddr>, send_only: bool, context: *mut c_void) -> Result<bool> {
-    let (group, mut nic) = (socket_address::required("addr", group)?.ip(), id.connections()?);
-    id.follow_qp_member(&mut nic)?;
-    nic.join_multicast(id.id(), group, send_only, context.expose_provenance() as u64).map(|()| true)
+    let (group, mut worker) = (socket_address::required("addr", group)?.ip(), id.connections()?);
+    id.follow_qp_member(&mut worker)?;
+    worker.join_multicast(id.id(), group, send_only, context.expose_provenance() as u64).map(|()| true)
 }
 
 pub extern "C-unwind" fn join(id: IdHandle, group: Ptr<sockaddr>, context: *mut c_void) -> i32 {

@@ -48,7 +48,7 @@ pub extern "C" fn set(id: IdHandle, level: i32, name: i32, value: Ptr<u8>, lengt
                 return Err(Refusal::new(RefusalKind::System(libc::ENOSYS), reason));
             }
         }
-        id.placement.on_each(&ids, |nic, id| nic.set_cm_options(id, options))
+        id.placement.on_each(&ids, |worker, id| worker.set_cm_options(id, options))
     })
 }
 

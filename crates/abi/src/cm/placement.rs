@@ -8,7 +8,7 @@ use std::cell::{Cell, RefCell};
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 
-use nicless_core::{CmChannel, CmId, CmState, Nic, PortSpace, Profile};
+use nicless_core::{CmChannel, CmId, CmState, PortSpace, Profile, Worker};
 use nicless_host::interface::source_for;
 
 use super::manager::{Ids, Key, Manager};
@@ -70,12 +70,12 @@ impl Placement {
     }
 
     /// Takes `step` on each of the devices, until it fails.
-    pub fn on_each(&self, ids: &Ids<'_>, mut step: impl FnMut(&mut Nic, CmId) -> Result<()>) -> Result<()> {
+    pub fn on_each(&self, ids: &Ids<'_>, mut step: impl FnMut(&mut Worker, CmId) -> Result<()>) -> Result<()> {
         self.keys(ids).into_iter().try_for_each(|key| step(&mut *self.manager.connections(key)?, key.id))
     }
 
     pub fn destroy(&self, ids: &Ids<'_>) -> Result<()> {
-        self.on_each(ids, |nic, id| nic.destroy_cm_id(id))
+        self.on_each(ids, |worker, id| worker.destroy_cm_id(id))
     }
 
     /// The state, and the address that it is bound to.
@@ -99,15 +99,15 @@ impl Placement {
         &self,
         ids: &mut Ids<'_>,
         choice: Option<Key>,
-        step: impl FnOnce(&mut Nic, CmId) -> Result<()>,
+        step: impl FnOnce(&mut Worker, CmId) -> Result<()>,
     ) -> Result<()> {
         let key = choice.unwrap_or(self.key());
         self.current.set(key);
-        let mut nic = self.manager.connections(key)?;
-        let state = |nic: &Nic| nic.query_cm_id(key.id).ok().map(|cm_id| cm_id.state());
-        let (before, result) = (state(&nic), step(&mut nic, key.id));
-        let has_changed = state(&nic) != before;
-        drop(nic);
+        let mut worker = self.manager.connections(key)?;
+        let state = |worker: &Worker| worker.query_cm_id(key.id).ok().map(|cm_id| cm_id.state());
+        let (before, result) = (state(&worker), step(&mut worker, key.id));
+        let has_changed = state(&worker) != before;
+        drop(worker);
         if has_changed && self.is_on_several() {
             self.keep(ids, vec![key])?;
         }
@@ -116,8 +116,8 @@ impl Placement {
 
     /// The first of the id's devices that works and is `wanted`.
     fn find(&self, wanted: impl Fn(&Profile) -> bool) -> Option<Key> {
-        let fits = |nic: &Nic| nic.verbs().check_present().is_ok() && wanted(nic.verbs().profile());
-        self.all.borrow().iter().copied().find(|&key| self.manager.connections(key).is_ok_and(|nic| fits(&nic)))
+        let fits = |worker: &Worker| worker.verbs().check_present().is_ok() && wanted(worker.verbs().profile());
+        self.all.borrow().iter().copied().find(|&key| self.manager.connections(key).is_ok_and(|worker| fits(&worker)))
     }
 
     fn find_owner(&self, address: SocketAddr) -> Option<Key> {
@@ -141,7 +141,7 @@ impl Placement {
                 return self.bind_on_each(ids, address);
             }
         }
-        self.settle_on(ids, owner, |nic, id| nic.bind(id, address))
+        self.settle_on(ids, owner, |worker, id| worker.bind(id, address))
     }
 
     /// Binds one port on all devices, or on none.
@@ -150,9 +150,9 @@ impl Placement {
         let mut attempts_left = if wanted.port() == 0 { PORT_ATTEMPTS } else { 1 };
         loop {
             let mut address = wanted;
-            let bound = self.on_each(ids, |nic, id| {
-                nic.bind(id, address)?;
-                address = nic.query_cm_id(id)?.local().unwrap_or(address);
+            let bound = self.on_each(ids, |worker, id| {
+                worker.bind(id, address)?;
+                address = worker.query_cm_id(id)?.local().unwrap_or(address);
                 Ok(())
             });
             let Err(refusal) = bound else { return Ok(()) };
@@ -172,12 +172,12 @@ impl Placement {
     /// Replaces the CM ids by idle ones with the same options, since a device's id cannot go back.
     fn unbind(&self, ids: &mut Ids<'_>) -> Result<()> {
         let key = self.key();
-        let nic = self.manager.connections(key)?;
+        let worker = self.manager.connections(key)?;
         let (space, options, queue) =
-            nic.query_cm_id(key.id).map(|cm_id| (cm_id.space(), cm_id.options(), Arc::clone(cm_id.channel())))?;
-        drop(nic);
+            worker.query_cm_id(key.id).map(|cm_id| (cm_id.space(), cm_id.options(), Arc::clone(cm_id.channel())))?;
+        drop(worker);
         let fresh = Self::everywhere(self.manager, space, &queue)?;
-        fresh.on_each(ids, |nic, id| nic.set_cm_options(id, options))?;
+        fresh.on_each(ids, |worker, id| worker.set_cm_options(id, options))?;
         let (public, keys) = (ids[&key], fresh.keys(ids));
         ids.extend(keys.iter().map(|&key| (key, public)));
         self.keep(ids, keys)
@@ -185,7 +185,7 @@ impl Placement {
 
     /// Listens on all of the id's devices, or on none.
     pub fn listen(&self, ids: &mut Ids<'_>, backlog: i32) -> Result<()> {
-        let listen = |ids: &Ids<'_>| self.on_each(ids, |nic, id| nic.listen_with_backlog(id, backlog));
+        let listen = |ids: &Ids<'_>| self.on_each(ids, |worker, id| worker.listen_with_backlog(id, backlog));
         if self.is_on_several() && self.status()?.0 == CmState::Idle {
             self.bind_on_each(ids, (Ipv4Addr::UNSPECIFIED, 0).into())?;
         }
@@ -206,6 +206,6 @@ impl Placement {
             let owner = source.filter(|_| is_unbound).and_then(|source| self.find_owner(source));
             choice = owner.or_else(|| self.find_route(peer));
         }
-        self.settle_on(ids, choice, |nic, id| nic.resolve_address(id, source, peer))
+        self.settle_on(ids, choice, |worker, id| worker.resolve_address(id, source, peer))
     }
 }

@@ -2,7 +2,7 @@
 
 use std::ptr;
 
-use nicless_core::{Nic, refuse};
+use nicless_core::{Worker, refuse};
 use nicless_verbs_sys::*;
 
 use super::id::{Id, IdHandle, immediate};
@@ -23,24 +23,24 @@ impl Object<Id> {
     }
 
     /// Brings `qp->state` up to date. `id->qp` is not followed: it dangles after `ibv_destroy_qp`.
-    pub fn show_qp_state(&self, nic: &Nic) {
+    pub fn show_qp_state(&self, worker: &Worker) {
         // SAFETY: a queue pair's cookie is its structure, which is freed only after the core's
         // part has gone; its worker's lock keeps our other writers out.
         let show =
             |qp: &nicless_core::Qp| unsafe { (*from_cookie::<ibv_qp>(qp.options().cookie)).state = qp.state() as u32 };
-        if let Some(qp) = nic.query_cm_id(self.id()).ok().and_then(|cm_id| cm_id.qp()) {
-            let _ = nic.verbs().look_at_qp(qp, show);
+        if let Some(qp) = worker.query_cm_id(self.id()).ok().and_then(|cm_id| cm_id.qp()) {
+            let _ = worker.verbs().look_at_qp(qp, show);
         }
     }
 
     /// librdmacm drives whatever is in `id->qp`, and some programs set or clear that themselves.
-    pub fn follow_qp_member(&self, nic: &mut Nic) -> Result<()> {
+    pub fn follow_qp_member(&self, worker: &mut Worker) -> Result<()> {
         let member: Handle<Qp> = handle!(self, qp);
         let wanted =
             member.optional().map(|_| member.of(self.device().context.session()?)).transpose()?.map(|qp| qp.id);
-        if nic.query_cm_id(self.id())?.qp() != wanted {
-            nic.disown_qp(self.id())?;
-            wanted.map_or(Ok(()), |qp| nic.adopt_qp(self.id(), qp))?;
+        if worker.query_cm_id(self.id())?.qp() != wanted {
+            worker.disown_qp(self.id())?;
+            wanted.map_or(Ok(()), |qp| worker.adopt_qp(self.id(), qp))?;
         }
         Ok(())
     }
@@ -99,9 +99,9 @@ impl Object<Id> {
         init.pd = self.domain(if init.comp_mask & IBV_QP_INIT_ATTR_PD == 0 { ptr::null_mut() } else { init.pd });
         init.comp_mask |= IBV_QP_INIT_ATTR_PD;
         set!(self, qp = create_qp::create_described(self.context()?, init)?);
-        let adopted = self.connections().and_then(|mut nic| {
-            self.follow_qp_member(&mut nic)?;
-            self.show_qp_state(&nic);
+        let adopted = self.connections().and_then(|mut worker| {
+            self.follow_qp_member(&mut worker)?;
+            self.show_qp_state(&worker);
             Ok(())
         });
         adopted.map(|()| set!(self, pd = init.pd))

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use libc::sockaddr;
-use nicless_core::{CmState, Code, Gid, Nic, Profile, Protocol, Route, limits};
+use nicless_core::{CmState, Code, Gid, Profile, Protocol, Route, Worker, limits};
 use nicless_host::ports;
 use nicless_host::report::log;
 use nicless_verbs_sys::*;
@@ -51,8 +51,8 @@ fn gid_of(device: &Profile, address: IpAddr) -> Gid {
 impl Object<Id> {
     /// Brings the public addresses up to date. An id belongs to the device once it has an address
     /// other than the wildcard. As on Linux, iWARP has no path record.
-    pub fn show_route(&self, nic: &Nic, with_path: bool) -> Result<()> {
-        let (cm_id, device) = (nic.query_cm_id(self.id())?, nic.verbs().profile());
+    pub fn show_route(&self, worker: &Worker, with_path: bool) -> Result<()> {
+        let (cm_id, device) = (worker.query_cm_id(self.id())?, worker.verbs().profile());
         set!(self, route.addr.src_storage = socket_address::to_c(cm_id.local()).0);
         set!(self, route.addr.dst_storage = socket_address::to_c(cm_id.peer()).0);
         let Some(local) = cm_id.device_address() else {

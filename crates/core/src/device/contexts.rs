@@ -6,16 +6,13 @@ use nicless_host::finding;
 use nicless_host::report::code::Code;
 
 use super::Control;
-use crate::address::{Address, AddressHandle, AhId};
-use crate::cq::CqId;
+use crate::address::Address;
 use crate::events::{AsyncEvent, EventQueue, Reporter};
-use crate::memory::{DmId, MrId, MwId};
-use crate::qp::QpId;
-use crate::receive_queue::SrqId;
+use crate::ids::{ContextId, CqId, MrId, MwId, PdId, QpId, SrqId, XrcdId};
+use crate::memory::DmId;
 use crate::refusal::{Refusal, existing, room_for};
 use crate::refuse;
-use crate::verbs::{Context, ContextId, Pd, PdId};
-use crate::xrc::XrcdId;
+use crate::table::Id;
 
 /// The objects that a program has not destroyed.
 #[derive(Default)]
@@ -157,3 +154,21 @@ impl Control {
         Ok(())
     }
 }
+
+/// One opening of the device: it owns objects, and receives their events.
+pub struct Context {
+    pub(crate) events: Arc<EventQueue<AsyncEvent>>,
+}
+
+pub struct Pd {
+    pub(crate) context: ContextId,
+    /// Objects that belong to it.
+    pub(crate) users: u32,
+    pub(crate) lasts: bool,
+}
+
+pub struct AddressHandle {
+    pub(crate) pd: PdId,
+}
+
+pub type AhId = Id<AddressHandle>;

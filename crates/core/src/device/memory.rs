@@ -5,12 +5,13 @@ use std::ops::Range;
 use nicless_host::memory::bytes::Sink;
 
 use super::Control;
-use crate::memory::{Access, DeviceMemory, DmId, MrId, MwId, Registration, Users, WindowKind};
+use crate::access::Access;
+use crate::ids::{ContextId, MrId, MwId, PdId};
+use crate::memory::{DeviceMemory, DmId, Registration, Users, WindowKind};
 use crate::refusal::{Refusal, existing, room_for};
 use crate::refuse;
-use crate::transport::Notice;
-use crate::verbs::{ContextId, PdId};
 use crate::work::Sge;
+use crate::worker::transport::Notice;
 
 impl Control {
     /// Returns the region and its key, which serves as both lkey and rkey.

@@ -13,23 +13,24 @@ mod queues;
 use std::sync::Arc;
 use std::time::Instant;
 
+pub use contexts::AhId;
+use contexts::{AddressHandle, Context, Pd};
 use nicless_host::environment::Environment;
 use nicless_host::report::findings;
 pub use paused::Paused;
 
-use crate::address::AddressHandle;
 use crate::counter::Counters;
 use crate::events::Subject;
+use crate::ids::kind;
 use crate::locks::{Guard, Lock};
 use crate::memory::{DeviceMemory, KeyTable};
-use crate::nic::{Home, Nic, Platform, PortState, Workers, reentered};
 use crate::profile::Profile;
 use crate::refusal::Refusal;
-use crate::strict::LockedMemory;
 use crate::table::Table;
 use crate::traffic::Traffic;
-use crate::transport::Transport;
-use crate::verbs::{Context, Pd};
+use crate::worker::strict::LockedMemory;
+use crate::worker::transport::Transport;
+use crate::worker::{Home, Platform, PortState, Worker, Workers, reentered};
 
 pub struct Device {
     control: Box<Lock<Control>>,
@@ -40,8 +41,8 @@ pub struct Device {
 pub struct Control {
     profile: Profile,
     port: PortState,
-    contexts: Table<Context>,
-    pds: Table<Pd>,
+    contexts: Table<kind::Context, Context>,
+    pds: Table<kind::Pd, Pd>,
     ahs: Table<AddressHandle>,
     device_memory: Table<DeviceMemory>,
     keys: Arc<KeyTable>,
@@ -108,12 +109,12 @@ impl Control {
     }
 
     /// Locks the worker that has a queue.
-    pub fn worker_of(&self, queue: Subject) -> Result<Guard<'_, Nic>, Refusal> {
+    pub fn worker_of(&self, queue: Subject) -> Result<Guard<'_, Worker>, Refusal> {
         self.workers.enter(&self.home(queue)?)
     }
 
     /// Locks each worker in turn.
-    pub fn visit_workers(&self, visit: impl FnMut(&mut Nic)) {
+    pub fn visit_workers(&self, visit: impl FnMut(&mut Worker)) {
         self.workers.visit(u64::MAX, visit);
     }
 
@@ -129,7 +130,7 @@ impl Control {
 pub struct Totals(Traffic, Counters);
 
 impl Totals {
-    pub fn add(&mut self, worker: &Nic) {
+    pub fn add(&mut self, worker: &Worker) {
         self.0 += worker.verbs.past_traffic;
         worker.verbs.qps().for_each(|qp| self.0 += qp.traffic);
         self.1 += worker.verbs.counters();

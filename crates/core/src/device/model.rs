@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use loom::sync::atomic::AtomicBool;
 use nicless_models::explore;
 
+use crate::ids::{CqId, MrId, PdId, QpId};
 use crate::*;
 
 /// As a transport it carries nothing, and as a platform it allows two workers.

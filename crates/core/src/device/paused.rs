@@ -7,11 +7,11 @@ use nicless_host::memory::pages::{Change, Span};
 use super::{Control, Device};
 use crate::locks::Guard;
 use crate::memory::Users;
-use crate::nic::Nic;
 use crate::refusal::Refusal;
+use crate::worker::Worker;
 
 pub struct Paused<'a> {
-    workers: Vec<Guard<'a, Nic>>,
+    workers: Vec<Guard<'a, Worker>>,
     control: Guard<'a, Control>,
 }
 

@@ -4,13 +4,13 @@ use nicless_host::explain;
 use nicless_host::report::code::Code;
 
 use super::Control;
-use crate::cm::CmEventKind;
 use crate::events::{AsyncEvent, EventKind};
 use crate::limits;
-use crate::nic::Nic;
 use crate::profile::{Profile, Protocol};
 use crate::refusal::Refusal;
-use crate::transport::Notice;
+use crate::worker::Worker;
+use crate::worker::cm::CmEventKind;
+use crate::worker::transport::Notice;
 
 impl Control {
     /// Refuses with EIO, as Linux does, once the device's interface is gone or the device has failed.
@@ -29,7 +29,7 @@ impl Control {
     }
 
     /// Gives each worker the port's new state, runs `then` on it, and raises the port's event if one is due.
-    fn update_port(&mut self, then: impl Fn(&mut Nic)) {
+    fn update_port(&mut self, then: impl Fn(&mut Worker)) {
         let active = self.port.has_carrier && !self.port.is_cut_off;
         let has_changed = std::mem::replace(&mut self.profile.port_active, active) != active;
         self.visit_workers(|worker| {
@@ -93,7 +93,7 @@ impl Control {
             );
             (self.port.has_carrier, self.profile.port_active) = (false, false);
             self.tell_contexts(EventKind::DeviceFatal);
-            self.visit_workers(Nic::fail);
+            self.visit_workers(Worker::fail);
         }
     }
 

@@ -3,17 +3,16 @@
 use nicless_host::process::claim::FileClaim;
 
 use super::Control;
-use crate::cq::{Cq, CqId, CqOptions};
+use crate::cq::{Cq, CqOptions};
 use crate::events::{Delivered, Subject};
-use crate::nic::Nic;
+use crate::ids::{ContextId, CqId, PdId, QpId, SrqId, XrcdId};
 use crate::numbers::Qpn;
 use crate::profile::Capabilities;
-use crate::qp::{Holder, QpId, QpOptions, Service};
-use crate::receive_queue::{ReceiveQueue, Srq, SrqId, SrqOptions};
+use crate::qp::{Holder, QpOptions, Service, XrcRole};
+use crate::receive_queue::{ReceiveQueue, Srq, SrqOptions};
 use crate::refusal::{Refusal, at_most, check_depth, existing};
 use crate::refuse;
-use crate::verbs::{ContextId, PdId};
-use crate::xrc::{XrcRole, XrcdId};
+use crate::worker::Worker;
 
 impl Control {
     /// The queue holds exactly `options.capacity` completions. It stays in the first worker until it is used.
@@ -49,7 +48,7 @@ impl Control {
         Ok(srq.reporter.close())
     }
 
-    /// [`Nic::query_qp`] gives the number, and the capacity that was granted.
+    /// [`Worker::query_qp`] gives the number, and the capacity that was granted.
     pub fn create_qp(&mut self, pd: PdId, options: QpOptions) -> Result<QpId, Refusal> {
         self.create_in_pd(pd, options, None)
     }
@@ -152,7 +151,7 @@ impl Control {
     }
 
     pub fn create_xrc_target(&mut self, xrcd: XrcdId, cookie: u64) -> Result<QpId, Refusal> {
-        self.hold_xrc_target(xrcd, cookie, Nic::add_xrc_target)
+        self.hold_xrc_target(xrcd, cookie, Worker::add_xrc_target)
     }
 
     /// Gives a target one more holder, who gets its events too. It lasts until all have released it.
@@ -164,7 +163,7 @@ impl Control {
         &self,
         xrcd: XrcdId,
         cookie: u64,
-        hold: impl FnOnce(&mut Nic, Holder) -> Result<QpId, Refusal>,
+        hold: impl FnOnce(&mut Worker, Holder) -> Result<QpId, Refusal>,
     ) -> Result<QpId, Refusal> {
         let mut first = self.workers.lock(0)?;
         let holder = self.holder(first.xrcd(xrcd)?.context, Some(xrcd), cookie)?;

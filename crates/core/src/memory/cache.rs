@@ -3,15 +3,15 @@
 use std::cell::OnceCell;
 use std::sync::Arc;
 
+use super::Piece;
 use super::keys::KeyTable;
 use super::region::Region;
-use super::{Access, Binding, Piece};
+use crate::access::Access;
 use crate::fault::{Fault, KeyFault};
-use crate::qp::QpId;
-use crate::verbs::PdId;
-use crate::work::Sge;
+use crate::ids::{PdId, QpId};
+use crate::work::{Binding, Sge};
 
-pub(crate) struct Memory {
+pub(crate) struct MrCache {
     table: Arc<KeyTable>,
     worker: usize,
     /// As long as the table, so that each key has the place that it has there.
@@ -20,7 +20,7 @@ pub(crate) struct Memory {
     evicted: Vec<Arc<Region>>,
 }
 
-impl Memory {
+impl MrCache {
     pub(crate) fn new(table: Arc<KeyTable>, worker: usize) -> Self {
         let mut cache = Self { table, worker, places: Vec::new(), evicted: Vec::new() };
         cache.grow();

@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use nicless_host::memory::bytes::Sink;
 
-use super::{Access, Allocation, Registration};
+use super::{Allocation, Registration};
+use crate::access::Access;
+use crate::ids::ContextId;
 use crate::refusal::Refusal;
 use crate::refuse;
 use crate::table::Id;
-use crate::verbs::ContextId;
 
 /// As on adapters, the store is handed out in blocks, and copied in words.
 const BLOCK: usize = 64;

@@ -15,21 +15,19 @@ use super::pinning::PinIndex;
 use super::region::Region;
 use super::registration::Backing;
 use super::window::Window;
-use super::{Access, Allocation, Extent, MwId, Registration};
+use super::{Allocation, Extent, Registration};
+use crate::access::Access;
 use crate::fault::KeyFault;
+use crate::ids::{MrId, MwId, PdId, QpId, kind};
 use crate::locks::{Mutex, MutexGuard};
 use crate::places::{Places, random_24};
-use crate::qp::QpId;
 use crate::refusal::{Refusal, RefusalKind, existing};
 use crate::refuse;
-use crate::table::{Id, Table};
-use crate::verbs::PdId;
+use crate::table::Table;
 use crate::work::Sge;
 
 /// A bit for each worker that has used a key.
 pub(crate) type Users = u64;
-
-pub type MrId = Id<Mr>;
 
 /// A memory region as the control plane knows it.
 pub struct Mr {
@@ -112,8 +110,8 @@ impl KeyTable {
 }
 
 pub(crate) struct Keys {
-    pub(crate) regions: Table<Mr>,
-    pub(crate) windows: Table<Window>,
+    pub(crate) regions: Table<kind::Mr, Mr>,
+    pub(crate) windows: Table<kind::Mw, Window>,
     pub(super) holders: Places<Holder>,
     pub(super) pins: PinIndex,
     environment: Arc<dyn Environment>,

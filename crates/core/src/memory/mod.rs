@@ -13,54 +13,18 @@ mod region;
 mod registration;
 mod window;
 
-use std::fmt;
-
 pub use allocation::Allocation;
-pub(crate) use cache::Memory;
+pub(crate) use cache::MrCache;
 pub(crate) use device::DeviceMemory;
 pub use device::DmId;
-pub use keys::MrId;
 pub(crate) use keys::{KeyTable, Users};
 pub use piece::Piece;
 pub use registration::Registration;
-pub use window::{Binding, MwId, WindowKind};
+pub use window::WindowKind;
 
+use crate::access::Access;
 use crate::fault::KeyFault;
-use crate::verbs::PdId;
-
-bitflags::bitflags! {
-    /// The bits are those of `enum ibv_access_flags`.
-    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-    pub struct Access: u32 {
-        const LOCAL_WRITE = 1;
-        const REMOTE_WRITE = 1 << 1;
-        const REMOTE_READ = 1 << 2;
-        const REMOTE_ATOMIC = 1 << 3;
-        const MW_BIND = 1 << 4;
-        const ZERO_BASED = 1 << 5;
-        const ON_DEMAND = 1 << 6;
-    }
-}
-
-impl Access {
-    pub const REMOTE: Self = Self::REMOTE_WRITE.union(Self::REMOTE_READ).union(Self::REMOTE_ATOMIC);
-    /// No right, but a mark of ours: `--strict` looks at each access.
-    const AUDITED: Self = Self::from_bits_retain(1 << 31);
-    /// Another: some of the pages are not at their address, or are protected.
-    const DISTURBED: Self = Self::from_bits_retain(1 << 30);
-    /// Another: the key is a window's.
-    const WINDOW: Self = Self::from_bits_retain(1 << 29);
-    /// Such a region has no fast path.
-    const CHECKED_IN_USE: Self = Self::ON_DEMAND.union(Self::AUDITED).union(Self::DISTURBED).union(Self::WINDOW);
-    const REMOTE_CHANGE: Self = Self::REMOTE_WRITE.union(Self::REMOTE_ATOMIC);
-}
-
-impl fmt::Display for Access {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let names: Vec<_> = self.iter_names().map(|(name, _)| format!("IBV_ACCESS_{name}")).collect();
-        f.write_str(&names.join(" | "))
-    }
-}
+use crate::ids::PdId;
 
 /// What a key opens: `size` bytes that requests address from `start`.
 #[derive(Clone, Copy, Debug)]

@@ -6,12 +6,13 @@ use nicless_host::memory::guard;
 use nicless_host::memory::pages::{Loss, Lost};
 
 use super::region::Region;
-use super::{Access, Allocation, Memory};
+use super::{Allocation, MrCache};
+use crate::access::Access;
 use crate::fault::KeyFault;
-use crate::verbs::PdId;
+use crate::ids::PdId;
 use crate::work::Sge;
 
-impl Memory {
+impl MrCache {
     /// `length` bytes at `offset` in a buffer that passes every check and is in the MR cache. The caller's copy
     /// tells it of a fault, and it may write only if it has asked for a right to.
     #[inline(always)]

@@ -5,8 +5,9 @@ use std::ops::Range;
 
 use nicless_host::memory::pages::{Change, Pages, Span};
 
+use super::Users;
 use super::keys::Keys;
-use super::{MrId, Users};
+use crate::ids::MrId;
 
 /// Regions by where their pages are. Those of like size stand together, so that a search knows how
 /// far before an address a region can begin and still reach it.

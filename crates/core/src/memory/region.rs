@@ -12,10 +12,10 @@ use nicless_host::report::code::Code;
 use nicless_host::report::log;
 
 use super::audit::Audit;
-use super::{Access, Allocation, Extent, Piece};
+use super::{Allocation, Extent, Piece};
+use crate::access::Access;
 use crate::fault::KeyFault;
-use crate::qp::QpId;
-use crate::verbs::PdId;
+use crate::ids::{PdId, QpId};
 use crate::work::Sge;
 
 /// A memory region, or the part of one behind a window. Workers share it, and it never changes:

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use nicless_host::memory::address_space;
 use nicless_host::memory::pages::{self, Pages};
 
-use super::{Access, Allocation};
+use super::Allocation;
+use crate::access::Access;
 use crate::refusal::{Refusal, RefusalKind};
 use crate::refuse;
 

@@ -1,15 +1,13 @@
 //! Memory windows: a second, revocable key to part of a region.
 
-use super::keys::{Holder, Keys};
 use super::region::Region;
-use super::{Access, Extent, MrId, Users};
+use super::{Extent, Users};
+use super::{keys::Holder, keys::Keys};
+use crate::access::Access;
 use crate::fault::{Fault, KeyFault};
-use crate::qp::QpId;
+use crate::ids::{MrId, MwId, PdId, QpId};
 use crate::refusal::{Refusal, existing};
-use crate::table::Id;
-use crate::verbs::PdId;
-
-pub type MwId = Id<Window>;
+use crate::work::Binding;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum WindowKind {
@@ -17,18 +15,6 @@ pub enum WindowKind {
     Type1,
     /// Serves the queue pair that bound it, until it is invalidated.
     Type2,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Binding {
-    pub window: MwId,
-    /// Becomes the low byte of the window's key.
-    pub key_tag: u8,
-    /// May be absent if `length` is 0.
-    pub region: Option<MrId>,
-    pub address: u64,
-    pub length: u64,
-    pub access: Access,
 }
 
 struct Bound {

@@ -2,11 +2,11 @@
 
 use std::fmt;
 
-use super::QpState;
+use crate::access::Access;
 use crate::address::Address;
-use crate::memory::Access;
 use crate::numbers::{Mtu, Psn, Qpn};
 use crate::profile::{Profile, Protocol};
+use crate::qp_state::QpState;
 use crate::refusal::Refusal;
 use crate::{limits, refuse};
 

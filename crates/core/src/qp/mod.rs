@@ -8,22 +8,19 @@ use std::fmt;
 pub use attributes::{QpAttributes, QpMask};
 pub(crate) use transitions::{check_iwarp_transition, check_transition};
 
-use crate::cq::{CqId, Frees};
+use crate::cq::Frees;
 use crate::events::Reporter;
 use crate::fault::Fault;
+use crate::ids::{ContextId, CqId, PdId, SrqId, XrcdId};
 use crate::limits::Limits;
 use crate::numbers::Qpn;
-use crate::receive_queue::{ReceiveQueue, SrqId};
+use crate::qp_state::QpState;
+use crate::receive_queue::ReceiveQueue;
 use crate::refusal::{Refusal, at_most};
-use crate::send_queue::SendQueue;
-use crate::stalls::Stall;
-use crate::table::Id;
+use crate::send_queue::{QpCapacity, SendQueue};
 use crate::traffic::Traffic;
-use crate::verbs::{ContextId, PdId};
 use crate::work::Sge;
-use crate::xrc::{XrcRole, XrcdId};
-
-pub type QpId = Id<Qp>;
+use std::time::Instant;
 
 /// The values are those of `enum ibv_qp_type`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,57 +34,6 @@ impl fmt::Display for Service {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(["RC", "UC", "UD"][*self as usize - Self::Rc as usize])
     }
-}
-
-/// The values are those of `enum ibv_qp_state`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum QpState {
-    #[default]
-    Reset,
-    Init,
-    Rtr,
-    Rts,
-    /// Send queue drained: started requests finish, later ones wait.
-    Sqd,
-    /// Send queue error: a UC or UD queue pair that still receives.
-    Sqe,
-    Error,
-}
-
-impl QpState {
-    pub const ALL: [Self; 7] = [Self::Reset, Self::Init, Self::Rtr, Self::Rts, Self::Sqd, Self::Sqe, Self::Error];
-
-    pub fn from_code(code: u32) -> Option<Self> {
-        Self::ALL.get(code as usize).copied()
-    }
-
-    /// Whether arriving requests are served.
-    #[inline]
-    pub fn receives(self) -> bool {
-        matches!(self, Self::Rtr | Self::Rts | Self::Sqd | Self::Sqe)
-    }
-
-    /// Whether started requests go on.
-    #[inline]
-    pub fn sends(self) -> bool {
-        matches!(self, Self::Rts | Self::Sqd)
-    }
-}
-
-impl fmt::Display for QpState {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(["RESET", "INIT", "RTR", "RTS", "SQD", "SQE", "ERR"][*self as usize])
-    }
-}
-
-/// `struct ibv_qp_cap`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct QpCapacity {
-    pub max_send_wr: u32,
-    pub max_recv_wr: u32,
-    pub max_send_sge: u32,
-    pub max_recv_sge: u32,
-    pub max_inline_data: u32,
 }
 
 impl QpCapacity {
@@ -216,5 +162,41 @@ impl Qp {
     /// What put it in the error state, unless the program did.
     pub fn cause(&self) -> Option<&Fault> {
         self.cause.as_deref()
+    }
+}
+
+impl Qp {
+    #[inline(always)]
+    pub(crate) fn note_served(&mut self, length: u32) {
+        self.traffic.note_received(length);
+        self.served_one_sided += 1;
+    }
+}
+
+/// What the user has been told of one queue pair's troubles.
+#[derive(Default)]
+pub(crate) struct Stall {
+    /// The request that finds no receive, and since when.
+    pub(crate) unready: Option<(u64, Instant)>,
+    pub(crate) rnr_explained: bool,
+    pub(crate) wait_explained: bool,
+    pub(crate) flush_explained: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum XrcRole {
+    /// `IBV_QPT_XRC_SEND`: it sends requests, and serves none.
+    Initiator,
+    /// `IBV_QPT_XRC_RECV`: it serves requests, and sends none.
+    Target,
+}
+
+impl XrcRole {
+    /// RC's attributes for the half that this end lacks. As in Linux, they are taken and ignored.
+    pub(crate) fn ignores(self) -> QpMask {
+        match self {
+            Self::Initiator => QpMask::MAX_DEST_RD_ATOMIC | QpMask::MIN_RNR_TIMER,
+            Self::Target => QpMask::MAX_QP_RD_ATOMIC | QpMask::RETRY_CNT | QpMask::RNR_RETRY,
+        }
     }
 }

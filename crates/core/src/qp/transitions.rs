@@ -1,8 +1,9 @@
 //! The queue pair state machine: which moves exist, and which attributes each needs and allows.
 
-use super::QpState::{Error, Init, Reset, Rtr, Rts, Sqd, Sqe};
-use super::Service::{Rc, Uc, Ud};
-use super::{QpMask as M, QpState, Service};
+use super::{QpMask as M, Service};
+use super::{QpState::Error, QpState::Init, QpState::Reset, QpState::Rtr, QpState::Rts, QpState::Sqd, QpState::Sqe};
+use super::{Service::Rc, Service::Uc, Service::Ud};
+use crate::qp_state::QpState;
 use crate::refusal::Refusal;
 use crate::refuse;
 

@@ -51,7 +51,7 @@ pub fn around_call(call: impl Fn() -> isize, work: impl FnOnce(&mut Devices<'_>,
 impl Devices<'_> {
     /// The pinned pages within `range`, each once.
     pub fn spans(&self, range: &Range<usize>) -> Vec<Span> {
-        let mut spans: Vec<_> = self.0.iter().flat_map(|nic| nic.pinned_within(range)).collect();
+        let mut spans: Vec<_> = self.0.iter().flat_map(|device| device.pinned_within(range)).collect();
         spans.sort_unstable_by_key(|span| span.range.start);
         let mut end = 0;
         spans.retain_mut(|span| {
@@ -63,11 +63,11 @@ impl Devices<'_> {
     }
 
     pub fn withdraw(&mut self, range: &Range<usize>) {
-        self.0.iter_mut().for_each(|nic| nic.withdraw_pages(range));
+        self.0.iter_mut().for_each(|device| device.withdraw_pages(range));
     }
 
     pub fn follow(&mut self, range: &Range<usize>, change: &Change) {
-        self.0.iter_mut().for_each(|nic| nic.follow_pages(range, change));
+        self.0.iter_mut().for_each(|device| device.follow_pages(range, change));
     }
 
     /// Keeps the pinned pages within `range` alive, and returns what [`Self::put_back`] takes.

@@ -9,7 +9,7 @@ mod closing;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use nicless_core::{Caller, CmId, CmIndication, Code, Qp, QpId, Refusal, SideTable, Verbs};
+use nicless_core::{Caller, CmId, CmIndication, Code, QpId, Refusal, SideTable, Verbs};
 use nicless_host::explain;
 use nicless_host::report::timeouts;
 
@@ -31,7 +31,7 @@ const HELD_TOO_LONG: Duration = Duration::from_secs(3);
 const HOST_CHECK: Duration = HOST_TIMEOUT.checked_div(6).unwrap();
 
 pub(super) struct Streams<N: Network> {
-    by_qp: SideTable<Qp, ConnectionId<N>>,
+    by_qp: SideTable<nicless_core::kind::Qp, ConnectionId<N>>,
     scratch: Option<Scratch>,
     direct: DirectRead<ConnectionId<N>>,
     batch: DoorbellBatch<ConnectionId<N>>,

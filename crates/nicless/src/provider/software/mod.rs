@@ -45,9 +45,9 @@ pub(super) fn open(choice: &Choice) -> Result<Opened> {
     let adapter = Adapter::open(&settings).or_error()?;
     let events = nicless_devices::event_queue().or_error()?;
     let (context, pd) = {
-        let mut nic = adapter.lock().or_error()?;
-        let context = nic.open_context(events);
-        (context, nic.allocate_pd(context).inspect_err(|_| _ = nic.close_context(context)).or_error()?)
+        let mut control = adapter.lock().or_error()?;
+        let context = control.open_context(events);
+        (context, control.allocate_pd(context).inspect_err(|_| _ = control.close_context(context)).or_error()?)
     };
     let info = choice.adjust(describe(adapter.profile(), settings.transport.name()));
     let capabilities = info.capabilities;
@@ -106,7 +106,7 @@ struct Domain {
 impl Domain {
     #[inline]
     fn with<T>(&self, call: impl FnOnce(&mut Control) -> Result<T, Refusal>) -> Result<T> {
-        self.adapter.lock().and_then(|mut nic| call(&mut nic)).or_error()
+        self.adapter.lock().and_then(|mut control| call(&mut control)).or_error()
     }
 
     /// Started on first need.
@@ -133,14 +133,14 @@ fn address_of(device: &core::Profile, peer: &Endpoint) -> core::Address {
 
 impl Drop for Domain {
     fn drop(&mut self) {
-        let _ = self.with(|nic| nic.close_context(self.context));
+        let _ = self.with(|control| control.close_context(self.context));
     }
 }
 
 impl Context for Arc<Domain> {
     fn counters(&self) -> Result<BTreeMap<String, u64>> {
-        let nic = self.adapter.lock().or_error()?;
-        Ok(nic.totals().by_name().map(|(name, count)| (name.into(), count)).collect())
+        let control = self.adapter.lock().or_error()?;
+        Ok(control.totals().by_name().map(|(name, count)| (name.into(), count)).collect())
     }
 
     fn allocate(&self, length: usize) -> Result<Box<dyn Pages>> {
@@ -164,7 +164,7 @@ impl Context for Arc<Domain> {
                 core::Registration::new(start, part.len(), start.addr() as u64, rights)
             }
         };
-        let (id, key) = self.with(|nic| nic.register(self.pd, registration?))?;
+        let (id, key) = self.with(|control| control.register(self.pd, registration?))?;
         Ok(Box::new(Mr { domain: Arc::clone(self), id, key }))
     }
 
@@ -219,7 +219,7 @@ impl Registration for Mr {
     }
 
     fn deregister(&self) -> Result<()> {
-        self.domain.with(|nic| nic.deregister(self.id))
+        self.domain.with(|control| control.deregister(self.id))
     }
 }
 
@@ -233,6 +233,6 @@ impl Ah for AddressHandle {}
 
 impl Drop for AddressHandle {
     fn drop(&mut self) {
-        let _ = self.domain.with(|nic| nic.destroy_ah(self.id));
+        let _ = self.domain.with(|control| control.destroy_ah(self.id));
     }
 }

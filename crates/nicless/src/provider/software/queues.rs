@@ -4,8 +4,8 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, OnceLock};
 
 use nicless_core::{
-    self as core, Atomic, CompletionChannel, Mtu, Nic, Operation, Psn, QpAttributes, QpMask, QpState, Qpn, Refusal,
-    SendFlags, Sge, Status, Tag, limits,
+    self as core, Atomic, CompletionChannel, Mtu, Operation, Psn, QpAttributes, QpMask, QpState, Qpn, Refusal,
+    SendFlags, Sge, Status, Tag, Worker, limits,
 };
 
 use super::{AddressHandle, Domain, OrError, address_of};
@@ -26,7 +26,7 @@ pub(super) fn create_cq(domain: &Arc<Domain>, capacity: u32) -> Result<Box<dyn C
     let non_blocking = rustix::io::ioctl_fionbio(&*channel, true);
     non_blocking.map_err(|error| Refusal::system("set up an event descriptor", error)).or_error()?;
     let options = core::CqOptions { capacity, channel: Some(Arc::clone(&channel)), ..Default::default() };
-    let id = domain.with(|nic| nic.create_cq(domain.context, options))?;
+    let id = domain.with(|control| control.create_cq(domain.context, options))?;
     let home = domain.with(|control| control.home(core::Subject::Cq(id)))?;
     Ok(Box::new(CompletionQueue { domain: Arc::clone(domain), id, home, channel }))
 }
@@ -53,7 +53,7 @@ impl Cq for CompletionQueue {
 
 impl Drop for CompletionQueue {
     fn drop(&mut self) {
-        let _ = self.domain.with(|nic| nic.destroy_cq(self.id));
+        let _ = self.domain.with(|control| control.destroy_cq(self.id));
     }
 }
 
@@ -107,7 +107,7 @@ pub(super) fn create_qp(domain: &Arc<Domain>, options: &QpOptions<'_>) -> Result
     let (id, home) = domain.adapter.create_qp(|control| control.create_qp(domain.pd, wanted)).or_error()?;
     let psn = Psn::new(nicless_host::random::u32());
     let qp = QueuePair { domain: Arc::clone(domain), id, home, connection: OnceLock::new() };
-    let number = qp.with(|nic| start(nic, id, options.qkey, psn)).inspect_err(|_| _ = qp.destroy())?;
+    let number = qp.with(|worker| start(worker, id, options.qkey, psn)).inspect_err(|_| _ = qp.destroy())?;
     let control = domain.adapter.lock().or_error()?;
     let device = control.profile();
     let endpoint = Endpoint {
@@ -125,28 +125,34 @@ pub(super) fn create_qp(domain: &Arc<Domain>, options: &QpOptions<'_>) -> Result
 
 impl QueuePair {
     #[inline(always)]
-    fn with<T>(&self, call: impl FnOnce(&mut Nic) -> Result<T, Refusal>) -> Result<T> {
+    fn with<T>(&self, call: impl FnOnce(&mut Worker) -> Result<T, Refusal>) -> Result<T> {
         self.domain.adapter.worker(&self.home).and_then(|mut worker| call(&mut worker)).or_error()
     }
 }
 
-fn enter(nic: &mut Nic, id: core::QpId, state: QpState, with: &QpAttributes, mask: QpMask) -> Result<(), Refusal> {
-    nic.modify_qp(id, &QpAttributes { state, ..*with }, mask | QpMask::STATE)
+fn enter(
+    worker: &mut Worker,
+    id: core::QpId,
+    state: QpState,
+    with: &QpAttributes,
+    mask: QpMask,
+) -> Result<(), Refusal> {
+    worker.modify_qp(id, &QpAttributes { state, ..*with }, mask | QpMask::STATE)
 }
 
 /// Takes a new queue pair as far as it can go without a peer.
-fn start(nic: &mut Nic, id: core::QpId, qkey: u32, send_psn: Psn) -> Result<Qpn, Refusal> {
-    let (number, service) = nic.query_qp(id).map(|qp| (qp.number(), qp.service()))?;
+fn start(worker: &mut Worker, id: core::QpId, qkey: u32, send_psn: Psn) -> Result<Qpn, Refusal> {
+    let (number, service) = worker.query_qp(id).map(|qp| (qp.number(), qp.service()))?;
     // Each region decides what peers may do with it.
     let access = if service == core::Service::Rc { core::Access::REMOTE } else { core::Access::REMOTE_WRITE };
     let with = QpAttributes { port: limits::PORT, access, qkey, send_psn, ..Default::default() };
     let port = QpMask::PORT | QpMask::PKEY_INDEX;
     if service == core::Service::Ud {
-        enter(nic, id, QpState::Init, &with, port | QpMask::QKEY)?;
-        enter(nic, id, QpState::Rtr, &with, QpMask::empty())?;
-        enter(nic, id, QpState::Rts, &with, QpMask::SQ_PSN)?;
+        enter(worker, id, QpState::Init, &with, port | QpMask::QKEY)?;
+        enter(worker, id, QpState::Rtr, &with, QpMask::empty())?;
+        enter(worker, id, QpState::Rts, &with, QpMask::SQ_PSN)?;
     } else {
-        enter(nic, id, QpState::Init, &with, port | QpMask::ACCESS_FLAGS)?;
+        enter(worker, id, QpState::Init, &with, port | QpMask::ACCESS_FLAGS)?;
     }
     Ok(number)
 }
@@ -172,18 +178,18 @@ impl Qp for QueuePair {
             receiving |= QpMask::MAX_DEST_RD_ATOMIC | QpMask::MIN_RNR_TIMER;
             sending |= QpMask::TIMEOUT | QpMask::RETRY_CNT | QpMask::RNR_RETRY | QpMask::MAX_QP_RD_ATOMIC;
         }
-        self.with(|nic| {
-            let with = QpAttributes { address: address_of(nic.verbs().profile(), peer), ..with };
-            enter(nic, self.id, QpState::Rtr, &with, receiving)?;
-            enter(nic, self.id, QpState::Rts, &with, sending)
+        self.with(|worker| {
+            let with = QpAttributes { address: address_of(worker.verbs().profile(), peer), ..with };
+            enter(worker, self.id, QpState::Rtr, &with, receiving)?;
+            enter(worker, self.id, QpState::Rts, &with, sending)
         })
     }
 
     unsafe fn post(&self, receives: bool, list: &mut dyn Iterator<Item = Work<'_>>) -> Posted {
         let mut posted = 0;
-        let result = self.with(|nic| {
+        let result = self.with(|worker| {
             if receives {
-                nic.post_receives(self.id, |poster| {
+                worker.post_receives(self.id, |poster| {
                     for work in list {
                         let both = [work.header.unwrap_or_default(), work.data].map(sge);
                         let used = usize::from(work.header.is_none())..1 + usize::from(work.data.length > 0);
@@ -193,7 +199,7 @@ impl Qp for QueuePair {
                     Ok(())
                 })
             } else {
-                nic.post_sends(self.id, |poster| {
+                worker.post_sends(self.id, |poster| {
                     for work in list {
                         poster.push(send_request(&work, &[sge(work.data)][..usize::from(work.data.length > 0)]))?;
                         posted += 1;
@@ -206,24 +212,24 @@ impl Qp for QueuePair {
     }
 
     fn flush(&self) -> Result<()> {
-        self.with(|nic| enter(nic, self.id, QpState::Error, &QpAttributes::default(), QpMask::empty()))
+        self.with(|worker| enter(worker, self.id, QpState::Error, &QpAttributes::default(), QpMask::empty()))
     }
 
     fn has_failed(&self) -> Result<bool> {
-        self.with(|nic| Ok(matches!(nic.query_qp(self.id)?.state(), QpState::Error | QpState::Sqe)))
+        self.with(|worker| Ok(matches!(worker.query_qp(self.id)?.state(), QpState::Error | QpState::Sqe)))
     }
 
     fn cause(&self) -> Option<String> {
-        self.with(|nic| Ok(nic.query_qp(self.id)?.cause().map(ToString::to_string))).ok()?.or_else(|| {
-            let nic = self.domain.adapter.connections().ok()?;
-            let connection = nic.query_cm_id(*self.connection.get()?).ok()?;
+        self.with(|worker| Ok(worker.query_qp(self.id)?.cause().map(ToString::to_string))).ok()?.or_else(|| {
+            let worker = self.domain.adapter.connections().ok()?;
+            let connection = worker.query_cm_id(*self.connection.get()?).ok()?;
             let peer = connection.peer().filter(|_| connection.state() == core::CmState::Closed)?;
             Some(format!("{peer} has disconnected or died"))
         })
     }
 
     fn destroy(&self) -> Result<()> {
-        self.domain.with(|nic| nic.destroy_qp(self.id).map(drop))
+        self.domain.with(|control| control.destroy_qp(self.id).map(drop))
     }
 }
 

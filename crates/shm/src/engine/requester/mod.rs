@@ -46,7 +46,7 @@ pub(crate) struct Changes {
 }
 
 /// Each queue pair's place in its send queue.
-type FlowTable = SideTable<nicless_core::Qp, Flow>;
+type FlowTable = SideTable<nicless_core::kind::Qp, Flow>;
 
 impl Requester {
     pub(crate) fn add_qp(&mut self, qp: QpId) {

@@ -11,8 +11,8 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, Mutex};
 
 use nicless_core::{
-    Caller, CmEvent, CmEventKind, CmId, CmIndication, CmOptions, CmState, ConnectOptions, Nic, PortSpace, QpAttributes,
-    QpState, Refusal, limits,
+    Caller, CmEvent, CmEventKind, CmId, CmIndication, CmOptions, CmState, ConnectOptions, PortSpace, QpAttributes,
+    QpState, Refusal, Worker, limits,
 };
 use nicless_devices::Adapter;
 use nicless_host::ports;
@@ -58,12 +58,12 @@ impl Manager {
     pub fn listen(&self, address: SocketAddr, backlog: Arc<Backlog>) -> Result<(Box<dyn Port>, SocketAddr)> {
         let port = self.create(Owner::Port(backlog))?;
         let _turn = ports::take_turn(address.port());
-        let (bound, is_ours) = self.ids.with(|nic| {
+        let (bound, is_ours) = self.ids.with(|worker| {
             // A server that restarts must not wait for its old TCP connections to time out.
-            nic.set_cm_options(port.id, CmOptions { reuse_address: true, ..CmOptions::default() })?;
-            nic.bind(port.id, address)?;
-            nic.listen(port.id)?;
-            nic.query_cm_id(port.id).map(|it| (it.local().unwrap_or(address), it.device_address().is_some()))
+            worker.set_cm_options(port.id, CmOptions { reuse_address: true, ..CmOptions::default() })?;
+            worker.bind(port.id, address)?;
+            worker.listen(port.id)?;
+            worker.query_cm_id(port.id).map(|it| (it.local().unwrap_or(address), it.device_address().is_some()))
         })?;
         if !is_ours && !address.ip().is_unspecified() {
             fail!(
@@ -77,21 +77,21 @@ impl Manager {
 
     pub fn watch(&self, ip: IpAddr, backlog: Arc<Backlog>) -> Result<Box<dyn Port>> {
         let port = self.create(Owner::Port(backlog))?;
-        self.ids.with(|nic| nic.bind(port.id, (ip, 0).into()))?;
+        self.ids.with(|worker| worker.bind(port.id, (ip, 0).into()))?;
         Ok(Box::new(port))
     }
 
     pub fn connect(&self, qp: &dyn Qp, peer: SocketAddr, params: &ConnParams<'_>) -> Result<Connection> {
         let history = Arc::default();
         let own = self.create(Owner::Connection(Arc::clone(&history)))?;
-        self.ids.with(|nic| {
-            nic.resolve_address(own.id, None, peer)?;
-            if nic.query_cm_id(own.id)?.state() != CmState::AddressResolved {
+        self.ids.with(|worker| {
+            worker.resolve_address(own.id, None, peer)?;
+            if worker.query_cm_id(own.id)?.state() != CmState::AddressResolved {
                 // An event says why.
                 return Ok(());
             }
-            nic.resolve_route(own.id)?;
-            own.shake_hands(nic, qp, params, Nic::connect)
+            worker.resolve_route(own.id)?;
+            own.shake_hands(worker, qp, params, Worker::connect)
         })?;
         Ok(Connection { id: Box::new(own), peer, history })
     }
@@ -99,7 +99,7 @@ impl Manager {
     fn create(&self, owner: Owner) -> Result<Id> {
         let id = self.ids.adapter.create_cm_id(PortSpace::Tcp, self.dispatcher.channel()).or_error()?;
         let id = self.ids.add(id, owner);
-        self.ids.with(|nic| nic.set_cm_origin(id.id, self.origin, None)).map(|()| id)
+        self.ids.with(|worker| worker.set_cm_origin(id.id, self.origin, None)).map(|()| id)
     }
 }
 
@@ -110,8 +110,8 @@ impl Drop for Manager {
 }
 
 impl DeviceIds {
-    fn with<T>(&self, call: impl FnOnce(&mut Nic) -> Result<T, Refusal>) -> Result<T> {
-        self.adapter.connections().and_then(|mut nic| call(&mut nic)).or_error()
+    fn with<T>(&self, call: impl FnOnce(&mut Worker) -> Result<T, Refusal>) -> Result<T> {
+        self.adapter.connections().and_then(|mut worker| call(&mut worker)).or_error()
     }
 
     fn add(self: &Arc<Self>, id: CmId, owner: Owner) -> Id {
@@ -136,7 +136,7 @@ impl DeviceIds {
         let history = Arc::default();
         // Dropping this rejects the request, should its listener have gone meanwhile.
         let id = Box::new(self.add(event.id, Owner::Connection(Arc::clone(&history))));
-        let peer = self.with(|nic| Ok(nic.query_cm_id(event.id)?.peer()));
+        let peer = self.with(|worker| Ok(worker.query_cm_id(event.id)?.peer()));
         if let (Some(Owner::Port(backlog)), Ok(Some(peer))) = (self.owner(listener), peer) {
             let call = ConnectRequest {
                 connection: Connection { id, peer, history },
@@ -155,10 +155,10 @@ impl DeviceIds {
                 return history.update(|history| history.established = Some(event.params.private_data));
             }
             (CmEventKind::Disconnected, _) => {
-                let _ = self.with(|nic| {
+                let _ = self.with(|worker| {
                     // What the peer sent before it left counts, its acknowledgements too.
-                    nic.progress_connection(event.id);
-                    nic.disconnect(event.id)
+                    worker.progress_connection(event.id);
+                    worker.disconnect(event.id)
                 });
                 Error::new(ErrorKind::Unreachable, "it has disconnected or died")
             }
@@ -187,22 +187,22 @@ impl Id {
     /// Gives the queue pair to the core, and takes `step`, which is to connect or to accept.
     fn shake_hands(
         &self,
-        nic: &mut Nic,
+        worker: &mut Worker,
         qp: &dyn Qp,
         params: &ConnParams<'_>,
-        step: fn(&mut Nic, CmId, ConnectOptions) -> Result<(), Refusal>,
+        step: fn(&mut Worker, CmId, ConnectOptions) -> Result<(), Refusal>,
     ) -> Result<(), Refusal> {
         let qp: &QueuePair = ours(qp);
-        let (ack_timeout, current) = (Some(params.ack_timeout_code), nic.query_cm_id(self.id)?.options());
-        nic.set_cm_options(self.id, CmOptions { ack_timeout, min_rnr_timer: RNR_TIMER, ..current })?;
-        nic.adopt_qp(self.id, qp.id)?;
+        let (ack_timeout, current) = (Some(params.ack_timeout_code), worker.query_cm_id(self.id)?.options());
+        worker.set_cm_options(self.id, CmOptions { ack_timeout, min_rnr_timer: RNR_TIMER, ..current })?;
+        worker.adopt_qp(self.id, qp.id)?;
         let options = ConnectOptions {
             private_data: params.private_data.to_vec(),
             retry_count: RETRY_COUNT,
             rnr_retry: QpAttributes::RNR_RETRY_FOR_EVER,
             ..ConnectOptions::default()
         };
-        step(nic, self.id, options).inspect_err(|_| _ = nic.disown_qp(self.id))?;
+        step(worker, self.id, options).inspect_err(|_| _ = worker.disown_qp(self.id))?;
         let _ = qp.connection.set(self.id);
         Ok(())
     }
@@ -212,32 +212,33 @@ impl Port for Id {}
 
 impl ConnectionId for Id {
     fn accept(&self, qp: &dyn Qp, params: &ConnParams<'_>) -> Result<()> {
-        let mut nic = self.ids.adapter.connections().or_error()?;
-        if nic.query_cm_id(self.id).or_error()?.state() == CmState::Closed {
+        let mut worker = self.ids.adapter.connections().or_error()?;
+        if worker.query_cm_id(self.id).or_error()?.state() == CmState::Closed {
             return Err(Error::new(ErrorKind::Unreachable, "the peer has given up its request, or died"));
         }
-        self.shake_hands(&mut nic, qp, params, Nic::accept).or_error()
+        self.shake_hands(&mut worker, qp, params, Worker::accept).or_error()
     }
 
     fn reject(&self, private_data: &[u8]) -> Result<()> {
-        self.ids.with(|nic| match nic.query_cm_id(self.id)?.state() {
+        self.ids.with(|worker| match worker.query_cm_id(self.id)?.state() {
             CmState::Closed => Ok(()),
-            _ => nic.reject(self.id, private_data.to_vec()),
+            _ => worker.reject(self.id, private_data.to_vec()),
         })
     }
 
     fn takes_sends(&self, qp: &dyn Qp) -> bool {
-        let state = self.ids.with(|nic| nic.verbs().look_at_qp(ours::<QueuePair>(qp).id, nicless_core::Qp::state));
+        let state =
+            self.ids.with(|worker| worker.verbs().look_at_qp(ours::<QueuePair>(qp).id, nicless_core::Qp::state));
         // A device that refuses the question gives `post` its reason too.
         !matches!(state, Ok(QpState::Reset | QpState::Init | QpState::Rtr))
     }
 
     fn close(&self) {
-        let _ = self.ids.with(|nic| {
+        let _ = self.ids.with(|worker| {
             // Acknowledgements that are held back must leave before the disconnect request.
-            nic.progress(Caller::Thread);
-            nic.progress_connection(self.id);
-            nic.destroy_cm_id(self.id)
+            worker.progress(Caller::Thread);
+            worker.progress_connection(self.id);
+            worker.destroy_cm_id(self.id)
         });
     }
 }

@@ -1,0 +1,89 @@
+//! Serving READs and atomics, which are answered with a response.
+
+use nicless_host::memory::bytes::WordOperation;
+
+use crate::access::Access;
+use crate::fault::Fault;
+use crate::ids::QpId;
+use crate::memory::Piece;
+use crate::work::{Atomic, Remote};
+use crate::worker::verbs::Verbs;
+
+impl Verbs {
+    /// Accepts a new READ. Its response then takes the bytes from [`Self::read_part`].
+    #[inline]
+    pub fn serve_read(&mut self, id: QpId, from: Remote, length: u32) -> Result<(), Fault> {
+        self.serve_fetch(id, length, |verbs| verbs.read_part(id, from, length, 0, 0, drop))
+    }
+
+    /// Gives `read` up to `most` bytes from `offset` on, in the source of a READ of `length` bytes. What it has
+    /// copied is void if this fails. Ask again for each part: keys can be revoked, and pages can move.
+    #[inline]
+    pub fn read_part<'a, T>(
+        &'a self,
+        id: QpId,
+        from: Remote,
+        length: u32,
+        offset: u32,
+        most: u32,
+        read: impl FnOnce(Piece<'a>) -> T,
+    ) -> Result<T, Fault> {
+        let piece =
+            self.qps[id].open(id, &self.memory, from.with_length(length), (offset, most), Access::REMOTE_READ)?;
+        piece.read(read).map_err(Fault::RemoteKey)
+    }
+
+    /// Performs an atomic, and returns the value that it found.
+    pub fn serve_atomic(&mut self, id: QpId, at: Remote, atomic: Atomic) -> Result<u64, Fault> {
+        let operation = match atomic {
+            Atomic::FetchAdd { add } => WordOperation::Add(add),
+            Atomic::CompareSwap { compare, swap } => WordOperation::CompareSwap { compare, swap },
+        };
+        self.serve_fetch(id, 8, |verbs| verbs.update_word(id, at, Access::REMOTE_ATOMIC, operation))
+    }
+
+    /// The same for an atomic that the verbs lack, such as RFC 7306's masked ones. `update` gives the new
+    /// value for an old one, and may be asked several times.
+    pub fn serve_atomic_with(&mut self, id: QpId, at: Remote, update: impl Fn(u64) -> u64) -> Result<u64, Fault> {
+        self.serve_fetch(id, 8, |verbs| {
+            let mut compare = 0;
+            loop {
+                let operation = WordOperation::CompareSwap { compare, swap: update(compare) };
+                let found = verbs.update_word(id, at, Access::REMOTE_ATOMIC, operation)?;
+                if std::mem::replace(&mut compare, found) == found {
+                    return Ok(found);
+                }
+            }
+        })
+    }
+
+    /// Performs an ATOMIC WRITE. It needs a WRITE's rights, and an atomic's alignment and resources.
+    pub fn serve_atomic_write(&mut self, id: QpId, to: Remote, value: [u8; 8]) -> Result<(), Fault> {
+        self.serve_fetch(id, 8, |verbs| {
+            if verbs.qps[id].attributes.responder_depth == 0 {
+                return Err(Fault::NoResponderDepth);
+            }
+            verbs.update_word(id, to, Access::REMOTE_WRITE, WordOperation::Swap(u64::from_ne_bytes(value))).map(drop)
+        })
+    }
+
+    #[inline(always)]
+    fn serve_fetch<T>(
+        &mut self,
+        id: QpId,
+        length: u32,
+        access: impl FnOnce(&Self) -> Result<T, Fault>,
+    ) -> Result<T, Fault> {
+        self.qps[id].admit();
+        access(self).inspect(|_| self.qps[id].note_served(length))
+    }
+
+    fn update_word(&self, id: QpId, at: Remote, needed: Access, operation: WordOperation) -> Result<u64, Fault> {
+        let misaligned = Fault::Misaligned { address: at.address };
+        if !at.address.is_multiple_of(8) {
+            return Err(misaligned);
+        }
+        let word = self.qps[id].open(id, &self.memory, at.with_length(8), (0, 8), needed)?;
+        word.write(|word| word.update_word(operation)).map_err(Fault::RemoteKey)?.ok_or(misaligned)
+    }
+}
