@@ -4,9 +4,8 @@
 TEST(a_queue_pair_comes_with_completion_queues_and_takes_them_along)
 {
 	struct rdma_cm_id *id = bound(own_ipv4, RDMA_PS_TCP);
-	/* A device may open a port for a queue pair, and keep it for the next. */
-	add_qp(id);
-	rdma_destroy_qp(id);
+	/* A device may open something for its first queue pair. */
+	add_qp(bound(own_ipv4, RDMA_PS_TCP));
 	int descriptors = count_entries("/proc/self/fd");
 	add_qp(id);
 	CHECK(id->qp->pd == id->pd && id->qp->send_cq == id->send_cq && id->qp->recv_cq == id->recv_cq);

@@ -85,6 +85,10 @@ impl Factory {
         slots.len() == 1
     }
 
+    pub(super) fn forget_port(&self, slot: u8) {
+        self.opened().slots.retain(|&ours| ours != slot);
+    }
+
     /// Calls `open` if there is room for a further worker on the interface with this index, and returns whether
     /// that has succeeded.
     pub(super) fn open_if_room(&self, interface: u32, now: Instant, open: impl FnOnce() -> bool) -> bool {

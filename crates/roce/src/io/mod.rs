@@ -114,6 +114,12 @@ pub struct Roce {
     memberships: Memberships,
 }
 
+impl Drop for Roce {
+    fn drop(&mut self) {
+        self.open.iter().for_each(|open| self.factory.forget_port(open.group.slot()));
+    }
+}
+
 impl Roce {
     fn new(factory: Arc<Factory>, reactor: Arc<Reactor>) -> Self {
         let (interrupts, (ping_pong, memberships)) = (InterruptMask::new(reactor), Default::default());
