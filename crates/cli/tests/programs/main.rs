@@ -7,6 +7,7 @@ mod support;
 mod behaviour;
 mod cm;
 mod command;
+mod cost;
 mod diagnostics;
 mod ecosystem;
 mod exports;
