@@ -88,7 +88,7 @@ pub enum Fault {
     #[error("the peer rejected the request: {reason}")]
     Rejected { rejection: Rejection, reason: String },
     #[error("it was never acknowledged: {cause}{}", advice_on_silence(.0), cause = .0)]
-    RetriesExceeded(Unheard),
+    RetriesExceeded(TimeoutCause),
     #[error(
         "the peer had no receive posted, and rnr_retry ({retries}) is used up; post receives first, or set rnr_retry to 7"
     )]
@@ -101,7 +101,7 @@ pub enum Fault {
     Connection(String),
 }
 
-fn advice_on_silence(unheard: &Unheard) -> &'static str {
+fn advice_on_silence(unheard: &TimeoutCause) -> &'static str {
     if unheard.code == Code::PeerGone {
         ""
     } else {
@@ -199,12 +199,12 @@ impl Fault {
 /// Why a request draws no answer, as far as we can see.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{reason}")]
-pub struct Unheard {
+pub struct TimeoutCause {
     pub code: Code,
     pub reason: String,
 }
 
-impl Unheard {
+impl TimeoutCause {
     pub fn new(code: Code, reason: impl ToString) -> Self {
         Self { code, reason: reason.to_string() }
     }

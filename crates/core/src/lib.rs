@@ -42,7 +42,7 @@ pub use counter::{Counter, Counters};
 pub use cq::{CqOptions, Notify};
 pub use device::{AhId, Control, Device, Paused, Totals};
 pub use events::{AsyncEvent, CompletionChannel, Delivered, EventKind, EventQueue, Subject};
-pub use fault::{Fault, KeyFault, Rejection, Unheard};
+pub use fault::{Fault, KeyFault, Rejection, TimeoutCause};
 pub use fifo::Fifo;
 pub use ids::{ContextId, CqId, MrId, MwId, PdId, QpId, SrqId, XrcdId, kind};
 pub use limits::Limits;

@@ -8,7 +8,7 @@ use nicless_host::report::code::Code;
 use nicless_host::report::{log, timeouts};
 
 use crate::counter::Counter;
-use crate::fault::{Fault, Unheard};
+use crate::fault::{Fault, TimeoutCause};
 use crate::ids::QpId;
 use crate::numbers::{Psn, Qpn, rnr_delay};
 use crate::qp::QpAttributes;
@@ -28,7 +28,7 @@ struct Stray {
     psn: Psn,
     tries: u8,
     last: Instant,
-    reason: Unheard,
+    reason: TimeoutCause,
 }
 
 /// The latest of them, for a transport whose wire has no way to say why it drops a packet.
@@ -80,7 +80,7 @@ impl Verbs {
     /// Whether a request that has timed out `timeouts` times is to fail. If only `--no-timeouts`
     /// keeps it alive, the user is told `why` it waits.
     #[cold]
-    pub fn gives_up(&mut self, id: QpId, timeouts: u8, why: &Unheard) -> bool {
+    pub fn gives_up(&mut self, id: QpId, timeouts: u8, why: &TimeoutCause) -> bool {
         let used_up = timeouts > self.qps[id].attributes.retry_count;
         if used_up && timeouts::are_suspended() {
             self.explain_endless_wait(id, "--no-timeouts is on", why);
@@ -89,7 +89,7 @@ impl Verbs {
     }
 
     #[cold]
-    pub fn explain_endless_wait(&mut self, id: QpId, because: &str, why: &Unheard) {
+    pub fn explain_endless_wait(&mut self, id: QpId, because: &str, why: &TimeoutCause) {
         let qp = &mut self.qps[id];
         if !std::mem::replace(&mut qp.stall.wait_explained, true) {
             explain!(Warn, why.code, "{qp} gets no answer, and will wait for ever because {because}: {why}");
@@ -99,7 +99,14 @@ impl Verbs {
     /// A reliable request from `sender` was dropped in silence. Once that has happened a few times,
     /// it is explained here, since its sender can only list what might be wrong.
     #[cold]
-    pub fn note_stray(&mut self, sender: &dyn std::fmt::Display, to: Qpn, psn: Psn, now: Instant, reason: Unheard) {
+    pub fn note_stray(
+        &mut self,
+        sender: &dyn std::fmt::Display,
+        to: Qpn,
+        psn: Psn,
+        now: Instant,
+        reason: TimeoutCause,
+    ) {
         let workers = self.workers();
         let strays = &mut workers.strays().0;
         let Some(stray) = strays.iter_mut().find(|stray| (stray.to, stray.reason.code) == (to, reason.code)) else {
@@ -116,7 +123,7 @@ impl Verbs {
     }
 
     /// Why this very device drops the packet `psn` for `to`, if it does.
-    pub fn why_dropped(&self, to: Qpn, psn: Psn) -> Option<Unheard> {
+    pub fn why_dropped(&self, to: Qpn, psn: Psn) -> Option<TimeoutCause> {
         self.workers()
             .strays()
             .0

@@ -1,6 +1,6 @@
 //! Packets that no queue pair takes. The wire has no answer for them, so we say it here.
 
-use nicless_core::{Code, Counter, QpState, Service, Unheard};
+use nicless_core::{Code, Counter, QpState, Service, TimeoutCause};
 use nicless_host::report::log;
 
 use super::Context;
@@ -27,13 +27,13 @@ impl DropReason {
         let Ok((header, _)) = wire::decode(packet) else { return };
         let to = header.destination;
         let reason = match self {
-            Self::UnknownQp => Unheard::no_such_qp(to),
-            Self::OtherService => Unheard::other_service(to),
-            Self::NotReceiving(state) => Unheard::not_receiving(to, state),
+            Self::UnknownQp => TimeoutCause::no_such_qp(to),
+            Self::OtherService => TimeoutCause::other_service(to),
+            Self::NotReceiving(state) => TimeoutCause::not_receiving(to, state),
             Self::OtherPath(_) if header.service == Service::Ud => {
-                Unheard::new(Code::WrongAddress, format_args!("{} is no GID of this port", arrived.destination))
+                TimeoutCause::new(Code::WrongAddress, format_args!("{} is no GID of this port", arrived.destination))
             }
-            Self::OtherPath(expected) => Unheard::new(
+            Self::OtherPath(expected) => TimeoutCause::new(
                 Code::WrongAddress,
                 format_args!(
                     "it goes from GID {} to {}, but queue pair {to} takes packets from {} to {}; each end's dgid must \

@@ -101,7 +101,7 @@ impl QueuePair {
                 requester.refund(budget);
                 requester.release_flow(&self.connection, budget);
             }
-            (self.connection.heard, self.connection.sends_coalesced) = (Peer::Unheard, false);
+            (self.connection.heard, self.connection.sends_coalesced) = (Peer::TimeoutCause, false);
             return;
         }
         let attributes = cx.verbs.qp(self.id()).attributes();

@@ -9,7 +9,7 @@
 
 use std::time::{Duration, Instant};
 
-use nicless_core::{Code, Counter, Fault, Psn, Unheard, ack_timeout};
+use nicless_core::{Code, Counter, Fault, Psn, TimeoutCause, ack_timeout};
 
 use super::Requester;
 use crate::engine::budget::Budget;
@@ -199,26 +199,29 @@ impl Requester {
         neighbours.is_some_and(|neighbours| neighbours.has_ended(slot(at), self.timer.first.unwrap_or(cx.now)))
     }
 
-    fn why_unheard(&self, cx: &mut Context<'_, impl PacketIo>, at: &Connection) -> Unheard {
+    fn why_unheard(&self, cx: &mut Context<'_, impl PacketIo>, at: &Connection) -> TimeoutCause {
         let (has_ended, is_local) = (self.has_peer_ended(cx, at), is_local(cx, at));
         let verbs = &*cx.verbs;
         let (psn, peer) = (self.psn(self.acked), at.peer);
         let unanswered = format_args!("nothing came back from queue pair {peer} at {}", at.path.destination);
         if verbs.is_cut_off() {
-            Unheard::port_down()
+            TimeoutCause::port_down()
         } else if has_ended {
-            Unheard::new(
+            TimeoutCause::new(
                 Code::PeerGone,
                 format_args!("the process that had queue pair {peer} has exited or was killed"),
             )
         } else if !verbs.profile().port_active && !is_local {
-            Unheard::new(Code::PortDown, "the port is down, since its interface is down or has no carrier")
+            TimeoutCause::new(Code::PortDown, "the port is down, since its interface is down or has no carrier")
         } else if !verbs.profile().addresses().any(|ours| ours == at.path.source) {
-            Unheard::new(Code::InterfaceChanged, format_args!("the interface has lost our address, {}", at.path.source))
+            TimeoutCause::new(
+                Code::InterfaceChanged,
+                format_args!("the interface has lost our address, {}", at.path.source),
+            )
         } else if let Some(seen) = verbs.why_dropped(peer, psn).filter(|_| is_local) {
             seen.clone()
         } else if self.timer.ever_answered {
-            Unheard::new(
+            TimeoutCause::new(
                 Code::NoAnswer,
                 format_args!(
                     "{unanswered}. It answered before, so it may have exited or been stopped, its queue pair may have \
@@ -226,9 +229,9 @@ impl Requester {
                 ),
             )
         } else if let Some(expected) = self.timer.peer_expects {
-            Unheard::wrong_psn(peer, expected, psn)
+            TimeoutCause::wrong_psn(peer, expected, psn)
         } else {
-            Unheard::new(
+            TimeoutCause::new(
                 Code::NoAnswer,
                 format_args!(
                     "{unanswered}. It never answered. Its queue pair may not be in RTR or may be connected to another \

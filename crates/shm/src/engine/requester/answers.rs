@@ -3,7 +3,7 @@
 use std::hint::cold_path;
 use std::sync::atomic::{Ordering, fence};
 
-use nicless_core::{Caller, Code, Counter, Fault, Mtu, Psn, Qp, QpState, Qpn, Unheard, Verbs};
+use nicless_core::{Caller, Code, Counter, Fault, Mtu, Psn, Qp, QpState, Qpn, TimeoutCause, Verbs};
 use nicless_host::memory::bytes::Source;
 use nicless_host::report::log::printable;
 
@@ -37,7 +37,7 @@ enum Outcome {
     NoReceive {
         timer: u8,
     },
-    Dropped(Unheard),
+    Dropped(TimeoutCause),
     /// A pull failed.
     UseEager,
 }
@@ -269,8 +269,8 @@ impl Outbound {
     }
 }
 
-pub(super) fn link_closed(peer: Qpn, reason: &str) -> Unheard {
-    Unheard::new(Code::PeerGone, format_args!("the link to queue pair {peer} is closed: {reason}"))
+pub(super) fn link_closed(peer: Qpn, reason: &str) -> TimeoutCause {
+    TimeoutCause::new(Code::PeerGone, format_args!("the link to queue pair {peer} is closed: {reason}"))
 }
 
 /// The first `count` requests of `sent` have succeeded.
@@ -370,13 +370,13 @@ fn read_refusal(
     })
 }
 
-fn explain(qp: &Qp, psn: Psn, reason: DropReason, detail: u32) -> Unheard {
+fn explain(qp: &Qp, psn: Psn, reason: DropReason, detail: u32) -> TimeoutCause {
     let peer = qp.attributes().peer_qp;
     match reason {
-        DropReason::NoSuchQp => Unheard::no_such_qp(peer),
-        DropReason::OtherService => Unheard::other_service(peer),
-        DropReason::NotReceiving => Unheard::not_receiving(peer, QpState::from_code(detail).unwrap_or_default()),
-        DropReason::OtherPeer => Unheard::new(
+        DropReason::NoSuchQp => TimeoutCause::no_such_qp(peer),
+        DropReason::OtherService => TimeoutCause::other_service(peer),
+        DropReason::NotReceiving => TimeoutCause::not_receiving(peer, QpState::from_code(detail).unwrap_or_default()),
+        DropReason::OtherPeer => TimeoutCause::new(
             Code::WrongQpn,
             format_args!(
                 "queue pair {peer} is connected to {}, and not to {}; one end's dest_qp_num is the wrong QP number",
@@ -384,11 +384,11 @@ fn explain(qp: &Qp, psn: Psn, reason: DropReason, detail: u32) -> Unheard {
                 qp.number()
             ),
         ),
-        DropReason::NoWayBack => Unheard::new(
+        DropReason::NoWayBack => TimeoutCause::new(
             Code::WrongAddress,
             format_args!("queue pair {peer} has a wrong LID or GID in its address, so its acknowledgements go nowhere"),
         ),
-        DropReason::PortDown => Unheard::port_down(),
-        DropReason::OutOfSequence => Unheard::wrong_psn(peer, Psn::new(detail), psn),
+        DropReason::PortDown => TimeoutCause::port_down(),
+        DropReason::OutOfSequence => TimeoutCause::wrong_psn(peer, Psn::new(detail), psn),
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use nicless_core::{Caller, Counter, Fault, Psn, Qp, QpId, Timers, Unheard, Verbs, ack_timeout};
+use nicless_core::{Caller, Counter, Fault, Psn, Qp, QpId, TimeoutCause, Timers, Verbs, ack_timeout};
 
 use super::flight::Sent;
 use super::{FlowTable, OutboundId};
@@ -19,7 +19,7 @@ const BETWEEN_CALLS: Duration = Duration::from_millis(10);
 enum Hold {
     Retry,
     /// The request fails with this reason when the timer ends.
-    Failing(Unheard),
+    Failing(TimeoutCause),
 }
 
 #[derive(Default)]
@@ -144,7 +144,7 @@ impl Flows {
 
     /// The peer can never answer. Failing at once would surprise programs whose peer merely
     /// exits first, so this takes most of the time that a card's retries would.
-    pub(super) fn fail_later(&mut self, port: &Port, verbs: &Verbs, qp: QpId, reason: Unheard) {
+    pub(super) fn fail_later(&mut self, port: &Port, verbs: &Verbs, qp: QpId, reason: TimeoutCause) {
         let attributes = verbs.qp(qp).attributes();
         let retry_time =
             ack_timeout(attributes.timeout).map(|timeout| timeout * (u32::from(attributes.retry_count) + 1));
@@ -153,7 +153,7 @@ impl Flows {
     }
 
     /// The responder took no notice of `sent`, so a wire's timeout runs its course.
-    pub(super) fn time_out(&mut self, port: &Port, verbs: &mut Verbs, sent: &Sent, reason: Unheard) {
+    pub(super) fn time_out(&mut self, port: &Port, verbs: &mut Verbs, sent: &Sent, reason: TimeoutCause) {
         let Some(flow) = self.table.get_mut(sent.qp) else { return };
         let timeout = ack_timeout(verbs.qp(sent.qp).attributes().timeout);
         if timeout.is_none() {

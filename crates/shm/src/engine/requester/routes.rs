@@ -6,7 +6,7 @@
 
 use std::io;
 
-use nicless_core::{Code, Counter, QpId, Qpn, Service, Unheard, Verbs};
+use nicless_core::{Code, Counter, QpId, Qpn, Service, TimeoutCause, Verbs};
 use nicless_host::report::log;
 use rustix::io::Errno;
 
@@ -123,7 +123,7 @@ impl Requester {
             found
         } else {
             let gid = address.route.map_or(String::new(), |route| format!(" and GID {}", route.gid));
-            Err(Unheard::new(
+            Err(TimeoutCause::new(
                 Code::WrongAddress,
                 format_args!(
                     "nothing has LID {}{gid}; every process on shm has LID {} and the GIDs {} and {}",
@@ -159,7 +159,7 @@ impl Requester {
         verbs: &Verbs,
         peer: Qpn,
         datagrams: bool,
-    ) -> Option<Result<OutboundId, Unheard>> {
+    ) -> Option<Result<OutboundId, TimeoutCause>> {
         let slot = Slot::of(peer);
         if let Some(link) = self.usual_link(slot).or_else(|| self.surest_link(slot)) {
             return Some(Ok(link));
@@ -178,9 +178,9 @@ impl Requester {
     }
 }
 
-fn out_of_reach(port: &Port, peer: Qpn, error: &io::Error) -> Unheard {
+fn out_of_reach(port: &Port, peer: Qpn, error: &io::Error) -> TimeoutCause {
     match error.kind() {
-        io::ErrorKind::ConnectionRefused => Unheard::new(
+        io::ErrorKind::ConnectionRefused => TimeoutCause::new(
             Code::WrongQpn,
             format_args!(
                 "no process in the fabric \"{}\" has queue pair {peer}; that may be the wrong QP number \
@@ -188,7 +188,7 @@ fn out_of_reach(port: &Port, peer: Qpn, error: &io::Error) -> Unheard {
                 port.fabric
             ),
         ),
-        _ => Unheard::new(
+        _ => TimeoutCause::new(
             Code::PeerGone,
             format_args!("the process that has queue pair {peer} cannot be reached: {error}"),
         ),
