@@ -135,7 +135,8 @@ fn bad_arguments_are_explained() {
     assert!(complaint(&bench(&["fastest"]).output().unwrap()).contains("there are send-latency, "));
     assert!(complaint(&bench(&["--transport", "pigeon"]).output().unwrap()).contains("expected shm"));
     assert!(complaint(&bench(&["--seconds", "nan"]).output().unwrap()).contains("from 0 to 60"));
-    assert!(complaint(&bench(&["--udp-port", "4792"]).output().unwrap()).contains("choose roce with --transport"));
+    let ignored = bench(&["send-latency", "--seconds", "0.01", "--udp-port", "4792"]).output().unwrap();
+    assert!(String::from_utf8_lossy(&ignored.stderr).contains("choose roce with --transport"), "{ignored:?}");
 }
 
 #[test]

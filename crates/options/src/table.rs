@@ -63,7 +63,7 @@ macro_rules! with_table {
 
             /// The adapter as `ibv_devices` names it, and perhaps a port: `mlx5_0` or `mlx5_0:2`. By default it is the
             /// fastest active port, hardware before software
-            Device, "device", "NICLESS_DEVICE", Text("NAME[:PORT]"), Scope { is_rust_only: true, ..on(&[System]) },
+            Device, "device", "NICLESS_DEVICE", Text("NAME[:PORT]"), Scope { is_rust_only: true, is_relied_on: true, ..on(&[System]) },
             fn device(name: &str) => name;
 
             /// Capabilities that the device is to deny, such as `read,connect-by-address`, to try the code for devices
