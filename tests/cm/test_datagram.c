@@ -148,6 +148,24 @@ TEST(a_queue_pair_is_attached_as_the_join_event_is_taken)
 	EQUAL(ibv_destroy_qp(late->qp), 0);
 }
 
+TEST(a_member_beside_other_queue_pairs_sees_the_hop_limit)
+{
+	union ip address = need_group();
+	struct rdma_cm_id *member = bound(own_ipv4, RDMA_PS_UDP);
+	external_qp(member);
+	add_qp(member);
+	CHECK(rdma_join_multicast(member, &address.any, member) == 0);
+	struct rdma_ud_param group = joined(member);
+	char *room = await_datagram(member);
+	group.ah_attr.grh.hop_limit = 5;
+	send_datagram(member_to_be(), &group, "hop");
+	expect_datagram(member, room, "hop");
+	/* RoCEv2 puts an IPv4 header in the last 20 bytes, whose ninth is the time to live. */
+	struct ibv_port_attr port;
+	EQUAL(ibv_query_port(member->verbs, 1, &port), 0);
+	EQUAL(port.link_layer == IBV_LINK_LAYER_ETHERNET ? room[-20 + 8] : ((struct ibv_grh *)(room - HEADER))->hop_limit, 5);
+}
+
 TEST(a_join_that_fails_late_names_its_context)
 {
 	union ip address = need_group();

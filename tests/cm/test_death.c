@@ -142,3 +142,55 @@ TEST(a_client_killed_when_established)
 {
 	EXPECT(survivor(ESTABLISHED, false)->channel, DISCONNECTED);
 }
+
+/* The acknowledgements came before the end, even to a queue pair that has no CM id and no CQ in common with others. */
+static void send_to_a_client_that_leaves(bool disconnects)
+{
+	enum { MESSAGES = 3 };
+	static uint64_t word;
+	to_peer = fork_peer(&victim);
+	if (!victim) {
+		struct rdma_cm_id *id = connect_until(ESTABLISHED);
+		struct ibv_mr *sink = rdma_reg_msgs(id, &word, sizeof word);
+		for (int i = 0; i < MESSAGES; i++)
+			CHECK(rdma_post_recv(id, NULL, &word, sizeof word, sink) == 0);
+		meet(to_peer);
+		for (int i = 0; i < MESSAGES; i++)
+			expect_success(id->recv_cq);
+		CHECK(!disconnects || rdma_disconnect(id) == 0);
+		end_forked_child();
+	}
+	struct rdma_cm_id *id = EXPECT(announced_listener()->channel, CONNECT_REQUEST).event.id;
+	if (is_iwarp()) {
+		CHECK(kill(victim, SIGKILL) == 0);
+		skip("the connection's end flushes its queue pair");
+	}
+	external_qp(id);
+	struct ibv_qp *qp = external_qp(id);
+	struct ibv_mr *source = ibv_reg_mr(qp->pd, &word, sizeof word, 0);
+	for (enum ibv_qp_state state = IBV_QPS_INIT; state <= IBV_QPS_RTS; state++)
+		move_external_qp(id, qp, state);
+	CHECK(rdma_accept(id, &(struct rdma_conn_param){ .qp_num = qp->qp_num, .rnr_retry_count = 7 }) == 0);
+	EXPECT(id->channel, ESTABLISHED);
+	meet(to_peer);
+	/* While the program seems to poll, nothing else looks at the queue pair. */
+	for (int i = 0; i < 20000; i++)
+		EQUAL(ibv_poll_cq(qp->send_cq, 1, &(struct ibv_wc){ 0 }), 0);
+	for (int i = 0; i < MESSAGES; i++, usleep(50))
+		CHECK(rdma_post_send(&(struct rdma_cm_id){ .qp = qp }, NULL, &word, sizeof word, source, 0) == 0);
+	EXPECT(id->channel, DISCONNECTED);
+	EQUAL(ibv_modify_qp(qp, &(struct ibv_qp_attr){ .qp_state = IBV_QPS_ERR }, IBV_QP_STATE), 0);
+	for (int i = 0; i < MESSAGES; i++)
+		expect_success(qp->send_cq);
+	expect_clean_exit(victim);
+}
+
+TEST(delivered_sends_succeed_though_the_client_then_disconnects)
+{
+	send_to_a_client_that_leaves(true);
+}
+
+TEST(delivered_sends_succeed_though_the_client_then_exits)
+{
+	send_to_a_client_that_leaves(false);
+}

@@ -27,6 +27,11 @@ pub fn items(text: &str) -> impl Iterator<Item = &str> {
 pub fn duration(text: &str) -> Option<Duration> {
     // The micro sign, and the Greek letter in both cases.
     let text = text.trim().replace(['\u{b5}', '\u{3bc}', '\u{39c}'], "u").to_ascii_lowercase();
+    // Scripts print a computed time as `1e-05s` or `0.30000000000000004s`, which `humantime` refuses.
+    let in_unit = |(unit, per_second)| Some(text.strip_suffix(unit)?.trim_end().parse::<f64>().ok()? / per_second);
+    if let Some(seconds) = [("us", 1e6), ("ms", 1e3), ("s", 1.0)].into_iter().find_map(in_unit) {
+        return Duration::try_from_secs_f64(seconds).ok();
+    }
     let whole_part = if text.starts_with('.') { "0" } else { "" };
     (text.len() <= LONGEST_DURATION).then(|| humantime::parse_duration(&format!("{whole_part}{text}")).ok())?
 }
@@ -56,13 +61,17 @@ mod tests {
         {
             assert_eq!(duration(text), Some(Duration::from_micros(500)), "{text:?}");
         }
+        for text in ["5e-04s", "0.5000000000000001ms", "500.us"] {
+            assert_eq!(duration(text), Some(Duration::from_micros(500)), "{text:?}");
+        }
         assert_eq!(duration("1Min 30s"), Some(Duration::from_secs(90)));
         assert_eq!([" 1.5\r", "1500 ms"].map(seconds), [Some(Duration::from_millis(1500)); 2]);
     }
 
     #[test]
     fn what_is_no_time_is_refused() {
-        for text in ["", "5", "ms", "-1s", "1,5s", "1e99s", "5 parsecs", "18446744073709551615s1000ms"] {
+        for text in ["", "5", "ms", "-1s", "1,5s", "1e99s", "nans", "infs", "5 parsecs", "18446744073709551615s1000ms"]
+        {
             assert_eq!(duration(text), None, "{text:?}");
         }
         assert_eq!(["nan", "-1", "inf"].map(seconds), [None; 3]);

@@ -1,5 +1,6 @@
 //! Contexts, and the protection domains and address handles that they own.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use nicless_host::finding;
@@ -17,10 +18,11 @@ use crate::table::Id;
 /// The objects that a program has not destroyed.
 #[derive(Default)]
 struct Left {
+    // These are sets, since a queue that moves to another worker meanwhile is seen twice.
     /// Each reference to a queue pair, by its cookie.
-    qps: Vec<(QpId, u64)>,
-    cqs: Vec<CqId>,
-    srqs: Vec<SrqId>,
+    qps: BTreeSet<(QpId, u64)>,
+    cqs: BTreeSet<CqId>,
+    srqs: BTreeSet<SrqId>,
     regions: Vec<MrId>,
     windows: Vec<MwId>,
     dms: Vec<DmId>,

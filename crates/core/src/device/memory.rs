@@ -37,7 +37,8 @@ impl Control {
     /// Enters each worker that has used a key which the table no longer gives out. Once this
     /// returns, nothing writes through that key, and nothing read through it later is accepted.
     fn revoke(&self, key: u32, users: Users, allocation: Option<u64>) {
-        self.workers.visit(users, |worker| {
+        // Any worker may have shared an allocation with a peer, through a window.
+        self.workers.visit(if allocation.is_some() { Users::MAX } else { users }, |worker| {
             worker.verbs.revoke(key);
             worker.verbs.notices.extend(allocation.map(|allocation| Notice::Released { allocation }));
             worker.settle();

@@ -95,6 +95,14 @@ impl Worker {
         worked
     }
 
+    /// Does a turn of the progress thread's work, and leaves the rest to it. A transport that has worked counts
+    /// on being called again, and may have set no alarm.
+    pub fn progress_once(&mut self) {
+        if self.progress(Caller::Thread) {
+            self.verbs.workers().wake(self.index);
+        }
+    }
+
     /// See [`Transport::descriptor_ready`].
     pub fn descriptor_ready(&mut self, port: usize, token: u64) {
         self.ports.numbered(port).descriptor_ready(&mut self.verbs, token);

@@ -82,6 +82,8 @@ impl Worker {
                 self.with_both([target, index], |target, other| target.take_queue(other, queue))?;
             }
         }
+        // What an absorbed worker has left for the connection manager comes before its ports' next news.
+        self.collect_indications();
         Ok(target)
     }
 
@@ -90,6 +92,7 @@ impl Worker {
         (1..loads.len())
             .filter(|&other| loads[other] > 0)
             .try_for_each(|other| self.with_both([0, other], Worker::absorb))
+            .inspect(|()| self.collect_indications())
     }
 
     fn is_using(&self, queue: Subject) -> bool {

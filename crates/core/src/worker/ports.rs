@@ -74,13 +74,14 @@ impl Ports {
         look_up(self, qp)
     }
 
+    /// Its own comes last, so that a connection manager there says goodbye after the others have sent all.
     #[inline(always)]
     pub(crate) fn each(&mut self, mut visit: impl FnMut(&mut dyn Transport)) {
-        visit(&mut *self.own);
         if !self.absorbed.is_empty() {
             std::hint::cold_path();
             self.absorbed.values_mut().for_each(|transport| visit(&mut **transport));
         }
+        visit(&mut *self.own);
     }
 
     #[inline(always)]

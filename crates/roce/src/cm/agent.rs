@@ -243,7 +243,9 @@ impl<I: CmIo> Agent<I> {
                     }
                 }
                 Output::Indication(owner, indication) => {
-                    if let (CmIndication::Disconnected, Some(qp)) = (&indication, verbs.cm_id(owner).qp()) {
+                    if indication == CmIndication::Disconnected
+                        && let Some(qp) = verbs.connected_qp(owner)
+                    {
                         verbs.forward(owner, qp, Box::new(Disconnection { heard_at: self.slot }));
                     }
                     verbs.indicate(owner, self.with_cure(verbs.cm_id(owner), indication))

@@ -408,6 +408,8 @@ impl Transport for Roce {
     fn join_group(&mut self, verbs: &Verbs, group: Gid) -> Result<(), Refusal> {
         let open = self.opened(verbs)?;
         open.rx.take_multicast();
+        // The members' own ports may be others.
+        open.rx.report_whole_headers();
         open.port.takes_multicast = true;
         self.memberships.join(verbs, group)
     }

@@ -125,6 +125,12 @@ impl Verbs {
         &self.cm_ids[id]
     }
 
+    /// The queue pair that the peer was told of, whether the CM id drives it or the program does.
+    pub fn connected_qp(&self, id: CmId) -> Option<QpId> {
+        let number = self.cm_ids.get(id)?.ours.as_ref()?.qp;
+        self.workers().directory().qps_by_number.get(&number.get()).copied()
+    }
+
     /// A peer asks `listener` for a connection to `local`. Returns the new CM id; or `None`, for
     /// the transport to reject, if the listener is not for that address or has too many waiting.
     /// The program hears of it after all that was given to [`Self::indicate`] before.

@@ -16,7 +16,6 @@ use crate::qp_state::QpState;
 use crate::refusal::Refusal;
 use crate::refuse;
 use crate::worker::Worker;
-use crate::worker::transport::Caller;
 
 /// A look-up has status codes of its own.
 const LOOK_UP_UNSUPPORTED: i32 = 1;
@@ -223,9 +222,11 @@ impl Worker {
 
     /// Lets the worker that has the connection's queue pair take what has arrived for it.
     pub fn progress_connection(&mut self, id: CmId) {
-        let offered = self.verbs.cm_ids.get(id).and_then(|cm_id| cm_id.ours.as_ref()).map(|ours| ours.qp);
-        if let Some(qp) = offered.and_then(|number| self.qp_numbered(number)) {
-            let _ = self.with_qp(qp, |worker| Ok(worker.progress(Caller::Thread)));
+        if let Some(qp) = self.verbs.connected_qp(id) {
+            let _ = self.with_qp(qp, |worker| {
+                worker.progress_once();
+                Ok(())
+            });
         }
     }
 
@@ -245,7 +246,11 @@ impl Worker {
         use CmState::{Accepted, Connecting, Disconnecting, Established, Requested, Responded};
         // On a wire the peer's last acknowledgements come first. Here they may lie unread, and a
         // program that answers this indication by disconnecting would flush requests that have succeeded.
-        if indication == CmIndication::Disconnected {
+        // A peer that exits is reported as one that rejects, or cannot be reached.
+        if matches!(
+            indication,
+            CmIndication::Disconnected | CmIndication::Rejected { .. } | CmIndication::Unreachable { .. }
+        ) {
             self.progress_connection(id);
         }
         let Some(cm_id) = self.verbs.cm_ids.get(id) else { return };

@@ -11,8 +11,8 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, Mutex};
 
 use nicless_core::{
-    Caller, CmEvent, CmEventKind, CmId, CmIndication, CmOptions, CmState, ConnectOptions, PortSpace, QpAttributes,
-    QpState, Refusal, Worker, limits,
+    CmEvent, CmEventKind, CmId, CmIndication, CmOptions, CmState, ConnectOptions, PortSpace, QpAttributes, QpState,
+    Refusal, Worker, limits,
 };
 use nicless_devices::Adapter;
 use nicless_host::ports;
@@ -236,7 +236,7 @@ impl ConnectionId for Id {
     fn close(&self) {
         let _ = self.ids.with(|worker| {
             // Acknowledgements that are held back must leave before the disconnect request.
-            worker.progress(Caller::Thread);
+            worker.progress_once();
             worker.progress_connection(self.id);
             worker.destroy_cm_id(self.id)
         });
