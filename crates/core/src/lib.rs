@@ -50,6 +50,7 @@ pub use memory::{Allocation, DmId, Piece, Registration, WindowKind};
 pub use nicless_host::environment::{Environment, Machine};
 pub use nicless_host::report::code::Code;
 pub use numbers::{Mtu, Psn, Qpn, ack_timeout, rnr_delay};
+pub use places::Places;
 pub use profile::{Capabilities, GidEntry, GidKind, LinkLayer, Profile, Protocol};
 pub use qp::{Qp, QpAttributes, QpMask, QpOptions, Service, XrcRole};
 pub use qp_state::QpState;

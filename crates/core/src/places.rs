@@ -56,6 +56,10 @@ impl<T> Places<T> {
         self.places.get_mut(place)?.as_mut().filter(|entry| entry.0 == number).map(|entry| &mut entry.1)
     }
 
+    pub fn values_mut(&mut self) -> impl Iterator<Item = &mut T> {
+        self.places.iter_mut().flatten().map(|entry| &mut entry.1)
+    }
+
     pub fn remove(&mut self, number: u32) -> Option<T> {
         let place = self.place(number);
         let (_, value) = self.places.get_mut(place)?.take_if(|entry| entry.0 == number)?;

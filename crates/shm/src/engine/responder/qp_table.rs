@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use nicless_core::{Mtu, Notice, Psn, QpId, QpState, Verbs};
+use nicless_core::{Mtu, Notice, Places, Psn, QpId, QpState, Verbs};
 
 use crate::wire::fabric::{QPS_PER_PROCESS, Slot, index_of};
 use crate::wire::records::Request;
@@ -14,7 +14,6 @@ const UNPREDICTED: u64 = u64::MAX;
 #[repr(align(64))]
 pub(super) struct ResponderQp {
     pub(super) qp: QpId,
-    is_live: bool,
     pub(super) mtu: Mtu,
     /// The PSN of the next message, or of the one that has partly arrived.
     pub(super) psn: Psn,
@@ -31,16 +30,7 @@ pub(super) struct ResponderQp {
 
 impl ResponderQp {
     fn new(qp: QpId, psn: Psn, mtu: Mtu) -> Self {
-        Self {
-            qp,
-            is_live: true,
-            mtu,
-            psn,
-            offset: 0,
-            awaits_eager: false,
-            short_of_receives: None,
-            predicted: UNPREDICTED,
-        }
+        Self { qp, mtu, psn, offset: 0, awaits_eager: false, short_of_receives: None, predicted: UNPREDICTED }
     }
 
     pub(super) fn predict(&mut self, sender: Slot, request: &Request) {
@@ -59,38 +49,32 @@ impl ResponderQp {
     }
 }
 
-/// It grows with the numbers that have been given out.
 #[derive(Default)]
 pub(super) struct QpTable {
-    entries: Vec<ResponderQp>,
-    next: usize,
+    entries: Places<ResponderQp>,
+    next: u32,
 }
 
 impl QpTable {
     /// Numbers rotate, so that a late request for a destroyed queue pair finds no other.
     /// The device's `max_qp` leaves one free.
     pub(super) fn assign(&mut self, qp: QpId) -> u16 {
-        let new = ResponderQp::new(qp, Psn::default(), Mtu::default());
-        loop {
-            let index = self.next;
-            self.next = (index + 1) % QPS_PER_PROCESS;
-            match self.entries.get_mut(index) {
-                Some(entry) if entry.is_live => continue,
-                Some(entry) => *entry = new,
-                None => self.entries.push(new),
-            }
-            return index as u16;
-        }
+        let rotate = || {
+            let after = (self.next + 1) % QPS_PER_PROCESS as u32;
+            std::mem::replace(&mut self.next, after)
+        };
+        self.entries.insert(ResponderQp::new(qp, Psn::default(), Mtu::default()), rotate) as u16
     }
 
+    #[inline(always)]
     pub(super) fn get(&mut self, index: u16) -> Option<&mut ResponderQp> {
-        self.entries.get_mut(usize::from(index)).filter(|entry| entry.is_live)
+        self.entries.get_mut(index.into())
     }
 
     /// The queue pair that a request with this envelope is for, if it expects one on that route.
     #[inline(always)]
     pub(super) fn predicting(&mut self, sender: Slot, envelope: u64) -> Option<&mut ResponderQp> {
-        let entry = self.entries.get_mut(usize::from(Request::with_envelope(envelope).to))?;
+        let entry = self.get(Request::with_envelope(envelope).to)?;
         (entry.predicted == Request::route_from(envelope, sender.0)).then_some(entry)
     }
 
@@ -104,12 +88,8 @@ impl QpTable {
                 }
                 (expected.mtu, expected.predicted) = (qp.attributes().path_mtu, UNPREDICTED);
             }
-            Notice::Destroyed { number, .. } => {
-                self.get(index_of(number))
-                    .into_iter()
-                    .for_each(|entry| (entry.is_live, entry.predicted) = (false, UNPREDICTED));
-            }
-            Notice::Port { .. } => self.entries.iter_mut().for_each(ResponderQp::forget_prediction),
+            Notice::Destroyed { number, .. } => _ = self.entries.remove(index_of(number).into()),
+            Notice::Port { .. } => self.entries.values_mut().for_each(ResponderQp::forget_prediction),
             _ => {}
         }
     }
