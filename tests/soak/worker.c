@@ -293,12 +293,25 @@ static void listen_at_own_port(void)
     board->places[self.rank].listening = self.life;
 }
 
+/* A device keeps the ports that it has opened for queues that are used apart. With these it has opened all, so what it
+ * holds does not depend on how many connections have happened to overlap. */
+static void occupy_the_device(void)
+{
+    for (int i = 0; i < 64; i++) {
+        struct ibv_cq *cq = ibv_create_cq(pd->context, 1, NULL, NULL, 0);
+        struct ibv_qp_init_attr init = {.send_cq = cq, .recv_cq = cq, .cap = {1, 1, 1, 1, 0}, .qp_type = IBV_QPT_RC};
+        CHECK(cq && ibv_create_qp(pd, &init));
+    }
+}
+
 void work(struct board *shared, int rank)
 {
     board = shared;
     self = (struct introduction){.rank = rank, .life = board->places[rank].life};
     srandom(random() + rank);
     listen_at_own_port();
+    if (rank == WITNESS)
+        occupy_the_device();
     for (;;) {
         struct pollfd watched[] = {{news->fd, POLLIN, 0}, {channel->fd, POLLIN, 0}};
         ppoll(watched, COUNT(watched), &(struct timespec){0, 1e9 * tend_connections()}, NULL);
