@@ -143,6 +143,16 @@ static void waits_behave_as_a_read_does(void)
 	CHECK_MINUS_ONE(get_async_event(&b), EAGAIN);
 }
 
+/* For a tracer, which sends SIGWINCH with each fcntl. */
+static void one_signal_ends_a_wait_that_has_just_begun(void)
+{
+	make_pair(open_first_device(), &a, &b);
+	CHECK(ibv_req_notify_cq(b.recv_cq, 0) == 0);
+	CHECK(sigaction(SIGWINCH, &(struct sigaction){ .sa_handler = count_tick }, NULL) == 0);
+	CHECK_MINUS_ONE(get_cq_event(&b), EINTR);
+	CHECK(ticks == 1);
+}
+
 static void *wait_for_event(void *is_async)
 {
 	is_async ? get_async_event(&b) : get_cq_event(&b);
@@ -184,5 +194,5 @@ int main(int argc, char **argv)
 {
 	return RUN_CASE(CASE(our_thread_takes_only_faults), CASE(calls_survive_a_storm_of_signals),
 			CASE(neither_a_dead_peer_nor_a_dead_log_raises_sigpipe), CASE(waits_behave_as_a_read_does),
-			CASE(only_the_waits_are_cancellation_points));
+			CASE(one_signal_ends_a_wait_that_has_just_begun), CASE(only_the_waits_are_cancellation_points));
 }

@@ -124,6 +124,12 @@ pub fn without_handlers<T>(work: impl FnOnce() -> T) -> T {
     result
 }
 
+/// Whether a signal has come in this verb that would have ended a blocking `read` with EINTR.
+pub fn is_interrupted() -> bool {
+    local().count.load(Relaxed) != 0
+        && local().deferred.iter().filter_map(Cell::get).any(|(action, _)| !action.has(libc::SA_RESTART))
+}
+
 /// For a wait within a verb that may last. The caller holds no lock, since handlers run meanwhile.
 pub fn with_handlers<T>(wait: impl FnOnce() -> T) -> T {
     let depth = change_depth(|_| 0);

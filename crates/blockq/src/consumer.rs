@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 
 use nicless_host::memory::bytes::{Sink, Source};
 
-use crate::ring::{Corrupt, HEAD, LENGTH, LINE, Memory, Ring, WRAP, line, next_lap, offset, stride};
+use crate::ring::{Corrupt, HEAD, LENGTH, LINE, MORE, Memory, Ring, WRAP, line, next_lap, offset, stride};
 
 /// How much of a block is fetched as soon as its size is known.
 const PREFETCH: usize = 4608;
@@ -18,7 +18,7 @@ pub struct Consumer {
     at: u64,
     /// The end of the open block; no block is open unless it lies beyond `at`.
     end: u64,
-    note: u32,
+    expects_more: bool,
 }
 
 impl Consumer {
@@ -28,10 +28,10 @@ impl Consumer {
         self.at < self.end
     }
 
-    /// The note of the block that was opened last.
+    /// Whether the block that was opened last came with [`crate::Producer::announce_more`].
     #[inline]
-    pub fn note(&self) -> u32 {
-        self.note
+    pub fn expects_more(&self) -> bool {
+        self.expects_more
     }
 
     /// A cheap look at whether [`Self::open`] may find anything.
@@ -71,7 +71,8 @@ impl Consumer {
         if size == 0 || start as u64 + u64::from(size) > memory.capacity() {
             return Err(Corrupt { position: self.at, length: size });
         }
-        (self.at, self.end, self.note) = (self.at + HEAD, self.at + HEAD + u64::from(size), (head >> 32) as u32);
+        (self.at, self.end) = (self.at + HEAD, self.at + HEAD + u64::from(size));
+        self.expects_more = head & MORE != 0;
         Ok(Some(start..start + size as usize))
     }
 
@@ -117,16 +118,9 @@ impl Consumer {
 }
 
 /// Records of an open block. One that is corrupt ends them, and is left for [`Consumer::peek`] to name.
-#[derive(Clone)]
 pub struct Records<'a>(Source<'a>);
 
 impl<'a> Records<'a> {
-    /// In bytes, with their lengths and padding.
-    #[inline(always)]
-    pub fn size(&self) -> usize {
-        self.0.len()
-    }
-
     /// Takes the next record, unless there is none or `take` returns `None`.
     #[inline(always)]
     pub fn take_if<T>(&mut self, take: impl FnOnce(Source<'a>) -> Option<T>) -> Option<T> {

@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! | consumer's cursor, 128 bytes | block | block | ... | wrap mark |      (a power of two bytes)
-//! block  = | size: u32 | note: u32 | record | record | ... |              (starts on a cache line)
+//! block  = | size: u32 | flags: u32 | record | record | ... |             (starts on a cache line)
 //! record = | length: u32 | bytes | padding to 4 |
 //! ```
 //!

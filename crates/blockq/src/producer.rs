@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering;
 
 use nicless_host::memory::bytes::Sink;
 
-use crate::ring::{HEAD, LENGTH, LINE, Memory, Ring, WRAP, line, next_lap, offset, stride};
+use crate::ring::{HEAD, LENGTH, LINE, MORE, Memory, Ring, WRAP, line, next_lap, offset, stride};
 
 /// Call [`Self::reserve`], fill the record, [`Self::push`] it, and after any number of records,
 /// [`Self::publish`] them as one block. Or lay out the records yourself, between [`Self::claim`]
@@ -21,23 +21,18 @@ pub struct Producer {
     reach: u64,
     /// The position of a later head that is zero already, or else 0.
     cleared: u64,
-    note: u32,
+    /// For the open block's head.
+    flags: u64,
     bad_cursor: Option<u64>,
 }
 
 impl Default for Producer {
     fn default() -> Self {
-        Self { start: 0, end: HEAD, limit: 0, reach: 0, cleared: 0, note: 0, bad_cursor: None }
+        Self { start: 0, end: HEAD, limit: 0, reach: 0, cleared: 0, flags: 0, bad_cursor: None }
     }
 }
 
 impl Producer {
-    /// Sets the word that rides, for free, in the head of each block from now on.
-    #[inline]
-    pub fn set_note(&mut self, note: u32) {
-        self.note = note;
-    }
-
     /// The bytes pushed and not yet published.
     #[inline]
     pub fn unpublished(&self) -> usize {
@@ -94,6 +89,20 @@ impl Producer {
         ring.bytes(from, to.saturating_sub(from) as usize).into_iter().for_each(Sink::prefetch_for_writing);
     }
 
+    /// Tells the consumer, in the open block's head, that more blocks like it are about to follow. It also takes
+    /// the lines of one that is some way ahead.
+    #[inline(always)]
+    pub fn announce_more(&mut self, ring: Ring<'_>) {
+        /// Enough for the lines to arrive before they are written.
+        const AHEAD: u64 = 1024;
+        let size = self.end - self.start;
+        let from = self.start + size + AHEAD.max(size);
+        if from + size <= self.limit {
+            ring.bytes(from, size as usize).into_iter().for_each(Sink::prefetch_for_writing);
+        }
+        self.flags = MORE;
+    }
+
     /// Where in the ring `size` more bytes of records may go, or `None` if it is too full. `size`
     /// is at most the stride of the longest record. At the end of the ring this publishes the open block.
     #[inline(always)]
@@ -145,7 +154,8 @@ impl Producer {
     pub fn publish(&mut self, memory: impl Memory) -> bool {
         let size = self.unpublished() as u64;
         if size > 0 {
-            self.advance(memory, u64::from(self.note) << 32 | size, self.end.next_multiple_of(LINE));
+            let head = std::mem::take(&mut self.flags) | size;
+            self.advance(memory, head, self.end.next_multiple_of(LINE));
         }
         size > 0
     }

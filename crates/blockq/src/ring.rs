@@ -10,6 +10,8 @@ pub(crate) const HEAD: u64 = 8;
 pub const LENGTH: u64 = 4;
 /// A head that sends the consumer to the start of the ring.
 pub(crate) const WRAP: u64 = u64::MAX;
+/// In a head: the producer is about to publish more blocks.
+pub(crate) const MORE: u64 = 1 << 32;
 /// Two lines, because processors fetch lines in pairs.
 const CURSOR_SPACE: usize = 128;
 

@@ -110,15 +110,29 @@ proptest! {
 }
 
 #[test]
-fn nothing_shows_before_it_is_published_and_the_note_comes_along() {
+fn nothing_shows_before_it_is_published() {
     let memory = memory();
     let ring = Ring::new(memory.bytes()).unwrap();
     let (mut producer, mut consumer) = (Producer::default(), Consumer::default());
     assert!(send(&mut producer, ring, b"one"));
     assert_eq!(receive(&mut consumer, ring), Ok(None));
-    producer.set_note(7);
     producer.publish(ring);
-    assert_eq!((receive(&mut consumer, ring), consumer.note()), (Ok(Some(b"one".to_vec())), 7));
+    assert_eq!(receive(&mut consumer, ring), Ok(Some(b"one".to_vec())));
+}
+
+#[test]
+fn only_the_block_that_announces_more_says_so() {
+    let memory = memory();
+    let ring = Ring::new(memory.bytes()).unwrap();
+    let (mut producer, mut consumer) = (Producer::default(), Consumer::default());
+    for announces in [false, true, false].repeat(100) {
+        assert!(send(&mut producer, ring, b"one"));
+        if announces {
+            producer.announce_more(ring);
+        }
+        producer.publish(ring);
+        assert_eq!((receive(&mut consumer, ring), consumer.expects_more()), (Ok(Some(b"one".to_vec())), announces));
+    }
 }
 
 #[test]

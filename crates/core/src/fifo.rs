@@ -79,6 +79,11 @@ impl<T: Copy> Fifo<T> {
         if self.is_empty() { None } else { Some(&mut self.slots[self.head & self.mask]) }
     }
 
+    #[inline(always)]
+    pub fn back_mut(&mut self) -> Option<&mut T> {
+        if self.is_empty() { None } else { Some(&mut self.slots[(self.tail - 1) & self.mask]) }
+    }
+
     /// It must not be empty.
     #[inline(always)]
     pub fn drop_front(&mut self) {

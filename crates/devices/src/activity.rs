@@ -67,6 +67,8 @@ pub(crate) struct Idling {
     /// The next poll has something to do before it looks.
     pub(crate) is_due: AtomicBool,
     pub(crate) owes_yield: AtomicBool,
+    /// The last yield let a thread run that soon gave the processor back.
+    pub(crate) is_crowded: AtomicBool,
     /// The other workers that have lately had work when they were helped.
     pub(crate) busy_siblings: AtomicU64,
 }

@@ -13,6 +13,7 @@ mod progress;
 mod registry;
 mod settings;
 mod shared;
+mod sleep;
 pub mod stat;
 mod transports;
 

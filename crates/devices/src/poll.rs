@@ -1,23 +1,27 @@
-//! Polling and arming a CQ: how the program's threads drive the workers, and hand them back to the progress thread.
+//! Polling a CQ: how the program's threads drive the workers, and give way to each other.
 
+use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use nicless_core::{Caller, Completion, CqId, Home, Notify, Refusal, Worker, members};
+use nicless_core::{Caller, Completion, CqId, Home, Refusal, Worker, members};
 use nicless_host::process::thread;
 
-use crate::adapter::{Adapter, Guard};
+use crate::adapter::Adapter;
 
-/// How often a poller that finds nothing asks whether it is in its peer's way: about every 10 us.
+/// How often a poller that finds nothing asks whether it is in its peer's way, unless it lately has been.
 const POLLS_BETWEEN_CHECKS: u32 = 256;
-/// If the transport cannot tell, it assumes so after this many.
-const POLLS_BEFORE_YIELDING: u32 = 4096;
+/// A yield that takes this long has let another thread run, and that one waits as we do. After a longer one, the
+/// processor is shared with a thread that keeps it, and each further yield would cost a time slice.
+const CROWDED: Range<Duration> = Duration::from_micros(1)..Duration::from_millis(1);
 /// A real-time poller's yield lets no lesser thread run, so after this many it sleeps for a moment.
 /// The progress thread may need that, where both have only one processor.
 const POLLS_BEFORE_SLEEPING: u32 = 1 << 16;
 const MOMENT: Duration = Duration::from_micros(20);
 /// How often an empty poll drives the thread's other workers, where nothing suggests that they have work.
 const POLLS_BETWEEN_ROUNDS: u32 = 16;
+/// How often it forgets which of them have had work.
+const POLLS_BEFORE_FORGETTING: u32 = 4096;
 
 impl Adapter {
     /// Hands over up to `most` completions, and returns how many. If the queue is empty, the
@@ -45,6 +49,10 @@ impl Adapter {
                 let taken = worker.take_completions(cq, most, &mut take);
                 if taken > 0 {
                     activity.idling.in_vain.store(0, Relaxed);
+                    if worker.minds_leaving_poller() {
+                        let lock = self.shared().device.workers().get(worker.index());
+                        worker.see_off_poller(cq, || lock.is_wanted());
+                    }
                 } else {
                     self.note_empty_poll(worker, worked);
                 }
@@ -58,9 +66,12 @@ impl Adapter {
         let (idling, workers) = (&self.shared().activities[worker.index()].idling, self.shared().device.workers());
         let in_vain = if worked { 0 } else { idling.in_vain.load(Relaxed).wrapping_add(1) };
         idling.in_vain.store(in_vain, Relaxed);
-        let in_the_way = is_last_of(POLLS_BETWEEN_CHECKS, in_vain)
-            && (is_last_of(POLLS_BEFORE_SLEEPING, in_vain)
-                || worker.shares_processor().unwrap_or(in_vain >= POLLS_BEFORE_YIELDING));
+        let is_time_to_ask = is_last_of(POLLS_BETWEEN_CHECKS, in_vain) || !worked && idling.is_crowded.load(Relaxed);
+        if is_time_to_ask {
+            idling.is_crowded.store(false, Relaxed);
+        }
+        let in_the_way =
+            is_time_to_ask && (is_last_of(POLLS_BEFORE_SLEEPING, in_vain) || worker.shares_processor() != Some(false));
         let owes_yield = in_the_way || workers.get(worker.index()).is_wanted();
         idling.owes_yield.store(owes_yield, Relaxed);
         idling.is_due.store(owes_yield || workers.count() > 1, Relaxed);
@@ -73,11 +84,13 @@ impl Adapter {
         let idling = &self.shared().activities[index].idling;
         idling.is_due.store(false, Relaxed);
         if idling.owes_yield.load(Relaxed) {
+            let start = Instant::now();
             give_way(is_last_of(POLLS_BEFORE_SLEEPING, idling.in_vain.load(Relaxed)));
+            idling.is_crowded.store(CROWDED.contains(&start.elapsed()), Relaxed);
         }
         let polls = idling.empty_polls.load(Relaxed).wrapping_add(1);
         idling.empty_polls.store(polls, Relaxed);
-        let busy = if is_last_of(POLLS_BEFORE_YIELDING, polls) { 0 } else { idling.busy_siblings.load(Relaxed) };
+        let busy = if is_last_of(POLLS_BEFORE_FORGETTING, polls) { 0 } else { idling.busy_siblings.load(Relaxed) };
         let due = if is_last_of(POLLS_BETWEEN_ROUNDS, polls) { u64::MAX } else { partners | busy };
         let worked = self.help(due & !(1 << index), partners);
         idling.busy_siblings.store(busy | worked, Relaxed);
@@ -105,29 +118,6 @@ impl Adapter {
             }
         }
         worked
-    }
-
-    /// [`Worker::arm_cq`]. The thread may now sleep, so traffic for any worker that it drove wakes the progress thread again.
-    pub fn arm_cq(&self, home: &Home, cq: CqId, notify: Notify) -> Result<(), Refusal> {
-        let (shared, this_thread) = (self.shared(), thread::id());
-        let mut worker = self.worker(home)?;
-        worker.arm_cq(cq, notify)?;
-        shared.activities[worker.index()].owner.claim(this_thread);
-        self.leave(worker);
-        for (index, activity) in shared.activities.iter().enumerate().take(shared.device.workers().count()) {
-            if activity.owner.is(this_thread) && activity.detector.has_returned() {
-                self.leave(self.worker_numbered(index)?);
-            }
-        }
-        Ok(())
-    }
-
-    fn leave(&self, mut worker: Guard<'_, Worker>) {
-        self.shared().activities[worker.index()].detector.may_sleep();
-        worker.watch(true);
-        if worker.progress(Caller::Thread) {
-            self.shared().ports[worker.index()].wake_by(Instant::now());
-        }
     }
 }
 

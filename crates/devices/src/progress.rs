@@ -8,9 +8,9 @@ use nicless_core::{Caller, Code, Worker};
 use nicless_host::explain;
 use nicless_host::process::thread;
 use nicless_host::report::stderr;
-use nicless_host::wait::backoff::Backoff;
 use nicless_host::wait::lock::Guard;
 use nicless_host::wait::reactor::Reactor;
+use nicless_host::wait::spin::{SPIN, Spin};
 
 use crate::shared::Shared;
 use crate::{link_watch, stat};
@@ -19,8 +19,6 @@ use crate::{link_watch, stat};
 const TICK: Duration = Duration::from_millis(1);
 /// How long it stays with one of several workers before it sees to the others.
 const TURN: Duration = Duration::from_micros(10);
-/// How long it may look for more work before it sleeps: a few times the cost of being woken.
-const LINGER: Duration = Duration::from_micros(50);
 /// How long it waits for the program's threads to take the lock that they asked for.
 const GIVE_WAY: Duration = Duration::from_micros(200);
 /// How often it tries again to write lines that standard error had no room for.
@@ -47,7 +45,7 @@ struct Duty {
     completions: u64,
     has_worked: bool,
     lingering_since: Option<Instant>,
-    backoff: Backoff,
+    spin: Spin,
 }
 
 struct Thread<'a> {
@@ -116,7 +114,7 @@ impl<'a> Thread<'a> {
             completions: 0,
             has_worked: false,
             lingering_since: None,
-            backoff: Backoff::default(),
+            spin: Spin::default(),
         });
     }
 
@@ -207,19 +205,19 @@ impl<'a> Thread<'a> {
                 worker.watch(false);
                 duty.has_worked = true;
                 if duty.lingering_since.take().is_some() {
-                    duty.backoff.succeeded();
+                    duty.spin.succeeded();
                 }
-            } else if duty.lingering_since.is_some_and(|since| since.elapsed() < LINGER) {
+            } else if duty.lingering_since.is_some_and(|since| since.elapsed() < SPIN) {
                 std::hint::spin_loop();
             // A completion means that the program has work, and needs the processor more.
             } else if std::mem::take(&mut duty.has_worked)
                 && worker.completions() == duty.completions
-                && duty.backoff.should_try()
+                && duty.spin.is_worth_trying(Instant::now())
             {
                 duty.lingering_since = Some(Instant::now());
             } else {
                 if duty.lingering_since.take().is_some() {
-                    duty.backoff.failed();
+                    duty.spin.failed(Instant::now());
                 }
                 worker.watch(true);
                 if !worker.progress(Caller::Thread) {

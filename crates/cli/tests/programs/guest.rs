@@ -202,6 +202,17 @@ cases! { "signals":
     only_the_waits_are_cancellation_points,
 }
 
+/// `ibv_get_cq_event` asks whether the descriptor blocks, and then spins before it sleeps.
+#[test]
+fn a_signal_ends_the_spin_for_an_event_as_it_would_the_sleep() {
+    need!("infiniband/verbs.h", "strace");
+    let sandbox = Sandbox::new(SHM);
+    let program = sandbox.compile_guest("signals", &[]);
+    let mut traced = sandbox.run("strace");
+    traced.args(["-o", "/dev/null", "-e", "inject=fcntl:signal=SIGWINCH"]).arg(program);
+    traced.arg("one_signal_ends_a_wait_that_has_just_begun").succeed();
+}
+
 cases! { "memory":
     unusable_memory_is_efault,
     registration_leaves_pages_untouched,

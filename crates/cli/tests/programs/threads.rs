@@ -13,15 +13,15 @@ fn run(transport: &'static str, passed_and_skipped: (u32, u32)) {
 
 #[test]
 fn on_shm() {
-    run(SHM, (49, 0));
+    run(SHM, (57, 0));
 }
 
 #[test]
 fn on_roce() {
-    run(ROCE, (49, 0));
+    run(ROCE, (57, 0));
 }
 
 #[test]
 fn on_iwarp() {
-    run("iwarp", (45, 4));
+    run("iwarp", (53, 4));
 }

@@ -87,17 +87,12 @@ pub struct Qp {
     /// Never empty. Only an XRC target can have several.
     pub(crate) holders: Vec<Holder>,
     pub(crate) traffic: Traffic,
+    /// How many of its peer's WRITEs, READs and atomics it has carried out.
     pub(crate) served_one_sided: u64,
     pub(crate) stall: Stall,
 }
 
 impl Qp {
-    /// How many of its peer's WRITEs, READs and atomics it has carried out.
-    #[inline]
-    pub fn served_one_sided(&self) -> u64 {
-        self.served_one_sided
-    }
-
     #[inline]
     pub fn number(&self) -> Qpn {
         self.number

@@ -3,9 +3,8 @@
 use std::hint::cold_path;
 
 use super::Worker;
-use crate::access::Access;
 use crate::completion::{Completion, Tag};
-use crate::cq::{Frees, Notify};
+use crate::cq::Notify;
 use crate::ids::{CqId, QpId, SrqId};
 use crate::profile::Capabilities;
 use crate::qp::{Qp, Service, XrcRole};
@@ -16,7 +15,6 @@ use crate::refuse;
 use crate::send_queue::Datagram;
 use crate::work::{Destination, Operation, Payload, SendFlags, SendRequest, Sge};
 use crate::worker::strict::Checker;
-use crate::worker::transport::Notice;
 use crate::worker::verbs::Verbs;
 
 /// Adds requests to a send queue. A refusal leaves the earlier ones there.
@@ -164,6 +162,7 @@ impl Worker {
     ) -> Result<(), Refusal> {
         let mut poster = self.verbs.send_poster(id)?;
         let posted = post(&mut poster);
+        self.ping_pong.note_post(id, poster.qp);
         if poster.qp.state() == QpState::Rts && self.verbs.checker.is_none() {
             self.ports.transmit(&mut self.verbs, id);
             self.settle();
@@ -262,20 +261,7 @@ impl Worker {
                 entry.frees.free(entry.qp, qps, srqs);
             },
         );
-        if self.ports.mind_leaving_pollers {
-            self.warn_of_leaving_poller(id);
-        }
         count
-    }
-
-    /// After a poll that has taken completions: see [`Notice::PollerMayLeave`].
-    #[inline(never)]
-    fn warn_of_leaving_poller(&mut self, id: CqId) {
-        let last = self.verbs.cqs[id].entries.last_popped();
-        if matches!(last.frees, Frees::Sends(_)) && awaits_only_one_sided(&self.verbs.qps[last.qp]) {
-            self.ports.notice(&mut self.verbs, Notice::PollerMayLeave);
-            self.settle();
-        }
     }
 
     /// Asks for one event on the queue's channel, as soon as it holds such a completion.
@@ -284,12 +270,4 @@ impl Worker {
         existing("completion queue", self.verbs.cqs.get_mut(id))?.arm(id, notify);
         Ok(())
     }
-}
-
-#[inline]
-fn awaits_only_one_sided(qp: &Qp) -> bool {
-    qp.attributes.access.intersects(Access::REMOTE)
-        && qp.sends.head() == qp.sends.tail()
-        && qp.receives.posted() == 0
-        && qp.options.srq.is_none()
 }

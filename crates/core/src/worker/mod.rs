@@ -7,6 +7,7 @@ mod completions;
 mod data_path;
 mod explain;
 mod fatal;
+mod leaving;
 mod multicast;
 mod objects;
 mod placement;
@@ -27,6 +28,7 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
 
 pub use data_path::{ReceivePoster, SendPoster};
+use leaving::PingPong;
 use nicless_host::environment::Environment;
 pub(crate) use port::PortState;
 use ports::{Ports, Stage};
@@ -47,6 +49,7 @@ pub struct Worker {
     index: usize,
     /// The workers that have the peers of its queue pairs, where those are on this device too.
     partners: u64,
+    ping_pong: PingPong,
     /// Indications are taken one at a time, though acting on one settles again.
     is_indicating: bool,
     /// The ports of a worker that has failed, for [`Self::take_failed_ports`].
@@ -63,7 +66,8 @@ impl Worker {
         environment: Arc<dyn Environment>,
     ) -> Self {
         let (verbs, ports) = (Verbs::new(workers, profile, memory, environment), Ports::new(transport));
-        Self { verbs, ports, index, partners: 0, is_indicating: false, failed_ports: None }
+        let ping_pong = PingPong::default();
+        Self { verbs, ports, index, partners: 0, ping_pong, is_indicating: false, failed_ports: None }
     }
 
     /// For looking: the device, its counters and its queue pairs.

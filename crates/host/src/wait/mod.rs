@@ -5,3 +5,4 @@ pub mod interrupt_mask;
 pub mod lock;
 pub mod reactor;
 pub mod semaphore;
+pub mod spin;

@@ -10,7 +10,6 @@ mod group;
 mod gsi;
 mod interface;
 mod multicast;
-mod ping_pong;
 mod rx;
 mod sys;
 mod tap;
@@ -39,7 +38,6 @@ use group::{Group, Sorted};
 use gsi::Gsi;
 pub use interface::{TidFlows, UdpPort, check_link, describe, describe_link};
 use multicast::Memberships;
-use ping_pong::PingPong;
 use rx::Rx;
 use tap::Tap;
 use tx::Tx;
@@ -107,7 +105,6 @@ fn first_address(verbs: &Verbs) -> IpAddr {
 pub struct Roce {
     factory: Arc<Factory>,
     interrupts: InterruptMask,
-    ping_pong: PingPong,
     /// Otherwise the progress thread is working, or looks in every tick.
     thread_sleeps: bool,
     open: Option<OpenPort>,
@@ -122,22 +119,8 @@ impl Drop for Roce {
 
 impl Roce {
     fn new(factory: Arc<Factory>, reactor: Arc<Reactor>) -> Self {
-        let (interrupts, (ping_pong, memberships)) = (InterruptMask::new(reactor), Default::default());
-        Self { factory, interrupts, ping_pong, thread_sleeps: true, open: None, memberships }
-    }
-
-    fn stay_for_answer(&mut self, verbs: &mut Verbs) {
-        if !self.ping_pong.awaits_answer(verbs) || !self.ping_pong.backoff.should_try() {
-            return;
-        }
-        let end = verbs.now() + ping_pong::LONGEST_STAY;
-        while self.ping_pong.awaits_answer(verbs) {
-            if verbs.now() > end {
-                return self.ping_pong.backoff.failed();
-            }
-            self.drive(verbs, OpenPort::progress);
-        }
-        self.ping_pong.backoff.succeeded();
+        let (interrupts, memberships) = (InterruptMask::new(reactor), Memberships::default());
+        Self { factory, interrupts, thread_sleeps: true, open: None, memberships }
     }
 
     #[inline(never)]
@@ -335,7 +318,6 @@ impl Transport for Roce {
             tap.set_port_down(!active);
         }
         if notice == Notice::PollerMayLeave {
-            self.stay_for_answer(verbs);
             self.interrupts.poller_may_leave();
         }
         self.drive(verbs, |open, verbs, now| {
@@ -352,7 +334,6 @@ impl Transport for Roce {
     }
 
     fn transmit(&mut self, verbs: &mut Verbs, qp: QpId) {
-        self.ping_pong.note_post(verbs, qp);
         self.drive(verbs, |open, verbs, now| {
             open.port.engine.handle_doorbell(&mut Context { verbs, io: &mut *open.tx, now }, qp);
         });

@@ -146,7 +146,7 @@ impl Transport for Shm {
             self.accept_is_due =
                 self.responder.retry_listeners(&self.port, verbs.now()) | self.connector.retry_listeners(verbs.now());
         }
-        let served = self.responder.progress(&self.port, verbs, &mut self.requester, caller);
+        let served = self.responder.progress(&self.port, verbs, caller);
         let answered = self.requester.progress(&self.port, verbs, caller);
         self.follow_requester(verbs);
         answered | served

@@ -72,12 +72,6 @@ impl<'a> Layout<'a> {
         self.word(0)
     }
 
-    /// The identity of the opposite link, whose count of handled requests rides in the notes of
-    /// this link's request blocks. It changes only while no request is in flight.
-    pub fn reports_on(self) -> &'a AtomicU64 {
-        self.word(8)
-    }
-
     /// Set once the called process has mapped the link.
     pub fn accepted(self) -> &'a AtomicU64 {
         self.word(16)

@@ -10,16 +10,12 @@ use nicless_host::report::log::printable;
 use super::flight::Sent;
 use super::flow::{Flow, Flows};
 use super::outbound::{DATAGRAM_PATIENCE, Outbound};
-use super::pace::{NUDGE_LATE, NUDGE_SOON, Step};
 use crate::engine::Port;
 use crate::engine::link::LinkControl;
 use crate::wire::layout::Layout;
 use crate::wire::records::{
     Advertisement, DropReason, LARGEST_FRAGMENT, LONGEST_REASON, Malformed, REJECTIONS, Request, Response, take,
 };
-
-/// A one-sided request whose payload and headers are no longer than this takes the responder no time.
-const SMALL: u32 = 4096 + 64;
 
 /// How many of the responses in the ring were taken.
 enum Responses {
@@ -46,22 +42,15 @@ impl Outbound {
     /// Takes in what has come back, and returns whether anything has.
     #[inline(always)]
     pub(super) fn collect(&mut self, port: &Port, verbs: &mut Verbs, flows: &mut Flows, caller: Caller) -> bool {
-        let mut step = None;
-        if self.noted.is_some() || self.pace.is_awaiting_reply() && caller == Caller::Poller {
-            cold_path();
-            step = Some(if self.noted.is_some() { Step::Wait } else { self.idle(verbs) });
-        }
-        let handled =
-            if step == Some(Step::Wait) { self.noted.take().unwrap_or(self.answered) } else { self.handled() };
+        let handled = self.handled();
         let has_responses = self.responses.has_news(self.link.memory.layout().responses());
         let worked =
             (has_responses || handled != self.answered) && self.take_news(port, verbs, flows, handled, has_responses);
         if worked {
             self.pace.answered();
             self.stalled = false;
-        } else if caller == Caller::Poller && step.unwrap_or_else(|| self.idle(verbs)) == Step::LookAndNudge {
-            self.pace.nudged();
-            self.link.control.socket.ring_doorbell();
+        } else if caller == Caller::Poller && self.pace.idle() {
+            self.ring_if_overdue(verbs);
         }
         worked | (caller == Caller::Thread && self.release_datagrams_if_stalled(port, verbs, flows))
     }
@@ -87,17 +76,14 @@ impl Outbound {
     }
 
     #[inline(never)]
-    fn idle(&mut self, verbs: &Verbs) -> Step {
-        let is_small_one_sided =
-            |sent: &Sent| sent.last && sent.length <= SMALL && !matches!(sent.kind, Request::SEND | Request::DATAGRAM);
-        let nudge_after =
-            || if self.in_flight.front().is_some_and(is_small_one_sided) { NUDGE_SOON } else { NUDGE_LATE };
-        self.pace.idle(|| verbs.now(), nudge_after)
+    fn ring_if_overdue(&mut self, verbs: &Verbs) {
+        if self.in_flight.front().is_some_and(|oldest| self.pace.should_ring(verbs.now(), oldest)) {
+            self.link.control.socket.ring_doorbell();
+        }
     }
 
     /// The peer is gone, but what it answered before still counts.
     pub(super) fn collect_last_answers(&mut self, port: &Port, verbs: &mut Verbs, flows: &mut Flows) {
-        self.noted = None;
         while self.is_busy() && self.take_answers(port, verbs, flows, self.handled(), true).unwrap_or(false) {}
     }
 

@@ -17,19 +17,33 @@ pub(super) struct Sent {
     pub(super) count: u32,
     pub(super) epoch: u32,
     pub(super) offset: u32,
-    /// In a run these two are only hints: the size of its block, and the kind of its last request.
+    /// In a run these two are only hints: the size of one of its blocks, and the kind of one of its requests.
     pub(super) length: u32,
     pub(super) kind: u8,
     pub(super) reliable: bool,
     pub(super) last: bool,
     /// It holds a stamp.
     pub(super) rendezvous: bool,
+    /// It began as a request that was posted alone, and more such may join it.
+    pub(super) is_run: bool,
 }
 
 impl Sent {
     #[inline(always)]
     pub(super) fn whole(qp: QpId, number: u64, epoch: u32, kind: u8, length: u32, reliable: bool) -> Self {
-        Self { qp, number, count: 1, epoch, offset: 0, length, kind, reliable, last: true, rendezvous: false }
+        Self {
+            qp,
+            number,
+            count: 1,
+            epoch,
+            offset: 0,
+            length,
+            kind,
+            reliable,
+            last: true,
+            rendezvous: false,
+            is_run: false,
+        }
     }
 
     /// The number of its last request.
@@ -78,6 +92,17 @@ impl Flight {
     pub(super) fn push(&mut self, sent: Sent) {
         self.len += sent.count as usize;
         self.entries.push_back(sent);
+    }
+
+    /// Adds request `number` to the newest entry, if that is a run which it continues.
+    #[inline(always)]
+    pub(super) fn extend_run(&mut self, qp: QpId, number: u64, epoch: u32) -> bool {
+        let continues =
+            |run: &&mut Sent| run.is_run && (run.qp, run.epoch) == (qp, epoch) && run.last_number() + 1 == number;
+        let Some(run) = self.entries.back_mut().filter(continues) else { return false };
+        run.count += 1;
+        self.len += 1;
+        true
     }
 
     /// Removes the first `count` requests of the oldest entry, which has as many.

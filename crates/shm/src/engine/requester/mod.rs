@@ -16,15 +16,14 @@ use std::time::{Duration, Instant};
 use nicless_core::{Caller, Gid, Id, Notice, QpId, QpState, SideTable, Table, Verbs};
 
 use self::flow::{Flow, Flows};
-pub(crate) use self::outbound::Outbound;
-use self::outbound::Stop;
+use self::outbound::{Outbound, Stop};
 use crate::engine::Port;
 use crate::engine::link::Link;
 use crate::wire::fabric::Slot;
 
 const SECOND_LOOK: Duration = Duration::from_millis(1);
 
-pub(crate) type OutboundId = Id<Outbound>;
+type OutboundId = Id<Outbound>;
 
 #[derive(Default)]
 pub(crate) struct Requester {
@@ -73,15 +72,6 @@ impl Requester {
                 port.os().wake_within(SECOND_LOOK);
             }
         }
-    }
-
-    /// The link to `peer`, if there is one. `known` caches the answer.
-    #[inline]
-    pub(crate) fn link_to(&mut self, peer: Slot, known: &mut Option<OutboundId>) -> Option<&mut Outbound> {
-        if known.is_none_or(|id| self.links.get(id).is_none()) {
-            *known = self.by_slot.get(&peer).copied();
-        }
-        self.links.get_mut((*known)?)
     }
 
     pub(crate) fn notice(&mut self, port: &Port, verbs: &mut Verbs, notice: Notice) {

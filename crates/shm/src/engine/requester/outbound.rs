@@ -2,7 +2,6 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use nicless_blockq::{Consumer, Producer};
@@ -79,8 +78,6 @@ pub(crate) struct Outbound {
     pub(super) answered: u32,
     /// How much of that request's result has arrived.
     pub(super) result_bytes: u32,
-    /// The responder's count, as last seen in a note on the opposite link.
-    pub(super) noted: Option<u32>,
     pub(super) waiting: VecDeque<QpId>,
     pub(super) pace: Pace,
     /// The pull methods that the responder is thought to be able to use.
@@ -90,7 +87,6 @@ pub(crate) struct Outbound {
     pub(super) datagram_check: Option<(Instant, u32)>,
     /// The responder is not running, so datagrams do not wait for it.
     pub(super) stalled: bool,
-    reports_on: Option<u64>,
     owes_fence: bool,
     pub(super) tap: Option<Box<CaptureTap>>,
 }
@@ -105,7 +101,6 @@ impl Outbound {
             in_flight: Flight::new()?,
             answered: 0,
             result_bytes: 0,
-            noted: None,
             waiting: VecDeque::new(),
             pace: Pace::default(),
             peer_pull_methods: if tap.is_some() { 0 } else { PULL_MAPPED | PULL_CMA },
@@ -113,7 +108,6 @@ impl Outbound {
             window: RendezvousWindow::default(),
             datagram_check: None,
             stalled: false,
-            reports_on: None,
             owes_fence: false,
         })
     }
@@ -126,25 +120,6 @@ impl Outbound {
     /// Whether the responder is at a copy that it may share.
     pub(super) fn awaits_large_pull(&self) -> bool {
         self.in_flight.front().is_some_and(|sent| sent.kind != Request::READ && sent.length as usize >= WORTH_SHARING)
-    }
-
-    /// Trades acknowledgements with the opposite link, whose requests have just been handled. Each
-    /// pair is a link's identity and its count: `heard` came in a note, and `ours` goes in our next.
-    #[inline]
-    pub(crate) fn trade_notes(&mut self, heard: (u64, u32), ours: (u64, u32)) {
-        self.pace.spoken_to = true;
-        if self.reports_on != Some(ours.0) && (self.reports_on.is_none() || !self.is_busy()) {
-            self.reports_on = Some(ours.0);
-            self.link.memory.layout().reports_on().store(ours.0, Ordering::Relaxed);
-        }
-        if self.reports_on == Some(ours.0) {
-            self.requests.set_note(ours.1);
-        }
-        // Blocks that have no news carry 0.
-        let newly_handled = heard.1.wrapping_sub(self.answered) as usize;
-        if heard.0 == self.link.identity && heard.1 != 0 && (1..=self.in_flight.len()).contains(&newly_handled) {
-            self.noted = Some(heard.1);
-        }
     }
 
     /// Takes the first queue pair out of the line for this link.
@@ -167,11 +142,9 @@ impl Outbound {
 
     #[inline(always)]
     pub(super) fn finish_sending(&mut self, port: &Port) {
-        let rang = self.publish(port.watching);
-        // A note that rode on for ever would look new again when the count wraps.
-        self.requests.set_note(0);
-        let flight = &self.in_flight;
-        self.pace.sent(rang, || flight.len() == 1 && flight.front().is_some_and(|sent| sent.kind == Request::WRITE));
+        if self.publish(port.watching) {
+            self.pace.has_rung = true;
+        }
     }
 
     /// Sends the flow's current request, and those after it that take this link.
@@ -266,7 +239,7 @@ impl Outbound {
 
     /// Returns whether the responder's doorbell was rung. A fence waits until the whole block has left
     /// the processor. Without one a responder that is just falling asleep can be missed, which a
-    /// poller mends with a nudge, and anyone else with [`Self::wake_surely`].
+    /// poller mends by ringing later, and anyone else with [`Self::wake_surely`].
     #[inline(always)]
     fn publish(&mut self, fenced: bool) -> bool {
         let layout = self.link.memory.layout();

@@ -14,6 +14,9 @@ use crate::engine::Port;
 use crate::wire::layout::{End, Layout};
 use crate::wire::records::{EAGER_FRAGMENT, Request, Route};
 
+/// A program that posts singly with so many in flight is streaming, and waits for none of them.
+const STREAM: usize = 16;
+
 impl Outbound {
     /// Sends new requests of a flow that has a `route` for as long as they make a run. Returns whether
     /// that was all of them.
@@ -28,7 +31,13 @@ impl Outbound {
             return false;
         };
         let size = self.requests.unpublished() as u32;
-        self.in_flight.push(Sent::whole(id, first, flow.epoch, kind, size, route.is_reliable()));
+        if !self.in_flight.extend_run(id, first, flow.epoch) {
+            let whole = Sent::whole(id, first, flow.epoch, kind, size, route.is_reliable());
+            self.in_flight.push(Sent { is_run: true, ..whole });
+        }
+        if self.in_flight.len() >= STREAM {
+            self.requests.announce_more(self.link.memory.layout().requests());
+        }
         self.finish_sending(port);
         true
     }

@@ -7,19 +7,18 @@ use nicless_blockq::Consumer;
 use nicless_core::{Caller, Gid, Verbs};
 
 use super::qp_table::QpTable;
-use super::run::serve_run;
+use super::run::{Requests, serve_run};
 use super::serve::{Served, Server, Session};
 use crate::engine::Port;
 use crate::engine::link::{Link, LinkControl};
-use crate::engine::requester::{OutboundId, Requester};
 use crate::engine::tap::CaptureTap;
 use crate::wire::layout::{End, Layout};
 use crate::wire::records::Malformed;
 
 /// About the most requests, and the most bytes, served in one round. The count is reported after
 /// each round, and other links and threads get their turn.
-const ROUND_REQUESTS: u32 = 64;
-const ROUND_BYTES: u32 = 64 << 10;
+pub(super) const ROUND_REQUESTS: u32 = 64;
+pub(super) const ROUND_BYTES: u32 = 64 << 10;
 
 #[repr(align(128))] // Another worker's may be its neighbour on the heap.
 pub(crate) struct Inbound {
@@ -34,9 +33,6 @@ pub(crate) struct Inbound {
     starved: bool,
     /// A request of this round was not predicted, or the last round was starved.
     may_have_responded: bool,
-    opposite: Option<OutboundId>,
-    /// The link that the latest block's note reports on.
-    note_is_for: u64,
 }
 
 impl Inbound {
@@ -46,13 +42,11 @@ impl Inbound {
             link,
             group,
             corrupt: false,
-            note_is_for: 0,
             requests: Consumer::default(),
             session: Session { tap, ..Session::default() },
             streaming: false,
             starved: false,
             may_have_responded: false,
-            opposite: None,
         }
     }
 
@@ -64,6 +58,12 @@ impl Inbound {
             self.streaming = false;
         }
         news
+    }
+
+    /// After a round: whether it has served a stream up to its newest request.
+    #[inline(always)]
+    pub(super) fn is_close_behind(&self) -> bool {
+        self.requests.expects_more() && !self.requests.has_news(self.link.memory.layout().requests())
     }
 
     /// Serves a round of requests, and returns whether there was anything to do.
@@ -96,8 +96,10 @@ impl Inbound {
             return Ok(false);
         }
         session.bytes = 0;
+        // Looking for a second block costs a cache miss, which a lone message should not wait for.
+        let is_streaming = self.streaming || caller == Caller::Thread;
         let served = loop {
-            if !requests.with_records(ring, |records| serve_run(verbs, qps, session, *peer, records)) {
+            if !serve_run(verbs, qps, session, *peer, Requests { consumer: requests, ring, is_streaming }) {
                 cold_path();
                 self.may_have_responded = true;
                 let record = requests.peek(ring)?;
@@ -108,14 +110,11 @@ impl Inbound {
                 }
                 session.handled = session.handled.wrapping_add(1);
             }
-            // Looking for a second block costs a cache miss, which a lone message should not wait for.
-            let has_more =
-                requests.is_open() || (self.streaming || caller == Caller::Thread) && requests.has_news(ring);
-            if !has_more
-                || session.handled.wrapping_sub(first) >= ROUND_REQUESTS
-                || session.bytes >= ROUND_BYTES
-                || !requests.open(ring)?
-            {
+            let count = session.handled.wrapping_sub(first);
+            if count >= ROUND_REQUESTS || session.bytes >= ROUND_BYTES {
+                break Served::Done;
+            }
+            if !requests.is_open() && !(is_streaming && requests.open(ring)?) {
                 break Served::Done;
             }
         };
@@ -123,17 +122,13 @@ impl Inbound {
         if self.may_have_responded {
             return Ok(self.report_with_responses(first, served));
         }
-        Self::report(layout, control, session, &mut self.note_is_for);
+        Self::report(layout, control, session);
         Ok(true)
     }
 
     /// Shows the requester how many requests have been handled.
     #[inline(always)]
-    fn report(layout: Layout<'_>, control: &LinkControl, session: &Session, note_is_for: &mut u64) {
-        if session.wrote {
-            // Read while a request is in flight, which is when it cannot change.
-            *note_is_for = layout.reports_on().load(Ordering::Relaxed);
-        }
+    fn report(layout: Layout<'_>, control: &LinkControl, session: &Session) {
         layout.handled().store(session.handled.into(), Ordering::Release);
         // A fence would hold up the program's reply until the count's cache line is ours. The
         // requester makes up for it: see `Requester::set_asleep`.
@@ -148,7 +143,7 @@ impl Inbound {
         if worked {
             self.session.tap.iter_mut().for_each(|tap| tap.handled_before(self.session.handled));
             self.session.responses.publish(layout.responses());
-            Self::report(layout, &self.link.control, &self.session, &mut self.note_is_for);
+            Self::report(layout, &self.link.control, &self.session);
         }
         let starved = served == Served::NoRoom;
         self.may_have_responded = starved;
@@ -167,21 +162,6 @@ impl Inbound {
             if !self.serve(port, verbs, qps, Caller::Thread).unwrap_or(false) {
                 return;
             }
-        }
-    }
-
-    #[inline(always)]
-    pub(super) fn trade_notes(&mut self, requester: &mut Requester) {
-        #[inline(never)]
-        fn trade(inbound: &mut Inbound, requester: &mut Requester) {
-            let Inbound { link, session, requests, .. } = inbound;
-            session.wrote = false;
-            if let Some(outbound) = requester.link_to(link.peer, &mut inbound.opposite) {
-                outbound.trade_notes((inbound.note_is_for, requests.note()), (link.identity, session.handled));
-            }
-        }
-        if self.session.wrote {
-            trade(self, requester);
         }
     }
 }

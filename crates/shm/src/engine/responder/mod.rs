@@ -35,6 +35,8 @@ pub(crate) struct Responder {
     pending: Table<(Scope, Box<dyn Socket>)>,
     links: Table<Inbound>,
     qps: QpTable,
+    /// The last look ended right behind the sender of a stream.
+    is_close_behind: bool,
 }
 
 fn remove_where<T>(table: &mut Table<T>, is_over: impl Fn(&T) -> bool) {
@@ -166,13 +168,10 @@ impl Responder {
     }
 
     #[inline(always)]
-    pub(crate) fn progress(
-        &mut self,
-        port: &Port,
-        verbs: &mut Verbs,
-        requester: &mut Requester,
-        caller: Caller,
-    ) -> bool {
+    pub(crate) fn progress(&mut self, port: &Port, verbs: &mut Verbs, caller: Caller) -> bool {
+        if self.is_close_behind {
+            self.fall_behind();
+        }
         let (mut worked, mut broken) = (false, false);
         for inbound in self.links.values_mut() {
             if !inbound.has_news() {
@@ -180,7 +179,7 @@ impl Responder {
             }
             match inbound.serve(port, verbs, &mut self.qps, caller) {
                 Ok(false) => continue,
-                Ok(true) => inbound.trade_notes(requester),
+                Ok(true) => self.is_close_behind = inbound.is_close_behind(),
                 Err(malformed) => {
                     inbound.link.control.socket.close_as_corrupt(malformed);
                     inbound.corrupt = true;
@@ -193,6 +192,15 @@ impl Responder {
             self.close_corrupt(verbs);
         }
         worked
+    }
+
+    /// Each look at the line that a sender is about to write takes it from that processor's cache, and stalls the
+    /// sender for as long as several messages take. So a stream gets a start of about a microsecond.
+    #[inline(never)]
+    fn fall_behind(&mut self) {
+        const PAUSES: u32 = 56;
+        self.is_close_behind = false;
+        (0..PAUSES).for_each(|_| std::hint::spin_loop());
     }
 
     #[cold]

@@ -44,8 +44,6 @@ pub(super) struct Session {
     pub(super) is_reading: bool,
     /// Payload moved in this round.
     pub(super) bytes: u32,
-    /// This round has had a WRITE, whose sender may be waiting for a note.
-    pub(super) wrote: bool,
     pub(super) carries_reliable: bool,
     pub(super) tap: Option<Box<CaptureTap>>,
 }
@@ -225,7 +223,6 @@ impl Server<'_> {
         let data = pull.as_mut().map_or(Data::Bytes(body), |fill| Data::Pulled { length, fill });
         place(verbs, id, self.peer, request, target, data, request.offset + length == request.length)?;
         self.session.bytes += length;
-        self.session.wrote |= target.is_some();
         Ok(length)
     }
 
