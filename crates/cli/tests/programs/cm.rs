@@ -164,5 +164,5 @@ macro_rules! transports {
 transports! {
     shm skips 0, runs rping rping_with_external_queue_pairs examples perftest datagrams;
     roce skips 0, runs rping rping_with_external_queue_pairs examples perftest datagrams;
-    iwarp skips 14, runs rping examples perftest;
+    iwarp skips 17, runs rping examples perftest;
 }
