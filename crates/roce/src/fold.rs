@@ -1,4 +1,4 @@
-//! Checksumming memory that the program may be writing, alone or in one pass with a copy.
+//! Checksumming memory that the program may be writing, in one pass with a copy.
 //!
 //! Each byte is read once, so the checksum fits the copy whatever happens to the source.
 #![allow(unsafe_code)]
@@ -7,48 +7,31 @@ use crc32fast::Hasher;
 use nicless_host::memory::bytes::{Sink, Source};
 use nicless_host::memory::guard;
 
-/// Small, since it lies on the program's stack.
-const STAGE: usize = 512;
-
 /// Copies `from` into `to`, which is as long, and continues `crc` over the copy. `None` after a fault.
 #[inline]
 pub(crate) fn copy_and_update(crc: &mut Hasher, from: Source<'_>, to: &mut [u8]) -> Option<()> {
     // SAFETY: folding holds nothing.
-    let folded = unsafe { guard::run(|| fold_strides::<true>(crc, from.split_at(to.len()).0, to)) }?;
+    let folded = unsafe { guard::run(|| fold_strides(crc, from.split_at(to.len()).0, to)) }?;
     Sink::from(&mut to[folded..]).try_copy_from(from.split_at(folded).1).then(|| crc.update(&to[folded..]))
 }
 
-/// Continues `crc` over `from`. `None` after a fault.
-#[inline]
-pub(crate) fn update(crc: &mut Hasher, from: Source<'_>) -> Option<()> {
-    // SAFETY: folding holds nothing.
-    let mut rest = from.split_at(unsafe { guard::run(|| fold_strides::<false>(crc, from, &mut [])) }?).1;
-    // The hasher takes only slices, which this memory must not become.
-    while !rest.is_empty() {
-        let staged = &mut [0; STAGE][..rest.len().min(STAGE)];
-        Sink::from(&mut *staged).try_copy_from(rest).then(|| crc.update(staged))?;
-        rest = rest.split_at(staged.len()).1;
-    }
-    Some(())
-}
-
 #[cfg(not(target_arch = "x86_64"))]
-fn fold_strides<const COPY: bool>(_: &mut Hasher, _: Source<'_>, _: &mut [u8]) -> usize {
+fn fold_strides(_: &mut Hasher, _: Source<'_>, _: &mut [u8]) -> usize {
     0
 }
 
 /// Returns how many bytes it has dealt with.
 #[cfg(target_arch = "x86_64")]
 #[inline]
-fn fold_strides<const COPY: bool>(crc: &mut Hasher, from: Source<'_>, to: &mut [u8]) -> usize {
+fn fold_strides(crc: &mut Hasher, from: Source<'_>, to: &mut [u8]) -> usize {
     let has_narrow = is_x86_feature_detected!("pclmulqdq") && is_x86_feature_detected!("avx");
     let has_wide = has_narrow && is_x86_feature_detected!("vpclmulqdq") && is_x86_feature_detected!("avx2");
     // SAFETY: each is called only if the processor has its instructions.
     unsafe {
         match (has_wide && is_x86_feature_detected!("avx512f"), has_wide, has_narrow) {
-            (true, ..) => x86::fold_512::<COPY>(crc, from, to),
-            (_, true, _) => x86::fold_256::<COPY>(crc, from, to),
-            (.., true) => x86::fold_128::<COPY>(crc, from, to),
+            (true, ..) => x86::fold_512(crc, from, to),
+            (_, true, _) => x86::fold_256(crc, from, to),
+            (.., true) => x86::fold_128(crc, from, to),
             _ => 0,
         }
     }
@@ -87,22 +70,20 @@ mod x86 {
         ($name:ident, $features:literal, $lane:ty, $multiply:ident, $xor:ident) => {
             /// Deals with as many whole strides as `from` has, and returns how many bytes that is.
             #[target_feature(enable = $features)]
-            pub(super) fn $name<const COPY: bool>(crc: &mut Hasher, from: Source<'_>, to: &mut [u8]) -> usize {
+            pub(super) fn $name(crc: &mut Hasher, from: Source<'_>, to: &mut [u8]) -> usize {
                 const WIDTH: usize = size_of::<$lane>();
                 const STRIDE: usize = LANES * WIDTH;
                 let length = from.len() / STRIDE * STRIDE;
                 if length == 0 {
                     return 0;
                 }
-                assert!(!COPY || to.len() >= length);
+                assert!(to.len() >= length);
                 let (from, to) = (from.as_ptr(), to.as_mut_ptr());
                 // SAFETY: it is called only with offsets of whole lanes within `length`. The read is
                 // volatile, so that the compiler cannot read the source once more for the checksum.
                 let carry = |offset: usize| unsafe {
                     let lane = from.add(offset).cast::<Unaligned<$lane>>().read_volatile().0;
-                    if COPY {
-                        to.add(offset).cast::<$lane>().write_unaligned(lane);
-                    }
+                    to.add(offset).cast::<$lane>().write_unaligned(lane);
                     lane
                 };
                 let mut start = [0; WIDTH / 4];
@@ -126,9 +107,7 @@ mod x86 {
                 for stride in (STRIDE..length).step_by(STRIDE) {
                     for line in 0..STRIDE / 64 {
                         _mm_prefetch::<_MM_HINT_T0>(from.wrapping_add(stride + 64 * line + LOOKAHEAD).cast());
-                        if COPY {
-                            _mm_prefetch::<_MM_HINT_T0>(to.wrapping_add(stride + 64 * line + LOOKAHEAD).cast());
-                        }
+                        _mm_prefetch::<_MM_HINT_T0>(to.wrapping_add(stride + 64 * line + LOOKAHEAD).cast());
                     }
                     for (index, lane) in lanes.iter_mut().enumerate() {
                         *lane = fold(*lane, by_stride, carry(stride + WIDTH * index));
@@ -164,11 +143,9 @@ mod tests {
             let (head, payload) = bytes[..length % 61 + length].split_at(length % 61);
             let (mut crc, mut copy) = (Hasher::new(), vec![0; length]);
             crc.update(head);
-            let mut alone = crc.clone();
-            update(&mut alone, payload.into()).unwrap();
             copy_and_update(&mut crc, payload.into(), &mut copy).unwrap();
             let expected = crc32fast::hash(&bytes[..head.len() + length]);
-            assert_eq!((crc.finalize(), alone.finalize(), &copy[..]), (expected, expected, payload));
+            assert_eq!((crc.finalize(), &copy[..]), (expected, payload));
         }
     }
 
@@ -179,7 +156,7 @@ mod tests {
         type Fold = unsafe fn(&mut Hasher, Source<'_>, &mut [u8]) -> usize;
         let has_128 = is_x86_feature_detected!("pclmulqdq") && is_x86_feature_detected!("avx");
         let has_256 = is_x86_feature_detected!("vpclmulqdq") && is_x86_feature_detected!("avx2");
-        for (fold, is_there) in [(x86::fold_128::<true> as Fold, has_128), (x86::fold_256::<true>, has_256)] {
+        for (fold, is_there) in [(x86::fold_128 as Fold, has_128), (x86::fold_256, has_256)] {
             if !is_there {
                 return eprintln!("skipped: this processor has no such carry-less multiplication");
             }

@@ -8,6 +8,7 @@
 mod assembly;
 mod budget;
 mod congestion;
+mod doorbell;
 mod drop_reason;
 mod flows;
 mod gap;
@@ -31,6 +32,7 @@ use nicless_host::memory::bytes::{Sink, Source};
 
 use crate::wire::{self, Envelope, Header, Malformed, Path, tid};
 use budget::Budget;
+use doorbell::Doorbell;
 pub(crate) use drop_reason::DropReason;
 use flows::Flows;
 pub use flows::{FlowDatagram, FlowSocket, MOST_FLOWS, TidOptions, flows_in};
@@ -72,12 +74,6 @@ pub trait PacketIo {
     /// Sends a TID READ response to `port`, in place of the RoCE port.
     fn send_to_flow(&mut self, path: &Path, port: u16, header: &Header, payload: Source<'_>);
 
-    /// The same, but the payload may be read twice, once for the ICRC. If the program writes it in
-    /// between, the packet arrives damaged.
-    fn send_to_flow_in_place(&mut self, path: &Path, port: u16, header: &Header, payload: Source<'_>) {
-        self.send_to_flow(path, port, header, payload);
-    }
-
     /// The socket of one of our flows, which is opened if need be.
     fn open_flow(&mut self, flow: u8) -> Option<FlowSocket>;
 
@@ -116,6 +112,7 @@ pub struct Engine {
     qps: QpTable,
     budget: Budget,
     lists: Lists,
+    doorbell: Doorbell,
     integrity: Integrity,
     /// The most that a TID READ response may carry on our link, if we take part.
     tid_payload: Option<u32>,
@@ -145,6 +142,7 @@ impl Engine {
             qps: QpTable::new(prefix),
             budget: Budget::new(receive_buffer),
             lists: Lists::default(),
+            doorbell: Doorbell::default(),
             integrity: Integrity::new(),
             tid_payload: None,
             coalesces: true,
@@ -191,12 +189,12 @@ impl Engine {
         }
     }
 
-    /// Sends the new requests of `qp`. Short RC requests behind many others may wait for the next
+    /// Sends the new requests of `qp`. RC requests behind many others may wait for the next
     /// [`Self::advance`], to leave together; an ACK or the retransmit timer brings that about.
     pub fn handle_doorbell(&mut self, cx: &mut Context<'_, impl PacketIo>, qp: QpId) {
         if let Some(qp) = self.qps.get(qp) {
             qp.look_again();
-            if qp.may_batch(cx.verbs) {
+            if self.doorbell.defers(qp.may_batch(cx.verbs), cx.now) {
                 if !std::mem::replace(&mut qp.listed.batching, true) {
                     self.lists.batching.push(qp.id());
                 }
@@ -263,6 +261,7 @@ impl Engine {
     ///
     /// A program may exit as soon as it sees a message, so the ACKs leave before anything else is done.
     pub fn advance(&mut self, cx: &mut Context<'_, impl PacketIo>) -> bool {
+        self.doorbell.polled(cx.now);
         let answered = self.answer(cx, Quota::new(PACKETS_PER_CALL));
         cx.io.hand_over();
         cx.verbs.release_cq_events();

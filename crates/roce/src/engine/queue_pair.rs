@@ -101,7 +101,7 @@ impl QueuePair {
                 requester.refund(budget);
                 requester.release_flow(&self.connection, budget);
             }
-            (self.connection.heard, self.connection.sends_coalesced) = (Peer::TimeoutCause, false);
+            (self.connection.heard, self.connection.sends_coalesced) = (Peer::Unheard, false);
             return;
         }
         let attributes = cx.verbs.qp(self.id()).attributes();
@@ -230,7 +230,7 @@ impl QueuePair {
 
     #[inline]
     pub(super) fn may_batch(&self, verbs: &Verbs) -> bool {
-        matches!(&self.outbound, Some(Outbound::Reliable(requester)) if requester.may_batch(verbs.qp(self.id())))
+        matches!(&self.outbound, Some(Outbound::Reliable(requester)) if requester.may_batch(verbs.qp(self.id()), &self.connection))
     }
 
     #[inline]

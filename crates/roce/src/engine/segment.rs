@@ -12,7 +12,7 @@ use crate::wire::{Body, Header, Marks, Part, Path, Reth, ip_of};
 /// What the packets of a connection's far end have shown.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Peer {
-    TimeoutCause,
+    Unheard,
     Standard,
     Negotiates,
 }
@@ -45,7 +45,7 @@ impl Connection {
     ) -> Self {
         let (path, peer, mtu) = Default::default();
         let tid_payload = tid_payload.filter(|_| service == Service::Rc);
-        let (heard, takes_coalesced) = (Peer::TimeoutCause, coalesces && tid_payload.is_some());
+        let (heard, takes_coalesced) = (Peer::Unheard, coalesces && tid_payload.is_some());
         Self {
             id,
             number,

@@ -24,8 +24,6 @@ struct Stream {
 #[derive(Default)]
 pub(super) struct Streams {
     queue: VecDeque<Stream>,
-    /// Data has been asked for twice, perhaps because it changed while it was sent in place.
-    copies: bool,
 }
 
 impl Streams {
@@ -68,13 +66,8 @@ impl Streams {
             let length = (source.length - stream.sent).min(payload.into());
             let last = stream.sent + length == source.length;
             let header = at.header(psn, Marks::PLAIN, Body::TidResponse { generation, last });
-            self.copies |= stream.is_repeat && length > 0;
             let sent = cx.verbs.read_part(at.id, source.at, source.length, stream.sent, length, |part| {
-                if self.copies {
-                    cx.io.send_to_flow(&at.path, port, &header, part.source());
-                } else {
-                    cx.io.send_to_flow_in_place(&at.path, port, &header, part.source());
-                }
+                cx.io.send_to_flow(&at.path, port, &header, part.source());
             });
             match sent {
                 Ok(()) => {}

@@ -89,21 +89,11 @@ impl Control {
 
 /// Sends `bytes` as one datagram, or with `segment` as datagrams of that length but for the last.
 pub(super) fn send(socket: impl AsFd, to: SocketAddr, class: u8, bytes: &[u8], segment: Option<u16>) -> Result<()> {
-    send_parts(socket, to, class, [bytes.into()], segment)
+    send_if(socket, to, class, [bytes.into()], segment, || true).map(drop)
 }
 
-/// The same for bytes that lie in several places.
-pub(super) fn send_parts<const N: usize>(
-    socket: impl AsFd,
-    to: SocketAddr,
-    class: u8,
-    parts: [Source<'_>; N],
-    segment: Option<u16>,
-) -> Result<()> {
-    send_if(socket, to, class, parts, segment, || true).map(drop)
-}
-
-/// The same if `is_wanted`, which is called when nothing but the system call is left to do. Returns its answer.
+/// The same for bytes that lie in several places, if `is_wanted`, which is called when nothing but the system call
+/// is left to do. Returns its answer.
 #[inline]
 pub(super) fn send_if<const N: usize>(
     socket: impl AsFd,

@@ -27,8 +27,6 @@ use crate::wire::{BLOCK_PACKETS, BTH, Body, Encoded, Envelope, Header, ICRC, Pat
 const BLOCK_BYTES: usize = 65_507;
 /// A shorter payload is checksummed faster after a plain copy.
 const WORTH_FOLDING: usize = 1024;
-/// A payload this long is worth a system call of its own, so it need not be copied into a block.
-const WORTH_SENDING_IN_PLACE: usize = 16 << 10;
 /// Blocks kept while the socket is full. Past this they are lost, as in any other queue.
 const MOST_WAITING: usize = 16;
 /// The most of a socket's buffer that is kept for ACKs.
@@ -276,25 +274,6 @@ impl Tx {
         Ok(())
     }
 
-    /// Sends one packet straight from where its payload lies, which needs no padding.
-    fn send_in_place(&mut self, path: &Path, port: u16, header: &Header, payload: bytes::Source<'_>) -> Result<()> {
-        let (encoded, source) =
-            (Encoded::new(header, payload.len()), source(&mut self.sources, &self.local, path.source)?);
-        let envelope =
-            Envelope { path: *path, source_port: source.port, destination_port: port, ..Envelope::default() };
-        let mut crc = icrc::begin(&envelope, encoded.headers(), encoded.packet_length());
-        crc.update(&encoded.headers()[BTH..]);
-        fold::update(&mut crc, payload).ok_or(Errno::FAULT)?;
-        let (to, icrc) = (self.local.socket_address(path.destination, port), crc.finalize().to_le_bytes());
-        sys::send_parts(
-            &source.socket,
-            to,
-            path.traffic_class,
-            [encoded.headers().into(), payload, icrc[..].into()],
-            None,
-        )
-    }
-
     /// The socket that sends from `address`, which is opened if need be.
     pub(super) fn source_at(&mut self, address: IpAddr) -> Result<&TxSocket> {
         source(&mut self.sources, &self.local, address).map(|source| &*source)
@@ -386,16 +365,6 @@ impl PacketIo for Tx {
             end.copy_from_slice(&crc.finalize().to_le_bytes());
             Ok(())
         });
-    }
-
-    fn send_to_flow_in_place(&mut self, path: &Path, port: u16, header: &Header, payload: bytes::Source<'_>) {
-        if payload.len() >= WORTH_SENDING_IN_PLACE && self.local.tap.is_none() {
-            self.close_block();
-            if !self.is_backed_up() && self.send_in_place(path, port, header, payload).is_ok() {
-                return;
-            }
-        }
-        self.send_to_flow(path, port, header, payload);
     }
 
     fn open_flow(&mut self, flow: u8) -> Option<FlowSocket> {

@@ -138,12 +138,33 @@ fn a_bad_key_in_a_coalesced_packet_fails_that_request_and_none_after_it_is_serve
     assert!(list.iter().map(|message| message.has_arrived(&pair)).eq([true, true, false, false, false]));
 }
 
-#[test]
-fn single_posts_behind_eight_in_flight_leave_together_at_the_next_poll() {
-    let mut pair = acquainted(1, Devices::default());
-    short_messages(&mut pair, 14).chunks(1).for_each(|one| post(&mut pair, one));
-    assert_eq!(requests(&pair).len(), 8);
+/// Posts 14 WRITEs singly, polls after `pause`, and returns how many packets had left before the poll.
+fn burst(pair: &mut Pair, length: u32, pause: Duration) -> usize {
+    let (local, to) = (pair.hosts[0].blank(length), remote(pair.hosts[1].blank(length)));
+    pair.hosts[0].sent.clear();
+    pair.network().sent.clear();
+    (0..14).for_each(|_| pair.hosts[0].post(pair.qps[0], 0, Operation::Write { to, immediate: None }, &[local]));
+    let at_once = requests(pair).len();
+    pair.world.skip(pause);
     pair.hosts[0].poll(Caller::Poller);
-    assert_eq!(requests(&pair)[8..], [Body::Coalesced]);
     assert_eq!(pair.finish(14), Status::Success);
+    at_once
+}
+
+#[test]
+fn single_posts_behind_eight_packets_leave_together_at_the_next_poll() {
+    for (length, after_the_poll) in [(8, 1), (1024, 6), (4096, 48)] {
+        let mut pair = acquainted(1, Devices { receive_buffer: Some(8 << 20), ..Devices::default() });
+        (0..8).for_each(|_| _ = burst(&mut pair, length, Duration::ZERO));
+        assert_eq!(burst(&mut pair, length, Duration::ZERO), 8);
+        assert_eq!(requests(&pair).len(), 8 + after_the_poll);
+    }
+}
+
+#[test]
+fn posts_wait_only_for_a_program_that_keeps_polling_promptly() {
+    let (mut pair, late) = (acquainted(1, Devices::default()), Duration::from_millis(1));
+    assert_eq!([late; 10].map(|pause| burst(&mut pair, 8, pause)), [14; 10]);
+    assert_eq!([Duration::ZERO; 8].map(|pause| burst(&mut pair, 8, pause)), [14; 8]);
+    assert_eq!([late; 2].map(|pause| burst(&mut pair, 8, pause)), [8, 14]);
 }

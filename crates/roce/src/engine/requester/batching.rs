@@ -13,18 +13,19 @@ use crate::wire::{Body, Marks};
 
 /// With this many packets in flight, the peer has work and its answer will wake us.
 const BUSY: u64 = 8;
-/// So many requests are worth a system call, and so is one that is longer than `SHORT`.
+/// So many packets are worth a system call.
 const WORTH_SENDING: u64 = 60;
-const SHORT: u32 = 1024;
 
 impl Requester {
     /// Whether what has just been posted may wait for more, until the next answer or empty poll.
     #[inline]
-    pub(in crate::engine) fn may_batch(&self, qp: &Qp) -> bool {
+    pub(in crate::engine) fn may_batch(&self, qp: &Qp, at: &Connection) -> bool {
         let sends = qp.sends();
+        let unsent = sends.tail() - sends.started();
+        // Those before the latest are taken to be as long.
         self.next - self.acked >= BUSY
-            && (1..WORTH_SENDING).contains(&(sends.tail() - sends.started()))
-            && sends.wqe(sends.tail() - 1).length <= SHORT
+            && unsent > 0
+            && unsent * u64::from(at.mtu.packets(sends.wqe(sends.tail() - 1).length)) < WORTH_SENDING
     }
 
     /// Whether at least two new requests are next, and the peer would take them in one packet.

@@ -42,6 +42,17 @@ fn two_hundred_queue_pairs_take_four_flows_in_turn() {
 }
 
 #[test]
+fn a_small_socket_is_asked_for_whole_responses() {
+    let mut pair = calm(large_packets(), Devices::default());
+    pair.network().flow_capacity = Some(212_992);
+    let read = Read::aligned(&mut pair, 0, MIB);
+    pair.finish(1);
+    read.check(&pair);
+    let lengths: Vec<_> = requests(&pair).iter().map(|request| request.source.length).collect();
+    assert_eq!(lengths, [vec![60 << 10; 17], vec![PAGE]].concat());
+}
+
+#[test]
 fn neither_a_stream_of_reads_nor_a_huge_one_keeps_a_flow_from_others() {
     for lengths in [&[MIB; 16][..], &[16 * MIB]] {
         let mut pair = one_flow();

@@ -81,7 +81,7 @@ impl Requester {
             _ if self.tid.rests_until.is_some_and(|end| cx.now < end) => Counter::TidUnconvertedUnreachable,
             _ if self.tid.merging.lacking_until.is_some_and(|end| cx.now < end) => Counter::TidUnconvertedUnmerged,
             _ if !follows_tid && !self.started.is_empty() => return None,
-            (Peer::TimeoutCause, _) => return Some(Kind::Greeting),
+            (Peer::Unheard, _) => return Some(Kind::Greeting),
             (_, Agreement::Unasked) => return Some(Kind::Offer),
             _ => match self.take_flow(cx, at, budget) {
                 Ok(flow) if follows_tid && self.is_turn_over(&flow, at, budget) => return None,

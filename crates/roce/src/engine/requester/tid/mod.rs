@@ -157,11 +157,16 @@ impl Requester {
             }
         };
         // Nothing slows a responder down, so all that is asked for must fit the flow's socket. If
-        // that is small, or the window is, a segment is asked for in halves, quarters and so on.
+        // that is small, or the window is, two requests share it, and each is for whole responses.
         let room = Budget::payload_within(flow.socket.capacity, flow.payload).min(MOST_IN_FLIGHT);
         let window = self.window.packets().max(2 * flow.payload / at.mtu.bytes());
         let limit = (room / at.mtu.bytes()).min(window);
-        let size = (1 << (limit / 2).max(1).ilog2()).min(at.mtu.packets(SEGMENT));
+        let (segment, response) = (at.mtu.packets(SEGMENT), flow.payload / at.mtu.bytes());
+        let size = match (limit / 2).max(1) {
+            half if half >= segment => segment,
+            half if half > response => half - half % response,
+            half => half,
+        };
         let (index, flight) = ((self.next - read.first) as u32, (self.next - self.acked) as u32);
         let packets = (size - index % size).min(read.packets - index);
         // A lone packet could be merged into the last datagram of the READ before.
