@@ -33,14 +33,14 @@ pub(crate) fn append(block: &mut Vec<u8>, len: usize) -> &mut [u8] {
 #[derive(Clone, Debug)]
 pub struct Packets<'a> {
     rest: &'a [u8],
-    /// The last packet's length and stride.
-    last: (u32, usize),
+    /// The last packet's.
+    last: Shape,
 }
 
 impl<'a> Packets<'a> {
     #[inline]
     pub fn new(block: &'a [u8]) -> Self {
-        Self { rest: block, last: (0, stride(0)) }
+        Self { rest: block, last: Shape::read(block).unwrap_or_default() }
     }
 
     /// The bytes not yet walked through.
@@ -55,19 +55,43 @@ impl<'a> Iterator for Packets<'a> {
 
     #[inline(always)]
     fn next(&mut self) -> Option<&'a [u8]> {
-        let length = u32::from_ne_bytes(*self.rest.first_chunk()?);
         // While lengths repeat, the processor guesses where the next packet is, and need not wait
         // for this length to load.
-        if length != self.last.0 {
-            std::hint::cold_path();
-            if length as usize > MAX_PACKET {
-                return None;
-            }
-            self.last = (length, stride(length as usize));
+        if self.rest.len() < self.last.stride() || self.rest.first_chunk() != Some(&self.last.length.to_ne_bytes()) {
+            self.last = Shape::read_anew(self.rest)?;
         }
-        let (record, rest) = self.rest.split_at_checked(self.last.1)?;
+        let (record, rest) = self.rest.split_at_checked(self.last.stride())?;
         self.rest = rest;
-        record.get(LENGTH..LENGTH + length as usize)
+        Some(&record[LENGTH..][..self.last.length as usize])
+    }
+}
+
+/// The room that a packet takes, in a form from which the compiler sees that its bytes lie within it.
+#[derive(Clone, Copy, Debug, Default)]
+struct Shape {
+    length: u32,
+    padding: u32,
+}
+
+impl Shape {
+    /// That of the first packet in `bytes`, unless its length cannot be.
+    #[inline(always)]
+    fn read(bytes: &[u8]) -> Option<Self> {
+        let length = u32::from_ne_bytes(*bytes.first_chunk()?);
+        let len = length as usize;
+        (len <= MAX_PACKET).then(|| Self { length, padding: (stride(len) - LENGTH - len) as u32 })
+    }
+
+    /// Out of line, or the loop over packets would have to jump over it.
+    #[cold]
+    #[inline(never)]
+    fn read_anew(bytes: &[u8]) -> Option<Self> {
+        Self::read(bytes)
+    }
+
+    #[inline(always)]
+    fn stride(self) -> usize {
+        LENGTH + self.length as usize + self.padding as usize
     }
 }
 

@@ -45,7 +45,8 @@ impl Own {
 
 /// An [`Own`] with a range that is handed out piece by piece, for one comparison each.
 pub(crate) struct Room {
-    memory: Own,
+    /// Boxed, so that lending it does not give away the address of `left`.
+    memory: Box<Own>,
     /// What is left of the range. It lies within `memory`, or is empty.
     left: Range<*mut u8>,
     size: usize,
@@ -60,16 +61,18 @@ impl Room {
     const NONE: Range<*mut u8> = std::ptr::null_mut()..std::ptr::null_mut();
 
     pub fn new(memory: Own) -> Self {
-        Self { memory, left: Self::NONE, size: 0 }
+        Self { memory: Box::new(memory), left: Self::NONE, size: 0 }
     }
 
     /// Panics unless `range` is within the memory.
+    #[inline(always)]
     pub fn open(&mut self, range: Range<usize>) {
         let bytes = &mut self.memory.bytes()[range];
         (self.size, self.left) = (bytes.len(), bytes.as_mut_ptr_range());
     }
 
     /// Returns how much of the range was taken, and the whole memory.
+    #[inline(always)]
     pub fn close(&mut self) -> (usize, &mut Own) {
         let taken = self.size - self.left();
         (self.size, self.left) = (0, Self::NONE);
@@ -87,9 +90,22 @@ impl Room {
         assert!(size > 0 && size <= self.left());
         let start = self.left.start;
         self.left.start = start.wrapping_add(size);
+        prefetch_ahead(start);
         // SAFETY: the piece is part of the slice that `open` took, and `memory` has not been
         // reached since: that takes `close`. The piece borrows `self`, so it ends before then.
         unsafe { std::slice::from_raw_parts_mut(start, size) }
+    }
+}
+
+/// Asks for the line that will be written 16 lines later. The reader's cache still has it from the last lap,
+/// and stores would take such lines back only a few at a time.
+#[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+fn prefetch_ahead(place: *mut u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: it is a hint that cannot fault at any address, and x86-64 processors that lack it ignore it.
+    unsafe {
+        std::arch::asm!("prefetchw [{} + 1024]", in(reg) place, options(nostack, preserves_flags, readonly));
     }
 }
 

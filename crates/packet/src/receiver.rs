@@ -14,16 +14,17 @@ use crate::{Error, Result};
 
 /// Where blocks come from.
 pub(crate) trait Inlet: Send + Sync {
-    /// Replaces `block` with the next one, and says whether one came by the deadline.
-    /// If none did, it leaves `block` alone or empties it.
-    fn fetch(&mut self, block: &mut Vec<u8>, deadline: &Deadline) -> Result<bool>;
+    /// Makes the next block the end of `buffer`, and returns its size; 0 if none came by the deadline.
+    fn fetch(&mut self, buffer: &mut Vec<u8>, deadline: &Deadline) -> Result<usize>;
 
     /// The packets that came and were lost.
     fn dropped(&self) -> u64;
 }
 
 pub struct Receiver {
-    block: Vec<u8>,
+    /// The block is its last `size` bytes.
+    buffer: Vec<u8>,
+    size: usize,
     /// How many bytes at the block's end are not yet walked through.
     unread: usize,
     inlet: Box<dyn Inlet>,
@@ -32,7 +33,7 @@ pub struct Receiver {
 
 impl Receiver {
     pub(crate) fn new(inlet: impl Inlet + 'static) -> Self {
-        Self { block: Vec::new(), unread: 0, inlet: Box::new(inlet), owner: Process::current() }
+        Self { buffer: Vec::new(), size: 0, unread: 0, inlet: Box::new(inlet), owner: Process::current() }
     }
 
     pub fn dropped(&self) -> u64 {
@@ -46,7 +47,7 @@ impl Receiver {
         if self.unread == 0 && !self.fetch(timeout)? {
             return Ok(None);
         }
-        let packets = Packets::new(&self.block[self.block.len() - self.unread..]);
+        let packets = Packets::new(&self.buffer[self.buffer.len() - self.unread..]);
         if packets.clone().next().is_none() {
             return Err(self.bad_length());
         }
@@ -57,15 +58,14 @@ impl Receiver {
         if !self.owner.is_current() {
             return Err(Error::Forked);
         }
-        if self.inlet.fetch(&mut self.block, &Deadline::after(timeout))? {
-            self.unread = self.block.len();
-        }
+        self.size = self.inlet.fetch(&mut self.buffer, &Deadline::after(timeout))?;
+        self.unread = self.size;
         Ok(self.unread > 0)
     }
 
     #[cold]
     fn bad_length(&self) -> Error {
-        let size = self.block.len();
+        let size = self.size;
         Error::Corrupt(format!("the length at byte {} does not fit its block of {size}", size - self.unread))
     }
 }

@@ -66,13 +66,15 @@ impl Transmitter {
     }
 
     /// Once the packet is in the queue it counts as sent, so that no retry doubles it.
+    #[inline]
     pub fn send(&mut self, packet: &[u8], timeout: Duration) -> Result<()> {
         self.push(packet.len(), timeout)?.copy_from_slice(packet);
-        self.publish(&Deadline::after(timeout)).map(drop)
+        self.close_block().publish(&Deadline::after(timeout)).map(drop)
     }
 
+    #[inline]
     pub fn flush(&mut self) -> Result<()> {
-        match self.publish(&Deadline::after(FLUSH_TIMEOUT))? {
+        match self.close_block().publish(&Deadline::after(FLUSH_TIMEOUT))? {
             true => Ok(()),
             false => Err(Error::TimedOut { what: "the interface did not take the packets", timeout: FLUSH_TIMEOUT }),
         }
@@ -95,26 +97,45 @@ impl Transmitter {
     }
 
     /// Publishes the open block, and says whether it could open one with room for `len` bytes.
-    #[cold]
+    #[inline(always)]
     fn open_block(&mut self, len: usize, timeout: Duration) -> Result<bool> {
         if !self.allows(len) {
             return Err(Error::Length { len, allowed: self.lengths.clone() });
         }
-        let deadline = Deadline::after(timeout);
-        if self.publish(&deadline)?
-            && let Some(room) = self.outlet.claim(self.room.close().1, stride(len), &deadline)?
-        {
-            self.room.open(room);
-        }
-        Ok(self.room.left() > 0)
+        let Some(room) = self.close_block().publish_and_claim(stride(len), timeout)? else { return Ok(false) };
+        self.room.open(room);
+        Ok(true)
     }
 
-    fn publish(&mut self, deadline: &Deadline) -> Result<bool> {
+    #[inline(always)]
+    fn close_block(&mut self) -> ClosedBlock<'_> {
         let (size, memory) = self.room.close();
+        ClosedBlock { size, memory, outlet: &mut *self.outlet, owner: self.owner }
+    }
+}
+
+/// All that the calls which are not inlined may see. If one were given the transmitter's address, the compiler
+/// would have to assume that a packet overlaps it, and could not keep the position in a register.
+struct ClosedBlock<'a> {
+    size: usize,
+    memory: &'a mut Own,
+    outlet: &'a mut dyn Outlet,
+    owner: Process,
+}
+
+impl ClosedBlock<'_> {
+    fn publish(&mut self, deadline: &Deadline) -> Result<bool> {
         if !self.owner.is_current() {
             return Err(Error::Forked);
         }
-        self.outlet.publish(memory, size, deadline)
+        self.outlet.publish(self.memory, self.size, deadline)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn publish_and_claim(mut self, least: usize, timeout: Duration) -> Result<Option<Range<usize>>> {
+        let deadline = Deadline::after(timeout);
+        if self.publish(&deadline)? { self.outlet.claim(self.memory, least, &deadline) } else { Ok(None) }
     }
 }
 

@@ -26,13 +26,14 @@ const ASK_AGAIN_AFTER: Duration = Duration::from_millis(2);
 
 #[inline(always)]
 fn write(packet: &mut [u8], number: u64) {
-    const BLANK: [u8; PACKET] = {
-        let mut blank = [0; PACKET];
-        blank.split_at_mut(HEADER.len()).0.copy_from_slice(&HEADER);
-        blank
+    const START: [u8; NUMBER.start] = {
+        let mut start = [0; NUMBER.start];
+        start.split_at_mut(HEADER.len()).0.copy_from_slice(&HEADER);
+        start
     };
-    *packet.first_chunk_mut().expect("no packet is shorter") = BLANK;
-    *packet[NUMBER].first_chunk_mut().expect("a number has 8 bytes") = number.to_le_bytes();
+    packet[..NUMBER.start].copy_from_slice(&START);
+    packet[NUMBER].copy_from_slice(&number.to_le_bytes());
+    packet[NUMBER.end..PACKET].fill(0);
 }
 
 #[inline]

@@ -38,6 +38,7 @@ impl Transmitter {
     ///
     /// It never waits for a process. It waits up to a second for an interface to take them; after
     /// [`TimedOut`](crate::ErrorKind::TimedOut) the rest are still queued, for the next flush.
+    #[inline]
     pub fn flush(&mut self) -> Result<()> {
         self.inner.flush().map_err(public)
     }
@@ -46,6 +47,7 @@ impl Transmitter {
     ///
     /// After [`TimedOut`](crate::ErrorKind::TimedOut) the packet was not added. One that an interface
     /// is too slow to take stays queued for the next flush.
+    #[inline]
     pub fn send(&mut self, packet: &[u8], timeout: Duration) -> Result<()> {
         self.inner.send(packet, timeout).map_err(public)
     }

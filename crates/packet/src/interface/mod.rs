@@ -141,18 +141,18 @@ struct FromInterface<T> {
 }
 
 impl<T: Tap> Inlet for FromInterface<T> {
-    fn fetch(&mut self, block: &mut Vec<u8>, deadline: &Deadline) -> Result<bool> {
+    fn fetch(&mut self, block: &mut Vec<u8>, deadline: &Deadline) -> Result<usize> {
         block.clear();
         let waiting = Waiting::new(deadline, &mut self.backoff);
         loop {
             self.tap.receive(block)?;
             if !block.is_empty() {
-                return Ok(true);
+                return Ok(block.len());
             }
             match waiting.pause() {
                 Pause::Spin => {}
                 Pause::Sleep => self.tap.sleep(waiting.left())?,
-                Pause::GiveUp => return Ok(false),
+                Pause::GiveUp => return Ok(0),
             }
         }
     }

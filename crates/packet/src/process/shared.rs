@@ -11,6 +11,7 @@ use std::sync::atomic::Ordering::{self, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, fence};
 
 use nicless_blockq::Memory;
+use nicless_host::memory::bytes::Source;
 use nicless_host::process::fork::PrivateFd;
 use nicless_host::wait::backoff::Backoff;
 use rustix::io::Errno;
@@ -73,29 +74,38 @@ struct FromProcess {
 }
 
 impl Inlet for FromProcess {
-    fn fetch(&mut self, block: &mut Vec<u8>, deadline: &Deadline) -> Result<bool> {
+    fn fetch(&mut self, buffer: &mut Vec<u8>, deadline: &Deadline) -> Result<usize> {
         if let Some(flaw) = &self.flaw {
             return Err(Error::Corrupt(flaw.clone()));
         }
+        let mut size = 0;
         let outcome = self.peer.call(&self.status, deadline, |link| {
             self.reader.take(link, |place| {
-                let size = place.len();
+                size = place.len();
                 let source = link.theirs.bytes().get(STATUS + place.start, size).filter(|_| size <= stride(MAX_PACKET));
                 let source = source.ok_or_else(|| Error::Corrupt(format!("no block has {size} bytes")))?;
-                block.resize(size, 0);
-                source.read_prefix(block);
+                copy_to_end(source, buffer);
                 Ok(())
             })
         });
         if let Err(Error::Corrupt(flaw)) = &outcome {
             self.flaw = Some(flaw.clone());
         }
-        outcome
+        outcome.map(|_| size)
     }
 
     fn dropped(&self) -> u64 {
         0
     }
+}
+
+/// Makes `block` the end of `buffer`, at the offset in a line that it has now: such a copy is the fastest.
+pub(super) fn copy_to_end(block: Source<'_>, buffer: &mut Vec<u8>) {
+    const LINE: usize = 64;
+    buffer.reserve((LINE + block.len()).saturating_sub(buffer.len()));
+    let start = block.as_ptr().addr().wrapping_sub(buffer.as_ptr().addr()) % LINE;
+    buffer.resize(start + block.len(), 0);
+    block.read_prefix(&mut buffer[start..]);
 }
 
 /// The other end of one lane.

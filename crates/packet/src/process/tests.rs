@@ -11,7 +11,7 @@ use proptest::test_runner::RngSeed;
 use rustix::net::{self, AddressFamily, SocketType};
 
 use super::handshake::{self, Answer, Offer, PROTOCOL, hello, socket_pair};
-use super::shared::{CURSOR, STATUS};
+use super::shared::{CURSOR, STATUS, copy_to_end};
 use super::{Capacity, Listener, connect, connect_over, rendezvous};
 use crate::{Ends, Error, Receiver, Result, socket};
 
@@ -34,6 +34,17 @@ fn scribble(rogue: &mut Offer, words: &[u32]) {
 
 fn lengths(receiver: &mut Receiver) -> Result<Vec<usize>> {
     Ok(receiver.block(NOW)?.into_iter().flatten().map(<[u8]>::len).collect())
+}
+
+#[test]
+fn a_copied_block_keeps_its_offset_in_a_line_while_the_buffer_grows_and_shrinks() {
+    let (ring, mut buffer) = ((0..70_000u32).map(|at| (at % 251) as u8).collect::<Vec<_>>(), Vec::new());
+    for (start, size) in [(8, 4), (72, 16_384), (9, 64), (63, 65_540), (0, 4)] {
+        let block = &ring[start..][..size];
+        copy_to_end(block.into(), &mut buffer);
+        let copy = &buffer[buffer.len() - size..];
+        assert_eq!((copy, copy.as_ptr().addr() % 64), (block, block.as_ptr().addr() % 64));
+    }
 }
 
 #[test]
