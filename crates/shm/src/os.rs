@@ -18,8 +18,8 @@ use rustix::io::Errno;
 use crate::wire::control::{self, Message};
 use crate::wire::layout::Memory;
 
-/// The size of a bounce buffer: 128 KiB, which stay in a second-level cache, and a page for a message's tail.
-pub const BOUNCE: usize = 132 << 10;
+/// The size of a bounce buffer: 512 KiB, which make a system call's own cost small, and a page for a message's tail.
+pub const BOUNCE: usize = 516 << 10;
 /// Below this, waking a second thread takes as long as the copy.
 pub(crate) const WORTH_SHARING: usize = 384 << 10;
 

@@ -2,7 +2,7 @@
 //!
 //! `ibv_dereg_mr` cannot wait for the destination, which may be stopped. So the source clears the
 //! advertisement's *stamp*, a word in shared memory, and its program may then reuse the buffer. The
-//! destination pulls into a bounce buffer that stays in its cache, and places each piece only if the
+//! destination pulls into a bounce buffer, and places each piece only if the
 //! stamp is still set. If it is not, the payload is sent again eagerly, which means through the ring.
 
 use std::str::FromStr;
@@ -19,8 +19,11 @@ use crate::os::{BOUNCE, Fill, Os};
 use crate::wire::layout::{End, Layout, STAMP_COUNT};
 use crate::wire::records::{Advertisement, PULL_CMA, PULL_MAPPED};
 
-/// Below this, two overlapping copies through the ring beat one by system call.
+/// Below this, a payload goes through the ring.
 pub(crate) const RENDEZVOUS_THRESHOLD: u32 = 64 << 10;
+/// The same for a SEND or WRITE that would be pulled by system call. The two copies through the ring overlap, and
+/// the two through a bounce buffer do not.
+pub(crate) const CMA_THRESHOLD: u32 = 256 << 10;
 /// The last bytes of a sink, which land after all others.
 const TAIL: usize = 8;
 /// How much is fetched at a time: from a mapping what fits the first-level cache, and by

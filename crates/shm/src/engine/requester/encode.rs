@@ -8,7 +8,7 @@ use zerocopy::{Immutable, IntoBytes};
 use super::flight::Sent;
 use super::flow::Flow;
 use super::outbound::{Outbound, Stop};
-use crate::engine::rendezvous::RENDEZVOUS_THRESHOLD;
+use crate::engine::rendezvous::{CMA_THRESHOLD, RENDEZVOUS_THRESHOLD};
 use crate::wire::fabric::{self, index_of};
 use crate::wire::layout::Layout;
 use crate::wire::records::{EAGER_FRAGMENT, Fetch, LARGEST_FRAGMENT, Request, Target, put};
@@ -175,7 +175,7 @@ impl Outbound {
         if left >= RENDEZVOUS_THRESHOLD
             && flow.next >= flow.eager_before
             && let Some(piece) = verbs.contiguous_payload(id, flow.next, flow.offset, LARGEST_FRAGMENT)
-            && piece.source().len() >= RENDEZVOUS_THRESHOLD as usize
+            && piece.source().len() as u32 >= piece.allocation().map_or(CMA_THRESHOLD, |_| RENDEZVOUS_THRESHOLD)
         {
             if !self.window.has_room() {
                 return Ok(None);

@@ -114,7 +114,8 @@ impl Inbound {
             if count >= ROUND_REQUESTS || session.bytes >= ROUND_BYTES {
                 break Served::Done;
             }
-            if !requests.is_open() && !(is_streaming && requests.open(ring)?) {
+            let has_more = requests.is_open() || is_streaming && requests.open(ring)?;
+            if !has_more {
                 break Served::Done;
             }
         };
