@@ -3,6 +3,7 @@
 
 #include <dirent.h>
 #include <stdatomic.h>
+#include <sys/syscall.h>
 #include <sys/time.h>
 
 static atomic_int ticks;
@@ -159,6 +160,42 @@ static void *wait_for_event(void *is_async)
 	return NULL;
 }
 
+static atomic_int waiter;
+
+static bool is_waiting(int thread)
+{
+	char path[64];
+	long call = -1;
+	snprintf(path, sizeof path, "/proc/self/task/%d/syscall", thread);
+	FILE *file = fopen(path, "r");
+	CHECK(file);
+	bool is_in_call = fscanf(file, "%ld", &call) == 1;
+	fclose(file);
+	return is_in_call && (call == SYS_fcntl || call == SYS_read);
+}
+
+static void *wait_to_be_cancelled(void *unused)
+{
+	CHECK(ibv_req_notify_cq(b.recv_cq, 0) == 0 && pthread_setcanceltype(PTHREAD_CANCEL_ASYNCHRONOUS, NULL) == 0);
+	waiter = gettid();
+	get_cq_event(&b);
+	return unused;
+}
+
+/* The tracer holds the thread in the fcntl with which its spin begins. */
+static void a_wait_that_has_just_begun_outlasts_its_channel_and_is_cancelled(void)
+{
+	struct ibv_context *context = open_first_device();
+	make_pair(context, &a, &b);
+	pthread_t thread;
+	void *result;
+	CHECK(pthread_create(&thread, NULL, wait_to_be_cancelled, NULL) == 0);
+	while (!waiter || !is_waiting(waiter))
+		usleep(1000);
+	CHECK(ibv_close_device(context) == 0);
+	CHECK(pthread_cancel(thread) == 0 && pthread_join(thread, &result) == 0 && result == PTHREAD_CANCELED);
+}
+
 static void *work_while_cancelled(void *finished)
 {
 	pthread_cancel(pthread_self());
@@ -194,5 +231,6 @@ int main(int argc, char **argv)
 {
 	return RUN_CASE(CASE(our_thread_takes_only_faults), CASE(calls_survive_a_storm_of_signals),
 			CASE(neither_a_dead_peer_nor_a_dead_log_raises_sigpipe), CASE(waits_behave_as_a_read_does),
-			CASE(one_signal_ends_a_wait_that_has_just_begun), CASE(only_the_waits_are_cancellation_points));
+			CASE(one_signal_ends_a_wait_that_has_just_begun), CASE(only_the_waits_are_cancellation_points),
+			CASE(a_wait_that_has_just_begun_outlasts_its_channel_and_is_cancelled));
 }

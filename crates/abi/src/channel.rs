@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 use std::os::fd::{AsFd, AsRawFd};
-use std::sync::atomic::{AtomicI32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicI32, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
@@ -14,7 +14,7 @@ use rustix::fs::{OFlags, fcntl_getfl};
 use crate::argument::Ptr;
 use crate::boundary::{Result, fast, or_errno, or_null, set_errno};
 use crate::context::ContextHandle;
-use crate::deferral::is_interrupted;
+use crate::deferral::{has_signals, is_interrupted};
 use crate::events;
 use crate::object::{Handle, Kind, Object, from_cookie};
 
@@ -22,6 +22,30 @@ pub struct Channel {
     pub queue: Arc<CompletionChannel>,
     /// Of the one thread that may spin for an event.
     spin: Mutex<Spin>,
+    is_closing: AtomicBool,
+}
+
+impl Drop for Channel {
+    /// Programs destroy a channel under a thread that waits on it, which on a card just goes on sleeping.
+    fn drop(&mut self) {
+        self.is_closing.store(true, Ordering::Relaxed);
+        drop(self.spin.lock());
+    }
+}
+
+/// What follows the spin for an event.
+enum Next<'a> {
+    Read(&'a CompletionChannel),
+    /// A signal has ended the wait.
+    Return,
+    /// The channel is gone.
+    SleepForGood,
+}
+
+unsafe extern "C-unwind" {
+    // Declared here because `pthread_cancel` unwinds out of them.
+    safe fn pause() -> i32;
+    safe fn pthread_setcanceltype(kind: i32, before: &mut i32) -> i32;
 }
 
 impl Kind for Channel {
@@ -38,18 +62,23 @@ impl Object<Channel> {
     }
 
     /// Does the device's work for a moment before the caller sleeps, which saves two wake-ups if the event comes
-    /// soon. Returns false if a signal has ended the wait.
-    fn spin_for_event(&self) -> Result<bool> {
+    /// soon.
+    fn spin_for_event(&self) -> Result<Next<'_>> {
         let would_sleep = || fcntl_getfl(&*self.queue).is_ok_and(|flags| !flags.contains(OFlags::NONBLOCK));
+        let is_closing = || self.is_closing.load(Ordering::Relaxed);
         if self.queue.is_empty()
             && let Ok(mut spin) = self.spin.try_lock()
             && spin.is_worth_trying(Instant::now())
             && would_sleep()
         {
-            self.adapter.spin_before_sleeping(&mut spin, || !self.queue.is_empty())?;
-            return Ok(!(self.queue.is_empty() && is_interrupted()));
+            self.adapter.spin_before_sleeping(&mut spin, || !self.queue.is_empty() || has_signals() || is_closing())?;
+            if is_interrupted() {
+                return Ok(Next::Return);
+            } else if is_closing() {
+                return Ok(Next::SleepForGood);
+            }
         }
-        Ok(true)
+        Ok(Next::Read(&self.queue))
     }
 }
 
@@ -57,7 +86,7 @@ pub fn create_channel(context: ContextHandle) -> Result<*mut ibv_comp_channel> {
     context.session()?.create(|_| {
         let queue = nicless_devices::event_queue()?;
         let public = ibv_comp_channel { context: context.raw(), fd: queue.as_fd().as_raw_fd(), refcnt: 0 };
-        Ok((public, Channel { queue, spin: Mutex::default() }))
+        Ok((public, Channel { queue, spin: Mutex::default(), is_closing: false.into() }))
     })
 }
 
@@ -74,21 +103,37 @@ pub extern "C" fn destroy(channel: Handle<Channel>) -> i32 {
     })
 }
 
+/// Apart, since Rust aborts an unwinding that starts between the calls of a function that catches panics.
+#[inline(never)]
+fn check_and_spin(channel: &Handle<Channel>, cq_out: Ptr<*mut ibv_cq>) -> std::result::Result<Next<'_>, i32> {
+    fast("ibv_get_cq_event", || {
+        cq_out.required("cq")?;
+        channel.get()?.session()?;
+        channel.get()?.spin_for_event()
+    })
+}
+
 pub extern "C-unwind" fn get_event(
     channel: Handle<Channel>,
     cq_out: Ptr<*mut ibv_cq>,
     context_out: Ptr<*mut c_void>,
 ) -> i32 {
-    let channel = fast("ibv_get_cq_event", || {
-        cq_out.required("cq")?;
-        let channel = channel.get()?;
-        channel.session()?;
-        Ok(channel.spin_for_event()?.then_some(channel))
-    });
-    if matches!(channel, Ok(None)) {
-        set_errno(libc::EINTR);
-    }
-    let Some((_, cookie)) = channel.ok().flatten().and_then(|channel| events::wait(&channel.queue)) else { return -1 };
+    // An event thread may be cancelled at any instruction, which must not be one of the spin's.
+    const PTHREAD_CANCEL_DEFERRED: i32 = 0;
+    let mut cancel_type = 0;
+    pthread_setcanceltype(PTHREAD_CANCEL_DEFERRED, &mut cancel_type);
+    let next = check_and_spin(&channel, cq_out);
+    pthread_setcanceltype(cancel_type, &mut 0);
+    let event = match next {
+        Ok(Next::Read(queue)) => events::wait(queue),
+        Ok(Next::Return) => {
+            set_errno(libc::EINTR);
+            None
+        }
+        Ok(Next::SleepForGood) => return pause(),
+        Err(_) => None,
+    };
+    let Some((_, cookie)) = event else { return -1 };
     let cq = from_cookie::<ibv_cq>(cookie);
     cq_out.store(cq);
     // SAFETY: the queue is not freed before this event is acknowledged.

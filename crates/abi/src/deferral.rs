@@ -124,10 +124,14 @@ pub fn without_handlers<T>(work: impl FnOnce() -> T) -> T {
     result
 }
 
-/// Whether a signal has come in this verb that would have ended a blocking `read` with EINTR.
-pub fn is_interrupted() -> bool {
+/// Whether a handler waits for this verb to return.
+pub fn has_signals() -> bool {
     local().count.load(Relaxed) != 0
-        && local().deferred.iter().filter_map(Cell::get).any(|(action, _)| !action.has(libc::SA_RESTART))
+}
+
+/// Whether the signal of such a handler would have ended a blocking `read` with EINTR.
+pub fn is_interrupted() -> bool {
+    has_signals() && local().deferred.iter().filter_map(Cell::get).any(|(action, _)| !action.has(libc::SA_RESTART))
 }
 
 /// For a wait within a verb that may last. The caller holds no lock, since handlers run meanwhile.

@@ -86,7 +86,7 @@ impl Adapter {
         if idling.owes_yield.load(Relaxed) {
             let start = Instant::now();
             give_way(is_last_of(POLLS_BEFORE_SLEEPING, idling.in_vain.load(Relaxed)));
-            idling.is_crowded.store(CROWDED.contains(&start.elapsed()), Relaxed);
+            idling.is_crowded.store(CROWDED.contains(&start.elapsed()) && !thread::is_real_time(), Relaxed);
         }
         let polls = idling.empty_polls.load(Relaxed).wrapping_add(1);
         idling.empty_polls.store(polls, Relaxed);

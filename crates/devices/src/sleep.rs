@@ -25,8 +25,8 @@ impl Adapter {
         Ok(())
     }
 
-    /// Drives this thread's workers in place of the progress thread, until `has_event` or the end of the spin.
-    pub fn spin_before_sleeping(&self, spin: &mut Spin, has_event: impl Fn() -> bool) -> Result<(), Refusal> {
+    /// Drives this thread's workers in place of the progress thread, until `is_over` or the end of the spin.
+    pub fn spin_before_sleeping(&self, spin: &mut Spin, is_over: impl Fn() -> bool) -> Result<(), Refusal> {
         let (own, workers) = (self.own_workers(), self.shared().device.workers());
         if own == 0 {
             return Ok(());
@@ -39,7 +39,7 @@ impl Adapter {
                 rustix::thread::sched_yield();
             }
             match worked {
-                _ if has_event() => Look::Found,
+                _ if is_over() => Look::Found,
                 true => Look::Busy,
                 false => Look::Nothing,
             }

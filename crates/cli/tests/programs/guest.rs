@@ -204,13 +204,18 @@ cases! { "signals":
 
 /// `ibv_get_cq_event` asks whether the descriptor blocks, and then spins before it sleeps.
 #[test]
-fn a_signal_ends_the_spin_for_an_event_as_it_would_the_sleep() {
+fn the_spin_for_an_event_ends_as_the_sleep_would() {
     need!("infiniband/verbs.h", "strace");
     let sandbox = Sandbox::new(SHM);
     let program = sandbox.compile_guest("signals", &[]);
-    let mut traced = sandbox.run("strace");
-    traced.args(["-o", "/dev/null", "-e", "inject=fcntl:signal=SIGWINCH"]).arg(program);
-    traced.arg("one_signal_ends_a_wait_that_has_just_begun").succeed();
+    for (injected, case) in [
+        ("signal=SIGWINCH", "one_signal_ends_a_wait_that_has_just_begun"),
+        ("delay_exit=300000", "a_wait_that_has_just_begun_outlasts_its_channel_and_is_cancelled"),
+    ] {
+        let mut traced = sandbox.run("strace");
+        traced.args(["-f", "-o", "/dev/null", "-e", &format!("inject=fcntl:{injected}")]);
+        traced.arg(&program).arg(case).succeed();
+    }
 }
 
 cases! { "memory":

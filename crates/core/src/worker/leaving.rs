@@ -15,6 +15,9 @@ use crate::ids::{CqId, QpId};
 use crate::qp::Qp;
 use crate::worker::transport::{Caller, Notice};
 
+/// The poll keeps a completion back meanwhile, and the program's signal handlers.
+const LONGEST_STAY: Duration = Duration::from_millis(10);
+
 #[derive(Default)]
 pub(super) struct PingPong {
     /// The queue pair that was last posted to, with the one-sided requests that it had served by then.
@@ -64,7 +67,7 @@ impl Worker {
 
     fn stay_for_answer(&mut self, id: QpId, length: u32, is_wanted: impl Fn() -> bool) {
         // The answer is probably as long as the request, and arrives at 1 GB/s or more.
-        let (transfer_time, completions) = (Duration::from_nanos(length.into()), self.completions());
+        let (transfer_time, completions) = (Duration::from_nanos(length.into()).min(LONGEST_STAY), self.completions());
         let (mut spin, clock) = (std::mem::take(&mut self.ping_pong.spin), Arc::clone(&self.verbs.environment));
         let look = || match self.progress(Caller::Poller) {
             true if !self.awaits_answer(id) => Look::Found,
