@@ -162,6 +162,12 @@ impl Members {
     pub(super) fn has(&mut self, slot: u8) -> bool {
         if slot != self.ours.slot && !self.knows(slot) && !self.is_blind {
             self.accept();
+            // A caller may have been accepted before it had sent its position, which is its first message.
+            for place in 0..self.list.len() {
+                if self.list[place].as_ref().is_some_and(|member| member.position.is_none()) {
+                    self.hear(place, 1, &mut |_, _| ());
+                }
+            }
         }
         slot != self.ours.slot && (self.knows(slot) || self.is_blind)
     }
@@ -373,5 +379,24 @@ impl Drop for Members {
     fn drop(&mut self) {
         self.reactor.remove(&self.listener);
         self.connected().for_each(|member| self.reactor.remove(member));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_caller_that_was_accepted_before_it_spoke_is_known_once_it_has() {
+        // No interface has this index, so the names are this test's own.
+        let names = || Names::new(u32::MAX - std::process::id(), 1);
+        let reactor = Arc::new(Reactor::new().unwrap());
+        let mut members = Members::new(names(), 1, names().claim_slot(1).unwrap(), reactor);
+        let (slot, _listener) = names().claim_slot(1).unwrap();
+        let (_, socket) = names().call([members.ours().slot].into_iter()).next().unwrap().unwrap();
+        assert!(!members.has(slot));
+        let mut caller = Member::new(socket.unwrap(), None);
+        caller.flush(&Position { slot, index: None, services: Vec::new() });
+        assert!(members.has(slot));
     }
 }
