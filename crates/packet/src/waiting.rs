@@ -3,13 +3,10 @@
 use std::cell::{Cell, OnceCell, RefCell};
 use std::time::{Duration, Instant};
 
-use nicless_host::wait::backoff::Backoff;
+use nicless_host::wait::spin::{SPIN, Spin};
 use rustix::time::{ClockId, Timespec, clock_gettime};
 
 use crate::Error;
-
-/// About what a sleep and a wake-up cost.
-const SPIN: Duration = Duration::from_micros(50);
 
 /// A timeout that starts when it is first looked at, so a call that need not wait reads no clock.
 pub(crate) struct Deadline {
@@ -50,14 +47,14 @@ pub(crate) enum Pause {
 /// One wait. It spins before it sleeps, as long as that has lately paid off.
 pub(crate) struct Waiting<'a> {
     deadline: &'a Deadline,
-    backoff: RefCell<&'a mut Backoff>,
+    spin: RefCell<&'a mut Spin>,
     /// `None` while there is nothing to wait for.
     spins: Cell<Option<bool>>,
 }
 
 impl<'a> Waiting<'a> {
-    pub fn new(deadline: &'a Deadline, backoff: &'a mut Backoff) -> Self {
-        Self { deadline, backoff: backoff.into(), spins: None.into() }
+    pub fn new(deadline: &'a Deadline, spin: &'a mut Spin) -> Self {
+        Self { deadline, spin: spin.into(), spins: None.into() }
     }
 
     pub fn left(&self) -> Duration {
@@ -69,9 +66,9 @@ impl<'a> Waiting<'a> {
             self.spins.set(None);
             return Pause::GiveUp;
         }
-        let mut spins = self.spins.get().unwrap_or_else(|| self.backoff.borrow_mut().should_try());
+        let mut spins = self.spins.get().unwrap_or_else(|| self.spin.borrow_mut().is_worth_trying(Instant::now()));
         if spins && self.deadline.elapsed() > SPIN {
-            self.backoff.borrow_mut().failed();
+            self.spin.borrow_mut().failed(Instant::now());
             spins = false;
         }
         self.spins.set(Some(spins));
@@ -83,7 +80,7 @@ impl<'a> Waiting<'a> {
 impl Drop for Waiting<'_> {
     fn drop(&mut self) {
         if self.spins.get() == Some(true) {
-            self.backoff.get_mut().succeeded();
+            self.spin.get_mut().succeeded();
         }
     }
 }

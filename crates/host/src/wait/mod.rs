@@ -1,6 +1,5 @@
 //! Waiting for other threads and for traffic: the lock, and what the progress thread sleeps on.
 
-pub mod backoff;
 pub mod interrupt_mask;
 pub mod lock;
 pub mod reactor;

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use nicless_host::interface::Interface;
 use nicless_host::log;
-use nicless_host::wait::backoff::Backoff;
+use nicless_host::wait::spin::Spin;
 use rustix::io::Errno;
 
 use crate::block::{MAX_PACKET, Packets, USUAL_SIZE, stride};
@@ -132,18 +132,18 @@ trait Tap: Send + Sync {
 }
 
 fn receiver(tap: impl Tap + 'static) -> Receiver {
-    Receiver::new(FromInterface { tap, backoff: Backoff::default() })
+    Receiver::new(FromInterface { tap, spin: Spin::default() })
 }
 
 struct FromInterface<T> {
     tap: T,
-    backoff: Backoff,
+    spin: Spin,
 }
 
 impl<T: Tap> Inlet for FromInterface<T> {
     fn fetch(&mut self, block: &mut Vec<u8>, deadline: &Deadline) -> Result<usize> {
         block.clear();
-        let waiting = Waiting::new(deadline, &mut self.backoff);
+        let waiting = Waiting::new(deadline, &mut self.spin);
         loop {
             self.tap.receive(block)?;
             if !block.is_empty() {

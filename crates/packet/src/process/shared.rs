@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicBool, fence};
 use nicless_blockq::Memory;
 use nicless_host::memory::bytes::Source;
 use nicless_host::process::fork::PrivateFd;
-use nicless_host::wait::backoff::Backoff;
+use nicless_host::wait::spin::Spin;
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags};
 
@@ -113,14 +113,14 @@ struct Peer {
     memory: Foreign,
     capacity: usize,
     bell: Bell,
-    backoff: Backoff,
+    spin: Spin,
     tick: Tick,
 }
 
 impl Peer {
     fn new(memory: Foreign, socket: PrivateFd, capacity: usize) -> Self {
         let bell = Bell { socket, closed: AtomicBool::new(false) };
-        Self { memory, capacity, bell, backoff: Backoff::default(), tick: Tick::default() }
+        Self { memory, capacity, bell, spin: Spin::default(), tick: Tick::default() }
     }
 
     fn call<T>(&mut self, ours: &Own, deadline: &Deadline, work: impl FnOnce(Call<'_, '_>) -> T) -> T {
@@ -128,7 +128,7 @@ impl Peer {
         if self.tick.is_due() {
             self.bell.listen();
         }
-        let waiting = Waiting::new(deadline, &mut self.backoff);
+        let waiting = Waiting::new(deadline, &mut self.spin);
         work(Call { ours, theirs: &self.memory, capacity: self.capacity, bell: &self.bell, waiting: &waiting })
     }
 }

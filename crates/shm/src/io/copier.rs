@@ -15,15 +15,13 @@ use nicless_host::memory::bytes::Sink;
 use nicless_host::memory::mapping::Mapping;
 use nicless_host::process::fork::Process;
 use nicless_host::process::thread::{is_real_time, spawn_later};
-use nicless_host::wait::backoff::Backoff;
+use nicless_host::wait::spin::{SPIN, Spin};
 use rustix::thread::{CpuSet, futex, sched_getaffinity, sched_getcpu, sched_setaffinity, sched_yield};
 
 use crate::os::{BOUNCE, Fill, WORTH_SHARING};
 
 /// Shares are whole numbers of these, and shrink towards the end so that both finish together.
 const GRAIN: usize = 32 << 10;
-/// How long the assistant looks for the next copy before it sleeps.
-const LINGER: Duration = Duration::from_micros(60);
 /// An assistant that keeps its caller waiting this long has had to share its processor.
 const TOO_LATE: Duration = Duration::from_micros(300);
 
@@ -92,7 +90,7 @@ impl Mailbox {
                     let _ = sched_setaffinity(None, &elsewhere);
                 }
                 idle_since = Instant::now();
-            } else if idle_since.elapsed() > LINGER {
+            } else if idle_since.elapsed() > SPIN {
                 std::thread::park();
                 idle_since = Instant::now();
                 continue;
@@ -117,7 +115,7 @@ pub(crate) struct CopyThread {
 pub(crate) struct Copier {
     assistant: Arc<CopyThread>,
     /// With the worker's bounce buffer and the assistant's. Never contended: the worker's lock is held.
-    own: Mutex<(Backoff, Option<Mapping>)>,
+    own: Mutex<(Spin, Option<Mapping>)>,
 }
 
 impl Copier {
@@ -127,18 +125,18 @@ impl Copier {
 
     /// Has `fill` fill all of `sink`, in parts and from two threads if it `may_share` and that is likely to pay.
     pub(crate) fn fill(&self, sink: Sink<'_>, fill: &Fill<'_>, may_share: impl FnOnce() -> bool) -> bool {
-        let (backoff, bounces) = &mut *self.own.lock().unwrap_or_else(PoisonError::into_inner);
+        let (sharing, bounces) = &mut *self.own.lock().unwrap_or_else(PoisonError::into_inner);
         if bounces.is_none() {
             *bounces = Mapping::private(2 * BOUNCE).ok();
         }
         let Some(bounces) = bounces.as_ref().map(|both| both.bytes().split_at(BOUNCE)) else { return false };
         let alone = || fill(0, sink, bounces.0);
         // A real-time thread must not come to wait for an assistant that others like it keep from running.
-        if sink.len() < WORTH_SHARING || !may_share() || is_real_time() || !backoff.should_try() {
+        if sink.len() < WORTH_SHARING || !may_share() || is_real_time() || !sharing.is_worth_trying(Instant::now()) {
             return alone();
         }
         let Ok(mut held) = self.assistant.thread.try_lock() else {
-            backoff.failed();
+            sharing.failed(Instant::now());
             return alone();
         };
         let (_, thread) = held.get_or_insert_with(|| (Process::current(), self.assistant.request()));
@@ -152,8 +150,8 @@ impl Copier {
         thread.thread().unpark();
         job.work(true);
         match offer.settle() {
-            Some(waited) if waited > TOO_LATE => backoff.failed(),
-            Some(_) => backoff.succeeded(),
+            Some(waited) if waited > TOO_LATE => sharing.failed(Instant::now()),
+            Some(_) => sharing.succeeded(),
             None => {}
         }
         !job.failed.load(Ordering::Relaxed)
@@ -191,7 +189,7 @@ impl<'a> Offer<'a> {
         }
         let began = Instant::now();
         while self.mailbox.finished.load(Ordering::Acquire) == before {
-            if began.elapsed() < LINGER {
+            if began.elapsed() < SPIN {
                 std::hint::spin_loop();
             } else {
                 // It has lost its processor, and can have ours.
