@@ -67,8 +67,8 @@ pub(crate) struct Idling {
     /// The next poll has something to do before it looks.
     pub(crate) is_due: AtomicBool,
     pub(crate) owes_yield: AtomicBool,
-    /// The last yield let a thread run that soon gave the processor back.
-    pub(crate) is_crowded: AtomicBool,
+    /// How many more polls in vain are each followed by a yield, because other waiting threads share the processor.
+    pub(crate) prompt_yields: AtomicU32,
     /// The other workers that have lately had work when they were helped.
     pub(crate) busy_siblings: AtomicU64,
 }

@@ -13,7 +13,9 @@ use crate::adapter::Adapter;
 const POLLS_BETWEEN_CHECKS: u32 = 256;
 /// A yield that takes this long has let another thread run, and that one waits as we do. After a longer one, the
 /// processor is shared with a thread that keeps it, and each further yield would cost a time slice.
-const CROWDED: Range<Duration> = Duration::from_micros(1)..Duration::from_millis(1);
+const CROWDED: Range<Duration> = Duration::from_micros(3)..Duration::from_millis(1);
+/// The scheduler does not always let the other thread run, so one such yield stands for this many.
+const PROMPT_YIELDS: u32 = 16;
 /// A real-time poller's yield lets no lesser thread run, so after this many it sleeps for a moment.
 /// The progress thread may need that, where both have only one processor.
 const POLLS_BEFORE_SLEEPING: u32 = 1 << 16;
@@ -66,12 +68,12 @@ impl Adapter {
         let (idling, workers) = (&self.shared().activities[worker.index()].idling, self.shared().device.workers());
         let in_vain = if worked { 0 } else { idling.in_vain.load(Relaxed).wrapping_add(1) };
         idling.in_vain.store(in_vain, Relaxed);
-        let is_time_to_ask = is_last_of(POLLS_BETWEEN_CHECKS, in_vain) || !worked && idling.is_crowded.load(Relaxed);
-        if is_time_to_ask {
-            idling.is_crowded.store(false, Relaxed);
+        let is_prompt = !worked && idling.prompt_yields.load(Relaxed) > 0;
+        if is_prompt {
+            idling.prompt_yields.store(idling.prompt_yields.load(Relaxed).saturating_sub(1), Relaxed);
         }
-        let in_the_way =
-            is_time_to_ask && (is_last_of(POLLS_BEFORE_SLEEPING, in_vain) || worker.shares_processor() != Some(false));
+        let in_the_way = (is_prompt || is_last_of(POLLS_BETWEEN_CHECKS, in_vain))
+            && (is_last_of(POLLS_BEFORE_SLEEPING, in_vain) || worker.shares_processor() != Some(false));
         let owes_yield = in_the_way || workers.get(worker.index()).is_wanted();
         idling.owes_yield.store(owes_yield, Relaxed);
         idling.is_due.store(owes_yield || workers.count() > 1, Relaxed);
@@ -86,7 +88,11 @@ impl Adapter {
         if idling.owes_yield.load(Relaxed) {
             let start = Instant::now();
             give_way(is_last_of(POLLS_BEFORE_SLEEPING, idling.in_vain.load(Relaxed)));
-            idling.is_crowded.store(CROWDED.contains(&start.elapsed()) && !thread::is_real_time(), Relaxed);
+            let taken = start.elapsed();
+            if taken >= CROWDED.start {
+                let is_crowded = taken < CROWDED.end && !thread::is_real_time();
+                idling.prompt_yields.store(if is_crowded { PROMPT_YIELDS } else { 0 }, Relaxed);
+            }
         }
         let polls = idling.empty_polls.load(Relaxed).wrapping_add(1);
         idling.empty_polls.store(polls, Relaxed);
