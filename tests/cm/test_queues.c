@@ -1,12 +1,8 @@
 /* Queue pairs and shared receive queues: the id's own, and those that the program drives. */
 #include "suite.h"
 
-TEST(a_queue_pair_comes_with_completion_queues_and_takes_them_along)
+static void come_and_go(struct rdma_cm_id *id)
 {
-	struct rdma_cm_id *id = bound(own_ipv4, RDMA_PS_TCP);
-	/* A device may open something for its first queue pair. */
-	add_qp(bound(own_ipv4, RDMA_PS_TCP));
-	int descriptors = count_entries("/proc/self/fd");
 	add_qp(id);
 	CHECK(id->qp->pd == id->pd && id->qp->send_cq == id->send_cq && id->qp->recv_cq == id->recv_cq);
 	CHECK(id->send_cq->cq_context == id && id->send_cq->channel == id->send_cq_channel && id->send_cq->cqe >= 4);
@@ -19,7 +15,18 @@ TEST(a_queue_pair_comes_with_completion_queues_and_takes_them_along)
 
 	wanted.cap.max_send_sge = 1 << 20;
 	CHECK(rdma_create_qp(id, NULL, &wanted) == -1 && !id->qp && !id->send_cq && !id->recv_cq);
-	EQUAL(count_entries("/proc/self/fd"), descriptors);
+}
+
+/* A device may open something once, and closes some things in its own time. A leak grows with each round. */
+TEST(a_queue_pair_comes_with_completion_queues_and_takes_them_along)
+{
+	enum { ROUNDS = 10 };
+	struct rdma_cm_id *id = bound(own_ipv4, RDMA_PS_TCP);
+	add_qp(bound(own_ipv4, RDMA_PS_TCP));
+	int descriptors = count_entries("/proc/self/fd");
+	for (int round = 0; round < ROUNDS; round++)
+		come_and_go(id);
+	AWAIT(count_entries("/proc/self/fd") < descriptors + ROUNDS / 2);
 }
 
 TEST(a_queue_pair_takes_the_callers_domain_and_queues)
