@@ -8,7 +8,7 @@ use std::time::Duration;
 use crate::support::{Launch, SHM, Sandbox, in_repository};
 
 /// The CQs, the SENDs in a list, and the most instructions for each SEND. docs/how-it-works.md has the counts, and
-/// these are a tenth higher.
+/// these are a few percent higher.
 const BUDGETS: [(u64, u64, u64); 3] = [(1, 1, 2050), (2, 1, 2400), (1, 32, 610)];
 /// Enough for the lock to become biased, and for every queue to have wrapped.
 const WARM_UP: u64 = 1000;
@@ -26,7 +26,8 @@ fn release_library() -> PathBuf {
 
 fn instructions(sandbox: &Sandbox, arguments: [u64; 3]) -> u64 {
     let mut valgrind = sandbox.command("valgrind");
-    valgrind.args(["--tool=callgrind", "--fair-sched=yes", "./send"]).args(arguments.map(|number| number.to_string()));
+    valgrind.args(["--tool=callgrind", "--fair-sched=yes", "--toggle-collect=main", "./send"]);
+    valgrind.args(arguments.map(|number| number.to_string()));
     valgrind.env("LD_LIBRARY_PATH", sandbox.path("")).env("NICLESS_FABRIC", sandbox.fabric());
     let report = valgrind.env("NICLESS_TRANSPORT", SHM).succeed().stderr;
     let count = report.lines().find_map(|line| line.split_once("Collected : ")?.1.parse().ok());
@@ -40,8 +41,8 @@ fn a_small_send_on_shm_stays_within_its_instructions() {
     sandbox.install(&release_library(), "libibverbs.so.1", "755");
     sandbox.compile("send", &[in_repository("tests/cost/send.c")], &["-O2", "-libverbs"]);
     for (cqs, list, budget) in BUDGETS {
-        // The difference leaves out the start. The progress thread adds to a run on a busy machine, and never
-        // takes away, so the least of a few counts.
+        // The difference leaves out the start. On a busy machine the progress thread may take the lock's bias
+        // away now and then, so the least of a few counts.
         let least = |rounds| (0..3).map(|_| instructions(&sandbox, [rounds, cqs, list])).min().unwrap();
         let each = (least(WARM_UP + ROUNDS) - least(WARM_UP)) / (ROUNDS * list);
         println!("{cqs} CQs, lists of {list}: {each} instructions for each SEND");
